@@ -1,0 +1,96 @@
+"""Scaled products, as float32 matrix products of the codes."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qgemm import _trace
+from qgemm._backends.protocol import BLOCK
+from qgemm._backends.reference.strips import strips
+
+# This many INT8 products sum to at most 2^24, so float32 holds every partial sum exactly.
+_EXACT_INT8_TERMS = 1024
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
+}
+
+
+def scaled_mm(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    azp_adj: Tensor | None,
+    azp: Tensor | None,
+    activation: str | None,
+    fast_accum: bool,
+) -> None:
+    """Sums are float32 or exact throughout, so `fast_accum` changes nothing."""
+    _trace.kernel("torch.mm on the codes, then the epilogue")
+    m, n = out.shape
+    product = _int8_mm if a.dtype == torch.int8 else _mm
+    for rows, columns, a_strip, b_strip in _pieces(a, b):
+        total = product(a_strip, b_strip)
+        if azp_adj is not None:
+            zero_points = 1 if azp is None else azp.expand(m)[rows, None]
+            total -= zero_points * azp_adj[columns]
+        values = total.float().mul_(b_scales.expand(n)[columns])
+        values *= a_scales.expand(m)[rows, None]
+        out[rows, columns] = _finish(values, bias, columns, activation)
+
+
+def block_scaled_mm(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+) -> None:
+    _trace.kernel("torch.mm on each 128 of K, then the epilogue")
+    column_scales = b_scales.repeat_interleave(BLOCK, dim=1)
+    for rows, columns, a_strip, b_strip in _pieces(a, b):
+        total = a_strip.new_zeros(a_strip.shape[0], b_strip.shape[1])
+        for block in range(a_scales.shape[1]):
+            inner = slice(block * BLOCK, (block + 1) * BLOCK)
+            scales = a_scales[rows, block, None] * column_scales[block, columns]
+            total.addcmul_(_mm(a_strip[:, inner], b_strip[inner]), scales)
+        out[rows, columns] = _finish(total, bias, columns, activation)
+
+
+def _pieces(a: Tensor, b: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """Each piece of the output: its rows and columns, and their codes in float32."""
+    (m, k), n = a.shape, b.shape[1]
+    for columns in strips(n, k):
+        b_strip = b[:, columns].float()
+        for rows in strips(m, max(b_strip.shape)):
+            yield rows, columns, a[rows].float(), b_strip
+
+
+def _mm(a: Tensor, b: Tensor) -> Tensor:
+    # Autocast leaves a call with `out` alone; it would round this one to 16 bits.
+    return torch.mm(a, b, out=a.new_empty(a.shape[0], b.shape[1]))
+
+
+def _int8_mm(a: Tensor, b: Tensor) -> Tensor:
+    total = a.new_zeros(a.shape[0], b.shape[1], dtype=torch.int32)
+    for start in range(0, a.shape[1], _EXACT_INT8_TERMS):
+        inner = slice(start, start + _EXACT_INT8_TERMS)
+        total += _mm(a[:, inner], b[inner]).int()
+    return total
+
+
+def _finish(values: Tensor, bias: Tensor | None, columns: slice, activation: str | None) -> Tensor:
+    if bias is not None:
+        values += bias[columns]
+    return values if activation is None else _ACTIVATIONS[activation](values)

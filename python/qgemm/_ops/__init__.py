@@ -1,0 +1,19 @@
+"""The ops under `torch.ops.qgemm`: their schemas, checks and fake kernels.
+
+An op checks its arguments, brings them to the form of `_backends.protocol`, and calls a backend.
+"""
+
+import torch
+
+from qgemm._backends.hopper import native
+from qgemm._ops import capabilities, linear, quantize, quantizers, scaled_mm
+
+__all__ = ["capabilities", "linear", "quantize", "quantizers", "scaled_mm"]
+
+# The private ops under the public functions, looked up once to save host time.
+LINEAR = torch.ops.qgemm._linear.default
+QUANTIZE = torch.ops.qgemm._quantize.default
+SCALED_MM = torch.ops.qgemm._scaled_mm.default
+SCALED_MM_OUT = torch.ops.qgemm._scaled_mm_out.default
+
+native.load()

@@ -1,0 +1,55 @@
+"""Checks that several ops share. Each error names the argument, what came and what would do."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+INT8 = (torch.int8,)
+INT32 = (torch.int32,)
+FLOAT32 = (torch.float32,)
+CODES = FP8 + INT8
+
+_LARGEST_SIZE = 2**31 - 1
+
+
+def either(choices: Sequence[object]) -> str:
+    """The choices as prose: "x, y or z"."""
+    *others, last = (repr(choice) for choice in choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def one_of(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}. It must be {either(choices)}.")
+
+
+def dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype], when: str = "") -> None:
+    if tensor.dtype not in allowed:
+        raise ValueError(f"{name} has dtype {tensor.dtype}. It must be {either(allowed)}{when}.")
+
+
+def bad_shape(name: str, tensor: Tensor, wanted: str, **context: Tensor) -> ValueError:
+    """The error for a tensor that does not have the `wanted` shape, given those in `context`."""
+    given = " and ".join(f"{key} of shape {tuple(value.shape)}" for key, value in context.items())
+    subject = f"For {given} it" if given else "It"
+    return ValueError(f"{name} has shape {tuple(tensor.shape)}. {subject} must have {wanted}.")
+
+
+def scalar(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> Tensor:
+    """The one element of `tensor`, with shape [1]."""
+    dtype(name, tensor, allowed)
+    if tensor.numel() != 1:
+        raise bad_shape(name, tensor, "one element")
+    return tensor if tensor.dim() == 1 else tensor.view(1)
+
+
+def matrix_size(name: str, tensor: Tensor) -> tuple[int, int]:
+    """The rows and columns of `tensor` once its leading axes are flattened."""
+    shape = tensor.shape
+    rows, columns = shape[:-1].numel(), shape[-1]
+    if rows > _LARGEST_SIZE or columns > _LARGEST_SIZE:
+        raise bad_shape(name, tensor, "fewer than 2^31 rows and fewer than 2^31 columns")
+    return rows, columns

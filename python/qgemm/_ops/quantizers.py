@@ -1,0 +1,239 @@
+"""vLLM's six quantizer ops, which write codes and scales into the caller's tensors."""
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor
+
+from qgemm import _backends
+from qgemm._backends.protocol import Tile, ceil_div
+from qgemm._backends.rule import SMALLEST_NORMAL, ScaleRule
+from qgemm._ops import checks, formats, outputs
+from qgemm._ops.library import op
+
+_E4M3 = (torch.float8_e4m3fn,)
+
+# vLLM's least scales, kept so that the codes are the same as its own.
+_FP8_TOKEN_RULE = formats.E4M3._replace(least_scale=1 / (448 * 512))
+_LEAST_UE8M0_SCALE = 1e-10
+
+
+@op(
+    "static_scaled_fp8_quant(Tensor! result, Tensor input, Tensor scale, "
+    "int[]? group_shape=None) -> ()",
+    starts_in_cpp=True,
+)
+def static_scaled_fp8_quant(
+    result: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
+) -> None:
+    x = _checked_input(input, "result", result, _E4M3)
+    checks.dtype("scale", scale, checks.FLOAT32)
+    tile, grid = _static_tiling(x, scale, group_shape)
+    outputs.check_writable({"result": result}, input=input, scale=scale)
+    _run_static("static_scaled_fp8_quant", result, x, scale.reshape(grid), tile, None)
+
+
+@op(
+    "static_scaled_int8_quant(Tensor! result, Tensor input, Tensor scale, Tensor? azp=None) -> ()",
+    starts_in_cpp=True,
+)
+def static_scaled_int8_quant(
+    result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
+) -> None:
+    x = _checked_input(input, "result", result, checks.INT8)
+    scale = checks.scalar("scale", scale, checks.FLOAT32).view(1, 1)
+    azp = None if azp is None else checks.scalar("azp", azp, checks.INT32)
+    outputs.check_writable({"result": result}, input=input, scale=scale, azp=azp)
+    _run_static("static_scaled_int8_quant", result, x, scale, (x.shape[0], x.shape[1]), azp)
+
+
+@op(
+    "dynamic_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale) -> ()",
+    starts_in_cpp=True,
+)
+def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
+    x = _checked_input(input, "result", result, _E4M3)
+    checks.dtype("scale", scale, checks.FLOAT32)
+    if not scale.numel():
+        raise checks.bad_shape("scale", scale, "at least one element")
+    first = scale.as_strided((1,), (1,))
+    outputs.check_writable({"result": result, "scale": first}, input=input)
+    backend = _backends.select("dynamic_scaled_fp8_quant", x.device)
+    if not x.numel():
+        first.fill_(formats.E4M3.least_scale)
+        return
+    with outputs.as_matrix(result, x.shape[1]) as codes:
+        backend.quantize_tensor(codes[: len(x)], first, x, formats.E4M3)
+
+
+@op(
+    "dynamic_per_token_scaled_fp8_quant(Tensor! result, Tensor input, Tensor! scale, "
+    "Tensor? scale_ub=None) -> ()",
+    starts_in_cpp=True,
+)
+def dynamic_per_token_scaled_fp8_quant(
+    result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None = None
+) -> None:
+    x = _checked_input(input, "result", result, _E4M3)
+    _check_per_token("scale", scale, checks.FLOAT32, input)
+    scale_ub = None if scale_ub is None else checks.scalar("scale_ub", scale_ub, checks.FLOAT32)
+    outputs.check_writable({"result": result, "scale": scale}, input=input, scale_ub=scale_ub)
+    name = "dynamic_per_token_scaled_fp8_quant"
+    _run_dynamic(name, result, scale, x, x.shape[1], _FP8_TOKEN_RULE, scale_ub=scale_ub)
+
+
+@op(
+    "dynamic_scaled_int8_quant(Tensor! result, Tensor input, Tensor! scale, "
+    "Tensor!? azp=None) -> ()",
+    starts_in_cpp=True,
+)
+def dynamic_scaled_int8_quant(
+    result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
+) -> None:
+    x = _checked_input(input, "result", result, checks.INT8)
+    _check_per_token("scale", scale, checks.FLOAT32, input)
+    if azp is not None:
+        _check_per_token("azp", azp, checks.INT32, input)
+    outputs.check_writable({"result": result, "scale": scale, "azp": azp}, input=input)
+    _run_dynamic("dynamic_scaled_int8_quant", result, scale, x, x.shape[1], formats.INT8, azp=azp)
+
+
+@op(
+    "per_token_group_fp8_quant(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, "
+    "float eps, float fp8_min, float fp8_max, bool scale_ue8m0, "
+    "bool dummy_is_scale_transposed=False, bool dummy_is_tma_aligned=False) -> ()",
+    starts_in_cpp=True,
+)
+def per_token_group_fp8_quant(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float,
+    fp8_min: float,
+    fp8_max: float,
+    scale_ue8m0: bool,
+    *layout_hints: bool,
+) -> None:
+    """The strides of `output_s` say all that the layout hints would."""
+    x = _checked_input(input, "output_q", output_q, _E4M3)
+    rule = _group_rule(eps, fp8_min, fp8_max, scale_ue8m0)
+    if group_size < 1:
+        raise ValueError(f"group_size is {group_size}. It must be 1 or more.")
+    checks.dtype("output_s", output_s, checks.FLOAT32)
+    m, k = x.shape
+    shape = (*input.shape[:-1], ceil_div(k, group_size))
+    if not _has_room(output_s, m, shape[-1]):
+        wanted = f"shape {shape}, with group_size {group_size}"
+        raise checks.bad_shape("output_s", output_s, wanted, input=input)
+    outputs.check_writable({"output_q": output_q, "output_s": output_s}, input=input)
+    _run_dynamic("per_token_group_fp8_quant", output_q, output_s, x, min(group_size, k), rule)
+
+
+def _run_static(
+    name: str, result: Tensor, x: Tensor, scales: Tensor, tile: Tile, azp: Tensor | None
+) -> None:
+    backend = _backends.select(name, x.device)
+    if x.numel():
+        with outputs.as_matrix(result, x.shape[1]) as codes:
+            backend.quantize_static(codes[: len(x)], x, scales, tile, azp)
+
+
+def _run_dynamic(
+    name: str,
+    result: Tensor,
+    scales: Tensor,
+    x: Tensor,
+    group_size: int,
+    rule: ScaleRule,
+    azp: Tensor | None = None,
+    scale_ub: Tensor | None = None,
+) -> None:
+    backend = _backends.select(name, x.device)
+    m, k = x.shape
+    groups = ceil_div(k, group_size) if k else 1
+    with contextlib.ExitStack() as stack:
+
+        def rows(output: Tensor, columns: int) -> Tensor:
+            return stack.enter_context(outputs.as_matrix(output, columns))[:m]
+
+        scales, azp = rows(scales, groups), None if azp is None else rows(azp, groups)
+        if m and k:
+            backend.quantize_tiles(rows(result, k), scales, x, (1, group_size), rule, azp, scale_ub)
+        else:
+            scales.fill_(rule.least_scale)
+            if azp is not None:
+                azp.zero_()
+
+
+def _checked_input(
+    input: Tensor, codes_name: str, codes: Tensor, code_dtypes: tuple[torch.dtype, ...]
+) -> Tensor:
+    """`input` as a matrix, once it is known that `codes` can take it."""
+    checks.dtype("input", input, checks.FLOATS)
+    checks.dtype(codes_name, codes, code_dtypes)
+    if input.dim() < 2:
+        raise checks.bad_shape("input", input, "rank 2 or more: (..., M, K)")
+    m, k = checks.matrix_size("input", input)
+    if not _has_room(codes, m, k):
+        raise checks.bad_shape(codes_name, codes, f"{m} or more rows of {k}", input=input)
+    return input.reshape(m, k)
+
+
+def _has_room(tensor: Tensor, rows: int, columns: int) -> bool:
+    return tensor.dim() >= 2 and tensor.shape[-1] == columns and tensor.shape[:-1].numel() >= rows
+
+
+def _check_per_token(
+    name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], input: Tensor
+) -> None:
+    checks.dtype(name, tensor, dtypes)
+    tokens = input.shape[:-1]
+    m = tokens.numel()
+    is_column = tensor.dim() < 2 or tensor.shape[-1] == 1
+    if not (is_column and tensor.numel() >= m) and tensor.shape != tokens:
+        raise checks.bad_shape(name, tensor, f"shape ({m}, 1) or ({m},), or more rows", input=input)
+
+
+def _group_rule(eps: float, fp8_min: float, fp8_max: float, scale_ue8m0: bool) -> ScaleRule:
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}. It must be finite, and 0 or more.")
+    if not formats.E4M3.lowest <= fp8_min <= 0:
+        raise ValueError(f"fp8_min is {fp8_min}. It must be from -448 to 0.")
+    if not 0 < fp8_max <= formats.E4M3.highest:
+        raise ValueError(f"fp8_max is {fp8_max}. It must be above 0 and at most 448.")
+    least_scale = _LEAST_UE8M0_SCALE if scale_ue8m0 else SMALLEST_NORMAL
+    return ScaleRule(fp8_min, fp8_max, eps, least_scale, power_of_two=scale_ue8m0)
+
+
+def _static_tiling(x: Tensor, scale: Tensor, group_shape: list[int] | None) -> tuple[Tile, Tile]:
+    """The tile that each static scale covers, and how many tiles there are down and across."""
+    m, k = x.shape
+    if group_shape is not None and (
+        len(group_shape) != 2 or any(size < 1 and size != -1 for size in group_shape)
+    ):
+        raise ValueError(
+            f"group_shape is {tuple(group_shape)}. It must be (rows, columns), each either "
+            "positive or -1 for the whole axis."
+        )
+    if not x.numel():
+        return (m, k), (1, scale.numel())
+    if scale.numel() == 1:
+        return (m, k), (1, 1)
+    if group_shape is None:
+        if scale.dim() != 2 or not scale.numel() or m % scale.shape[0] or k % scale.shape[1]:
+            wanted = f"one element, a shape (R, C) that divides ({m}, {k}), or a group_shape"
+            raise checks.bad_shape("scale", scale, wanted)
+        down, across = scale.shape
+        return (m // down, k // across), (down, across)
+
+    rows = m if group_shape[0] == -1 else group_shape[0]
+    columns = k if group_shape[1] == -1 else group_shape[1]
+    if m % rows or k % columns:
+        raise ValueError(f"group_shape is {tuple(group_shape)}. It must divide input's ({m}, {k}).")
+    grid = (m // rows, k // columns)
+    if scale.shape != grid and not (1 in grid and scale.shape == (max(grid),)):
+        wanted = f"shape {grid}, since group_shape is {tuple(group_shape)} and input is ({m}, {k})"
+        raise checks.bad_shape("scale", scale, wanted)
+    return (rows, columns), grid

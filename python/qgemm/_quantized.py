@@ -1,0 +1,103 @@
+"""`quantize`, and the pair of codes and scales that it returns."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qgemm import _ops
+from qgemm._ops import formats
+
+
+@dataclass(eq=False)
+class QuantizedTensor:
+    """Codes, and the scales that multiply them back into values.
+
+    Attributes:
+        data: The codes.
+        scales: Of the data's rank, with `axis` shrunk to the count of blocks.
+        format: The name that `quantize` takes.
+        axis: The axis that scales are shared along, or None if one scale covers the tensor.
+        shape: The shape of the values.
+        block: For "fp8_block", the size of a block across `axis` and along it.
+    """
+
+    data: Tensor
+    scales: Tensor
+    format: str
+    axis: int | None
+    shape: torch.Size
+    block: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        self.block = formats.checked_block(self.format, self.data.dim(), self.axis, self.block)
+        self.shape = torch.Size(self.shape)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values: each code times its scale, in float32 or wider, rounded to `dtype`."""
+        wide = torch.promote_types(dtype, torch.float32)
+        scales = self.scales.to(wide)
+        if self.block is not None and self.axis is not None:
+            across, along = self.block
+            scales = self._spread(scales, self.axis, along)
+            if across > 1:
+                scales = self._spread(scales, self._mirrored(self.axis), across)
+        return (self.data.to(wide) * scales).to(dtype)
+
+    def t(self) -> "QuantizedTensor":
+        """A view with the last two axes swapped."""
+        if self.data.dim() < 2:
+            return self
+        axis = None if self.axis is None else self._mirrored(self.axis)
+        data = self.data.mT
+        scales = self.scales.mT if self.scales.dim() else self.scales
+        return QuantizedTensor(data, scales, self.format, axis, data.shape, self.block)
+
+    def to(self, device: torch.device | str | int) -> "QuantizedTensor":
+        """The same codes and scales on `device`."""
+        if isinstance(device, torch.dtype):
+            raise ValueError(f"device is {device}. To get values of a dtype, call dequantize.")
+        data, scales = self.data.to(device), self.scales.to(device)
+        return QuantizedTensor(data, scales, self.format, self.axis, self.shape, self.block)
+
+    def _mirrored(self, axis: int) -> int:
+        """Where `axis` goes when the last two axes swap."""
+        rank = self.data.dim()
+        return axis + {rank - 2: 1, rank - 1: -1}.get(axis % rank, 0)
+
+    def _spread(self, scales: Tensor, axis: int, times: int) -> Tensor:
+        return scales.repeat_interleave(times, axis).narrow(axis, 0, self.shape[axis])
+
+
+# Saved files name the class by its public path, so that they outlive this module's name.
+QuantizedTensor.__module__ = "qgemm"
+torch.serialization.add_safe_globals([QuantizedTensor])
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    axis: int | None = -1,
+    block: tuple[int, int] | None = None,
+    rounding: str = "up",
+) -> QuantizedTensor:
+    """Quantize `x`, with scales that put the largest magnitude under each on the largest code.
+
+    Args:
+        x: bfloat16, float16 or float32 values.
+        format: "fp8", "fp8_e5m2", "int8" or "fp8_block".
+        axis: The axis that scales are shared along, which a product must contract. The codes
+            are contiguous along it. None gives one scale for the whole tensor.
+        block: For "fp8_block": (1, 128), the default, or (128, 128) over the last two axes.
+        rounding: "up" or "floor": how a format whose scales are powers of two picks them. It
+            does not change float32 scales.
+    """
+    block = formats.checked_block(format, x.dim(), axis, block)
+    formats.check_rounding(rounding)
+    if axis is None:
+        data, scales = _ops.QUANTIZE(x.detach(), format, True, None)
+    else:
+        data, scales = _ops.QUANTIZE(x.detach().movedim(axis, -1), format, False, block)
+        data, scales = data.movedim(-1, axis), scales.movedim(-1, axis)
+    return QuantizedTensor(data, scales, format, axis, x.shape, block)
