@@ -1,0 +1,159 @@
+"""`qgemm bench`: times qgemm beside torch's 16-bit and FP8 products."""
+
+import argparse
+import copy
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import qgemm
+from qgemm._backends import choose
+from qgemm._cli.console import CommandError, first_line, table
+from qgemm._cli.devices import backend_summary, best_device, device_name
+from qgemm._timing import Run, copies_for, time_runs
+from qgemm.nn._formats import FORMATS
+
+Shape = tuple[int, int, int]  # M, N, K
+Timings = dict[Shape, dict[str, float]]
+
+# The four linear layers of Llama 3 8B, from one token to a long prompt.
+GPU_SHAPES = [
+    (m, n, k)
+    for n, k in [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+    for m in (1, 16, 64, 256, 1024, 4096)
+]
+CPU_SHAPES = [(m, n, k) for n, k in [(512, 512), (1536, 512)] for m in (1, 16, 128)]
+
+CONTENDERS = ("qgemm.scaled_mm", "qgemm.linear", "torch bf16", "torch fp8")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.plot:
+        from qgemm import _plot
+
+        if arguments.plot.suffix.lower() not in _plot.SUFFIXES:
+            raise CommandError(f"cannot plot to {arguments.plot}: end it in .png, .svg or .pdf")
+    for path in filter(None, (arguments.plot, arguments.json)):
+        _check_writable(path)
+
+    device = best_device()
+    shapes = arguments.shapes or (GPU_SHAPES if device.type == "cuda" else CPU_SHAPES)
+    timings = {
+        shape: _time_shape(shape, arguments.format, device)
+        for shape in tqdm(dict.fromkeys(shapes), unit="shape", leave=False, disable=None)
+    }
+
+    title = f"{arguments.format} on {device_name(device)}"
+    method = "CUDA graph replay" if device.type == "cuda" else "the wall clock"
+    print(f"{title}\nbackend: {backend_summary(device)}\nmicroseconds a call, by {method}\n")
+    print(_table(timings))
+    if arguments.json:
+        arguments.json.write_text(_json(timings, arguments.format, device))
+    if arguments.plot:
+        _plot.plot_times(timings, arguments.plot, title=title)
+
+
+def _check_writable(path: Path) -> None:
+    existed = path.is_symlink() or path.exists()
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from error
+    if not existed:
+        path.unlink()
+
+
+@torch.no_grad()
+def _time_shape(shape: Shape, format: str, device: torch.device) -> dict[str, float]:
+    try:
+        runs, copies = contenders(shape, format, device)
+        return time_runs(runs, device, copies=copies)
+    except (RuntimeError, ValueError) as error:
+        raise CommandError(f"cannot run {_label(shape)}: {first_line(error)}") from error
+
+
+def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[str, Run], int]:
+    """The ways to multiply one random input by one random weight, and the count of its copies."""
+    m, n, k = shape
+    x = torch.randn(m, k, dtype=torch.bfloat16, device=device)
+    source = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, device=device)
+    weight = nn.init.normal_(source.weight.detach(), std=k**-0.5)
+    layer = qgemm.nn.Linear.from_float(source, format)
+
+    copies = copies_for(layer.weight)
+    layers = [copy.deepcopy(layer) for _ in range(copies)]
+    weights = [weight.clone() for _ in range(copies)]
+    runs: list[Run | None] = [
+        _scaled_mm(x, layers),
+        lambda index: layers[index](x),
+        lambda index: nn.functional.linear(x, weights[index]),
+        _torch_fp8(x, weight, copies),
+    ]
+    return {name: run for name, run in zip(CONTENDERS, runs, strict=True) if run}, copies
+
+
+def _scaled_mm(x: Tensor, layers: list[qgemm.nn.Linear]) -> Run:
+    layout = FORMATS[layers[0].format]
+    a = qgemm.quantize(x, layout.codes)
+    b_scales = layers[0].weight_scale.t()
+    azp = azp_adj = None
+    if layout.asymmetric:
+        # The time does not depend on the zero points' values.
+        azp = torch.zeros(len(x), dtype=torch.int32, device=x.device)
+        azp_adj = layers[0].weight.sum(dim=1, dtype=torch.int32)
+    return lambda index: qgemm.scaled_mm(
+        a.data, layers[index].weight.t(), a.scales, b_scales, azp_adj=azp_adj, azp=azp
+    )
+
+
+def _torch_fp8(x: Tensor, weight: Tensor, copies: int) -> Run | None:
+    """torch's product with row and column scales, or None if it refuses the device or shape."""
+    a, b = qgemm.quantize(x, "fp8"), qgemm.quantize(weight, "fp8")
+    a_codes = a.data.contiguous()
+    b_codes = [b.data.clone(memory_format=torch.contiguous_format).t() for _ in range(copies)]
+    b_scales = b.scales.reshape(1, -1)
+
+    def product(index: int) -> Tensor:
+        return torch._scaled_mm(
+            a_codes,
+            b_codes[index],
+            a.scales,
+            b_scales,
+            out_dtype=torch.bfloat16,
+            use_fast_accum=True,
+        )
+
+    try:
+        product(0)
+    except (RuntimeError, ValueError):
+        return None
+    return product
+
+
+def _label(shape: Shape) -> str:
+    return ",".join(map(str, shape))
+
+
+def _table(timings: Timings) -> str:
+    rows = [["M,N,K", *CONTENDERS]]
+    for shape, times in timings.items():
+        cells = [f"{times[name]:.1f}" if name in times else "-" for name in CONTENDERS]
+        rows.append([_label(shape), *cells])
+    return table(rows)
+
+
+def _json(timings: Timings, format: str, device: torch.device) -> str:
+    report = {
+        "qgemm": qgemm.__version__,
+        "torch": torch.__version__,
+        "device": device_name(device),
+        "backend": choose(device)[0],
+        "format": format,
+        "results": [
+            {"m": m, "n": n, "k": k, "microseconds": times} for (m, n, k), times in timings.items()
+        ],
+    }
+    return json.dumps(report, indent=2) + "\n"

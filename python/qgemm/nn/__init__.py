@@ -1,0 +1,6 @@
+"""Quantized layers, and the function that puts them into a model."""
+
+from qgemm.nn._linear import Linear
+from qgemm.nn._swap import quantize_model
+
+__all__ = ["Linear", "quantize_model"]

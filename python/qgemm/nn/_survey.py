@@ -1,0 +1,83 @@
+"""Finds a model's linear layers, and decides which of them must stay as they are."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import nn
+
+from qgemm.nn._linear import is_float_linear
+from qgemm.nn._weight_reads import reads_weight
+
+SKIPPED = "named in skip"
+
+_GATE = re.compile(r"(^|_)gate$|gating")
+
+
+class Site(NamedTuple):
+    """A linear layer. It is held by name, so that its memory is freed as soon as it is replaced."""
+
+    names: list[str]  # more than one if the model uses the same module in several places
+    exemption: str | None  # why it must stay
+
+
+def survey(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
+    names_of = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if is_float_linear(module):
+            names_of[module].append(name)
+    owners = Counter(
+        _identity(parameter)
+        for module in model.modules()
+        for parameter in module.parameters(recurse=False)
+    )
+
+    def exemption(layer: nn.Module, names: list[str]) -> str | None:
+        lineage = [step for name in names for step in _lineage(model, name)]
+        if any(_matches(path, skip) for _, path in lineage):
+            return SKIPPED
+        if any(owners[_identity(parameter)] > 1 for parameter in layer.parameters()):
+            return "tied to another layer"
+        if any(_leads_into_router(ancestor, path) for ancestor, path in lineage):
+            return "MoE router"
+        if any(reads_weight(ancestor, path) for ancestor, path in lineage):
+            return "a parent reads its .weight"
+        if _does_more_than_multiply(layer):
+            return "it has hooks or a forward of its own"
+        return None
+
+    return [Site(names, exemption(layer, names)) for layer, names in names_of.items()]
+
+
+def _lineage(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
+    """Each ancestor of the layer `name`, with the dotted path from it down to the layer."""
+    parts = name.split(".")
+    for depth, part in enumerate(parts):
+        yield model, ".".join(parts[depth:])
+        model = model.get_submodule(part)
+
+
+def _matches(path: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(path, pattern) for pattern in patterns)
+
+
+def _identity(parameter: nn.Parameter) -> int:
+    """Equal for tied parameters, which may be two objects over the same memory."""
+    address = 0 if nn.parameter.is_lazy(parameter) else parameter.data_ptr()
+    return address or id(parameter)  # lazy, meta and empty parameters have no address
+
+
+def _leads_into_router(ancestor: nn.Module, path: str) -> bool:
+    child = path.partition(".")[0]
+    if "router" in child:
+        return True
+    # A gated MLP has a `gate` too, so it counts only beside experts.
+    return bool(_GATE.search(child)) and any("experts" in name for name in dir(ancestor))
+
+
+def _does_more_than_multiply(layer: nn.Module) -> bool:
+    overridden = isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward
+    patched = "forward" in vars(layer)
+    return overridden or patched or bool(layer._forward_hooks or layer._forward_pre_hooks)

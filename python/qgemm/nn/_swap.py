@@ -1,0 +1,68 @@
+"""Swaps a model's linear layers for quantized ones."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import TypeVar, cast
+
+from torch import nn
+
+from qgemm.nn._formats import layer_format
+from qgemm.nn._linear import Linear, is_float_linear
+from qgemm.nn._survey import SKIPPED, Site, survey
+
+Model = TypeVar("Model", bound=nn.Module)
+
+logger = logging.getLogger("qgemm.nn")
+
+
+def quantize_model(
+    model: Model,
+    format: str = "fp8",
+    *,
+    skip: Iterable[str] = ("lm_head",),
+    progress: bool = False,
+) -> Model:
+    """Replace each `nn.Linear` and transformers `Conv1D` in `model` with a `Linear`, in place.
+
+    Layers go one at a time, so the peak memory is the model plus one layer. Those that the model
+    needs as they are (tied layers, MoE routers, layers whose `.weight` a parent reads) stay, and
+    the logger `qgemm.nn` names them.
+
+    Args:
+        model: any module. A bare linear layer has no parent to change, so its replacement is
+            returned.
+        format: `"fp8"`, `"int8"`, `"int8_azp"` or `"fp8_block"`.
+        skip: fnmatch patterns for layers to leave alone. Each is tried on the ends of a layer's
+            dotted name: `"down_proj"`, `"mlp.*"` and `"layers.0.*"` all match
+            `model.layers.0.mlp.down_proj`.
+        progress: whether to show a progress bar, which needs tqdm.
+    """
+    layer_format(format)
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
+    if is_float_linear(model):
+        return cast(Model, Linear.from_float(model, format))
+
+    sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
+    _log_exemptions(sites)
+    chosen = [site.names for site in sites if site.exemption is None]
+    if progress:
+        from tqdm.auto import tqdm
+
+        chosen = tqdm(chosen, desc=f"quantizing to {format}", unit="layer")
+    for names in chosen:
+        layer = Linear.from_float(model.get_submodule(names[0]), format)
+        for name in names:
+            model.set_submodule(name, layer)
+    return model
+
+
+def _log_exemptions(sites: list[Site]) -> None:
+    names_by_reason = defaultdict(list)
+    for site in sites:
+        if site.exemption is not None:
+            names_by_reason[site.exemption].append(site.names[0])
+    for reason, names in names_by_reason.items():
+        level = logging.INFO if reason == SKIPPED else logging.WARNING
+        logger.log(level, "Not quantized (%s): %s", reason, ", ".join(names))
