@@ -1,0 +1,78 @@
+"""Runs each test that takes `backend` on every backend that this machine has."""
+
+import contextlib
+import importlib.util
+import os
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+import torch
+
+import qgemm
+from qgemm import _backends
+from qgemm._backends.hopper import native
+
+pytest.register_assert_rewrite("cases", "oracles")
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+class Backend(NamedTuple):
+    name: str
+    device: torch.device
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "triton: needs Triton")
+    config.addinivalue_line("markers", "two_gpus: needs a second CUDA device")
+    if HAS_TRITON and not HAS_GPU:
+        import interpreter
+
+        interpreter.enable()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Deselect what the machine cannot run, so that a skip always means that something is wrong."""
+    available = {
+        "gpu": HAS_GPU,
+        "two_gpus": torch.cuda.device_count() > 1,
+        # A library that was built but does not load must fail its tests, not hide them.
+        "hopper": native.is_hopper(DEVICE) and native._LIBRARY.exists(),
+        "triton": HAS_TRITON,
+        "hub": os.environ.get("HF_HUB_OFFLINE") != "1",
+    }
+    kept, dropped = [], []
+    for item in items:
+        runs = all(available.get(mark.name, True) for mark in item.iter_markers())
+        (kept if runs else dropped).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
+
+
+@pytest.fixture
+def device():
+    """The best device, for tests of what lies above the backends."""
+    return DEVICE
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        pytest.param("triton", marks=pytest.mark.triton),
+        pytest.param("hopper", marks=pytest.mark.hopper),
+    ]
+)
+def backend(request):
+    """Puts one backend in force. Hopper is not forced, so its calls take the route users' do."""
+    name = request.param
+    route = contextlib.nullcontext() if name == "hopper" else qgemm.backend(name)
+    # Triton's interpreter computes in numpy, which warns of each NaN and overflow.
+    with route, np.errstate(all="ignore"):
+        chosen, reason = _backends.choose(DEVICE)
+        assert chosen == name, reason
+        yield Backend(name, DEVICE)

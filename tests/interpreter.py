@@ -1,0 +1,41 @@
+"""Runs Triton on the CPU: its interpreter, with 16-bit and FP8 arithmetic put right.
+
+The interpreter holds bfloat16 and FP8 as raw bits, which its dot product takes for integers and
+its casts round wrongly. `enable` routes both through ml_dtypes.
+"""
+
+import os
+
+import ml_dtypes
+import numpy as np
+
+_BIT_TYPES = {
+    "bf16": ml_dtypes.bfloat16,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "fp8e5": ml_dtypes.float8_e5m2,
+}
+
+
+def enable():
+    """Call before anything imports Triton, which reads the variable as it defines its library."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    def numbers(handle):
+        held_as = _BIT_TYPES.get(handle.dtype.scalar.name)
+        return handle.data if held_as is None else handle.data.view(held_as).astype(np.float32)
+
+    def convert(builder, handle, dtype, rounding=None):
+        storage = interpreter._get_np_dtype(dtype.scalar)
+        held_as = _BIT_TYPES.get(dtype.scalar.name, storage)
+        return interpreter.TensorHandle(numbers(handle).astype(held_as).view(storage), dtype.scalar)
+
+    def dot(builder, a, b, total, *precision):
+        wide = total.data.dtype
+        # float32 holds the sum of one tile's INT8 products exactly, and has BLAS behind it.
+        product = numbers(a).astype(np.float32) @ numbers(b).astype(np.float32)
+        return interpreter.TensorHandle(total.data + product.astype(wide), total.dtype.scalar)
+
+    builder = interpreter.InterpreterBuilder
+    builder.cast_impl = builder.create_fp_to_fp = convert
+    builder.create_dot = dot
