@@ -158,7 +158,8 @@ def _capture(
     # `torch.cuda.graph` would empty the allocator's cache each time, which is most of a sweep.
     graph = torch.cuda.CUDAGraph()
     try:
-        graph.capture_begin(pool=pool)
+        # In a stricter mode, the garbage collector freeing an old graph would spoil the capture.
+        graph.capture_begin(pool=pool, capture_error_mode="relaxed")
         try:
             with _refusing_to_synchronize():
                 work()

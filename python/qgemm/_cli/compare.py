@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
 
 import qgemm
 from qgemm._cli.arguments import DEFAULT_FORMAT
@@ -52,8 +53,11 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"backend: {backend_summary(device)}\n", flush=True)
 
     steps = compare(subject, formats, device)
+    bar = tqdm(steps, total=1 + len(formats), unit="run", leave=False, disable=None)
     try:
-        results = list(tqdm(steps, total=1 + len(formats), unit="run", leave=False, disable=None))
+        with logging_redirect_tqdm([logging.getLogger("qgemm.nn")]):
+            results = list(bar)
+    # A model that takes more than text fails in its own code, with any of these.
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise CommandError(f"cannot run {arguments.model}: {first_line(error)}") from error
     print(f"{_table(results)}\n\n{_timing_note(results, device)}")

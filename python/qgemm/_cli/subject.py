@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.pytorch_utils import Conv1D
 
 import qgemm
 from qgemm._cli.console import CommandError, first_line
@@ -102,6 +103,10 @@ def _model(name: str, dtype: torch.dtype, is_causal: bool) -> nn.Module:
     missing = sorted(key for key in report["missing_keys"] if "pooler" not in key)
     if missing:
         raise ValueError(f"it lacks {len(missing)} of its tensors, among them {missing[0]}")
+    for layer in model.modules():
+        if isinstance(layer, Conv1D):
+            # The same values in nn.Linear's layout, where a CPU's bf16 product is far faster.
+            layer.weight.data = layer.weight.data.t().contiguous().t()
     return model.get_encoder() if model.config.is_encoder_decoder else model
 
 

@@ -82,7 +82,9 @@ class Linear(nn.Module):
         return layer.train(linear.training)
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., in_features] to [..., out_features], in the dtype of `x`."""
+        """[..., in_features] to [..., out_features], in the dtype of `x`. It has no gradient."""
+        if x.requires_grad:
+            x = x.detach()
         sums = self._column_sums
         return torch.ops.qgemm._linear(
             x, self.weight, self.weight_scale, self.bias, None, sums is not None, None, None, sums

@@ -23,7 +23,8 @@ class _Read(NamedTuple):
 
 def reads_weight(module: nn.Module, path: str) -> bool:
     """Whether `module` may read the weight of its descendant at the dotted `path`."""
-    return any(_may_reach(read, module, path) for read in _reads(type(module)))
+    cls: type = type(module)
+    return any(_may_reach(read, module, path) for read in _reads(cls))
 
 
 def _may_reach(read: _Read, module: nn.Module, path: str) -> bool:

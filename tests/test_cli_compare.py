@@ -1,0 +1,178 @@
+"""`qgemm compare`, on tiny models saved to a folder and on one from the hub."""
+
+import json
+import math
+import re
+import shutil
+import sys
+
+import pytest
+import safetensors.torch
+import tokenizers
+import torch
+import transformers
+
+import qgemm
+from qgemm._cli import main
+from qgemm._cli.compare import compare
+from qgemm._cli.devices import best_device
+from qgemm._cli.passages import PASSAGES
+from qgemm._cli.subject import load
+
+CPU = torch.device("cpu")
+WORDS = sorted({word for passage in PASSAGES for word in passage.split()})
+SIZES = {
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+MODELS = {
+    "llama": lambda: transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**SIZES, intermediate_size=48)
+    ),
+    "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, n_positions=16)),
+    "bert": lambda: transformers.BertForMaskedLM(
+        transformers.BertConfig(**SIZES, intermediate_size=48)
+    ).half(),
+    "t5": lambda: transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=len(WORDS), d_model=32, d_ff=48, num_layers=1, num_heads=2)
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    vocabulary = {word: index for index, word in enumerate(WORDS)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token=WORDS[0]))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    root = tmp_path_factory.mktemp("models")
+    torch.manual_seed(0)
+    for name, build in MODELS.items():
+        build().save_pretrained(root / name)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(root / name)
+    return root
+
+
+def table_of(output):
+    """The cells of each row, by its label. The heading's label is empty."""
+    rows = (re.split(r"\s{2,}", line) for line in output.split("\n\n")[1].splitlines())
+    return {label: cells for label, *cells in rows}
+
+
+@pytest.mark.parametrize(
+    ("model", "baseline", "figure", "layers"),
+    [
+        ("llama", "bf16", "perplexity", "7"),
+        ("gpt2", "bf16", "perplexity", "4"),
+        ("bert", "fp16", "mean cosine", "7"),
+        ("t5", "bf16", "mean cosine", "5"),
+    ],
+)
+def test_each_kind_of_model_gets_its_report(folders, capsys, model, baseline, figure, layers):
+    assert main(["compare", str(folders / model), "--format", "fp8", "int8_azp"]) == 0
+    output = capsys.readouterr().out
+    table = table_of(output)
+    assert table[""] == [baseline, "fp8", "int8_azp"]
+    assert table["quantized layers"] == ["0", layers, layers]
+    assert all(float(cell) > 0 for cell in table[figure] + table["eager time, ms"])
+    assert re.search(r"^backend: (hopper|triton|reference)", output, re.MULTILINE)
+
+
+@torch.no_grad()
+def test_a_language_models_figures_are_those_of_transformers_and_torch(folders):
+    subject = load(str(folders / "llama"))
+    results = list(compare(subject, ["fp8"], CPU))
+    tokens = subject.tokens
+    model = transformers.LlamaForCausalLM.from_pretrained(folders / "llama", dtype=torch.bfloat16)
+    before = model(tokens, labels=tokens)
+    after = qgemm.nn.quantize_model(model, "fp8")(tokens, labels=tokens)
+
+    p, q = (torch.distributions.Categorical(logits=r.logits.double()) for r in (before, after))
+    same = (before.logits.argmax(-1) == after.logits.argmax(-1)).sum().item() / tokens.numel()
+    for result, output in zip(results, (before, after), strict=True):
+        assert result.agreement["perplexity"] == pytest.approx(math.exp(output.loss), rel=1e-5)
+    assert results[1].agreement["same top token"] == pytest.approx(same)
+    # A float32 log-probability near -6 is good to 2^-21.
+    divergence = torch.distributions.kl_divergence(p, q).mean().item()
+    assert results[1].agreement["KL divergence"] == pytest.approx(divergence, abs=2**-21)
+
+
+def test_each_quantized_weight_saves_a_byte_and_each_channel_costs_four(folders):
+    baseline, int8 = compare(load(str(folders / "llama")), ["int8"], CPU)
+    weights, channels = 4 * 32 * 32 + 3 * 32 * 48, 5 * 32 + 2 * 48
+    assert baseline.weight_bytes - int8.weight_bytes == weights - 4 * channels
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def drop_a_tensor(folder):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    del tensors["transformer.ln_f.weight"]
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (shutil.rmtree, "not a folder with a config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "JSON"),
+        (lambda folder: edit_config(folder, model_type="nonesuch"), "nonesuch"),
+        (
+            lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}),
+            "already",
+        ),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "header"),
+        (drop_a_tensor, "transformer.ln_f.weight"),
+    ],
+)
+def test_a_broken_folder_gets_one_line(folders, tmp_path, capsys, damage, cause):
+    folder = shutil.copytree(folders / "gpt2", tmp_path / "model")
+    damage(folder)
+    assert main(["compare", str(folder)]) == 1
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert re.fullmatch(rf"qgemm compare: cannot load .*{cause}.*\n", errors)
+
+
+def test_a_name_that_the_hub_cannot_give_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["compare", "nobody/nothing"]) == 1
+    assert re.fullmatch(r"qgemm compare: cannot load nobody/nothing: .*\n", capsys.readouterr().err)
+
+
+def test_a_missing_extra_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.delitem(sys.modules, "qgemm._cli.compare")
+    assert main(["compare"]) == 1
+    assert re.fullmatch(r"qgemm compare: .*pip install transformers\n", capsys.readouterr().err)
+
+
+@pytest.mark.gpu
+def test_a_gpu_times_the_model_as_a_graph_too(folders):
+    for result in compare(load(str(folders / "bert")), ["fp8"], best_device()):
+        assert 0 < result.graph_microseconds < result.eager_microseconds
+
+
+@pytest.mark.gpu
+def test_a_model_that_waits_for_the_gpu_is_timed_eagerly(folders):
+    def wait(module, inputs, output):
+        output.sum().item()
+
+    subject = load(str(folders / "bert"))
+    subject.model.embeddings.register_forward_hook(wait)
+    for result in compare(subject, ["fp8"], best_device()):
+        assert result.graph_microseconds is None
+        assert result.eager_microseconds > 0
+
+
+@pytest.mark.hub
+def test_minilm_keeps_its_embeddings_in_fp8(capsys):
+    assert main(["compare", "sentence-transformers/all-MiniLM-L6-v2"]) == 0
+    table = table_of(capsys.readouterr().out)
+    assert table["quantized layers"] == ["0", "37"]
+    assert 0.99 <= float(table["mean cosine"][1]) < 1

@@ -1,0 +1,262 @@
+"""`qgemm.nn.quantize_model`: which layers it swaps, and that the model still runs."""
+
+import logging
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import qgemm
+from qgemm.nn import quantize_model
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+DECODER_SIZES = {**SIZES, "intermediate_size": 48, "num_key_value_heads": 2}
+
+
+def names_of(model, kind):
+    modules = model.named_modules(remove_duplicate=False)
+    return {name for name, module in modules if isinstance(module, kind)}
+
+
+def quantized(model):
+    return names_of(model, qgemm.nn.Linear)
+
+
+def left_alone(model):
+    return names_of(model, (nn.Linear, Conv1D))
+
+
+def layers(*names, **modules):
+    return nn.ModuleDict({**{name: nn.Linear(16, 16) for name in names}, **modules})
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER_SIZES))
+
+
+def gpt2():
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES))
+
+
+def bert():
+    return transformers.BertForMaskedLM(transformers.BertConfig(**SIZES, intermediate_size=48))
+
+
+def t5():
+    config = transformers.T5Config(vocab_size=64, d_model=32, d_ff=48, num_layers=1, num_heads=2)
+    return transformers.T5EncoderModel(config)
+
+
+def qwen_moe():
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 16}
+    config = transformers.Qwen2MoeConfig(
+        **DECODER_SIZES, **experts, shared_expert_intermediate_size=16
+    )
+    return transformers.Qwen2MoeForCausalLM(config)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "int8_azp", "fp8_block"])
+@pytest.mark.parametrize(
+    ("build", "kept"),
+    [
+        (llama, {"lm_head"}),
+        (gpt2, {"lm_head"}),
+        (bert, {"cls.predictions.decoder"}),
+        (t5, {"encoder.block.0.layer.1.DenseReluDense.wo"}),
+        (qwen_moe, {"lm_head", "model.layers.0.mlp.shared_expert_gate"}),
+    ],
+)
+@torch.no_grad()
+def test_a_transformer_keeps_only_the_layers_that_it_needs_and_still_agrees(build, kept, format):
+    torch.manual_seed(0)
+    model, tokens = build().eval(), torch.randint(64, (2, 9))
+    expected, linear_layers = model(tokens)[0], left_alone(model)
+
+    assert quantize_model(model, format) is model
+    assert (left_alone(model), quantized(model)) == (kept, linear_layers - kept)
+    # E4M3 is off by 2^-4 / sqrt(3) at worst in the mean square. Two operands in each of four
+    # products in series come to 0.1 of the norm, which is a cosine of 0.995.
+    assert torch.cosine_similarity(model(tokens)[0], expected, dim=-1).mean() > 0.995
+
+
+def test_conv1d_is_quantized_along_its_own_inner_axis():
+    conv, linear = Conv1D(nf=24, nx=24), nn.Linear(24, 24)
+    linear.load_state_dict({"weight": conv.weight.t(), "bias": nn.init.normal_(conv.bias)})
+    model, x = quantize_model(layers(conv=conv, linear=linear)), torch.randn(3, 24)
+    assert torch.equal(model["conv"](x), model["linear"](x))
+
+
+@pytest.mark.parametrize(
+    ("skip", "kept"),
+    [
+        ((), set()),
+        (["head"], {"head", "body.head"}),
+        ("lm_head", {"lm_head"}),
+        (["*_proj"], {"body.up_proj"}),
+        (["body.*"], {"body.head", "body.up_proj"}),
+        (iter(["body.head", "lm_*"]), {"body.head", "lm_head"}),
+    ],
+)
+def test_skip_matches_whole_parts_at_the_ends_of_names(skip, kept):
+    model = layers("head", "lm_head", body=layers("head", "up_proj"))
+    assert left_alone(quantize_model(model, skip=skip)) == kept
+
+
+def test_tied_layers_stay_tied_and_are_logged(caplog):
+    model = layers("out", "alias", "free", embedding=nn.Embedding(16, 16))
+    model["out"].weight = model["embedding"].weight
+    model["alias"].weight = nn.Parameter(model["embedding"].weight.data)
+    with caplog.at_level(logging.INFO, "qgemm.nn"):
+        quantize_model(model)
+    assert quantized(model) == {"free"}
+    assert model["out"].weight is model["embedding"].weight
+    assert caplog.messages == ["Not quantized (tied to another layer): out, alias"]
+
+
+def test_a_layer_used_twice_is_quantized_once():
+    shared = nn.Linear(16, 16)
+    model = quantize_model(nn.Sequential(shared, nn.ReLU(), shared))
+    assert quantized(model) == {"0", "2"}
+    assert model[0] is model[2]
+
+
+def test_routers_stay_but_the_gates_of_mlps_do_not():
+    moe = layers("gate", experts=nn.ModuleList([layers("gate", "up")]))
+    model = layers(moe=moe, mlp=layers("gate"), switch=layers(router=layers("classifier")))
+    assert left_alone(quantize_model(model)) == {"moe.gate", "switch.router.classifier"}
+
+
+@torch.no_grad()
+def test_torchs_own_transformer_still_runs():
+    block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    encoder = nn.TransformerEncoder(block, num_layers=2).eval()
+    model, x = layers("projection", encoder=encoder), torch.randn(2, 5, 16)
+    expected = encoder(x)
+    assert quantized(quantize_model(model)) == {"projection"}
+    assert torch.equal(encoder(x), expected)
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.inner = nn.Module()
+        self.inner.first = nn.Linear(16, 16)
+        self.weight = nn.Parameter(torch.ones(16))
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        nn.init.eye_(self.second.weight)
+
+    def forward(self, x):
+        return self.second(x) * self.weight
+
+
+class ReadsInAHelper(Parent):
+    @torch.no_grad()
+    def forward(self, x):
+        return self.project(x)
+
+    def project(self, x):
+        return x @ self.first.weight.t()
+
+
+class ReadsThroughSuper(ReadsInAHelper):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class ReadsInAProperty(Parent):
+    @property
+    def dtype(self):
+        return self.inner.first.weight.dtype
+
+    def forward(self, x):
+        return x.to(self.dtype)
+
+
+class ReadsThroughAVariable(Parent):
+    def forward(self, x):
+        return sum(x @ layer.weight for layer in (self.first, self.second))
+
+
+@pytest.mark.parametrize(
+    ("parent", "kept"),
+    [
+        (Parent, set()),
+        (ReadsInAHelper, {"first"}),
+        (ReadsThroughSuper, {"first"}),
+        (ReadsInAProperty, {"inner.first"}),
+        (ReadsThroughAVariable, {"first", "second"}),
+    ],
+)
+def test_a_layer_stays_if_its_parents_forward_pass_reads_its_weight(parent, kept):
+    assert left_alone(quantize_model(parent())) == kept
+
+
+def test_layers_that_do_more_than_multiply_stay():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = layers("hooked", "plain", doubled=Doubled(16, 16), lazy=nn.LazyLinear(16))
+    model["hooked"].register_forward_hook(lambda module, inputs, output: -output)
+    assert quantized(quantize_model(model)) == {"plain"}
+
+
+def test_each_float_layer_is_freed_before_the_next_is_quantized(monkeypatch):
+    model = layers("a", "b", "c")
+    weights = [weakref.ref(layer.weight) for layer in model.values()]
+    alive, quantize = [], qgemm.quantize
+
+    def counting_quantize(*args, **options):
+        alive.append(sum(weight() is not None for weight in weights))
+        return quantize(*args, **options)
+
+    monkeypatch.setattr(qgemm, "quantize", counting_quantize)
+    quantize_model(model)
+    assert alive == [3, 2, 1]
+
+
+def test_a_second_call_leaves_quantized_layers_as_they_are():
+    model = quantize_model(layers("a", "b"), "int8", skip=["b"])
+    quantize_model(model, "fp8")
+    assert [layer.format for layer in model.values()] == ["int8", "fp8"]
+
+
+def test_a_bare_layer_comes_back_quantized():
+    assert quantize_model(nn.Linear(16, 16), "int8").weight.dtype == torch.int8
+
+
+def test_an_unknown_format_is_refused_even_with_no_layer_to_swap():
+    with pytest.raises(ValueError, match="format is 'fp4'"):
+        quantize_model(nn.ReLU(), "fp4")
+
+
+def test_progress_is_shown_only_on_request(capsys):
+    quantize_model(layers("a", "b"))
+    assert capsys.readouterr().err == ""
+    quantize_model(layers("a", "b"), progress=True)
+    assert "2/2" in capsys.readouterr().err
+
+
+@torch.no_grad()
+def test_a_quantized_model_loads_anothers_state():
+    tokens = torch.randint(64, (2, 9))
+    saved, model = (quantize_model(llama().eval(), "int8_azp") for _ in range(2))
+    model.load_state_dict(saved.state_dict())
+    assert torch.equal(model(tokens).logits, saved(tokens).logits)
+
+
+def test_quantizing_a_model_imports_no_extra():
+    program = (
+        "import sys, torch, qgemm;"
+        "qgemm.nn.quantize_model(torch.nn.Sequential(torch.nn.Linear(8, 8)));"
+        "print({'matplotlib', 'transformers'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
