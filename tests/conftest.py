@@ -32,6 +32,7 @@ def pytest_configure(config):
         import interpreter
 
         interpreter.enable()
+        config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.*")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

@@ -73,6 +73,7 @@ def test_two_threads_get_the_serial_result_on_the_cpu(case):
 @pytest.mark.gpu
 @each(CORE)
 def test_two_threads_get_the_serial_result(backend, case):
+    case.verify(case.build(SMALL, backend.device))  # Triton's compiler is not what is tested
     verify_on_two_threads(case, backend.device)
 
 

@@ -62,6 +62,23 @@ def test_an_axis_of_one_may_have_any_stride(backend, case, stride):
     case.verify(map_tensors(restride, case.build((1, 144, 272), backend.device)))
 
 
+@each(CORE)
+def test_inputs_may_require_grad(backend, case):
+    arguments = case.build(SMALL, backend.device)
+    tracked = {
+        name: tensor.detach().requires_grad_()
+        for name, tensor in arguments.items()
+        if tensor.is_floating_point() and name not in case.writes
+    }
+    case.check(arguments, [result.detach() for result in case.call(**arguments | tracked)])
+
+
+@each(CORE)
+def test_inference_tensors_are_taken(backend, case):
+    with torch.inference_mode():
+        case.verify(case.build(SMALL, backend.device))
+
+
 SHARED_SCALE = ("tensor_fp8", "quantize_square")
 NO_NAN = ("int8_azp_token",)
 
@@ -79,7 +96,8 @@ def test_one_bad_token_spoils_only_its_own_row(backend, case, bad):
         for others in (slice(0, 2), slice(3, None)):
             oracles.assert_same(result[others], expected[others])
     if not case.name.startswith("static"):
-        assert not results[-2 if len(results) == 3 else -1][2].isfinite().all()
+        output_or_scales = results[:2][-1]
+        assert not output_or_scales[2].isfinite().all()
 
 
 @each(SHARED_SCALE)

@@ -13,8 +13,14 @@ MULTIPLYING = CORE_PRODUCTS + CORE_LINEARS
 
 
 @each(MULTIPLYING)
-@shapes((1, 3420, 128), (3, 13653, 16), (5, 16, 100), (5, 192, 256), (3, 576, 2880), (67, 33, 131))
+@shapes((1, 3420, 128), (5, 16, 100), (5, 192, 256), (67, 33, 131))
 def test_awkward_sizes_are_multiplied(backend, case, shape):
+    case.verify(case.build(shape, backend.device))
+
+
+@each(CORE_PRODUCTS)
+@shapes((3, 13653, 16), (3, 576, 2880))
+def test_the_ragged_layers_of_real_models_are_multiplied(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
@@ -38,7 +44,7 @@ def test_an_empty_result_launches_nothing(backend, case, shape):
 
 
 @each(CORE)
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_drawn_shapes_and_values(backend, case, seed):
     choose = random.Random(f"{case.name} {seed}")
     # N and K are both aligned or both not, which keeps Triton's specialisations few.

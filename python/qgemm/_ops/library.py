@@ -1,5 +1,6 @@
 """Registers a Python function as an op, with its schema and fake kernel."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,28 +28,33 @@ def op(
 
     def register(kernel: Kernel) -> Kernel:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        parameters = [argument.name for argument in torch._C.parse_schema(schema).arguments]
-        checked = _on_one_device(kernel, parameters)
-        _LIBRARY.impl(name, checked, _EVERY_DEVICE)
+        guarded = _guarded(kernel, schema)
+        _LIBRARY.impl(name, guarded, _EVERY_DEVICE)
         # One meta tensor among real ones sends a call to the fake kernel, so that checks too.
-        torch.library.register_fake(
-            f"qgemm::{name}", _on_one_device(fake, parameters), lib=_LIBRARY
-        )
+        torch.library.register_fake(f"qgemm::{name}", _guarded(fake, schema), lib=_LIBRARY)
         if starts_in_cpp:
             declined = _LIBRARY.define(f"_declined_{schema.removesuffix('()')}str")
-            _LIBRARY.impl(declined, _returning_errors(checked), _EVERY_DEVICE)
+            _LIBRARY.impl(declined, _returning_errors(guarded), _EVERY_DEVICE)
         return kernel
 
     return register
 
 
-def _on_one_device(kernel: Callable[..., Any], parameters: list[str]) -> Callable[..., Any]:
-    def checked(*args: Any) -> Any:
-        if len({arg.device for arg in args if isinstance(arg, Tensor)}) > 1:
-            raise ValueError(_misplaced(dict(zip(parameters, args, strict=False))))
-        return kernel(*args)
+def _guarded(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
+    """`kernel`, for tensors on one device only, and out of autograd's sight."""
+    parameters = torch._C.parse_schema(schema).arguments
+    names = [parameter.name for parameter in parameters]
+    is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
 
-    return checked
+    def guarded(*args: Any) -> Any:
+        devices = [arg.device for arg in itertools.compress(args, is_tensor) if arg is not None]
+        if devices and devices.count(devices[0]) < len(devices):
+            raise ValueError(_misplaced(dict(zip(names, args, strict=False))))
+        # The ops have no gradient. Autograd must not make one up from the torch calls inside.
+        with torch._C._AutoDispatchBelowAutograd():
+            return kernel(*args)
+
+    return guarded
 
 
 def _misplaced(arguments: dict[str, Any]) -> str:

@@ -29,10 +29,7 @@ def check_writable(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -
 @contextlib.contextmanager
 def as_matrix(output: Tensor, columns: int) -> Iterator[Tensor]:
     """`output` as a matrix to write to: a view, or else a copy that is written back."""
-    if not output.numel() or (output.dim() == 2 and output.shape[1] == columns):
-        yield output if output.numel() else output.new_empty(0, columns)
-        return
-    matrix = output.reshape(-1, columns)
+    matrix = output.reshape(output.numel() // max(columns, 1), columns)
     yield matrix
     if matrix.data_ptr() != output.data_ptr():
         output.copy_(matrix.view(output.shape))

@@ -72,9 +72,17 @@ def _pieces(a: Tensor, b: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor
     """Each piece of the output: its rows and columns, and their codes in float32."""
     (m, k), n = a.shape, b.shape[1]
     for columns in strips(n, k):
-        b_strip = b[:, columns].float()
+        b_strip = _widen(b[:, columns].t()).t()
         for rows in strips(m, max(b_strip.shape)):
-            yield rows, columns, a[rows].float(), b_strip
+            yield rows, columns, _widen(a[rows]), b_strip
+
+
+def _widen(codes: Tensor) -> Tensor:
+    if codes.dtype == torch.int8 or not codes.is_cpu:
+        return codes.float()
+    # On a CPU, looking FP8 codes up is several times faster than torch's cast.
+    values = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).float()
+    return values.index_select(0, codes.view(torch.uint8).flatten().int()).view(codes.shape)
 
 
 def _mm(a: Tensor, b: Tensor) -> Tensor:

@@ -42,7 +42,7 @@ def quantize_tiles(
     scale_ub: Tensor | None,
 ) -> None:
     _trace.kernel("torch ops: each tile's scale, then divide and round")
-    for rows in strips(*x.shape, multiple=tile[0]):
+    for rows in strips(len(x), x.shape[1], multiple=tile[0]):
         height, width = x[rows].shape
         tiles = _as_tiles(x[rows].float(), tile)
         first = rows.start // tile[0]

@@ -28,12 +28,12 @@ def adjacent_columns(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def launch(kernel: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
-    """Run `programs` instances of `kernel`, on the current stream of the device of `first`."""
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    """Run `programs` instances of `kernel` on the device of its first argument."""
     if _trace.active():
         settings = (f"{name.lower()}={value}" for name, value in constants.items() if value)
         _trace.kernel(f"{kernel.__name__}: {', '.join((f'programs={programs}', *settings))}")
-    device = first.device
+    device = args[0].device
     on_cpu = device.type == "cpu"
     with contextlib.nullcontext() if on_cpu else torch.accelerator.device_index(device.index):
-        kernel[(programs,)](first, *args, **constants)
+        kernel[(programs,)](*args, **constants)

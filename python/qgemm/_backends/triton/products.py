@@ -62,7 +62,12 @@ def block_scaled_mm(
 
 
 def _vector(vector: Tensor | None) -> tuple[Tensor | None, int]:
+    """A vector and its stride, which is 0 if one element serves every index."""
     return vector, 0 if vector is None or len(vector) == 1 else vector.stride(0)
+
+
+def _decodable(codes: Tensor) -> Tensor:
+    return codes.view(torch.uint8) if codes.dtype == torch.float8_e4m3fn else codes
 
 
 def _multiply(
@@ -74,14 +79,13 @@ def _multiply(
     activation: str | None,
     summing: str,
 ) -> None:
+    """`scales` is each operand's scales, stride and step; `vectors` is bias, azp_adj and azp."""
     (m, k), n = a.shape, b.shape[1]
     # 8-bit tensor cores read both operands along K.
     a, weight = adjacent_columns(a), adjacent_columns(b.t())
     decoding = a.dtype != torch.int8 and not has_fp8_dot(a.device)
     if decoding:
-        a, weight = (
-            x.view(torch.uint8) if x.dtype == torch.float8_e4m3fn else x for x in (a, weight)
-        )
+        a, weight = _decodable(a), _decodable(weight)
     tiling = _FEW_ROWS if m <= _FEW else _MANY_DECODED_ROWS if decoding else _MANY_ROWS
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
     launch(

@@ -40,7 +40,8 @@ def quantize_tensor(codes: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) ->
     programs, across = _wide_grid(x)
     peak = x.new_zeros(1, dtype=torch.int32)
     launch(tensor_peak, programs, *_matrix(x), *x.shape, across, peak, **_WIDE)
-    launch(tensor_scale, 1, peak, scale, *rule[1:4], POWER_OF_TWO=rule.power_of_two, num_warps=1)
+    limits = (rule.highest, rule.least_amax, rule.least_scale)
+    launch(tensor_scale, 1, peak, scale, *limits, POWER_OF_TWO=rule.power_of_two, num_warps=1)
     quantize_static(codes, x, scale.view(1, 1), (x.shape[0], x.shape[1]), None)
 
 

@@ -7,7 +7,7 @@ from qgemm._backends.rule import NARROWEST_RANGE
 from qgemm._backends.triton.codes import round_to_even
 
 _NARROWEST_RANGE = tl.constexpr(NARROWEST_RANGE)
-_NAN = tl.constexpr(tl.PropagateNan.ALL)
+_KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -25,10 +25,10 @@ def symmetric_scale(
     least_scale: tl.tensor,
     POWER_OF_TWO: tl.constexpr,
 ) -> tl.tensor:
-    amax = tl.maximum(amax, least_amax, _NAN)
+    amax = tl.maximum(amax, least_amax, _KEEP_NAN)
     if scale_ub is not None:
-        amax = tl.minimum(amax, tl.load(scale_ub), _NAN)
-    scale = tl.maximum(tl.div_rn(amax, highest), least_scale, _NAN)
+        amax = tl.minimum(amax, tl.load(scale_ub), _KEEP_NAN)
+    scale = tl.maximum(tl.div_rn(amax, highest), least_scale, _KEEP_NAN)
     if POWER_OF_TWO:
         raised = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
         scale = tl.where(scale != scale, scale, raised.to(tl.float32, bitcast=True))
