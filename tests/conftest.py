@@ -26,8 +26,6 @@ class Backend(NamedTuple):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "triton: needs Triton")
-    config.addinivalue_line("markers", "two_gpus: needs a second CUDA device")
     if HAS_TRITON and not HAS_GPU:
         import interpreter
 
@@ -44,7 +42,9 @@ def pytest_collection_modifyitems(config, items):
         "two_gpus": torch.cuda.device_count() > 1,
         # A library that was built but does not load must fail its tests, not hide them.
         "hopper": native.is_hopper(DEVICE) and native._LIBRARY.exists(),
+        "planner": native._LIBRARY.exists(),
         "triton": HAS_TRITON,
+        "vllm": importlib.util.find_spec("vllm") is not None,
         "hub": os.environ.get("HF_HUB_OFFLINE") != "1",
     }
     kept, dropped = [], []

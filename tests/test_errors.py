@@ -139,7 +139,7 @@ def test_a_bad_group_parameter_is_named(backend, name, value):
 
 def test_a_size_of_2_to_the_31_is_refused(device):
     one = torch.ones(1, 1, device=device)
-    with pytest.raises(ValueError, match=r"^a has shape.*fewer than 2\^31 rows"):
+    with pytest.raises(ValueError, match=r"^a has shape.*at most 2\^31 - 2\^16 rows"):
         qgemm.scaled_mm(one.to(E4M3).expand(2**31, 1), one.to(E4M3), one, one, FP32)
 
 

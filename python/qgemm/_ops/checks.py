@@ -12,7 +12,8 @@ INT32 = (torch.int32,)
 FLOAT32 = (torch.float32,)
 CODES = FP8 + INT8
 
-_LARGEST_SIZE = 2**31 - 1
+# The Hopper kernels count tiles past the edge in int32.
+_LARGEST_SIZE = 2**31 - 2**16
 
 
 def either(choices: Sequence[object]) -> str:
@@ -51,5 +52,5 @@ def matrix_size(name: str, tensor: Tensor) -> tuple[int, int]:
     shape = tensor.shape
     rows, columns = shape[:-1].numel(), shape[-1]
     if rows > _LARGEST_SIZE or columns > _LARGEST_SIZE:
-        raise bad_shape(name, tensor, "fewer than 2^31 rows and fewer than 2^31 columns")
+        raise bad_shape(name, tensor, "at most 2^31 - 2^16 rows, and as many columns")
     return rows, columns

@@ -1,0 +1,55 @@
+# The planner: no CUDA, no torch.
+add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp)
+target_include_directories(qgemm_plan PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
+
+find_python_package(pybind11 pybind11_package)
+find_package(pybind11 CONFIG REQUIRED HINTS "${pybind11_package}/share/cmake/pybind11")
+pybind11_add_module(_plan NO_EXTRAS plan/bindings.cpp)
+target_link_libraries(_plan PRIVATE qgemm_plan)
+
+# The kernels: no torch.
+set(shards 12)
+add_library(qgemm_kernels STATIC
+  kernels/common/device.cu kernels/common/launch.cpp kernels/dense/launch.cpp
+  kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
+target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
+set_source_files_properties(kernels/dense/launch.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
+
+# Compiles `source` into qgemm_kernels once more, under the definitions that follow.
+function(add_instance name source)
+  add_library(${name} OBJECT ${source})
+  target_compile_definitions(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
+  target_include_directories(${name} PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(${name} PRIVATE cutlass)
+  target_sources(qgemm_kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+foreach(operands E4M3 Int8)
+  foreach(output BF16 FP16 FP32)
+    add_instance(stock_${operands}_${output} kernels/stock/instance.cu
+                 QGEMM_OPERANDS=k${operands} QGEMM_OUTPUT=k${output})
+  endforeach()
+endforeach()
+math(EXPR last_shard "${shards} - 1")
+foreach(shard RANGE ${last_shard})
+  add_instance(dense_${shard} kernels/dense/instances.cu
+               QGEMM_SHARDS=${shards} QGEMM_SHARD=${shard} CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
+endforeach()
+
+# The ops. They use only torch's stable ABI, so they need its headers but none of its libraries.
+# An empty stand-in makes the loader look up that ABI in the libtorch_cuda.so already in memory.
+if(NOT QGEMM_TORCH_DIR)
+  find_python_package(torch QGEMM_TORCH_DIR)
+endif()
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
+
+add_library(qgemm_ops MODULE ops/dispatch.cpp ops/plans.cpp ops/quantize.cpp ops/scaled_mm.cpp ops/view.cpp)
+target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
+target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
+target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
+target_link_options(qgemm_ops PRIVATE -Wl,--exclude-libs,ALL)
+set_target_properties(qgemm_ops PROPERTIES SKIP_BUILD_RPATH ON)
+
+install(TARGETS qgemm_ops _plan LIBRARY DESTINATION qgemm)

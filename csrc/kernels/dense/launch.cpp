@@ -1,0 +1,50 @@
+#include "kernels/dense/launch.h"
+
+#include <array>
+#include <utility>
+
+#include "kernels/common/launch.h"
+#include "kernels/dense/instances.h"
+#include "kernels/dense/params.h"
+#include "plan/catalogue.h"
+
+namespace qgemm::dense {
+namespace {
+
+template <int... kShard>
+const void* kernel_at(int index, std::integer_sequence<int, kShard...>) {
+  constexpr const void* (*kFinders[])(int) = {kernel_in_shard<kShard>...};
+  return kFinders[index % kShards](index);
+}
+
+}  // namespace
+
+void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
+  static std::array<SmemLimit, kKernelCount> limits;
+  const void* kernel = kernel_at(plan.kernel, std::make_integer_sequence<int, kShards>{});
+  limits[plan.kernel].raise(kernel, device);
+
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  const int steps = divide_up(gemm.k, kStep);
+  Params params;
+  params.token_share = tile.tokens() / plan.cluster_channels;
+  params.weight_share = tile.channels() / plan.cluster_tokens;
+  params.tokens = describe_operand(gemm.a.data, gemm.m, gemm.k, gemm.a.pitch, params.token_share, plan.knobs);
+  params.weights = describe_operand(gemm.b.data, gemm.n, gemm.k, gemm.b.pitch, params.weight_share, plan.knobs);
+  params.gemm = gemm;
+  params.raster = plan.raster;
+  params.stages = plan.stages;
+  params.slice_steps = steps / plan.split;
+  params.longer_slices = steps % plan.split;
+  params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
+  params.weights_read_once = (plan.raster.token_patches == 1) != bool(plan.knobs & 2);
+  params.aligned_output = gemm.aligned_output();
+  params.knobs = plan.knobs;
+
+  const dim3 cluster(plan.cluster_tokens, plan.cluster_channels, plan.split);
+  const dim3 grid(plan.clusters * cluster.x, cluster.y, cluster.z);
+  const int smem_bytes = tile.smem_bytes(plan.stages, plan.split);
+  launch_dependent(kernel, {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
+}
+
+}  // namespace qgemm::dense

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/gemm.h"
+#include "plan/plan.h"
+
+namespace qgemm::dense {
+
+void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream);
+
+}  // namespace qgemm::dense

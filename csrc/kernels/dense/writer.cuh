@@ -1,0 +1,179 @@
+// Takes a warp's finished values to global memory.
+//
+// All SMs end a tile at about the same time, and L2 takes microseconds to absorb what they write.
+// So 16-bit results are parked, in spare registers and shared memory, and leave a chunk at a time
+// during the next tile's mainloop. A chunk is a strip's 16 rows by up to 64 columns. It passes
+// through shared memory, which turns it into runs of channels whichever way the tile lies.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/common/store.cuh"
+#include "kernels/dense/block.cuh"
+#include "kernels/dense/epilogue.cuh"
+
+namespace qgemm::dense {
+
+template <class C>
+class Writer {
+  static constexpr int kChunks = C::kTile.chunks(), kSlots = C::kTile.slots();
+  static constexpr int kSlabChunks = kChunks / C::kSlabs;
+  // In a slot, a token's line is this many units of 16 bytes.
+  static constexpr int kLineUnits = (C::kSwapped ? kStripRows : kChunkColumns) / 8;
+
+ public:
+  __device__ Writer(const Block<C>& block, uint8_t* scratch)
+      : block_(block), slots_(reinterpret_cast<uint4*>(scratch)) {}
+
+  // The tile before must have left.
+  __device__ __forceinline__ void accept(const float (&values)[C::kSums], Position origin) {
+    origin_ = origin;
+    const Float output = block_.params.gemm.output;
+    if (output == Float::kFP32) return write_float32(values);
+    if (output == Float::kBF16) {
+      pack(values, [](float low, float high) { return __floats2bfloat162_rn(low, high); });
+    } else {
+      pack(values, [](float low, float high) { return __floats2half2_rn(low, high); });
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kSlots; ++chunk) fill_slot(chunk, chunk);
+    waiting_ = kChunks;
+  }
+
+  // A chunk every other step, or more where the mainloop is too short for that.
+  __device__ __forceinline__ void keep_pace(int step) {
+    if (waiting_ > 0) write_until(min(block_.steps - 1 - step, kChunks - (step + 1) / 2));
+  }
+
+  __device__ __forceinline__ void finish() { write_until(0); }
+
+ private:
+  template <class Round>
+  __device__ __forceinline__ void pack(const float (&values)[C::kSums], Round round) {
+#pragma unroll
+    for (int i = 0; i < C::kSums; i += 2) {
+      const auto pair = round(values[i], values[i + 1]);
+      pairs_[i / 2] = reinterpret_cast<const uint32_t&>(pair);
+    }
+  }
+
+  // A warp's float32 stores fill whole sectors as they are.
+  __device__ __forceinline__ void write_float32(const float (&values)[C::kSums]) const {
+    const Gemm& gemm = block_.params.gemm;
+    const Position first = first_sum(block_);
+    const int token = origin_.token + first.token, channel = origin_.channel + first.channel;
+    float* const out = static_cast<float*>(gemm.out.data) + token * gemm.out.pitch + channel;
+    for_each_sum<C>([&](int i, Position at) {
+      store_if(at.token < gemm.m - token && at.channel < gemm.n - channel,
+               out + at.token * gemm.out.pitch + at.channel, values[i]);
+    });
+  }
+
+  // Spreads any 8 lines' units over all the banks.
+  static __device__ __forceinline__ int swizzle(unsigned unit) {
+    return unit ^ (unit / 8 % kLineUnits);
+  }
+
+  // `chunk` must be known at compile time, since it picks registers.
+  __device__ __forceinline__ void fill_slot(int slot, int chunk) {
+    const int lane = block_.lane, half = lane / 8 % 2;
+    const int first = chunk % kSlabChunks * kChunkColumns;
+    const uint32_t* const slab = pairs_ + chunk / kSlabChunks * (C::kWidth / 4);
+#pragma unroll
+    for (int column = 0; column < kChunkColumns; column += 16) {
+      if (first + column >= C::kWidth) break;
+      const uint32_t* from = slab + (first + column) / 4;
+      const int eight = column / 8 + lane / 16;
+      const int unit = C::kSwapped ? (8 * eight + lane % 8) * kLineUnits + half
+                                   : (8 * half + lane % 8) * kLineUnits + eight;
+      auto& to = reinterpret_cast<cute::uint128_t&>(slots_[slot * kChunkBytes / 16 + swizzle(unit)]);
+      if constexpr (!C::kSwapped) {
+        static_assert(C::kWidth % 16 == 0);
+        cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], to);
+      } else if (first + column + 8 == C::kWidth) {
+        cute::SM90_U16x4_STSM_T::copy(from[0], from[1], to);
+      } else {
+        cute::SM90_U16x8_STSM_T::copy(from[0], from[1], from[2], from[3], to);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_until(int left) {
+#pragma unroll 1
+    for (; waiting_ > max(left, 0); --waiting_) {
+      const int chunk = kChunks - waiting_;
+#pragma unroll
+      for (int held = kSlots; held < kChunks; ++held) {
+        if (chunk == held) fill_slot(0, held);
+      }
+      __syncwarp();
+      write_slot(slots_ + (chunk < kSlots ? chunk : 0) * kChunkBytes / 16, chunk);
+      __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ void write_slot(const uint4* slot, unsigned chunk) const {
+    const Gemm& gemm = block_.params.gemm;
+    const int row = block_.strip_row(chunk / kSlabChunks);
+    const int column = chunk % kSlabChunks * kChunkColumns;
+    const int columns = min(kChunkColumns, C::kWidth - column);
+    const int token = origin_.token + (C::kSwapped ? column : row);
+    const int channel = origin_.channel + (C::kSwapped ? row : column);
+    const int lines = min(C::kSwapped ? columns : kStripRows, gemm.m - token);
+    const int span = min(C::kSwapped ? kStripRows : columns, gemm.n - channel);
+    uint16_t* const out = static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel;
+    if (block_.params.aligned_output) {
+      write_units(slot, out, lines, span);
+    } else {
+      write_values(slot, out, lines, span);
+    }
+  }
+
+  __device__ __forceinline__ void write_units(const uint4* slot, uint16_t* out, int lines, int span) const {
+    constexpr int kLinesAtOnce = 32 / kLineUnits;
+    constexpr int kTurns = C::kSwapped && C::kWidth < kChunkColumns ? divide_up(C::kWidth, kLinesAtOnce) : 4;
+    const int64_t pitch = block_.params.gemm.out.pitch;
+    const int line = block_.lane / kLineUnits, offset = block_.lane % kLineUnits * 8;
+    uint4 units[kTurns];
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) units[i] = slot[swizzle(32 * i + block_.lane)];
+    out += line * pitch + offset;
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i, out += kLinesAtOnce * pitch) {
+      store_if(offset < span && i * kLinesAtOnce < lines - line, out, units[i]);
+    }
+  }
+
+  // Rows that start anywhere go a value at a time, still side by side across the warp.
+  __device__ __forceinline__ void write_values(const uint4* slot, uint16_t* out, int lines, int span) const {
+    constexpr int kLineValues = 8 * kLineUnits, kTurns = 8, kLinesAtOnce = 32 * kTurns / kLineValues;
+    const int64_t pitch = block_.params.gemm.out.pitch;
+    const int line = block_.lane / kLineValues, offset = block_.lane % kLineValues;
+    out += line * pitch + offset;
+#pragma unroll 1
+    for (int first = 0; first < lines; first += kLinesAtOnce, out += kLinesAtOnce * pitch) {
+      uint16_t values[kTurns];
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        const int unit = swizzle(first * kLineUnits + 4 * i) ^ block_.lane / 8;
+        values[i] = reinterpret_cast<const uint16_t*>(slot + unit)[block_.lane % 8];
+      }
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        const int down = 32 * i / kLineValues, across = 32 * i % kLineValues;
+        store_if(down < lines - first - line && across < span - offset, out + down * pitch + across, values[i]);
+      }
+    }
+  }
+
+  const Block<C>& block_;
+  uint4* const slots_;
+  uint32_t pairs_[C::kSums / 2];
+  Position origin_{};
+  int waiting_ = 0;  // chunks
+};
+
+}  // namespace qgemm::dense

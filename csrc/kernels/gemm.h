@@ -1,0 +1,53 @@
+// One scaled product, as raw pointers: out = epilogue(a @ b.T), with a [m, k] and b [n, k].
+#pragma once
+
+#include <cstdint>
+
+#include "epilogue/arithmetic.h"
+#include "plan/types.h"
+
+namespace qgemm {
+
+// Strides and pitches count elements. A stride of 0 repeats one value; null data is absent.
+template <class T>
+struct Vector {
+  const T* data = nullptr;
+  int64_t stride = 0;
+};
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t pitch;
+};
+
+// A scale for each token, or each 128 channels, and each 128 of K.
+struct BlockScales {
+  const float* data = nullptr;
+  int64_t stride = 0, k_stride = 0;
+};
+
+struct Gemm {
+  int m, n, k;
+  Operands operands;
+  Rows<const void> a, b;  // rows start on 16 bytes, as TMA needs
+  Rows<void> out;
+  Float output;
+
+  Vector<float> token_scale, channel_scale;
+  Vector<int32_t> zero_point, column_sum;
+  Vector<void> bias;
+  Float bias_type = Float::kFP32;
+  Activation activation = Activation::kNone;
+
+  BlockScales token_blocks, channel_blocks;
+  bool fast_accum = true;
+
+  // Whether each row of `out` starts and ends on 16 bytes.
+  bool aligned_output() const {
+    const int64_t size = bytes_of(output);
+    return (reinterpret_cast<uintptr_t>(out.data) | out.pitch * size | n * size) % 16 == 0;
+  }
+};
+
+}  // namespace qgemm

@@ -1,0 +1,93 @@
+// Eight neighbouring values of a row: a thread's unit of loading, scaling and storing.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include "kernels/quantize/quantize.h"
+#include "plan/portable.h"
+
+namespace qgemm::quantize {
+
+constexpr int kPacket = 8;
+
+template <class T>
+struct alignas(16) Packet {
+  T at[kPacket];
+
+  __device__ __forceinline__ float operator[](int i) const { return float(at[i]); }
+};
+
+// kAligned: every packet is whole, and starts on 16 bytes of `x` and on 8 of `codes`.
+// Places from `count` on repeat the last value, which leaves the packet's range as it is.
+template <class T, bool kAligned>
+__device__ __forceinline__ Packet<T> load(const Quantization& job, int row, int column, int count) {
+  const T* from = static_cast<const T*>(job.x) + row * job.x_pitch + column;
+  Packet<T> packet;
+  if constexpr (kAligned) {
+#pragma unroll
+    for (int i = 0; i < sizeof(packet) / 16; ++i) {
+      reinterpret_cast<uint4*>(&packet)[i] = __ldcg(reinterpret_cast<const uint4*>(from) + i);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPacket; ++i) packet.at[i] = from[min(i, count - 1)];
+  }
+  return packet;
+}
+
+// Unlike fmaxf and fminf, these keep a NaN.
+__device__ __forceinline__ float larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ __forceinline__ float smaller(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Four quotients as four codes, rounded to nearest even and saturated.
+__device__ __forceinline__ uint32_t encode(const Quantization& job, const float* quotients,
+                                           int32_t zero_point) {
+  if (job.code == Code::kInt8) {
+    // Clamping before the zero point is added keeps the sum inside int32.
+    const int low = max(-128ll - zero_point, -1ll << 31);
+    const int high = min(127ll - zero_point, (1ll << 31) - 1);
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int code = min(max(__float2int_rn(quotients[i]), low), high) + zero_point;
+      word |= uint32_t(isnan(quotients[i]) ? 0 : code & 0xFF) << 8 * i;
+    }
+    return word;
+  }
+  float at[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) at[i] = smaller(larger(quotients[i], job.rule.lowest), job.rule.highest);
+  const float4 four{at[0], at[1], at[2], at[3]};
+  return job.code == Code::kE4M3 ? __nv_fp8x4_e4m3(four).__x : __nv_fp8x4_e5m2(four).__x;
+}
+
+template <bool kAligned>
+__device__ __forceinline__ void store(const Quantization& job, int row, int column, int count,
+                                      const float (&quotients)[kPacket], int32_t zero_point) {
+  const uint2 codes{encode(job, quotients, zero_point), encode(job, quotients + 4, zero_point)};
+  uint8_t* to = static_cast<uint8_t*>(job.codes) + row * job.codes_pitch + column;
+  if constexpr (kAligned) {
+    __stwb(reinterpret_cast<uint2*>(to), codes);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kPacket; ++i) {
+      if (i < count) to[i] = (i < 4 ? codes.x : codes.y) >> 8 * (i % 4);
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ T& at_tile(const Grid<T>& grid, int row, int column) {
+  return grid.data[row * grid.row_stride + column * grid.column_stride];
+}
+
+}  // namespace qgemm::quantize

@@ -1,0 +1,73 @@
+#include <algorithm>
+
+#include "kernels/common/launch.h"
+#include "kernels/quantize/kernels.cuh"
+#include "kernels/quantize/quantize.h"
+
+namespace qgemm {
+namespace {
+
+using namespace quantize;
+
+// Enough blocks to fill a Hopper card. Below this a thread takes one packet, for a short latency;
+// above it several, for bandwidth.
+constexpr int64_t kFillingBlocks = 1024;
+
+template <class T, bool kAligned>
+struct Variant {
+  using Value = T;
+  static constexpr bool aligned = kAligned;
+};
+
+// `pick(variant)` gives the kernel for the job's input type and alignment.
+template <class Pick>
+void run(const Quantization& job, int64_t blocks, int threads, cudaStream_t stream, Pick pick) {
+  const int64_t size = bytes_of(job.x_type);
+  const bool aligned = (reinterpret_cast<uintptr_t>(job.x) | job.x_pitch * size) % 16 == 0 &&
+                       (reinterpret_cast<uintptr_t>(job.codes) | job.codes_pitch | job.k | job.tile_columns) % kPacket == 0;
+  const auto of_type = [&](auto value) {
+    return aligned ? pick(Variant<decltype(value), true>{}) : pick(Variant<decltype(value), false>{});
+  };
+  const auto kernel = job.x_type == Float::kBF16   ? of_type(__nv_bfloat16{})
+                      : job.x_type == Float::kFP16 ? of_type(__half{})
+                                                   : of_type(float{});
+  launch_dependent(reinterpret_cast<const void*>(kernel), {dim3(blocks), dim3(threads), stream}, &job);
+}
+
+#define QGEMM_VARIANTS_OF(kernel) \
+  [](auto variant) { return &kernel<typename decltype(variant)::Value, decltype(variant)::aligned>; }
+
+int64_t stream_blocks(int64_t packets) {
+  const int64_t blocks = divide_up<int64_t>(packets, kStreamThreads);
+  return std::max(std::min(blocks, kFillingBlocks), divide_up<int64_t>(blocks, kHeld));
+}
+
+int64_t packets_of(const Quantization& job) { return int64_t(job.m) * divide_up(job.k, kPacket); }
+
+}  // namespace
+
+void quantize_static(const Quantization& job, cudaStream_t stream) {
+  run(job, stream_blocks(packets_of(job)), kStreamThreads, stream, QGEMM_VARIANTS_OF(quantize_by_scales));
+}
+
+void quantize_tensor(const Quantization& job, cudaStream_t stream) {
+  check(cudaMemsetAsync(job.scales.data, 0, sizeof(float), stream), "clear the scale");
+  const int64_t blocks = std::min(stream_blocks(packets_of(job)), kFillingBlocks);
+  run(job, blocks, kStreamThreads, stream, QGEMM_VARIANTS_OF(find_tensor_scale));
+  quantize_static(job, stream);
+}
+
+void quantize_tiles(const Quantization& job, cudaStream_t stream) {
+  const int64_t tiles = int64_t(divide_up(job.m, job.tile_rows)) * divide_up(job.k, job.tile_columns);
+  const int columns = job.tile_columns;
+  if (job.tile_rows == 1 && columns >= kPacket && columns <= 32 * kPacket && !(columns & columns - 1)) {
+    return run(job, stream_blocks(tiles * (columns / kPacket)), kStreamThreads, stream, QGEMM_VARIANTS_OF(quantize_by_lanes));
+  }
+  const int64_t packets = int64_t(job.tile_rows) * divide_up(columns, kPacket);
+  int64_t each = std::clamp<int64_t>(tiles * packets / (kFillingBlocks * kStreamThreads / 4), 1, kHeld);
+  if (job.knobs & 16) each = std::max<int64_t>(each, 2);
+  const int threads = std::min<int64_t>(round_up<int64_t>(divide_up(packets, each), 32), kMostThreads);
+  run(job, tiles, threads, stream, QGEMM_VARIANTS_OF(quantize_by_block));
+}
+
+}  // namespace qgemm

@@ -1,0 +1,13 @@
+// The planner behind a cache, with the controls that `explain`, tests and sweeps use.
+#pragma once
+
+#include "plan/plan.h"
+
+namespace qgemm::ops {
+
+// `device` must be current. The plan stays valid until this thread's next call.
+const Plan& plan_for(const Problem& problem, int device);
+
+int knobs();
+
+}  // namespace qgemm::ops

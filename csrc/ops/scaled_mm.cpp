@@ -1,0 +1,165 @@
+// The scaled product's ops. They only accept or decline: every error message is Python's.
+#include "kernels/scaled_mm.h"
+
+#include <stdexcept>
+
+#include "ops/dispatch.h"
+#include "ops/plans.h"
+#include "plan/tile.h"
+
+namespace qgemm::ops {
+namespace {
+
+// How many terms int32 has room for, without and with zero points.
+constexpr int kLongestInt8Sum = INT32_MAX / (128 * 128), kLongestShiftedSum = INT32_MAX / (255 * 128);
+
+struct Arguments {
+  View out, a, b, a_scales, b_scales, bias, azp_adj, azp;
+};
+
+std::optional<Operands> operands_of(std::optional<Code> a, std::optional<Code> b) {
+  if (!a || !b || (a == Code::kInt8) != (b == Code::kInt8)) return {};
+  if (a == Code::kInt8) return Operands::kInt8;
+  if (a == Code::kE4M3) return b == a ? Operands::kE4M3 : Operands::kE4M3xE5M2;
+  return b == a ? Operands::kE5M2 : Operands::kE5M2xE4M3;
+}
+
+// The pitch of a single row is never used, but must still be legal.
+int64_t pitch_of(const Matrix& matrix) {
+  return matrix.rows == 1 ? round_up<int64_t>(matrix.columns, 16) : matrix.row_stride;
+}
+
+bool suits_tma(const Matrix& matrix) {
+  return matrix.has_dense_rows() && pitch_of(matrix) >= matrix.columns &&
+         (reinterpret_cast<uintptr_t>(matrix.data) | pitch_of(matrix)) % 16 == 0;
+}
+
+template <class T>
+Vector<T> vector_of(const View& view) {
+  if (view.absent()) return {};
+  const Matrix matrix = *view.matrix();
+  return {static_cast<const T*>(view.data), matrix.row_stride + matrix.column_stride};
+}
+
+BlockScales block_scales_of(const Matrix& matrix) {
+  return {static_cast<const float*>(matrix.data), matrix.row_stride, matrix.column_stride};
+}
+
+bool per_token(const View& view, int m) {
+  return view.count == 1 || view.has_shape(m, 1) || view.has_shape(m);
+}
+
+bool per_channel(const View& view, int n) { return view.has_shape(n) || view.has_shape(1, n); }
+
+bool accept_scales(const View& a_scales, const View& b_scales, Gemm& gemm) {
+  if (!a_scales.is_float32() || !b_scales.is_float32()) return false;
+  if (per_token(a_scales, gemm.m) && (per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
+    gemm.token_scale = vector_of<float>(a_scales);
+    gemm.channel_scale = vector_of<float>(b_scales);
+    return true;
+  }
+  const int steps = divide_up(gemm.k, kStep);
+  if (gemm.operands == Operands::kInt8 || !a_scales.has_shape(gemm.m, steps) ||
+      !b_scales.has_shape(steps, divide_up(gemm.n, kScaleBlock))) {
+    return false;
+  }
+  gemm.token_blocks = block_scales_of(*a_scales.matrix());
+  gemm.channel_blocks = block_scales_of(b_scales.matrix()->transposed());
+  return true;
+}
+
+bool accept_bias(const View& bias, Gemm& gemm) {
+  if (bias.absent()) return true;
+  if (!bias.float_type() || !per_channel(bias, gemm.n)) return false;
+  gemm.bias = vector_of<void>(bias);
+  gemm.bias_type = *bias.float_type();
+  return true;
+}
+
+bool accept_zero_points(const View& azp_adj, const View& azp, Gemm& gemm) {
+  const bool integer = gemm.operands == Operands::kInt8;
+  if (azp_adj.absent()) return azp.absent() && (!integer || gemm.k <= kLongestInt8Sum);
+  if (!integer || gemm.k > kLongestShiftedSum) return false;
+  if (!azp_adj.is_int32() || !per_channel(azp_adj, gemm.n)) return false;
+  if (!azp.absent() && !(azp.is_int32() && per_token(azp, gemm.m))) return false;
+  gemm.column_sum = vector_of<int32_t>(azp_adj);
+  gemm.zero_point = vector_of<int32_t>(azp);
+  return true;
+}
+
+// The product, if the kernels can follow its arguments as they are.
+std::optional<Gemm> accept(const Arguments& given) {
+  if (given.out.rank != 2 || given.a.rank != 2 || given.b.rank != 2) return {};
+  const auto out = given.out.matrix(), a = given.a.matrix(), b_columns = given.b.matrix();
+  const auto operands = operands_of(given.a.code(), given.b.code());
+  const auto output = given.out.float_type();
+  if (!out || !a || !b_columns || !operands || !output) return {};
+  const Matrix b = b_columns->transposed();
+  if (b.columns != a->columns || !given.out.has_shape(a->rows, b.rows)) return {};
+  if (!suits_tma(*a) || !suits_tma(b) || !out->has_dense_rows() || !out->has_distinct_elements()) {
+    return {};
+  }
+
+  Gemm gemm{int(a->rows),     int(b.rows), int(b.columns), *operands, {a->data, pitch_of(*a)},
+            {b.data, pitch_of(b)}, {out->data, pitch_of(*out)}, *output};
+  if (accept_scales(given.a_scales, given.b_scales, gemm) && accept_bias(given.bias, gemm) &&
+      accept_zero_points(given.azp_adj, given.azp, gemm)) {
+    return gemm;
+  }
+  return {};
+}
+
+void run(const Gemm& gemm, int device) {
+  const OnDevice guard(device);
+  launch(gemm, plan_for(problem_of(gemm), device), device, guard.stream());
+}
+
+bool try_here(const Arguments& given) {
+  const auto& [out, a, b, a_scales, b_scales, bias, azp_adj, azp] = given;
+  if (!runs_here({&out}, {&a, &b, &a_scales, &b_scales, &bias, &azp_adj, &azp})) return false;
+  const std::optional<Gemm> gemm = accept(given);
+  if (gemm) run(*gemm, out.device);
+  return gemm.has_value();
+}
+
+void cutlass_scaled_mm(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales,
+                       MaybeTensor bias) {
+  if (try_here({out, a, b, a_scales, b_scales, bias, MaybeTensor{}, MaybeTensor{}})) return;
+  decline("qgemm::_declined_cutlass_scaled_mm", out, a, b, a_scales, b_scales, bias);
+}
+
+void cutlass_scaled_mm_azp(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales,
+                           Tensor azp_adj, MaybeTensor azp, MaybeTensor bias) {
+  if (try_here({out, a, b, a_scales, b_scales, bias, azp_adj, azp})) return;
+  decline("qgemm::_declined_cutlass_scaled_mm_azp", out, a, b, a_scales, b_scales, azp_adj, azp, bias);
+}
+
+// For Python's Hopper backend, which has checked the call.
+void scaled_mm(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, MaybeTensor bias,
+               MaybeTensor azp_adj, MaybeTensor azp, int64_t activation, bool fast_accum) {
+  const Arguments given{out, a, b, a_scales, b_scales, bias, azp_adj, azp};
+  std::optional<Gemm> gemm = accept(given);
+  if (!gemm) throw std::logic_error("qgemm_hopper::scaled_mm takes only canonical arguments");
+  gemm->activation = Activation(activation);
+  gemm->fast_accum = fast_accum;
+  run(*gemm, given.out.device);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
+  library.impl("cutlass_scaled_mm", TORCH_BOX(&cutlass_scaled_mm));
+  library.impl("cutlass_scaled_mm_azp", TORCH_BOX(&cutlass_scaled_mm_azp));
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
+  library.def(
+      "scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias, "
+      "Tensor? azp_adj, Tensor? azp, int activation, bool fast_accum) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {
+  library.impl("scaled_mm", TORCH_BOX(&scaled_mm));
+}
+
+}  // namespace qgemm::ops

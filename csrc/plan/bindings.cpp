@@ -1,0 +1,65 @@
+// qgemm._plan: the planner for tests, sweeps and calibration. It needs no GPU.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "plan/catalogue.h"
+#include "plan/cost.h"
+#include "plan/plan.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+using namespace qgemm;
+
+PYBIND11_MODULE(_plan, module) {
+  py::enum_<Operands>(module, "Operands")
+      .value("e4m3", Operands::kE4M3)
+      .value("int8", Operands::kInt8)
+      .value("e4m3_e5m2", Operands::kE4M3xE5M2)
+      .value("e5m2_e4m3", Operands::kE5M2xE4M3)
+      .value("e5m2", Operands::kE5M2);
+  py::enum_<Float>(module, "Float")
+      .value("bfloat16", Float::kBF16)
+      .value("float16", Float::kFP16)
+      .value("float32", Float::kFP32);
+
+  py::class_<Tile>(module, "Tile")
+      .def_readonly("swapped", &Tile::swapped)
+      .def_readonly("groups", &Tile::groups)
+      .def_readonly("slabs", &Tile::slabs)
+      .def_readonly("width", &Tile::width)
+      .def_readonly("promoted", &Tile::promoted)
+      .def_property_readonly("tokens", &Tile::tokens)
+      .def_property_readonly("channels", &Tile::channels);
+  py::class_<Kernel>(module, "Kernel")
+      .def_property_readonly("stock", [](const Kernel& kernel) { return kernel.family == Family::kStock; })
+      .def_readonly("operands", &Kernel::operands)
+      .def_readonly("tile", &Kernel::tile)
+      .def_readonly("output", &Kernel::output);
+  module.attr("CATALOGUE") = kCatalogue;
+
+  py::class_<Problem>(module, "Problem")
+      .def(py::init<int, int, int, Operands, Float, bool, bool, bool>(), "m"_a, "n"_a, "k"_a,
+           "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16, "promoted"_a = false,
+           "aligned_output"_a = true, "plain_epilogue"_a = true);
+  py::class_<Device>(module, "Device").def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
+  py::class_<Pin>(module, "Pin")
+      .def(py::init<int, int, int, int, int>(), "kernel"_a = Pin::kAny, "cluster_tokens"_a = Pin::kAny,
+           "cluster_channels"_a = Pin::kAny, "split"_a = Pin::kAny, "occupancy"_a = Pin::kAny);
+  py::class_<Plan>(module, "Plan")
+      .def_readonly("kernel", &Plan::kernel)
+      .def_readonly("split", &Plan::split)
+      .def_readonly("stages", &Plan::stages)
+      .def_readonly("clusters", &Plan::clusters)
+      .def_property_readonly("patches", [](const Plan& plan) { return plan.raster.patches(); })
+      .def_property_readonly(
+          "pin",
+          [](const Plan& plan) {
+            return py::make_tuple(plan.kernel, plan.cluster_tokens, plan.cluster_channels, plan.split, int(plan.occupancy));
+          },
+          "The fields of the Pin that leaves only this plan.")
+      .def("__str__", &describe);
+
+  module.def("candidates", &candidates, "problem"_a, "device"_a, "pin"_a = Pin{});
+  module.def("choose", &choose, "problem"_a, "device"_a, "pin"_a = Pin{});
+  module.def("estimate", &estimate, "plan"_a, "problem"_a, "device"_a);
+}

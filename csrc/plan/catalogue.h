@@ -1,0 +1,82 @@
+// Every dense kernel in the library. To add a tile shape, add its width to a list below.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+
+#include "plan/tile.h"
+#include "plan/types.h"
+
+namespace qgemm {
+
+enum class Family {
+  kDense,  // kernels/dense: any output and epilogue
+  kStock,  // kernels/stock: CUTLASS's ping-pong collective, for one output type
+};
+
+struct Kernel {
+  Family family;
+  Operands operands;
+  Tile tile;
+  Float output;  // of a stock kernel
+};
+
+namespace detail {
+
+template <class Add>
+constexpr void list_kernels(Add add) {
+  using Widths = std::initializer_list<int>;
+  constexpr bool kSwapped = true, kUpright = false;
+  Operands operands{};
+  bool promoted = false;
+  const auto tiles = [&](bool swapped, int groups, int slabs, Widths widths) {
+    for (int width : widths) {
+      add(Kernel{Family::kDense, operands, {swapped, groups, slabs, width, promoted}, {}});
+    }
+  };
+
+  for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
+    operands = each;
+    tiles(kSwapped, 1, 1, {8, 16, 32, 48, 64, 96, 128});
+    tiles(kSwapped, 2, 1, {16, 32, 48, 64, 80, 96, 128, 160, 208, 256});
+    tiles(kUpright, 1, 1, {32, 48, 64, 96, 128});
+    tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256});
+    tiles(kUpright, 2, 2, {112, 128});
+    tiles(kUpright, 3, 1, {128, 192});
+    for (Float output : {Float::kBF16, Float::kFP16, Float::kFP32}) {
+      add(Kernel{Family::kStock, operands, {kUpright, 1, 2, 128, false}, output});
+    }
+  }
+
+  promoted = true;
+  operands = Operands::kE4M3;
+  tiles(kSwapped, 1, 1, {8, 16, 32, 48, 64});
+  tiles(kSwapped, 2, 1, {16, 32, 64, 96});
+  tiles(kUpright, 1, 1, {32, 64, 96, 128});
+  tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 160, 192});
+  tiles(kUpright, 2, 2, {96, 112, 128});
+  tiles(kUpright, 3, 1, {96});
+
+  // E5M2 is rare, so one tile serves it.
+  for (Operands each : {Operands::kE4M3xE5M2, Operands::kE5M2xE4M3, Operands::kE5M2}) {
+    operands = each;
+    tiles(kUpright, 2, 1, {128});
+  }
+}
+
+}  // namespace detail
+
+constexpr int kKernelCount = [] {
+  int count = 0;
+  detail::list_kernels([&](const Kernel&) { ++count; });
+  return count;
+}();
+
+inline constexpr auto kCatalogue = [] {
+  std::array<Kernel, kKernelCount> kernels{};
+  int count = 0;
+  detail::list_kernels([&](const Kernel& kernel) { kernels[count++] = kernel; });
+  return kernels;
+}();
+
+}  // namespace qgemm

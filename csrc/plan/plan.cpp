@@ -1,0 +1,131 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+
+#include "plan/catalogue.h"
+#include "plan/cost.h"
+
+namespace qgemm {
+namespace {
+
+struct Cluster {
+  int tokens, channels, split;
+};
+
+constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4, 1, 1}, {1, 4, 1},
+                                 {3, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 1, 8},
+                                 {2, 1, 2}, {1, 2, 2}};
+constexpr Cluster kStockCluster = {2, 1, 1};
+constexpr int kStockStages = 6;
+constexpr int kBandTokens = 2048;  // makes a wave of the largest tiles about square
+
+bool serves(const Kernel& kernel, const Problem& problem) {
+  if (kernel.operands != problem.operands) return false;
+  if (kernel.family == Family::kStock) {
+    return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
+           kernel.output == problem.output;
+  }
+  const bool only_promoted = problem.operands > Operands::kInt8;
+  return only_promoted || kernel.tile.promoted == problem.promoted;
+}
+
+// Each block loads an equal share of a multicast tile, in whole swizzle atoms of 8 rows.
+bool divides(const Tile& tile, const Cluster& cluster) {
+  return tile.tokens() % (8 * cluster.channels) == 0 && tile.channels() % (8 * cluster.tokens) == 0;
+}
+
+std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupancy,
+                            const Problem& problem, const Device& device, const Pin& pin) {
+  const Tile& tile = kCatalogue[index].tile;
+  const int steps = divide_up(problem.k, kStep);
+  if (!divides(tile, cluster) || cluster.split > steps) return {};
+  if (occupancy != Occupancy::kAlone && !tile.fits_twice()) return {};
+
+  Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, {}};
+  Raster& raster = plan.raster;
+  raster.token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
+  raster.channel_patches = divide_up(problem.n, tile.channels() * cluster.channels);
+  const int band_tokens = pin.band == Pin::kAny ? kBandTokens : pin.band;
+  const int bands = std::max(1, (problem.m + band_tokens / 2) / band_tokens);
+  raster.band = divide_up(raster.token_patches, bands);
+
+  const int alone = device.clusters[plan.cluster_size() - 1];
+  const int room = occupancy == Occupancy::kPaired ? 2 * alone : alone;
+  if (alone == 0 || (occupancy == Occupancy::kPaired && raster.patches() <= alone)) return {};
+  const int waves = divide_up(raster.patches(), room);
+  if (cluster.split > 1 && waves > 1) return {};  // a block receives split-K parts only once
+  plan.clusters = divide_up(raster.patches(), waves);
+
+  const int budget = occupancy == Occupancy::kAlone ? kWholeSm : kHalfSm;
+  const int fit = (budget - tile.smem_bytes(0, cluster.split)) / tile.stage_bytes();
+  if (fit < 3) return {};
+  plan.stages = std::min({fit, tile.most_stages(), pin.stages == Pin::kAny ? fit : pin.stages});
+  plan.knobs = pin.knobs;
+  return plan;
+}
+
+bool allows(int pinned, int value) { return pinned == Pin::kAny || pinned == value; }
+
+}  // namespace
+
+std::vector<Plan> candidates(const Problem& problem, const Device& device, const Pin& pin) {
+  std::vector<Plan> plans;
+  const auto consider = [&](int index, const Cluster& cluster, Occupancy occupancy) {
+    if (!allows(pin.cluster_tokens, cluster.tokens) || !allows(pin.split, cluster.split) ||
+        !allows(pin.cluster_channels, cluster.channels) || !allows(pin.occupancy, int(occupancy))) {
+      return;
+    }
+    if (auto plan = lay_out(index, cluster, occupancy, problem, device, pin)) {
+      if (kCatalogue[index].family == Family::kStock) plan->stages = kStockStages;
+      plans.push_back(*plan);
+    }
+  };
+
+  for (int index = 0; index < kKernelCount; ++index) {
+    if (!allows(pin.kernel, index) || !serves(kCatalogue[index], problem)) continue;
+    if (kCatalogue[index].family == Family::kStock) {
+      consider(index, kStockCluster, Occupancy::kAlone);
+      continue;
+    }
+    for (const Cluster& cluster : kClusters) {
+      for (auto occupancy : {Occupancy::kAlone, Occupancy::kRoomForNext, Occupancy::kPaired}) {
+        consider(index, cluster, occupancy);
+      }
+    }
+  }
+  return plans;
+}
+
+Plan choose(const Problem& problem, const Device& device, const Pin& pin) {
+  std::optional<Plan> best;
+  double least = 0;
+  for (const Plan& plan : candidates(problem, device, pin)) {
+    const double time = estimate(plan, problem, device);
+    if (!best || time < least) best = plan, least = time;
+  }
+  if (!best) throw std::invalid_argument("no plan for this product matches the pin");
+  return *best;
+}
+
+std::string describe(const Plan& plan) {
+  constexpr const char* kOperands[] = {"e4m3", "int8", "e4m3 x e5m2", "e5m2 x e4m3", "e5m2"};
+  const Kernel& kernel = kCatalogue[plan.kernel];
+  const Tile& tile = kernel.tile;
+  std::ostringstream text;
+  text << (kernel.family == Family::kStock ? "stock_gemm" : "dense_gemm") << " #" << plan.kernel
+       << ": " << kOperands[int(kernel.operands)] << ", " << tile.tokens() << " tokens x "
+       << tile.channels() << " channels" << (tile.swapped ? ", swapped" : "")
+       << (tile.promoted ? ", promoted" : "");
+  if (plan.cluster_tokens * plan.cluster_channels > 1) {
+    text << ", multicast " << plan.cluster_tokens << "x" << plan.cluster_channels;
+  }
+  if (plan.split > 1) text << ", split-K " << plan.split;
+  text << ", " << plan.stages << " stages, " << plan.clusters * plan.cluster_size() << " blocks";
+  return text.str();
+}
+
+}  // namespace qgemm

@@ -1,0 +1,67 @@
+// Picks a kernel and a schedule for a product. Nothing here needs CUDA or torch.
+#pragma once
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "plan/raster.h"
+#include "plan/types.h"
+
+namespace qgemm {
+
+struct Problem {
+  int m, n, k;  // each at least 1
+  Operands operands = Operands::kE4M3;
+  Float output = Float::kBF16;
+  bool promoted = false;       // block scales, or fast_accum=False
+  bool aligned_output = true;  // each row starts and ends on 16 bytes
+  bool plain_epilogue = true;  // no activation, dense vectors, and a bias of the output's type
+};
+
+constexpr int kLargestCluster = 8;
+
+// clusters[c - 1] clusters of c blocks fit at once, at a block an SM. A cluster stays inside one
+// GPC, and GPCs differ in size from card to card, so large clusters leave some SMs idle.
+struct Device {
+  std::array<int, kLargestCluster> clusters;
+
+  int sms() const { return clusters[0]; }
+};
+
+enum class Occupancy {
+  kAlone,        // a block takes all of its SM's shared memory
+  kRoomForNext,  // it takes half, so that the next kernel's block can start beside it
+  kPaired,       // two of its own blocks share an SM
+};
+
+struct Plan {
+  int kernel;  // its index in the catalogue
+  // A cluster's extent. Blocks that differ only in tokens share a load of weights, and the other
+  // way round. Blocks along `split` each take a slice of K.
+  int cluster_tokens, cluster_channels, split;
+  Occupancy occupancy;
+  int stages;
+  int clusters;  // in the grid
+  Raster raster;
+  int knobs = 0;
+
+  int cluster_size() const { return cluster_tokens * cluster_channels * split; }
+};
+
+// Narrows the choice, for tests and sweeps. A field that is kAny stays free.
+struct Pin {
+  static constexpr int kAny = -1;
+  int kernel = kAny, cluster_tokens = kAny, cluster_channels = kAny, split = kAny, occupancy = kAny;
+  int band = kAny, stages = kAny, knobs = 0;
+};
+
+// Every plan that can compute `problem`.
+std::vector<Plan> candidates(const Problem& problem, const Device& device, const Pin& pin = {});
+
+// The candidate with the least estimated time. Throws std::invalid_argument if `pin` leaves none.
+Plan choose(const Problem& problem, const Device& device, const Pin& pin = {});
+
+std::string describe(const Plan& plan);
+
+}  // namespace qgemm

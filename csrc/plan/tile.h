@@ -1,0 +1,80 @@
+// The shape of one block's work, and the registers and shared memory that it takes.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+
+#include "plan/portable.h"
+
+namespace qgemm {
+
+constexpr int kStep = 128;             // bytes of K in a pipeline stage: one swizzled row
+constexpr int kScaleBlock = 128;       // weight rows that share a block scale
+constexpr int kSlabRows = 64;          // of one wgmma
+constexpr int kStripRows = 16;         // of those, in one warp
+constexpr int kChunkColumns = 64;      // of a strip, written to memory at a time
+constexpr int kChunkBytes = 2048;      // the same, as 16-bit values
+constexpr int kSmemAlignment = 1024;   // of a swizzled tile
+constexpr int kWholeSm = 227 * 1024;   // the most shared memory that a block may have
+constexpr int kHalfSm = 113 * 1024;    // the most that lets two blocks share an SM
+constexpr int kProducerRegisters = 40;
+
+// `groups` warpgroups each multiply `slabs` slabs of 64 rows by `width` columns. Rows are tokens
+// and columns are channels, unless `swapped`: then a few tokens still fill wgmma's 64 rows.
+struct Tile {
+  bool swapped;
+  int groups, slabs, width;
+  bool promoted;  // each step's product is scaled and added in float32
+
+  constexpr int rows() const { return kSlabRows * groups * slabs; }
+  constexpr int tokens() const { return swapped ? width : rows(); }
+  constexpr int channels() const { return swapped ? rows() : width; }
+  constexpr int warps() const { return 4 * groups; }  // consumers
+  constexpr int threads() const { return 128 * (groups + 1); }
+
+  // Runs of channels that lie in one scale block, wherever the tile starts.
+  constexpr int run_length() const { return std::gcd(channels(), kScaleBlock); }
+  constexpr int runs() const { return channels() / run_length(); }
+
+  // Registers of a consumer thread.
+  constexpr int sums() const { return slabs * width / 2; }
+  constexpr int factors() const { return swapped ? width / 4 : 2 * runs(); }
+  constexpr int least_registers() const {
+    constexpr int kAddressing = 40;  // ptxas spills below this
+    return sums() + (promoted ? width / 2 + factors() : 0) + kAddressing;
+  }
+  constexpr int registers_at_launch(int blocks) const {
+    return std::min(65536 / (blocks * threads()), 255) / 8 * 8;
+  }
+  constexpr bool fits_twice() const { return least_registers() <= registers_at_launch(2); }
+  constexpr int registers() const {
+    if (fits_twice()) return registers_at_launch(2);
+    return std::min((512 - kProducerRegisters) / groups / 8 * 8, 248);
+  }
+
+  // A finished tile waits to be written in spare registers, and the rest in `slots` chunks of
+  // shared memory a warp.
+  constexpr int chunks() const { return slabs * divide_up(width, kChunkColumns); }
+  constexpr int slots() const {
+    return std::max(1, chunks() - (registers() - least_registers()) / (kChunkBytes / 128));
+  }
+
+  // Shared memory is a header, then the stages, then the warps' scratch.
+  constexpr int stage_bytes() const { return (rows() + width) * kStep; }
+  constexpr int most_stages() const { return std::min(24, kWholeSm / stage_bytes()); }
+  constexpr int step_scales() const { return promoted ? round_up(tokens() + runs(), 4) : 0; }
+  constexpr int header_bytes() const {
+    const int vectors = 2 * tokens() + 3 * channels() + most_stages() * step_scales();
+    return round_up(16 * most_stages() + 4 * vectors + 64, kSmemAlignment);
+  }
+  constexpr int part_bytes() const { return 32 * 4 * sums(); }  // a warp's share of split-K
+  constexpr int warp_scratch_bytes(int split) const {
+    return std::max(slots() * kChunkBytes, (split - 1) * part_bytes());
+  }
+  constexpr int smem_bytes(int stages, int split) const {
+    return header_bytes() + stages * stage_bytes() +
+           divide_up(warps(), split) * warp_scratch_bytes(split);
+  }
+};
+
+}  // namespace qgemm

@@ -1,0 +1,166 @@
+// Every kernel, under every schedule, against integer arithmetic on the host. Each buffer is its
+// own allocation of the exact size, so compute-sanitizer sees any access outside one.
+#include <cmath>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "expect.h"
+#include "kernels/common/device.h"
+#include "kernels/common/launch.h"
+#include "kernels/quantize/quantize.h"
+#include "kernels/scaled_mm.h"
+#include "plan/catalogue.h"
+
+using namespace qgemm;
+
+namespace {
+
+constexpr int kSkipped = 77;
+std::mt19937 random_bits(3);
+
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(const std::vector<T>& values) : count_(values.size()) {
+    check(cudaMalloc(reinterpret_cast<void**>(&data), bytes()), "allocate");
+    check(cudaMemcpy(data, values.data(), bytes(), cudaMemcpyHostToDevice), "upload");
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { cudaFree(data); }
+
+  size_t bytes() const { return count_ * sizeof(T); }
+  std::vector<T> download() const {
+    std::vector<T> values(count_);
+    check(cudaMemcpy(values.data(), data, bytes(), cudaMemcpyDeviceToHost), "download");
+    return values;
+  }
+
+  T* data;
+
+ private:
+  size_t count_;
+};
+
+// Each is -1, 0 or 1.
+std::vector<int> signs(size_t count) {
+  std::vector<int> values(count);
+  for (int& value : values) value = int(random_bits() % 3) - 1;
+  return values;
+}
+
+// Each is `one`'s negative, zero or `one`.
+std::vector<uint8_t> encode(const std::vector<int>& values, uint8_t one) {
+  std::vector<uint8_t> codes;
+  for (int value : values) codes.push_back(one == 1 ? value : (value ? one : 0) | (value < 0) << 7);
+  return codes;
+}
+
+std::vector<float> ones_and_minus_ones(size_t count) {
+  std::vector<float> values(count);
+  for (float& value : values) value = random_bits() % 2 ? 1 : -1;
+  return values;
+}
+
+// For integers of at most 8 bits, which every output type holds.
+float decode(const uint8_t* at, Float type) {
+  uint32_t bits = 0;
+  std::memcpy(&bits, at, bytes_of(type));
+  if (type == Float::kFP16) {
+    const float size = bits & 0x7FFF ? std::ldexp(1024 + (bits & 1023), int(bits >> 10 & 31) - 25) : 0;
+    return bits >> 15 ? -size : size;
+  }
+  bits <<= type == Float::kBF16 ? 16 : 0;
+  float value;
+  std::memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
+void multiplies_exactly(int index, int m, int n, int k) {
+  const Kernel& kernel = kCatalogue[index];
+  const auto one = [&](Operands mixed) {
+    const bool e5m2 = kernel.operands == mixed || kernel.operands == Operands::kE5M2;
+    return kernel.operands == Operands::kInt8 ? 1 : e5m2 ? 0x3C : 0x38;
+  };
+  const bool blocks = kernel.tile.promoted;
+  const int steps = blocks ? divide_up(k, kStep) : 1, run = blocks ? kScaleBlock : 1;
+  const std::vector<int> a = signs(m * k), b = signs(n * k);
+  const auto a_scales = ones_and_minus_ones(m * steps);
+  const auto b_scales = ones_and_minus_ones(divide_up(n, run) * steps);
+
+  std::vector<int> expected(m * n);
+  for (int i = 0; i < m * n; ++i) {
+    const int token = i / n, channel = i % n;
+    for (int step = 0; step < steps; ++step) {
+      int sum = 0;
+      const int end = blocks ? std::min(k, (step + 1) * kStep) : k;
+      for (int at = step * kStep; at < end; ++at) sum += a[token * k + at] * b[channel * k + at];
+      expected[i] += sum * a_scales[token * steps + step] * b_scales[channel / run * steps + step];
+    }
+  }
+
+  const Buffer a_codes(encode(a, one(Operands::kE5M2xE4M3))), b_codes(encode(b, one(Operands::kE4M3xE5M2)));
+  const Buffer token_scales(a_scales), channel_scales(b_scales);
+  const Buffer out(std::vector<uint8_t>(m * n * bytes_of(kernel.output)));
+  Gemm gemm{m, n, k, kernel.operands, {a_codes.data, k}, {b_codes.data, k}, {out.data, n}, kernel.output};
+  if (blocks) {
+    gemm.token_blocks = {token_scales.data, steps, 1};
+    gemm.channel_blocks = {channel_scales.data, steps, 1};
+  } else {
+    gemm.token_scale = {token_scales.data, 1};
+    gemm.channel_scale = {channel_scales.data, 1};
+  }
+
+  const std::vector<Plan> plans = candidates(problem_of(gemm), traits_of(0), {index});
+  EXPECT(!plans.empty());
+  for (const Plan& plan : plans) {
+    check(cudaMemset(out.data, 0xFF, out.bytes()), "poison the output");
+    launch(gemm, plan, 0, nullptr);
+    const std::vector<uint8_t> result = out.download();
+    int wrong = 0;
+    for (int i = 0; i < m * n; ++i) {
+      wrong += decode(&result[i * bytes_of(kernel.output)], kernel.output) != expected[i];
+    }
+    EXPECT(wrong == 0, describe(plan));
+  }
+}
+
+// Every tile holds a 127, so its scale is 1 and its codes are its values.
+void quantizes_exactly(void (*launcher)(const Quantization&, cudaStream_t), int m, int k, int rows, int columns) {
+  std::vector<float> values(m * k);
+  for (int i = 0; i < m * k; ++i) {
+    values[i] = i % k % columns == 0 ? 127 : int(random_bits() % 255) - 127;
+  }
+  const int across = divide_up(k, columns);
+  const std::vector<float> ones(divide_up(m, rows) * across, 1);
+  const Buffer x(values), scales(launcher == quantize_static ? ones : std::vector<float>(ones.size(), NAN));
+  const Buffer codes{std::vector<int8_t>(m * k)};
+  launcher({m, k, x.data, k, Float::kFP32, codes.data, k, Code::kInt8, rows, columns,
+            {scales.data, across, 1}, {}, {-128, 127, 0, 1e-30f, false, false}}, nullptr);
+  EXPECT(codes.download() == std::vector<int8_t>(values.begin(), values.end()));
+  EXPECT(scales.download() == ones);
+}
+
+}  // namespace
+
+int main() {
+  if (!is_hopper(0)) {
+    std::puts("There is no Hopper card here.");
+    return kSkipped;
+  }
+  for (int index = 0; index < kKernelCount; ++index) {
+    const Kernel& kernel = kCatalogue[index];
+    const int tokens = kernel.tile.tokens(), channels = kernel.tile.channels();
+    const int odd = kernel.family == Family::kDense;
+    multiplies_exactly(index, tokens + 3, channels + 24, 1040);
+    multiplies_exactly(index, 3, 140 * channels + odd, 48);
+  }
+  for (int k : {1, 100, 384, 40000, 40001}) {
+    quantizes_exactly(quantize_static, 131, k, 1, k);
+    quantizes_exactly(quantize_tensor, 131, k, 131, k);
+    quantizes_exactly(quantize_tiles, 131, k, 1, k);
+    quantizes_exactly(quantize_tiles, 131, k, 1, 128);
+    quantizes_exactly(quantize_tiles, 131, k, 128, 128);
+  }
+  return testing::finish();
+}

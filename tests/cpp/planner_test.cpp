@@ -1,0 +1,127 @@
+// What must hold of every plan, whatever the cost model's constants.
+#include <cmath>
+#include <random>
+#include <set>
+#include <stdexcept>
+
+#include "expect.h"
+#include "plan/catalogue.h"
+#include "plan/cost.h"
+#include "plan/plan.h"
+
+using namespace qgemm;
+
+namespace {
+
+constexpr Device kH100{{132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr Device kSmallestMigSlice{{16, 8, 5, 4, 3, 2, 2, 2}};
+
+void a_raster_visits_each_patch_once() {
+  for (int tokens = 1; tokens <= 9; ++tokens) {
+    for (int band = 1; band <= tokens; ++band) {
+      const Raster raster{tokens, 5, band};
+      std::set<std::pair<int, int>> seen;
+      for (int index = 0; index < raster.patches(); ++index) {
+        const auto [token, channel] = raster.at(index);
+        EXPECT(token >= 0 && token < tokens && channel >= 0 && channel < 5);
+        seen.emplace(token, channel);
+      }
+      EXPECT(int(seen.size()) == tokens * 5);
+    }
+  }
+}
+
+void expect_sound(const Plan& plan, const Problem& problem, const Device& device) {
+  const Kernel& kernel = kCatalogue[plan.kernel];
+  const Tile& tile = kernel.tile;
+  const std::string name = describe(plan);
+  const int64_t tokens = tile.tokens() * plan.cluster_tokens;
+  const int64_t channels = tile.channels() * plan.cluster_channels;
+  EXPECT(plan.raster.token_patches == (problem.m + tokens - 1) / tokens, name);
+  EXPECT(plan.raster.channel_patches == (problem.n + channels - 1) / channels, name);
+  EXPECT(plan.clusters >= 1 && plan.clusters <= plan.raster.patches(), name);
+  EXPECT(plan.clusters <= 2 * device.clusters[plan.cluster_size() - 1], name);
+  EXPECT(plan.split == 1 || plan.clusters == plan.raster.patches(), name);
+  EXPECT((plan.split - 1) * 128 < problem.k, name);
+  EXPECT(plan.stages >= 2 && plan.stages <= tile.most_stages(), name);
+  EXPECT(kernel.operands == problem.operands && (tile.promoted || !problem.promoted), name);
+  if (kernel.family == Family::kStock) {
+    EXPECT(problem.aligned_output && problem.plain_epilogue && kernel.output == problem.output, name);
+  } else {
+    EXPECT(tile.smem_bytes(plan.stages, plan.split) <= 232448, name);
+  }
+  const double time = estimate(plan, problem, device);
+  EXPECT(std::isfinite(time) && time > 0, name);
+}
+
+void every_problem_has_plans_and_all_are_sound(const Device& device) {
+  std::mt19937 random(7);
+  const auto size = [&](int bits) { return int(std::exp2(bits * (random() / 4294967296.0))); };
+  for (int i = 0; i < 300; ++i) {
+    const auto operands = Operands(random() % 5);
+    const Problem problem{size(17), size(18), size(17), operands, Float(random() % 3),
+                          operands != Operands::kInt8 && random() % 2, random() % 2 == 0, random() % 2 == 0};
+    const auto plans = candidates(problem, device);
+    EXPECT(!plans.empty());
+    for (const Plan& plan : plans) expect_sound(plan, problem, device);
+  }
+}
+
+void the_largest_sizes_do_not_overflow() {
+  constexpr int kLargest = INT32_MAX - 65535;
+  for (const Problem& problem : {Problem{kLargest, 16, 16}, {16, kLargest, 16}, {1, 1, kLargest}}) {
+    expect_sound(choose(problem, kH100), problem, kH100);
+  }
+}
+
+void every_kernel_can_be_pinned() {
+  for (int index = 0; index < kKernelCount; ++index) {
+    const Kernel& kernel = kCatalogue[index];
+    const Problem problem{1, 8, 16, kernel.operands, kernel.output, kernel.tile.promoted};
+    EXPECT(choose(problem, kH100, {index}).kernel == index);
+  }
+}
+
+void a_pin_that_nothing_matches_is_refused() {
+  Pin pin;
+  pin.split = 2;
+  bool refused = false;
+  try {
+    choose({16, 4096, 128}, kH100, pin);
+  } catch (const std::invalid_argument&) {
+    refused = true;
+  }
+  EXPECT(refused);
+}
+
+void a_few_tokens_swap_and_a_narrow_layer_splits_k() {
+  const Plan plan = choose({3, 1024, 16384}, kH100);
+  EXPECT(kCatalogue[plan.kernel].tile.swapped, describe(plan));
+  EXPECT(plan.split > 1, describe(plan));
+}
+
+void large_products_leave_little_of_their_last_wave_empty() {
+  for (int m : {1000, 1500, 3000, 5000}) {
+    for (int n : {3584, 5120, 11008}) {
+      const Plan plan = choose({m, n, 4096}, kH100);
+      const Tile& tile = kCatalogue[plan.kernel].tile;
+      const double waves = divide_up(plan.raster.patches(), plan.clusters);
+      const double room = waves * kH100.sms() * tile.tokens() * tile.channels() / plan.split;
+      EXPECT(double(m) * n / room > 0.8, describe(plan));
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  a_raster_visits_each_patch_once();
+  every_problem_has_plans_and_all_are_sound(kH100);
+  every_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
+  the_largest_sizes_do_not_overflow();
+  every_kernel_can_be_pinned();
+  a_pin_that_nothing_matches_is_refused();
+  a_few_tokens_swap_and_a_narrow_layer_splits_k();
+  large_products_leave_little_of_their_last_wave_empty();
+  return testing::finish();
+}
