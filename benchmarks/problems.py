@@ -8,8 +8,6 @@ from torch import Tensor
 import qgemm
 from qgemm import _timing
 
-KINDS = ("fp8", "fp8_tensor", "int8", "block")
-
 # The most that an H100 SXM was seen to do: a device copy, and cuBLASLt's best FP8 product.
 BYTES_PER_MICROSECOND = 3.0e6
 OPERATIONS_PER_MICROSECOND = 1.55e9

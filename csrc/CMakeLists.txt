@@ -10,7 +10,8 @@ target_link_libraries(_plan PRIVATE qgemm_plan)
 # The kernels: no torch.
 set(shards 12)
 add_library(qgemm_kernels STATIC
-  kernels/common/device.cu kernels/common/launch.cpp kernels/dense/launch.cpp
+  kernels/common/device.cu kernels/common/launch.cpp kernels/common/tensor_map.cpp
+  kernels/dense/launch.cpp
   kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 set_source_files_properties(kernels/dense/launch.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})

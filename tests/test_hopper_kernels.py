@@ -9,7 +9,7 @@ import torch
 import graphs
 import oracles
 import qgemm
-from cases import PRODUCTS, Product
+from cases import CORE_PRODUCTS, PRODUCTS, Product
 from operands import BF16, E4M3, E5M2, FP16, FP32, INT8, raw
 from qgemm._backends.hopper import tuning
 from test_memory import verify_in_layout
@@ -114,7 +114,7 @@ def test_every_schedule_gives_the_exact_result(forced, device):
 def test_parked_tiles_leave_whole_whatever_the_length_of_k(forced, device):
     """Each block has several tiles, and writes one while it multiplies the next."""
     for k, spare in ((16, 0), (1168, 0), (144, 3), (1168, 5)):
-        n = 70 * forced.tile.channels + (0 if forced.kernel.stock else spare)
+        n = 110 * forced.tile.channels + (0 if forced.kernel.stock else spare)
         with tuning.pinned([forced.index, tuning.ANY, tuning.ANY, 1, 0]):
             forced.case.verify(forced.case.build((3 * forced.tile.tokens + 1, n, k), device))
 
@@ -127,10 +127,12 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
         layouts += ["offset_by_one", "every_other_column"]
     for shape in shapes:
         for layout in layouts:
-            arguments = forced.case.build(shape, device)
+            # With one block of K and of N, block scales would pass for vectors.
+            case = forced.case if shape[2] > 128 else forced.adapted(CORE_PRODUCTS[forced.a == INT8])
+            arguments = case.build(shape, device)
             if forced.kernel.stock:  # its vectors are dense
                 arguments["a_scales"] = arguments["a_scales"].flatten()
-            verify_in_layout(forced.case, arguments, layout, device)
+            verify_in_layout(case, arguments, layout, device)
 
 
 def test_one_bad_token_spoils_only_its_own_row(forced, device):

@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <cstring>
+
 #include "plan/catalogue.h"
 #include "plan/cost.h"
 #include "plan/plan.h"
@@ -9,6 +11,19 @@
 namespace py = pybind11;
 using namespace py::literals;
 using namespace qgemm;
+
+namespace {
+
+// The kind of tile and its size, the cluster, and the occupancy: "upright 128x256 2x1x1 alone".
+std::string name_of(const Plan& plan) {
+  constexpr const char* kOccupancies[] = {"alone", "room", "paired"};
+  const Kernel& kernel = kCatalogue[plan.kernel];
+  const Tile& tile = kernel.tile;
+  const char* kind = kernel.family == Family::kStock ? "stock" : tile.teams > 1 ? "teams" : tile.swapped ? "swapped" : "upright";
+  return py::str("{} {}x{} {}x{}x{} {}").format(kind, tile.tokens(), tile.channels(), plan.cluster_tokens, plan.cluster_channels, plan.split, kOccupancies[int(plan.occupancy)]);
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_plan, module) {
   py::enum_<Operands>(module, "Operands")
@@ -27,6 +42,7 @@ PYBIND11_MODULE(_plan, module) {
       .def_readonly("groups", &Tile::groups)
       .def_readonly("slabs", &Tile::slabs)
       .def_readonly("width", &Tile::width)
+      .def_readonly("teams", &Tile::teams)
       .def_readonly("promoted", &Tile::promoted)
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
@@ -57,9 +73,21 @@ PYBIND11_MODULE(_plan, module) {
             return py::make_tuple(plan.kernel, plan.cluster_tokens, plan.cluster_channels, plan.split, int(plan.occupancy));
           },
           "The fields of the Pin that leaves only this plan.")
+      .def_property_readonly("name", &name_of, "A short key that outlives changes to the catalogue.")
       .def("__str__", &describe);
 
   module.def("candidates", &candidates, "problem"_a, "device"_a, "pin"_a = Pin{});
   module.def("choose", &choose, "problem"_a, "device"_a, "pin"_a = Pin{});
-  module.def("estimate", &estimate, "plan"_a, "problem"_a, "device"_a);
+  module.def(
+      "estimates",
+      [](const std::vector<Plan>& plans, const Problem& problem, const Device& device,
+         std::optional<std::array<double, sizeof(Costs) / sizeof(double)>> constants) {
+        Costs costs = fitted_costs();
+        if (constants) std::memcpy(&costs, constants->data(), sizeof(costs));
+        std::vector<double> times;
+        for (const Plan& plan : plans) times.push_back(estimate(plan, problem, device, costs));
+        return times;
+      },
+      "plans"_a, "problem"_a, "device"_a, "constants"_a = py::none(),
+      "Each plan's microseconds, under the built-in constants or others in the same order.");
 }

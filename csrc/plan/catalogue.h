@@ -29,9 +29,9 @@ constexpr void list_kernels(Add add) {
   constexpr bool kSwapped = true, kUpright = false;
   Operands operands{};
   bool promoted = false;
-  const auto tiles = [&](bool swapped, int groups, int slabs, Widths widths) {
+  const auto tiles = [&](bool swapped, int groups, int slabs, Widths widths, int teams = 1) {
     for (int width : widths) {
-      add(Kernel{Family::kDense, operands, {swapped, groups, slabs, width, promoted}, {}});
+      add(Kernel{Family::kDense, operands, {swapped, groups, slabs, width, promoted, teams}, {}});
     }
   };
 
@@ -43,8 +43,9 @@ constexpr void list_kernels(Add add) {
     tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256});
     tiles(kUpright, 2, 2, {112, 128});
     tiles(kUpright, 3, 1, {128, 192});
+    tiles(kUpright, 1, 2, {96, 112, 128}, /*teams=*/2);
     for (Float output : {Float::kBF16, Float::kFP16, Float::kFP32}) {
-      add(Kernel{Family::kStock, operands, {kUpright, 1, 2, 128, false}, output});
+      add(Kernel{Family::kStock, operands, {kUpright, 1, 2, 128, false, 2}, output});
     }
   }
 
@@ -52,10 +53,9 @@ constexpr void list_kernels(Add add) {
   operands = Operands::kE4M3;
   tiles(kSwapped, 1, 1, {8, 16, 32, 48, 64});
   tiles(kSwapped, 2, 1, {16, 32, 64, 96});
-  tiles(kUpright, 1, 1, {32, 64, 96, 128});
+  tiles(kUpright, 1, 1, {32, 48, 64, 96, 128});
   tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 160, 192});
   tiles(kUpright, 2, 2, {96, 112, 128});
-  tiles(kUpright, 3, 1, {96});
 
   // E5M2 is rare, so one tile serves it.
   for (Operands each : {Operands::kE4M3xE5M2, Operands::kE5M2xE4M3, Operands::kE5M2}) {

@@ -1,24 +1,131 @@
 #include "plan/cost.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "plan/catalogue.h"
 
 namespace qgemm {
+namespace {
 
-double estimate(const Plan& plan, const Problem& problem, const Device& device) {
-  const Tile& tile = kCatalogue[plan.kernel].tile;
-  const double waves = divide_up(plan.raster.patches(), plan.clusters);
-  const double steps = divide_up(divide_up(problem.k, kStep), plan.split);
-  const double blocks = plan.clusters * plan.cluster_size();
-  const double sharing = std::ceil(blocks / device.sms());
-  const double mma = tile.rows() / 64 * std::max(2.0 * tile.width, 64.0 + tile.width) / 1700 * sharing;
-  const double l2 = blocks * kStep * (1.0 * tile.tokens() / plan.cluster_channels + 1.0 * tile.channels() / plan.cluster_tokens) / 5.5e6;
-  const double sm = sharing * tile.stage_bytes() / 9e4;
-  const double latency = 1.0 / (plan.stages - 1);
-  const double dram = (1.0 * problem.m + problem.n) * problem.k / 3e6;
-  const double loop = waves * (steps * std::max({mma, l2, sm, latency}) + 0.2);
-  return 2 + std::pow(std::pow(loop, 4) + std::pow(dram, 4), 0.25) + (plan.split > 1) * (0.3 + tile.rows() * tile.width * 4 / 4e4);
+// Measured, not fitted: writing a value at a time takes this many times as long.
+constexpr double kUnalignedWrite = 3, kUnalignedSwappedWrite = 6;
+
+class Estimate {
+ public:
+  Estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs)
+      : plan_(plan), problem_(problem), costs_(costs), kernel_(kCatalogue[plan.kernel]), tile_(kernel_.tile),
+        sms_(device.sms()), blocks_(plan.clusters * plan.cluster_size()),
+        blocks_an_sm_(plan.occupancy == Occupancy::kPaired ? 2 : 1),
+        waves_(divide_up(plan.raster.patches(), plan.clusters)),
+        steps_(divide_up(divide_up(problem.k, kStep), plan.split)) {}
+
+  double total() const {
+    const double loop = waves_ * steps_ * step() + (waves_ - 1) * between_tiles();
+    return start() + slowest({loop, dram()}) + exchange() + last_write();
+  }
+
+ private:
+  // Resources work at the same time, but not quite perfectly.
+  double slowest(std::initializer_list<double> times) const {
+    const double longest = std::max(times);
+    double sum = 0;
+    for (double time : times) sum += std::pow(time / longest, costs_.overlap);
+    return longest * std::pow(sum, 1 / costs_.overlap);
+  }
+
+  int partners() const { return plan_.cluster_tokens + plan_.cluster_channels - 2; }
+  double kilovalues() const { return tile_.tokens() * tile_.channels() / 1e3; }
+
+  double start() const {
+    return costs_.launch + costs_.late_start * (plan_.occupancy != Occupancy::kRoomForNext) +
+           costs_.paired * (blocks_an_sm_ - 1) + costs_.cluster_start * (partners() > 0) +
+           costs_.stock * (kernel_.family == Family::kStock);
+  }
+
+  // Blocks that start early on idle SMs crowd into a few GPCs, which then limit the bandwidth.
+  double dram() const {
+    const double m = problem_.m, n = problem_.n, k = problem_.k;
+    const double idle = std::max(0.0, 1 - blocks_ / (blocks_an_sm_ * sms_));
+    const double crowding = plan_.occupancy == Occupancy::kRoomForNext ? 0 : costs_.uneven_start * idle;
+    return (m * k + n * k + m * n * bytes_of(problem_.output)) / 1e6 * costs_.dram_megabyte * (1 + crowding);
+  }
+
+  // One step of K on every block at once.
+  double step() const {
+    // Rows past the matrix's edge are zeros, which load nothing and draw little power.
+    const double tokens = double(problem_.m) / (plan_.raster.token_patches() * plan_.cluster_tokens);
+    const double channels = double(problem_.n) / (plan_.raster.channel_patches() * plan_.cluster_channels);
+    const double busy = double(plan_.raster.patches()) * plan_.cluster_size() / waves_;
+    const double bytes = kStep * (tokens + channels);
+    const double shared_bytes = kStep * (tokens / plan_.cluster_channels + channels / plan_.cluster_tokens);
+    const double loaded = shared_bytes + costs_.unshared_load * (bytes - shared_bytes);
+
+    const double column_power = tile_.promoted ? costs_.promoted_power
+                                : problem_.operands == Operands::kInt8 ? costs_.int8_power : costs_.fp8_power;
+    const double power = busy / sms_ * (tokens * channels / kSlabRows * column_power + loaded / 1e3 * costs_.traffic_power);
+    const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
+    const double ingest = blocks_an_sm_ * tile_.stage_bytes() / 1e3 * costs_.sm_kilobyte;
+    const double latency = (costs_.load_latency + partners() * costs_.multicast_latency) / (plan_.stages - 1);
+    return slowest({power, l2, ingest, latency, blocks_an_sm_ * tile_.groups * slabs(), consumer()});
+  }
+
+  // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory.
+  double slabs() const {
+    const double columns = tile_.width * costs_.mma_column;
+    return tile_.slabs * std::max(columns, costs_.mma_rows + columns / 2);
+  }
+
+  // One warpgroup's own chain of work.
+  double consumer() const {
+    if (!tile_.promoted) return costs_.least_step;
+    const double wait = slabs() + tile_.slabs * costs_.promote_wait;
+    const double adding = tile_.width * costs_.promote_column + tile_.factors() * costs_.promote_factor;
+    return wait * (tile_.products() == 2 ? costs_.promote_overlapped : 1) + tile_.slabs * adding;
+  }
+
+  double write_factor() const {
+    if (!problem_.aligned_output) return tile_.swapped ? kUnalignedSwappedWrite : kUnalignedWrite;
+    return 1 + costs_.swapped_write * tile_.swapped;
+  }
+
+  double between_tiles() const {
+    const double written = tile_.promoted ? write_factor() : 1 + (write_factor() - 1) / 4;
+    const double epilogue = costs_.tile + kilovalues() * costs_.tile_kilovalue * written;
+    // The other team's mainloop hides it, if that is long enough for its slower writes.
+    if (tile_.teams == 1) return epilogue / blocks_an_sm_;
+    return std::max(0.0, costs_.tile + last_write() * 2 - steps_ * slabs());
+  }
+
+  double exchange() const {
+    if (plan_.split == 1) return 0;
+    const double received = kilovalues() / tile_.warps() * divide_up(tile_.warps(), plan_.split) * (plan_.split - 1);
+    return costs_.split + received * costs_.split_kilovalue;
+  }
+
+  double last_write() const {
+    return kilovalues() * costs_.last_kilovalue * write_factor() * blocks_an_sm_ / std::sqrt(plan_.split);
+  }
+
+  const Plan& plan_;
+  const Problem& problem_;
+  const Costs& costs_;
+  const Kernel& kernel_;
+  const Tile& tile_;
+  const double sms_, blocks_, blocks_an_sm_, waves_, steps_;
+};
+
+}  // namespace
+
+const Costs& fitted_costs() {
+  static constexpr Costs kFitted{
+#include "plan/costs.inc"
+  };
+  return kFitted;
+}
+
+double estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs) {
+  return Estimate(plan, problem, device, costs).total();
 }
 
 }  // namespace qgemm

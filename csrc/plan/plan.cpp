@@ -42,16 +42,15 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
                             const Problem& problem, const Device& device, const Pin& pin) {
   const Tile& tile = kCatalogue[index].tile;
   const int steps = divide_up(problem.k, kStep);
-  if (!divides(tile, cluster) || cluster.split > steps) return {};
+  if (!divides(tile, cluster) || cluster.split > (tile.teams > 1 ? 1 : steps)) return {};
   if (occupancy != Occupancy::kAlone && !tile.fits_twice()) return {};
 
-  Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, {}};
-  Raster& raster = plan.raster;
-  raster.token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
-  raster.channel_patches = divide_up(problem.n, tile.channels() * cluster.channels);
+  const int token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
+  const int channel_patches = divide_up(problem.n, tile.channels() * cluster.channels);
   const int band_tokens = pin.band == Pin::kAny ? kBandTokens : pin.band;
   const int bands = std::max(1, (problem.m + band_tokens / 2) / band_tokens);
-  raster.band = divide_up(raster.token_patches, bands);
+  const Raster raster(token_patches, channel_patches, divide_up(token_patches, bands));
+  Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, raster};
 
   const int alone = device.clusters[plan.cluster_size() - 1];
   const int room = occupancy == Occupancy::kPaired ? 2 * alone : alone;
@@ -119,7 +118,7 @@ std::string describe(const Plan& plan) {
   text << (kernel.family == Family::kStock ? "stock_gemm" : "dense_gemm") << " #" << plan.kernel
        << ": " << kOperands[int(kernel.operands)] << ", " << tile.tokens() << " tokens x "
        << tile.channels() << " channels" << (tile.swapped ? ", swapped" : "")
-       << (tile.promoted ? ", promoted" : "");
+       << (tile.promoted ? ", promoted" : "") << (tile.teams > 1 ? ", ping-pong" : "");
   if (plan.cluster_tokens * plan.cluster_channels > 1) {
     text << ", multicast " << plan.cluster_tokens << "x" << plan.cluster_channels;
   }

@@ -2,6 +2,8 @@
 // cluster's token-by-channel plane.
 #pragma once
 
+#include <cstdint>
+
 #include "plan/portable.h"
 
 namespace qgemm {
@@ -10,20 +12,53 @@ struct Position {
   int token, channel;
 };
 
+// Divides any int that is not negative by a multiplication. A GPU's own division takes hundreds of
+// cycles, and these stand between a block's start and its first load.
+class Divisor {
+ public:
+  constexpr explicit Divisor(int value = 1) : value_(value) {
+    while (int64_t(1) << (shift_ - 31) < value) ++shift_;
+    multiplier_ = uint32_t(divide_up<uint64_t>(uint64_t(1) << shift_, value));
+  }
+
+  QGEMM_PORTABLE constexpr int value() const { return value_; }
+  QGEMM_PORTABLE constexpr int divide(int number) const {
+    return int(uint64_t(uint32_t(number)) * multiplier_ >> shift_);
+  }
+
+ private:
+  int value_, shift_ = 31;
+  uint32_t multiplier_ = 0;
+};
+
 // Tokens are cut into bands. A band is swept across all channels, tokens first, so that its
 // activations stay in L2 and neighbouring clusters read the same weights at the same time. Every
 // other band runs backwards, and starts on the weights that the one before has just read.
-struct Raster {
-  int token_patches, channel_patches, band;
+class Raster {
+ public:
+  constexpr Raster(int token_patches = 1, int channel_patches = 1, int band = 1)
+      : token_patches_(token_patches),
+        channel_patches_(channel_patches),
+        whole_bands_(token_patches / band),
+        band_patches_(band * channel_patches),
+        band_(band),
+        last_band_(token_patches % band ? token_patches % band : band) {}
 
-  QGEMM_PORTABLE constexpr int patches() const { return token_patches * channel_patches; }
+  constexpr int token_patches() const { return token_patches_; }
+  constexpr int channel_patches() const { return channel_patches_; }
+  constexpr int band() const { return band_.value(); }
+  QGEMM_PORTABLE constexpr int patches() const { return token_patches_ * channel_patches_; }
 
   QGEMM_PORTABLE constexpr Position at(int index) const {
-    const int turn = index / (band * channel_patches), inside = index % (band * channel_patches);
-    const int left = token_patches - turn * band, height = left < band ? left : band;
-    const int channel = inside / height;
-    return {turn * band + inside % height, turn % 2 ? channel_patches - 1 - channel : channel};
+    const int turn = band_patches_.divide(index), inside = index - turn * band_patches_.value();
+    const Divisor height = turn < whole_bands_ ? band_ : last_band_;
+    const int channel = height.divide(inside), token = inside - channel * height.value();
+    return {turn * band_.value() + token, turn & 1 ? channel_patches_ - 1 - channel : channel};
   }
+
+ private:
+  int token_patches_, channel_patches_, whole_bands_;
+  Divisor band_patches_, band_, last_band_;
 };
 
 }  // namespace qgemm

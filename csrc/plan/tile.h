@@ -25,16 +25,22 @@ struct Tile {
   bool swapped;
   int groups, slabs, width;
   bool promoted;  // each step's product is scaled and added in float32
+  int teams = 1;  // of `groups` warpgroups; two take turns at tiles, and hide each other's epilogue
 
   constexpr int rows() const { return kSlabRows * groups * slabs; }
   constexpr int tokens() const { return swapped ? width : rows(); }
   constexpr int channels() const { return swapped ? rows() : width; }
-  constexpr int warps() const { return 4 * groups; }  // consumers
-  constexpr int threads() const { return 128 * (groups + 1); }
+  constexpr int warps() const { return 4 * groups; }  // of one team
+  constexpr int threads() const { return 128 * (groups * teams + 1); }
 
   // Runs of channels that lie in one scale block, wherever the tile starts.
   constexpr int run_length() const { return std::gcd(channels(), kScaleBlock); }
   constexpr int runs() const { return channels() / run_length(); }
+
+  // Block scales arrive in batches of steps: for each, a scale a token and then one a run.
+  constexpr int batch_steps() const { return tokens() <= 32 ? 16 : tokens() <= 128 ? 8 : 4; }
+  constexpr int step_scales() const { return round_up(tokens() + runs(), 2); }
+  constexpr int batch_scales() const { return promoted ? batch_steps() * step_scales() : 2; }
 
   // Registers of a consumer thread.
   constexpr int sums() const { return slabs * width / 2; }
@@ -49,23 +55,26 @@ struct Tile {
   constexpr bool fits_twice() const { return least_registers() <= registers_at_launch(2); }
   constexpr int registers() const {
     if (fits_twice()) return registers_at_launch(2);
-    return std::min((512 - kProducerRegisters) / groups / 8 * 8, 248);
+    return std::min((512 - kProducerRegisters) / (groups * teams) / 8 * 8, 248);
   }
 
-  // A finished tile waits to be written in spare registers, and the rest in `slots` chunks of
-  // shared memory a warp.
+  // A promoted tile with registers to spare multiplies one step while it adds the one before.
+  constexpr int products() const { return registers() - least_registers() >= width / 2 ? 2 : 1; }
+
+  // A finished tile waits to be written in `slots` chunks of shared memory a warp, and the rest of
+  // it in spare registers.
   constexpr int chunks() const { return slabs * divide_up(width, kChunkColumns); }
   constexpr int slots() const {
+    if (promoted) return chunks();
     return std::max(1, chunks() - (registers() - least_registers()) / (kChunkBytes / 128));
   }
 
   // Shared memory is a header, then the stages, then the warps' scratch.
   constexpr int stage_bytes() const { return (rows() + width) * kStep; }
-  constexpr int most_stages() const { return std::min(24, kWholeSm / stage_bytes()); }
-  constexpr int step_scales() const { return promoted ? round_up(tokens() + runs(), 4) : 0; }
+  constexpr int most_stages() const { return std::min(16, kWholeSm / stage_bytes()); }
   constexpr int header_bytes() const {
-    const int vectors = 2 * tokens() + 3 * channels() + most_stages() * step_scales();
-    return round_up(16 * most_stages() + 4 * vectors + 64, kSmemAlignment);
+    const int vectors = 2 * tokens() + 3 * channels() + 2 * batch_scales();
+    return round_up(16 * most_stages() + 4 * vectors + 96, kSmemAlignment);
   }
   constexpr int part_bytes() const { return 32 * 4 * sums(); }  // a warp's share of split-K
   constexpr int warp_scratch_bytes(int split) const {
@@ -73,7 +82,7 @@ struct Tile {
   }
   constexpr int smem_bytes(int stages, int split) const {
     return header_bytes() + stages * stage_bytes() +
-           divide_up(warps(), split) * warp_scratch_bytes(split);
+           divide_up(warps() * teams, split) * warp_scratch_bytes(split);
   }
 };
 

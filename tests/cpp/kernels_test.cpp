@@ -153,7 +153,8 @@ int main() {
     const int tokens = kernel.tile.tokens(), channels = kernel.tile.channels();
     const int odd = kernel.family == Family::kDense;
     multiplies_exactly(index, tokens + 3, channels + 24, 1040);
-    multiplies_exactly(index, 3, 140 * channels + odd, 48);
+    multiplies_exactly(index, 3, 400 * channels + odd, 48);
+    multiplies_exactly(index, 2, 270 * channels, 144);
   }
   for (int k : {1, 100, 384, 40000, 40001}) {
     quantizes_exactly(quantize_static, 131, k, 1, k);

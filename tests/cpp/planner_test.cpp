@@ -16,6 +16,16 @@ namespace {
 constexpr Device kH100{{132, 66, 39, 30, 22, 17, 15, 15}};
 constexpr Device kSmallestMigSlice{{16, 8, 5, 4, 3, 2, 2, 2}};
 
+void a_divisor_agrees_with_division() {
+  std::mt19937 random(5);
+  for (int i = 0; i < 2000; ++i) {
+    const int value = std::max<int>(1, random() >> (1 + i % 31)), last = INT32_MAX / value * value;
+    for (int number : {0, value - 1, value, last - 1, last, INT32_MAX, int(random() >> 1)}) {
+      EXPECT(Divisor(value).divide(number) == number / value);
+    }
+  }
+}
+
 void a_raster_visits_each_patch_once() {
   for (int tokens = 1; tokens <= 9; ++tokens) {
     for (int band = 1; band <= tokens; ++band) {
@@ -37,8 +47,8 @@ void expect_sound(const Plan& plan, const Problem& problem, const Device& device
   const std::string name = describe(plan);
   const int64_t tokens = tile.tokens() * plan.cluster_tokens;
   const int64_t channels = tile.channels() * plan.cluster_channels;
-  EXPECT(plan.raster.token_patches == (problem.m + tokens - 1) / tokens, name);
-  EXPECT(plan.raster.channel_patches == (problem.n + channels - 1) / channels, name);
+  EXPECT(plan.raster.token_patches() == (problem.m + tokens - 1) / tokens, name);
+  EXPECT(plan.raster.channel_patches() == (problem.n + channels - 1) / channels, name);
   EXPECT(plan.clusters >= 1 && plan.clusters <= plan.raster.patches(), name);
   EXPECT(plan.clusters <= 2 * device.clusters[plan.cluster_size() - 1], name);
   EXPECT(plan.split == 1 || plan.clusters == plan.raster.patches(), name);
@@ -115,6 +125,7 @@ void large_products_leave_little_of_their_last_wave_empty() {
 }  // namespace
 
 int main() {
+  a_divisor_agrees_with_division();
   a_raster_visits_each_patch_once();
   every_problem_has_plans_and_all_are_sound(kH100);
   every_problem_has_plans_and_all_are_sound(kSmallestMigSlice);

@@ -34,28 +34,4 @@ void launch_dependent(const void* kernel, const Launch& launch, const void* para
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
 }
 
-CUtensorMap describe_operand(const void* data, int rows, int k, int64_t pitch, int box_rows, int knobs) {
-  // Found at run time, so that the library loads on a machine with no driver.
-  static const auto encode = [] {
-    void* address = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
-                                           cudaEnableDefault),
-          "find the driver's TMA encoder");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
-  }();
-
-  CUtensorMap map;
-  const cuuint64_t shape[] = {cuuint64_t(k), cuuint64_t(rows)}, strides[] = {cuuint64_t(pitch)};
-  const cuuint32_t box[] = {kStep, cuuint32_t(box_rows)}, every[] = {1, 1};
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(data), shape, strides, box,
-             every, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             knobs & 1 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) {
-    throw std::runtime_error("qgemm could not describe an operand for TMA: driver error " +
-                             std::to_string(status));
-  }
-  return map;
-}
-
 }  // namespace qgemm

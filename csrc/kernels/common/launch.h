@@ -1,7 +1,6 @@
 // Host-side plumbing that every kernel shares.
 #pragma once
 
-#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <atomic>
@@ -31,9 +30,5 @@ class SmemLimit {
 // The kernel may start while the one before it still runs, so it must call `wait_for_predecessor`
 // before it touches global memory. It takes one argument, `params`.
 void launch_dependent(const void* kernel, const Launch& launch, const void* params);
-
-// Describes a matrix of bytes for TMA loads of `box_rows` rows by one step of K, swizzled as wgmma
-// reads them. What lies outside the matrix loads as zero.
-CUtensorMap describe_operand(const void* data, int rows, int k, int64_t pitch, int box_rows, int knobs);
 
 }  // namespace qgemm

@@ -45,17 +45,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Does nothing if `rank` is negative. A branch for that would make ptxas treat the mainloop as
-  // divergent, and keep its counters out of the uniform registers.
-  __device__ __forceinline__ void arrive_in_block(int rank) {
-    asm volatile(
-        "{\n .reg .pred p;\n .reg .b32 there;\n setp.ge.s32 p, %1, 0;\n"
-        "@p mapa.shared::cluster.u32 there, %0, %1;\n"
-        "@p mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(address()),
-        "r"(rank)
-        : "memory");
-  }
-
   // Arrives, and holds the phase open until `bytes` more have landed.
   __device__ __forceinline__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -69,6 +58,25 @@ struct Barrier {
                  : "memory");
   }
 };
+
+// Arrives on the barrier at `address`, which `in_block` gave, if `needed`. A branch for that would
+// make ptxas treat the mainloop as divergent, and keep its counters out of the uniform registers.
+__device__ __forceinline__ void arrive_at(uint32_t address, bool needed) {
+  asm volatile("{\n .reg .pred p;\n setp.ne.b32 p, %1, 0;\n"
+               "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address), "r"(int(needed))
+               : "memory");
+}
+
+// One of the block's numbered barriers, for kThreads threads that each do one of these.
+template <int kThreads>
+__device__ __forceinline__ void meet(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void pass(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
 
 // A place in a ring of stages. The parity flips each time round.
 struct Cursor {

@@ -16,15 +16,17 @@ __device__ __forceinline__ int settle(int value, int from = 0) {
   return __shfl_sync(~0u, value, from);
 }
 
-template <Operands kOperands, bool Swapped, int Groups, int Slabs, int Width, bool Promoted>
+template <Operands kOperands, bool Swapped, int Groups, int Slabs, int Width, bool Promoted, int Teams>
 struct Config {
-  static constexpr Tile kTile{Swapped, Groups, Slabs, Width, Promoted};
+  static constexpr Tile kTile{Swapped, Groups, Slabs, Width, Promoted, Teams};
   static constexpr bool kSwapped = Swapped, kPromoted = Promoted;
   static constexpr bool kInteger = kOperands == Operands::kInt8;
-  static constexpr int kSlabs = Slabs, kWidth = Width, kWarps = kTile.warps();
+  static constexpr int kSlabs = Slabs, kWidth = Width, kWarps = kTile.warps(), kTeams = Teams;
   static constexpr int kTokens = kTile.tokens(), kChannels = kTile.channels();
   static constexpr int kSums = kTile.sums(), kStageBytes = kTile.stage_bytes();
   static constexpr int kRuns = kTile.runs(), kRunLength = kTile.run_length();
+  static constexpr int kBatchSteps = kTile.batch_steps(), kStepScales = kTile.step_scales();
+  static constexpr int kBatchScales = kTile.batch_scales();
 
   template <Operands kMixed>
   using Code = std::conditional_t<
@@ -38,6 +40,12 @@ struct Config {
   using Sum = typename Mma::Sum;
 };
 
+// The loaders' warpgroup comes first, since a block's warps start in order.
+constexpr int kLoaderWarps = 4;
+
+// Numbered barriers: the one after set-up, and then one for each team's turn.
+constexpr int kSetUpBarrier = 0, kTurnBarrier = 1;
+
 // The epilogue's inputs for one tile.
 template <class C>
 struct alignas(16) Vectors {
@@ -49,25 +57,26 @@ struct alignas(16) Vectors {
 template <class C>
 struct Header {
   static constexpr int kStages = C::kTile.most_stages();
-  static constexpr int kStepScales = C::kTile.step_scales();
 
   Vectors<C> vectors;
-  // For each stage, a scale for each token and then one for each run of channels.
-  float step_scales[C::kPromoted ? kStages * kStepScales : 2];
-  Barrier full[kStages], empty[kStages], vectors_full, vectors_empty, parts;
+  float scales[2][C::kBatchScales];
+  Barrier full[kStages], empty[kStages], scales_full[2], scales_empty[2];
+  Barrier vectors_full[C::kTeams], vectors_empty, parts;
 };
 
 template <class C>
 struct Block {
   static constexpr int kHeaderBytes = C::kTile.header_bytes();
   static_assert(sizeof(Header<C>) <= kHeaderBytes);
+  static_assert(C::kTeams == 1 || (C::kWarps == 4 && !C::kPromoted));
 
   const Params& params;
   uint8_t* smem;
   dim3 cluster = cute::cluster_shape();     // x: tokens, y: channels, z: slices of K
   dim3 place = cute::block_id_in_cluster();
-  int warp = settle(threadIdx.x / 32);
+  int warp = settle(threadIdx.x / 32) - kLoaderWarps;  // negative for a loader
   int lane = threadIdx.x % 32;
+  int team = C::kTeams > 1 && warp >= C::kWarps;
   int first_step = place.z * params.slice_steps + min(place.z, params.longer_slices);
   int steps = params.slice_steps + (place.z < params.longer_slices);
 
@@ -78,9 +87,6 @@ struct Block {
   __device__ uint8_t* weight_tile(int stage) const {
     return token_tile(stage) + C::kTokens * kStep;
   }
-  __device__ float* step_scales(int stage) const {
-    return header().step_scales + stage * Header<C>::kStepScales;
-  }
   __device__ uint8_t* scratch(int index) const {
     return token_tile(params.stages) + index * params.warp_scratch_bytes;
   }
@@ -89,13 +95,15 @@ struct Block {
   // The blocks that this one exchanges multicast loads with, itself among them.
   __device__ int partners() const { return cluster.x + cluster.y - 1; }
 
+  __device__ int group() const { return C::kWarps == 4 ? 0 : warp >> 2; }
+
   // The first row, within the tile, of this warp's strip of `slab`.
   __device__ int strip_row(int slab) const {
-    return (warp / 4 * C::kSlabs + slab) * kSlabRows + warp % 4 * kStripRows;
+    return (group() * C::kSlabs + slab) * kSlabRows + (warp & 3) * kStripRows;
   }
 
   __device__ int first_patch() const { return cute::cluster_id_in_grid().x; }
-  __device__ int next_patch(int patch) const { return patch + cute::cluster_grid_dims().x; }
+  __device__ int next_patch(int patch, int turns = 1) const { return patch + turns * cute::cluster_grid_dims().x; }
   __device__ bool exists(int patch) const { return patch < params.raster.patches(); }
   __device__ Position origin_of(int patch) const {
     const Position at = params.raster.at(patch);

@@ -17,36 +17,36 @@ __device__ __forceinline__ Position first_sum(const Block<C>& block) {
   return position_of<C>(block.strip_row(0) + block.lane / 4, block.lane % 4 * 2);
 }
 
-// Calls `visit(i, offset)` for each of a thread's sums, with its constant distance from the first.
-template <class C, class Visit>
-__device__ __forceinline__ void for_each_sum(Visit visit) {
+// How far sum `i` lies from the first. It is a constant wherever `i` is.
+template <class C>
+__device__ __forceinline__ Position offset_of_sum(int i) {
+  const int slab = i / (C::kWidth / 2), within = i % (C::kWidth / 2);
+  return position_of<C>(slab * kSlabRows + within / 2 % 2 * 8, within / 4 * 8 + within % 2);
+}
+
+template <class C>
+__device__ __forceinline__ void remove_zero_points(const Block<C>& block, typename C::Sum (&sums)[C::kSums]) {
+  if constexpr (C::kInteger) {
+    if (!block.params.gemm.column_sum.data) return;
+    const Vectors<C>& vectors = block.header().vectors;
+    const Position first = first_sum(block);
 #pragma unroll
-  for (int i = 0; i < C::kSums; ++i) {
-    const int slab = i / (C::kWidth / 2), within = i % (C::kWidth / 2);
-    visit(i, position_of<C>(slab * kSlabRows + within / 2 % 2 * 8, within / 4 * 8 + within % 2));
+    for (int i = 0; i < C::kSums; ++i) {
+      const Position at = offset_of_sum<C>(i);
+      sums[i] = remove_zero_point(sums[i], (vectors.zero_point + first.token)[at.token],
+                                  (vectors.column_sum + first.channel)[at.channel]);
+    }
   }
 }
 
 template <class C>
-__device__ __forceinline__ void dequantize_sums(const Block<C>& block,
-                                                typename C::Sum (&sums)[C::kSums],
-                                                float (&values)[C::kSums]) {
+__device__ __forceinline__ float dequantize_sum(const Block<C>& block, const typename C::Sum (&sums)[C::kSums], int i) {
   const Vectors<C>& vectors = block.header().vectors;
-  const Position first = first_sum(block);
-  const auto per_token = [&](const auto& vector, Position at) { return (vector + first.token)[at.token]; };
-  const auto per_channel = [&](const auto& vector, Position at) { return (vector + first.channel)[at.channel]; };
-  if constexpr (C::kInteger) {
-    if (block.params.gemm.column_sum.data) {
-      for_each_sum<C>([&](int i, Position at) {
-        sums[i] = remove_zero_point(sums[i], per_token(vectors.zero_point, at), per_channel(vectors.column_sum, at));
-      });
-    }
-  }
-  for_each_sum<C>([&](int i, Position at) {
-    const float sum = C::kInteger ? float(int32_t(sums[i])) : float(sums[i]);
-    values[i] = dequantize(sum, per_token(vectors.token_scale, at), per_channel(vectors.channel_scale, at),
-                           per_channel(vectors.bias, at));
-  });
+  const Position first = first_sum(block), at = offset_of_sum<C>(i);
+  return dequantize(C::kInteger ? float(int32_t(sums[i])) : float(sums[i]),
+                    (vectors.token_scale + first.token)[at.token],
+                    (vectors.channel_scale + first.channel)[at.channel],
+                    (vectors.bias + first.channel)[at.channel]);
 }
 
 template <Activation kKind, int kCount>

@@ -15,7 +15,7 @@ const void* find(int index) {
     if constexpr (kKernel.family == Family::kDense) {
       constexpr Tile kTile = kKernel.tile;
       using C = Config<kKernel.operands, kTile.swapped, kTile.groups, kTile.slabs, kTile.width,
-                       kTile.promoted>;
+                       kTile.promoted, kTile.teams>;
       if (index == kIndex) return reinterpret_cast<const void*>(dense_gemm<C>);
     }
     return find<kIndex + kShards>(index);

@@ -3,9 +3,10 @@
 //
 //   role       warps       waits for      signals        does
 //   operands   1 thread    empty[s]       full[s]        TMA loads of stage s, multicast
-//   scales     1           empty[s]       full[s]        stage s's block scales, if any
+//   scales     1           scales_empty   scales_full    a batch of block scales, if promoted
 //   vectors    1           vectors_empty  vectors_full   the epilogue's inputs for a tile
 //   consumers  4 * groups  full[s]        empty[s]       wgmma; signals every multicast partner
+//                          scales_full    scales_empty   promotion
 //                          parts          parts          split-K: one block waits, the others send
 //                          vectors_full   vectors_empty  the epilogue, then the writes
 //
@@ -20,69 +21,97 @@
 #include "kernels/dense/epilogue.cuh"
 #include "kernels/dense/loaders.cuh"
 #include "kernels/dense/mainloop.cuh"
+#include "kernels/dense/promoted.cuh"
 #include "kernels/dense/split_k.cuh"
 #include "kernels/dense/writer.cuh"
 
 namespace qgemm::dense {
 
+// Every instruction before the first load adds to a call's time where blocks cannot start early. So
+// the operands' warp makes its own barriers, and goes on without waiting for the other warps.
 template <class C>
 __device__ __forceinline__ void set_up(const Block<C>& block) {
   const Params& params = block.params;
   Header<C>& header = block.header();
-  const bool block_scaled = C::kPromoted && params.gemm.token_blocks.data;
-  if (block.warp == C::kWarps && cute::elect_one_sync()) {
+  // One thread each, since lanes that make different barriers take turns, with a fence for each.
+  if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&params.weights);
     cute::prefetch_tma_descriptor(&params.tokens);
-  }
-  if (threadIdx.x < params.stages) {
-    header.full[threadIdx.x].init(block_scaled ? 1 + 32 : 1);
-    header.empty[threadIdx.x].init(C::kWarps * block.partners());
+#pragma unroll
+    for (Barrier& full : header.full) full.init(1);
+#pragma unroll
+    for (Barrier& empty : header.empty) empty.init(C::kWarps * block.partners());
   } else if (threadIdx.x == 32) {
-    header.vectors_full.init(32);
+    if (C::kPromoted && params.aligned_output) cute::prefetch_tma_descriptor(&params.chunks);
+    for (Barrier& full : header.scales_full) full.init(32);
+    for (Barrier& empty : header.scales_empty) empty.init(C::kWarps);
+    for (Barrier& full : header.vectors_full) full.init(1);
     header.vectors_empty.init(C::kWarps);
     header.parts.init(1);
-    if (block.cluster.z > 1) header.parts.arrive_and_expect(incoming_bytes(block));
-  }
-  if (C::kPromoted && !block_scaled) {
-#pragma unroll 1
-    for (int i = threadIdx.x; i < params.stages * Header<C>::kStepScales; i += blockDim.x) {
-      header.step_scales[i] = kNoScale;
-    }
   }
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  __syncthreads();
+  __syncwarp();
 
   // Multicast needs the partners' barriers at once. Split-K can wait for them later.
   if (block.partners() > 1 || block.cluster.z > 1) cute::cluster_arrive_relaxed();
+  constexpr int kThreads = 32 * (kLoaderWarps + C::kTeams * C::kWarps);
+  block.warp == -kLoaderWarps ? pass<kThreads>(kSetUpBarrier) : meet<kThreads>(kSetUpBarrier);
   if (block.partners() > 1) cute::cluster_wait();
 }
 
 template <class C>
 __device__ __forceinline__ void consume(const Block<C>& block) {
+  const Gemm& gemm = block.params.gemm;
   Header<C>& header = block.header();
-  Mainloop<C> mainloop(block);
-  const Owner owner = owner_of_warp(block);
-  Writer<C> writer(block, owner.scratch);
-  int parity = 0;
-  for (int patch = block.first_patch(); block.exists(patch); patch = block.next_patch(patch)) {
-    typename C::Sum sums[C::kSums];
-    mainloop.run(sums, [&](int step) { writer.keep_pace(step); });
-    if (block.cluster.z > 1) {
-      if (block.partners() == 1) cute::cluster_wait();
-      if (!sum_slices(block, owner, sums)) return;
-    }
+  const Owner owner = prepare_to_sum(block);
+  Writer<C> writer(block, block.scratch(owner.scratch));
+  const bool usual_output = settle(block.params.aligned_output &&
+                                   gemm.activation == Activation::kNone);
+  // Only a mainloop that leaves its warps idle has time to write the tile before.
+  constexpr bool kWritesLater = !C::kPromoted && C::kTeams == 1;
+  const bool has_vectors = gemm.token_scale.data || gemm.bias.data;
+  std::conditional_t<C::kPromoted, PromotedMainloop<C>, FastMainloop<C>> mainloop(block);
 
-    float values[C::kSums];
-    header.vectors_full.wait(parity);
-    parity ^= 1;
+  int patch = block.next_patch(block.first_patch(), block.team);
+  for (int parity = 0; block.exists(patch); parity ^= 1) {
+    typename C::Sum sums[C::kSums];
+    mainloop.run(sums, patch, [&](int step) {
+      if (kWritesLater) writer.keep_pace(step);
+    });
+    patch = block.next_patch(patch, C::kTeams);
+    if (C::kTeams == 1 && block.cluster.z > 1 && !sum_slices(block, owner, sums)) return;
+
+    header.vectors_full[block.team].wait(parity);
     const Position origin = header.vectors.origin;
-    dequantize_sums(block, sums, values);
-    __syncwarp();
-    if (block.lane == 0) header.vectors_empty.arrive();
-    activate_values(block.params.gemm.activation, values);
-    writer.accept(values, origin);
+    const auto release_vectors = [&] {
+      __syncwarp();
+      if (block.lane == 0) header.vectors_empty.arrive();
+    };
+    remove_zero_points(block, sums);
+    if constexpr (C::kPromoted) {
+      if (has_vectors) {
+#pragma unroll
+        for (int i = 0; i < C::kSums; ++i) sums[i] = dequantize_sum(block, sums, i);
+      }
+    }
+    const auto value = [&](int i) { return C::kPromoted ? float(sums[i]) : dequantize_sum(block, sums, i); };
+
+    if (usual_output && !(kWritesLater && block.exists(patch))) {
+      writer.write_now(value, origin);
+      if (kWritesLater) return;
+      release_vectors();
+      continue;
+    }
+    float values[C::kSums];
+#pragma unroll
+    for (int i = 0; i < C::kSums; ++i) values[i] = value(i);
+    release_vectors();
+    activate_values(gemm.activation, values);
+    writer.park(values, origin);
+    if (!kWritesLater) writer.write_parked();
   }
-  writer.finish();
+  if (kWritesLater) writer.write_parked();
+  writer.wait_for_slots();
 }
 
 template <class C>
@@ -100,15 +129,15 @@ __global__ void __launch_bounds__(Resources<C>::kThreads, Resources<C>::kBlocks)
   const Block<C> block{params, smem};
   set_up(block);
 
-  if (block.warp >= C::kWarps) {
+  if (block.warp < 0) {
     if constexpr (Resources<C>::kBorrow) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    const int role = block.warp - C::kWarps;
+    const int role = block.warp + kLoaderWarps;
     if (role == 0) {
       if (cute::elect_one_sync()) load_operands(block);
     } else if (role == 1) {
       load_vectors(block);
     } else if constexpr (C::kPromoted) {
-      if (role == 2 && params.gemm.token_blocks.data) load_block_scales(block);
+      if (role == 2) load_block_scales(block);
     }
   } else {
     if constexpr (Resources<C>::kBorrow) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/common/launch.h"
+#include "kernels/common/tensor_map.h"
 #include "kernels/dense/instances.h"
 #include "kernels/dense/params.h"
 #include "plan/catalogue.h"
@@ -29,17 +30,22 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   Params params;
   params.token_share = tile.tokens() / plan.cluster_channels;
   params.weight_share = tile.channels() / plan.cluster_tokens;
-  params.tokens = describe_operand(gemm.a.data, gemm.m, gemm.k, gemm.a.pitch, params.token_share, plan.knobs);
-  params.weights = describe_operand(gemm.b.data, gemm.n, gemm.k, gemm.b.pitch, params.weight_share, plan.knobs);
+  params.tokens = describe_matrix(gemm.a.data, 1, {gemm.m, gemm.k}, gemm.a.pitch, {params.token_share, kStep});
+  params.weights = describe_matrix(gemm.b.data, 1, {gemm.n, gemm.k}, gemm.b.pitch, {params.weight_share, kStep});
   params.gemm = gemm;
   params.raster = plan.raster;
   params.stages = plan.stages;
   params.slice_steps = steps / plan.split;
   params.longer_slices = steps % plan.split;
+  params.same_tokens = 0;
+  for (int y = 0; y < plan.cluster_channels; ++y) params.same_tokens |= 1 << y * plan.cluster_tokens;
   params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
-  params.weights_read_once = (plan.raster.token_patches == 1) != bool(plan.knobs & 2);
-  params.aligned_output = gemm.aligned_output();
-  params.knobs = plan.knobs;
+  params.weights_read_once = plan.raster.token_patches() == 1;
+  params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
+  if (tile.promoted && params.aligned_output) {
+    const Box chunk = tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};
+    params.chunks = describe_matrix(gemm.out.data, 2, {gemm.m, gemm.n}, gemm.out.pitch, chunk);
+  }
 
   const dim3 cluster(plan.cluster_tokens, plan.cluster_channels, plan.split);
   const dim3 grid(plan.clusters * cluster.x, cluster.y, cluster.z);

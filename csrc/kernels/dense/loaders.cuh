@@ -11,20 +11,14 @@
 
 namespace qgemm::dense {
 
-// Calls `load(origin)` for each of the block's tiles, once the kernel before has finished. The
-// divisions that find the first tile come before that wait, where they cost nothing.
 template <class C, class Load>
 __device__ __forceinline__ void for_each_tile(const Block<C>& block, Load load) {
   int patch = block.first_patch();
-  Position origin = block.origin_of(patch);
-  asm volatile("" : "+r"(origin.token), "+r"(origin.channel));
-  wait_for_predecessor();
-  while (true) {
-    load(origin);
+#pragma unroll 1
+  do {
+    load(block.origin_of(patch));
     patch = block.next_patch(patch);
-    if (!block.exists(patch)) return;
-    origin = block.origin_of(patch);
-  }
+  } while (block.exists(patch));
 }
 
 // One thread.
@@ -35,16 +29,14 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
   Header<C>& header = block.header();
   const dim3 cluster = block.cluster, place = block.place;
 
-  uint16_t same_tokens = 0, same_weights = 0;
-  for (int y = 0; y < cluster.y; ++y) same_tokens |= 1 << block.rank(place.x, y, place.z);
-  for (int x = 0; x < cluster.x; ++x) same_weights |= 1 << block.rank(x, place.y, place.z);
+  const uint16_t same_tokens = params.same_tokens << block.rank(place.x, 0, place.z);
+  const uint16_t same_weights = (1 << cluster.x) - 1 << block.rank(0, place.y, place.z);
   const int token_row = place.y * params.token_share, weight_row = place.x * params.weight_share;
   const Hint weight_hint = params.weights_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
-  const Hint token_hint = params.knobs & 8 ? Hint::EVICT_LAST : Hint::EVICT_NORMAL;
 
-  const auto load = [](const CUtensorMap& map, Barrier& full, uint16_t blocks, Hint hint,
+  const auto load = [](const CUtensorMap& map, Barrier& full, int sharers, uint16_t blocks, Hint hint,
                        uint8_t* to, int k, int row) {
-    if (blocks & (blocks - 1)) {
+    if (sharers > 1) {
       cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, &full.state, blocks, uint64_t(hint), to, k, row);
     } else {
       cute::SM90_TMA_LOAD_2D::copy(&map, &full.state, uint64_t(hint), to, k, row);
@@ -52,6 +44,7 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
   };
 
   Cursor cursor{0, 1};
+  bool waited = false;
   for_each_tile(block, [&](Position origin) {
 #pragma unroll 1
     for (int step = 0; step < block.steps; ++step, cursor.advance(params.stages)) {
@@ -59,12 +52,20 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
       Barrier& full = header.full[cursor.stage];
       header.empty[cursor.stage].wait(cursor.parity);
       full.arrive_and_expect(C::kStageBytes);
-      load(params.weights, full, same_weights, weight_hint,
+      // Anywhere before the loop, ptxas would put this ahead of all the arithmetic above.
+      wait_for_predecessor(/*needed=*/!waited);
+      waited = true;
+      load(params.weights, full, cluster.x, same_weights, weight_hint,
            block.weight_tile(cursor.stage) + weight_row * kStep, k, origin.channel + weight_row);
-      load(params.tokens, full, same_tokens, token_hint,
+      load(params.tokens, full, cluster.y, same_tokens, Hint::EVICT_NORMAL,
            block.token_tile(cursor.stage) + token_row * kStep, k, origin.token + token_row);
     }
   });
+
+  if constexpr (C::kPromoted) {  // its consumers wait for each stage a step early
+    header.empty[cursor.stage].wait(cursor.parity);
+    header.full[cursor.stage].arrive();
+  }
 
   // The block must outlive its partners' last arrivals on its barriers.
   if (block.partners() == 1) return;
@@ -73,38 +74,46 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
   }
 }
 
-// Calls `visit(i)` for each i below kCount, spread over a warp.
-template <int kCount, class Visit>
-__device__ __forceinline__ void spread(int lane, Visit visit) {
-#pragma unroll
-  for (int first = 0; first < kCount; first += 32) {
-    if (first + 32 <= kCount || first + lane < kCount) visit(first + lane);
-  }
-}
+__device__ const float kUnscaled = kNoScale;
 
-// Word by word, since TMA would fix the scales' layout and alignment. Rows past the matrix's edge
-// repeat its last scale; their results are never written.
+// Word by word, since TMA would fix the scales' layout and alignment; and in batches, since each
+// time that 32 lanes arrive on a barrier the tensor cores lose shared memory for 100 cycles. Rows
+// past the matrix's edge repeat its last scale, and their results are never written.
 template <class C>
 __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
   const Gemm& gemm = block.params.gemm;
   Header<C>& header = block.header();
+  const BlockScales ones{&kUnscaled, 0, 0};
+  const BlockScales tokens = gemm.token_blocks.data ? gemm.token_blocks : ones;
+  const BlockScales channels = gemm.channel_blocks.data ? gemm.channel_blocks : ones;
   Cursor cursor{0, 1};
   for_each_tile(block, [&](Position origin) {
-    const BlockScales &tokens = gemm.token_blocks, &channels = gemm.channel_blocks;
-    const int run_block = min(origin.channel + block.lane * C::kRunLength, gemm.n - 1) / kScaleBlock;
-    const float* run_scale =
-        channels.data + run_block * channels.stride + block.first_step * channels.k_stride;
-    const float* token_scales = tokens.data + block.first_step * tokens.k_stride;
+    wait_for_predecessor();
 #pragma unroll 1
-    for (int step = 0; step < block.steps; ++step, cursor.advance(block.params.stages)) {
-      float* const to = block.step_scales(cursor.stage);
-      header.empty[cursor.stage].wait(cursor.parity);
-      if (block.lane < C::kRuns) copy_word(to + C::kTokens + block.lane, run_scale);
-      spread<C::kTokens>(block.lane, [&](int i) {
-        copy_word(to + i, token_scales + min(origin.token + i, gemm.m - 1) * tokens.stride);
+    for (int step = 0; step < block.steps; step += C::kBatchSteps, cursor.advance(2)) {
+      // A short last batch repeats its last step.
+      const auto copy_batch = [&](const BlockScales& scales, int place, int count, auto line_of) {
+        const float* steps[C::kBatchSteps];
+        steps[0] = scales.data + (block.first_step + step) * scales.k_stride;
+#pragma unroll
+        for (int i = 1; i < C::kBatchSteps; ++i) {
+          steps[i] = steps[i - 1] + (step + i < block.steps ? scales.k_stride : 0);
+        }
+#pragma unroll 1
+        for (int at = block.lane; at < count; at += 32) {
+          const int64_t offset = line_of(at) * scales.stride;
+#pragma unroll
+          for (int i = 0; i < C::kBatchSteps; ++i) {
+            copy_word(header.scales[cursor.stage] + i * C::kStepScales + place + at, steps[i] + offset);
+          }
+        }
+      };
+      header.scales_empty[cursor.stage].wait(cursor.parity);
+      copy_batch(channels, C::kTokens, C::kRuns, [&](int run) {
+        return min(origin.channel + run * C::kRunLength, gemm.n - 1) / kScaleBlock;
       });
-      header.full[cursor.stage].arrive_after_copies();
-      run_scale += channels.k_stride, token_scales += tokens.k_stride;
+      copy_batch(tokens, 0, C::kTokens, [&](int i) { return min(origin.token + i, gemm.m - 1); });
+      header.scales_full[cursor.stage].arrive_after_copies();
     }
   });
   wait_for_copies();
@@ -148,10 +157,10 @@ __device__ __forceinline__ void load_vectors(const Block<C>& block) {
   Header<C>& header = block.header();
   Vectors<C>& to = header.vectors;
   const int lane = block.lane;
-  int parity = 1;
+  int tile = 0;
   for_each_tile(block, [&](Position origin) {
-    header.vectors_empty.wait(parity);
-    parity ^= 1;
+    wait_for_predecessor();
+    header.vectors_empty.wait(tile & 1 ^ 1);
     load_vector(to.token_scale, gemm.token_scale, origin.token, gemm.m, kNoScale, lane);
     load_vector(to.channel_scale, gemm.channel_scale, origin.channel, gemm.n, kNoScale, lane);
     if (C::kInteger && gemm.column_sum.data) {
@@ -166,7 +175,9 @@ __device__ __forceinline__ void load_vectors(const Block<C>& block) {
     }
     if (lane == 0) to.origin = origin;
     wait_for_copies();
-    header.vectors_full.arrive();
+    __syncwarp();
+    if (lane == 0) header.vectors_full[tile % C::kTeams].arrive();
+    ++tile;
   });
 }
 

@@ -8,17 +8,19 @@
 
 namespace qgemm::dense {
 
+// What a block needs for its first load comes first, in few lines of the constant cache.
 struct Params {
-  CUtensorMap tokens, weights;  // a box is one block's share of a multicast tile
-  Gemm gemm;
   Raster raster;
   int stages;
   int slice_steps, longer_slices;  // of K; the first few slices take one step more
-  int token_share, weight_share;  // the rows of those boxes
-  int warp_scratch_bytes;
+  int token_share, weight_share;   // the rows of a multicast tile that one block loads
+  int same_tokens;                 // a bit for each block of a cluster that has block 0's tokens
   bool weights_read_once;
-  bool aligned_output;
-  int knobs;
+  bool aligned_output;  // and 16-bit
+  int warp_scratch_bytes;
+  Gemm gemm;
+  CUtensorMap tokens, weights;
+  CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
 };
 
 }  // namespace qgemm::dense

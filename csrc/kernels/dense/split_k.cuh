@@ -12,22 +12,24 @@ namespace qgemm::dense {
 template <class C>
 constexpr int kPartBytes = C::kTile.part_bytes();
 
-template <class C>
-__device__ __forceinline__ int incoming_bytes(const Block<C>& block) {
-  const int split = block.cluster.z, warps = (C::kWarps + split - 1 - block.place.z) / split;
-  return warps * (split - 1) * kPartBytes<C>;
-}
-
-// The slice whose block finishes this warp's strips, and the scratch that it has for them.
+// The slice whose block finishes this warp's strips, and which of its scratches is theirs.
 struct Owner {
-  int slice;
-  uint8_t* scratch;
+  int slice, scratch;
 };
 
+// Consumers call this while their first stage is still on its way.
 template <class C>
-__device__ __forceinline__ Owner owner_of_warp(const Block<C>& block) {
-  const int turn = settle(block.warp / block.cluster.z);
-  return {int(block.warp - turn * block.cluster.z), block.scratch(turn)};
+__device__ __forceinline__ Owner prepare_to_sum(const Block<C>& block) {
+  const int split = block.cluster.z;
+  if (split == 1) return {0, block.warp};
+  if (block.warp == 0 && block.lane == 0) {
+    const int owned_warps = (C::kWarps + split - 1 - block.place.z) / split;
+    block.header().parts.arrive_and_expect(owned_warps * (split - 1) * kPartBytes<C>);
+  }
+  __syncwarp();
+  if (block.partners() == 1) cute::cluster_wait();
+  const int turn = settle(block.warp / split);
+  return {block.warp - turn * split, turn};
 }
 
 // Returns whether this warp now holds whole sums.
@@ -39,7 +41,7 @@ __device__ __forceinline__ bool sum_slices(const Block<C>& block, Owner owner,
   };
   constexpr int kQuads = C::kSums / 4;
   const int split = block.cluster.z, slice = block.place.z;
-  Quad* inbox = reinterpret_cast<Quad*>(owner.scratch) + block.lane;
+  Quad* inbox = reinterpret_cast<Quad*>(block.scratch(owner.scratch)) + block.lane;
   Barrier& parts = block.header().parts;
 
   if (slice != owner.slice) {

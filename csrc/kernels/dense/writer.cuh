@@ -10,6 +10,7 @@
 #include <cuda_fp16.h>
 
 #include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/common/store.cuh"
 #include "kernels/dense/block.cuh"
@@ -21,6 +22,9 @@ template <class C>
 class Writer {
   static constexpr int kChunks = C::kTile.chunks(), kSlots = C::kTile.slots();
   static constexpr int kSlabChunks = kChunks / C::kSlabs;
+  // A promoted mainloop has no cycle to spare, so it keeps a slot for each chunk, and TMA takes the
+  // whole ones.
+  static constexpr bool kHasTmaChunks = C::kPromoted && C::kWidth >= kChunkColumns;
   // In a slot, a token's line is this many units of 16 bytes.
   static constexpr int kLineUnits = (C::kSwapped ? kStripRows : kChunkColumns) / 8;
 
@@ -29,15 +33,10 @@ class Writer {
       : block_(block), slots_(reinterpret_cast<uint4*>(scratch)) {}
 
   // The tile before must have left.
-  __device__ __forceinline__ void accept(const float (&values)[C::kSums], Position origin) {
+  __device__ __forceinline__ void park(const float (&values)[C::kSums], Position origin) {
     origin_ = origin;
-    const Float output = block_.params.gemm.output;
-    if (output == Float::kFP32) return write_float32(values);
-    if (output == Float::kBF16) {
-      pack(values, [](float low, float high) { return __floats2bfloat162_rn(low, high); });
-    } else {
-      pack(values, [](float low, float high) { return __floats2half2_rn(low, high); });
-    }
+    if (block_.params.gemm.output == Float::kFP32) return write_float32(values);
+    round_to_pairs<C::kSums>(values, pairs_);
 #pragma unroll
     for (int chunk = 0; chunk < kSlots; ++chunk) fill_slot(chunk, chunk);
     waiting_ = kChunks;
@@ -45,18 +44,69 @@ class Writer {
 
   // A chunk every other step, or more where the mainloop is too short for that.
   __device__ __forceinline__ void keep_pace(int step) {
-    if (waiting_ > 0) write_until(min(block_.steps - 1 - step, kChunks - (step + 1) / 2));
+    if (__builtin_expect(waiting_ > 0, 0)) {
+      write_until(min(block_.steps - 1 - step, kChunks - (step + 1) / 2));
+    }
   }
 
-  __device__ __forceinline__ void finish() { write_until(0); }
+  __device__ __forceinline__ void write_parked() { write_until(0); }
+
+  // Returns once TMA has read all that this warp gave it.
+  __device__ __forceinline__ void wait_for_slots() const {
+    if constexpr (kHasTmaChunks) cute::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+  // Each chunk leaves as soon as `value(i)` has given its values. The output must be aligned and
+  // 16-bit.
+  template <class Value>
+  __device__ __forceinline__ void write_now(Value value, Position origin) {
+    origin_ = origin;
+    wait_for_slots();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      constexpr int kMost = (C::kWidth < kChunkColumns ? C::kWidth : kChunkColumns) / 2;
+      constexpr int kLast = C::kWidth / 2 - (kSlabChunks - 1) * kMost;
+      const int first = chunk / kSlabChunks * (C::kWidth / 2) + chunk % kSlabChunks * kMost;
+      const bool last = chunk % kSlabChunks == kSlabChunks - 1;
+      float values[kMost];
+#pragma unroll
+      for (int i = 0; i < kMost; ++i) {
+        if (!last || i < kLast) values[i] = value(first + i);
+      }
+      last ? round_to_pairs<kLast>(values, pairs_ + first / 2) : round_to_pairs<kMost>(values, pairs_ + first / 2);
+      const int slot = chunk % kSlots;
+      if (chunk >= kSlots) __syncwarp();
+      fill_slot(slot, chunk);
+      if (kHasTmaChunks && (!last || 2 * kLast == kChunkColumns)) {
+        give_to_tma(slots_ + slot * kChunkBytes / 16, position_of_chunk(chunk));
+      } else {
+        __syncwarp();
+        write_units(slots_ + slot * kChunkBytes / 16, extent_of(chunk));
+      }
+    }
+  }
 
  private:
-  template <class Round>
-  __device__ __forceinline__ void pack(const float (&values)[C::kSums], Round round) {
+  // A chunk's part of the output: `span` channels of each of `lines` tokens.
+  struct Extent {
+    uint16_t* out;
+    int lines, span;
+  };
+
+  template <int kCount>
+  __device__ __forceinline__ void round_to_pairs(const float* values, uint32_t* pairs) const {
+    const auto each = [&](auto round) {
 #pragma unroll
-    for (int i = 0; i < C::kSums; i += 2) {
-      const auto pair = round(values[i], values[i + 1]);
-      pairs_[i / 2] = reinterpret_cast<const uint32_t&>(pair);
+      for (int i = 0; i < kCount; i += 2) {
+        const auto pair = round(values[i], values[i + 1]);
+        pairs[i / 2] = reinterpret_cast<const uint32_t&>(pair);
+      }
+    };
+    if (block_.params.gemm.output == Float::kBF16) {
+      each([](float low, float high) { return __floats2bfloat162_rn(low, high); });
+    } else {
+      each([](float low, float high) { return __floats2half2_rn(low, high); });
     }
   }
 
@@ -66,13 +116,15 @@ class Writer {
     const Position first = first_sum(block_);
     const int token = origin_.token + first.token, channel = origin_.channel + first.channel;
     float* const out = static_cast<float*>(gemm.out.data) + token * gemm.out.pitch + channel;
-    for_each_sum<C>([&](int i, Position at) {
+#pragma unroll
+    for (int i = 0; i < C::kSums; ++i) {
+      const Position at = offset_of_sum<C>(i);
       store_if(at.token < gemm.m - token && at.channel < gemm.n - channel,
                out + at.token * gemm.out.pitch + at.channel, values[i]);
-    });
+    }
   }
 
-  // Spreads any 8 lines' units over all the banks.
+  // Spreads any 8 lines' units over all the banks, as TMA's swizzle of a line's width does.
   static __device__ __forceinline__ int swizzle(unsigned unit) {
     return unit ^ (unit / 8 % kLineUnits);
   }
@@ -110,29 +162,38 @@ class Writer {
         if (chunk == held) fill_slot(0, held);
       }
       __syncwarp();
-      write_slot(slots_ + (chunk < kSlots ? chunk : 0) * kChunkBytes / 16, chunk);
+      const uint4* slot = slots_ + (chunk < kSlots ? chunk : 0) * kChunkBytes / 16;
+      const Extent extent = extent_of(chunk);
+      block_.params.aligned_output ? write_units(slot, extent) : write_values(slot, extent);
       __syncwarp();
     }
   }
 
-  __device__ __forceinline__ void write_slot(const uint4* slot, unsigned chunk) const {
-    const Gemm& gemm = block_.params.gemm;
-    const int row = block_.strip_row(chunk / kSlabChunks);
-    const int column = chunk % kSlabChunks * kChunkColumns;
-    const int columns = min(kChunkColumns, C::kWidth - column);
-    const int token = origin_.token + (C::kSwapped ? column : row);
-    const int channel = origin_.channel + (C::kSwapped ? row : column);
-    const int lines = min(C::kSwapped ? columns : kStripRows, gemm.m - token);
-    const int span = min(C::kSwapped ? kStripRows : columns, gemm.n - channel);
-    uint16_t* const out = static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel;
-    if (block_.params.aligned_output) {
-      write_units(slot, out, lines, span);
-    } else {
-      write_values(slot, out, lines, span);
+  __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {
+    const Position at = position_of<C>(block_.strip_row(chunk / kSlabChunks), chunk % kSlabChunks * kChunkColumns);
+    return {origin_.token + at.token, origin_.channel + at.channel};
+  }
+
+  __device__ __forceinline__ void give_to_tma(const uint4* slot, Position at) const {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+      cute::SM90_TMA_STORE_2D::copy(&block_.params.chunks, slot, at.channel, at.token);
+      cute::tma_store_arrive();
     }
   }
 
-  __device__ __forceinline__ void write_units(const uint4* slot, uint16_t* out, int lines, int span) const {
+  __device__ __forceinline__ Extent extent_of(unsigned chunk) const {
+    const Gemm& gemm = block_.params.gemm;
+    const int columns = min(kChunkColumns, C::kWidth - int(chunk % kSlabChunks * kChunkColumns));
+    const auto [token, channel] = position_of_chunk(chunk);
+    return {static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel,
+            min(C::kSwapped ? columns : kStripRows, gemm.m - token),
+            min(C::kSwapped ? kStripRows : columns, gemm.n - channel)};
+  }
+
+  __device__ __forceinline__ void write_units(const uint4* slot, Extent extent) const {
+    auto [out, lines, span] = extent;
     constexpr int kLinesAtOnce = 32 / kLineUnits;
     constexpr int kTurns = C::kSwapped && C::kWidth < kChunkColumns ? divide_up(C::kWidth, kLinesAtOnce) : 4;
     const int64_t pitch = block_.params.gemm.out.pitch;
@@ -148,7 +209,8 @@ class Writer {
   }
 
   // Rows that start anywhere go a value at a time, still side by side across the warp.
-  __device__ __forceinline__ void write_values(const uint4* slot, uint16_t* out, int lines, int span) const {
+  __device__ __forceinline__ void write_values(const uint4* slot, Extent extent) const {
+    auto [out, lines, span] = extent;
     constexpr int kLineValues = 8 * kLineUnits, kTurns = 8, kLinesAtOnce = 32 * kTurns / kLineValues;
     const int64_t pitch = block_.params.gemm.out.pitch;
     const int line = block_.lane / kLineValues, offset = block_.lane % kLineValues;

@@ -104,7 +104,7 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   arguments.hw_info.max_active_clusters = plan.clusters;
   // The nearest that CUTLASS has to the planner's bands of tokens.
   using Order = decltype(arguments.scheduler.raster_order);
-  const bool one_band = plan.raster.band == plan.raster.token_patches;
+  const bool one_band = plan.raster.band() == plan.raster.token_patches();
   arguments.scheduler.raster_order = one_band ? Order::AlongM : Order::AlongN;
   arguments.scheduler.max_swizzle_size = one_band ? 1 : 8;
 

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace qgemm {
+
+struct Box {
+  int rows, columns;
+};
+
+// Describes a row-major matrix of 1- or 2-byte elements for TMA, which moves a `box` at a time. A
+// box's rows are 32 or 128 bytes, and are swizzled over that width in shared memory. What lies
+// outside the matrix loads as zero, and is not stored.
+CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch, Box box);
+
+}  // namespace qgemm

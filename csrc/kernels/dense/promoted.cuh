@@ -1,0 +1,126 @@
+// A consumer warp's walk along K, with each step's product scaled and added in float32.
+//
+// While one warpgroup adds, another multiplies. Beside a running wgmma an instruction takes two or
+// three cycles and a branch twenty, so the tensor cores stay busy only if nothing but the additions
+// stands between two wgmmas. Hence steps are unrolled, scales are fetched before their wgmma, and
+// the wait for a stage lies among the additions of the step before.
+#pragma once
+
+#include "kernels/dense/block.cuh"
+#include "kernels/dense/epilogue.cuh"
+#include "kernels/dense/stages.cuh"
+
+namespace qgemm::dense {
+
+// Token scale times weight scale, for one slab and one step. A swapped slab has one run of channels
+// and a token for each column. An upright one has two tokens a thread, and may have several runs.
+template <class C>
+class StepFactors {
+  static constexpr int kTokens = C::kSwapped ? C::kWidth / 4 : 2, kRuns = C::kSwapped ? 1 : C::kRuns;
+
+ public:
+  __device__ __forceinline__ StepFactors(const float* scales, int first_token, int row, int slab) {
+    const float* tokens = static_cast<const float*>(__builtin_assume_aligned(scales + first_token, C::kSwapped ? 8 : 4));
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      tokens_[i] = tokens[C::kSwapped ? i / 2 * 8 + i % 2 : slab * kSlabRows + 8 * i];
+    }
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      runs_[i] = scales[C::kTokens + (C::kSwapped && C::kRuns > 1 ? row / C::kRunLength : i)];
+    }
+  }
+
+  __device__ __forceinline__ void combine() {
+#pragma unroll
+    for (int i = 0; i < kTokens * kRuns; ++i) factors_[i] = tokens_[i % kTokens] * runs_[i / kTokens];
+    pin_registers(factors_);
+  }
+
+  __device__ __forceinline__ void add(const float* product, float* sums) const {
+#pragma unroll
+    for (int i = 0; i < C::kWidth / 2; ++i) {
+      const int factor = C::kSwapped ? i / 4 * 2 + i % 2 : i / (C::kRunLength / 2) * 2 + i / 2 % 2;
+      sums[i] = fmaf(product[i], factors_[factor], sums[i]);
+    }
+  }
+
+ private:
+  float tokens_[kTokens], runs_[kRuns], factors_[kTokens * kRuns];
+};
+
+template <class C>
+class PromotedMainloop {
+  static constexpr int kSlabSums = C::kWidth / 2, kProducts = C::kTile.products();
+  static constexpr int kUnrolled = kProducts == 2 && C::kBatchSteps >= 8 ? 8 : 4;
+
+ public:
+  __device__ explicit PromotedMainloop(const Block<C>& block)
+      : block_(block), stages_(block), first_token_(settle(first_sum(block).token, block.lane)) {
+    stages_.wait_for_next();
+  }
+
+  template <class Unused>
+  __device__ __forceinline__ void run(float (&sums)[C::kSums], int, Unused) {
+    Header<C>& header = block_.header();
+#pragma unroll
+    for (float& sum : sums) sum = 0.0f;
+#pragma unroll 1
+    for (int left = block_.steps; left > 0; left -= C::kBatchSteps, batch_.advance(2)) {
+      const float* scales = header.scales[batch_.stage];
+      int count = min(left, C::kBatchSteps);
+      header.scales_full[batch_.stage].wait(batch_.parity);
+#pragma unroll 1
+      for (; count >= kUnrolled; count -= kUnrolled) run_steps<kUnrolled>(sums, scales);
+#pragma unroll 1
+      for (; count > 0; --count) run_steps<1>(sums, scales);
+      __syncwarp();
+      if (block_.lane == 0) header.scales_empty[batch_.stage].arrive();
+    }
+  }
+
+ private:
+  // A job is one slab of one step. The first stage is full on entry, and the next one on return.
+  template <int kSteps>
+  __device__ __forceinline__ void run_steps(float (&sums)[C::kSums], const float*& scales) {
+    constexpr int kJobs = kSteps * C::kSlabs;
+    float products[kProducts][kSlabSums];
+    int stages[kSteps];
+    const auto start = [&](int job) {
+      const int step = job / C::kSlabs, slab = job % C::kSlabs;
+      if (slab == 0) stages[step] = stages_.take_next();
+      cute::warpgroup_arrive();
+      stages_.multiply(products[job % kProducts], stages[step], slab, false);
+      cute::warpgroup_commit_batch();
+    };
+
+#pragma unroll
+    for (int job = 0; job < kJobs; ++job) {
+      const int step = job / C::kSlabs, slab = job % C::kSlabs;
+      const bool ends_step = slab == C::kSlabs - 1, runs_ahead = kProducts == 2 && job + 1 < kJobs;
+      StepFactors<C> factors(scales + step * C::kStepScales, first_token_, block_.strip_row(slab), slab);
+      if (kProducts == 1 || job == 0) start(job);
+      if (runs_ahead) {
+        if (job == 0 && ends_step) stages_.wait_for_next();
+        start(job + 1);
+      }
+      factors.combine();
+      runs_ahead ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
+      pin_registers(products[job % kProducts]);
+      if (ends_step) stages_.release(stages[step]);
+      factors.add(products[job % kProducts], sums + slab * kSlabSums);
+      pin_registers(sums);
+      // The next job to start, if it needs a new stage and this is the last chance to wait.
+      const int started = job + 1 + runs_ahead;
+      if (started % C::kSlabs == 0 && (started < kJobs || !runs_ahead)) stages_.wait_for_next();
+    }
+    scales += kSteps * C::kStepScales;
+  }
+
+  const Block<C>& block_;
+  Stages<C> stages_;
+  Cursor batch_{0, 0};
+  int first_token_;
+};
+
+}  // namespace qgemm::dense
