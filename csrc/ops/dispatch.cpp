@@ -25,7 +25,7 @@ std::vector<int64_t> device_clusters(int64_t device) {
 }  // namespace
 
 bool runs_here(Views outputs, Views inputs) {
-  const int device = (*outputs.begin())->device;
+  const int device = (*inputs.begin())->device;
   if (diverted.load(std::memory_order_relaxed) || !is_hopper(device)) return false;
   for (const Views& views : {outputs, inputs}) {
     for (const View* view : views) {
@@ -51,6 +51,12 @@ void call_python(const char* op, StableIValue* stack) {
   const std::string message = error.substr(error.find(':') + 1);
   if (error.rfind("ValueError:", 0) == 0) throw std::invalid_argument(message);
   throw std::runtime_error(message);
+}
+
+Tensor declined_result() {
+  StableIValue result;
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("qgemm::_declined_result", "", &result, TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(result);
 }
 
 OnDevice::OnDevice(int device) : device_(device) {

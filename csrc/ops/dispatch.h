@@ -25,6 +25,9 @@ void decline(const char* op, const Arguments&... arguments) {
   call_python(op, stack);
 }
 
+// What the op that this thread has just declined returned.
+Tensor declined_result();
+
 // Makes a device current while it lives.
 class OnDevice {
  public:
@@ -33,6 +36,7 @@ class OnDevice {
   OnDevice(const OnDevice&) = delete;
   OnDevice& operator=(const OnDevice&) = delete;
 
+  int index() const { return device_; }
   cudaStream_t stream() const;
 
  private:

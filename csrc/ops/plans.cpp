@@ -30,18 +30,15 @@ struct Cache {
 thread_local Cache cache;
 
 void pin(std::vector<int64_t> fields) {
-  fields.resize(8, Pin::kAny);
+  fields.resize(5, Pin::kAny);
   const std::lock_guard lock(pin_mutex);
-  pinned = {int(fields[0]), int(fields[1]), int(fields[2]), int(fields[3]), int(fields[4]),
-            int(fields[5]), int(fields[6]), std::max(0, int(fields[7]))};
+  pinned = {int(fields[0]), int(fields[1]), int(fields[2]), int(fields[3]), int(fields[4])};
   ++pin_version;
 }
 
 std::string last_plan() { return cache.last ? describe(*cache.last) : ""; }
 
 }  // namespace
-
-int knobs() { return pinned.knobs; }
 
 const Plan& plan_for(const Problem& problem, int device) {
   Cache& mine = cache;

@@ -8,6 +8,4 @@ namespace qgemm::ops {
 // `device` must be current. The plan stays valid until this thread's next call.
 const Plan& plan_for(const Problem& problem, int device);
 
-int knobs();
-
 }  // namespace qgemm::ops

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "ops/dispatch.h"
-#include "ops/plans.h"
 
 namespace qgemm::ops {
 namespace {
@@ -38,7 +37,6 @@ class Job {
             to->data, to->row_stride, *codes.code(), int(std::min(tile_rows, from->rows)),
             int(std::min(tile_columns, from->columns))};
     job_.rule = rule;
-    job_.knobs = knobs();
   }
 
   Job& require(bool condition) {

@@ -1,55 +1,16 @@
 // The scaled product's ops. They only accept or decline: every error message is Python's.
-#include "kernels/scaled_mm.h"
-
 #include <stdexcept>
 
 #include "ops/dispatch.h"
-#include "ops/plans.h"
+#include "ops/product.h"
 #include "plan/tile.h"
 
 namespace qgemm::ops {
 namespace {
 
-// How many terms int32 has room for, without and with zero points.
-constexpr int kLongestInt8Sum = INT32_MAX / (128 * 128), kLongestShiftedSum = INT32_MAX / (255 * 128);
-
 struct Arguments {
   View out, a, b, a_scales, b_scales, bias, azp_adj, azp;
 };
-
-std::optional<Operands> operands_of(std::optional<Code> a, std::optional<Code> b) {
-  if (!a || !b || (a == Code::kInt8) != (b == Code::kInt8)) return {};
-  if (a == Code::kInt8) return Operands::kInt8;
-  if (a == Code::kE4M3) return b == a ? Operands::kE4M3 : Operands::kE4M3xE5M2;
-  return b == a ? Operands::kE5M2 : Operands::kE5M2xE4M3;
-}
-
-// The pitch of a single row is never used, but must still be legal.
-int64_t pitch_of(const Matrix& matrix) {
-  return matrix.rows == 1 ? round_up<int64_t>(matrix.columns, 16) : matrix.row_stride;
-}
-
-bool suits_tma(const Matrix& matrix) {
-  return matrix.has_dense_rows() && pitch_of(matrix) >= matrix.columns &&
-         (reinterpret_cast<uintptr_t>(matrix.data) | pitch_of(matrix)) % 16 == 0;
-}
-
-template <class T>
-Vector<T> vector_of(const View& view) {
-  if (view.absent()) return {};
-  const Matrix matrix = *view.matrix();
-  return {static_cast<const T*>(view.data), matrix.row_stride + matrix.column_stride};
-}
-
-BlockScales block_scales_of(const Matrix& matrix) {
-  return {static_cast<const float*>(matrix.data), matrix.row_stride, matrix.column_stride};
-}
-
-bool per_token(const View& view, int m) {
-  return view.count == 1 || view.has_shape(m, 1) || view.has_shape(m);
-}
-
-bool per_channel(const View& view, int n) { return view.has_shape(n) || view.has_shape(1, n); }
 
 bool accept_scales(const View& a_scales, const View& b_scales, Gemm& gemm) {
   if (!a_scales.is_float32() || !b_scales.is_float32()) return false;
@@ -65,25 +26,6 @@ bool accept_scales(const View& a_scales, const View& b_scales, Gemm& gemm) {
   }
   gemm.token_blocks = block_scales_of(*a_scales.matrix());
   gemm.channel_blocks = block_scales_of(b_scales.matrix()->transposed());
-  return true;
-}
-
-bool accept_bias(const View& bias, Gemm& gemm) {
-  if (bias.absent()) return true;
-  if (!bias.float_type() || !per_channel(bias, gemm.n)) return false;
-  gemm.bias = vector_of<void>(bias);
-  gemm.bias_type = *bias.float_type();
-  return true;
-}
-
-bool accept_zero_points(const View& azp_adj, const View& azp, Gemm& gemm) {
-  const bool integer = gemm.operands == Operands::kInt8;
-  if (azp_adj.absent()) return azp.absent() && (!integer || gemm.k <= kLongestInt8Sum);
-  if (!integer || gemm.k > kLongestShiftedSum) return false;
-  if (!azp_adj.is_int32() || !per_channel(azp_adj, gemm.n)) return false;
-  if (!azp.absent() && !(azp.is_int32() && per_token(azp, gemm.m))) return false;
-  gemm.column_sum = vector_of<int32_t>(azp_adj);
-  gemm.zero_point = vector_of<int32_t>(azp);
   return true;
 }
 
@@ -109,16 +51,11 @@ std::optional<Gemm> accept(const Arguments& given) {
   return {};
 }
 
-void run(const Gemm& gemm, int device) {
-  const OnDevice guard(device);
-  launch(gemm, plan_for(problem_of(gemm), device), device, guard.stream());
-}
-
 bool try_here(const Arguments& given) {
   const auto& [out, a, b, a_scales, b_scales, bias, azp_adj, azp] = given;
   if (!runs_here({&out}, {&a, &b, &a_scales, &b_scales, &bias, &azp_adj, &azp})) return false;
   const std::optional<Gemm> gemm = accept(given);
-  if (gemm) run(*gemm, out.device);
+  if (gemm) run_product(*gemm, OnDevice(out.device));
   return gemm.has_value();
 }
 
@@ -142,7 +79,7 @@ void scaled_mm(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales,
   if (!gemm) throw std::logic_error("qgemm_hopper::scaled_mm takes only canonical arguments");
   gemm->activation = Activation(activation);
   gemm->fast_accum = fast_accum;
-  run(*gemm, given.out.device);
+  run_product(*gemm, OnDevice(given.out.device));
 }
 
 }  // namespace

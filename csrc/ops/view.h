@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "kernels/gemm.h"
 #include "kernels/quantize/quantize.h"
@@ -43,6 +44,8 @@ class View {
   // empty or too large, or if no single stride steps through those axes.
   std::optional<Matrix> matrix() const;
 
+  std::vector<int64_t> sizes() const { return {sizes_, sizes_ + rank}; }
+  int32_t dtype() const { return dtype_; }
   bool is_float32() const { return float_type() == Float::kFP32; }
   bool is_int32() const { return dtype_ == aoti_torch_dtype_int32(); }
   std::optional<Float> float_type() const;

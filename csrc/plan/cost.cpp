@@ -9,7 +9,7 @@ namespace qgemm {
 namespace {
 
 // Measured, not fitted: writing a value at a time takes this many times as long.
-constexpr double kUnalignedWrite = 3, kUnalignedSwappedWrite = 6;
+constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
 
 class Estimate {
  public:
@@ -48,25 +48,34 @@ class Estimate {
     const double m = problem_.m, n = problem_.n, k = problem_.k;
     const double idle = std::max(0.0, 1 - blocks_ / (blocks_an_sm_ * sms_));
     const double crowding = plan_.occupancy == Occupancy::kRoomForNext ? 0 : costs_.uneven_start * idle;
-    return (m * k + n * k + m * n * bytes_of(problem_.output)) / 1e6 * costs_.dram_megabyte * (1 + crowding);
+    return (m * k + n * k + m * n * bytes_of(problem_.output)) / 1e6 * costs_.dram_megabyte * (1 + crowding + costs_.rival_reads * (weight_readers() > 1));
+  }
+
+  // The clusters that read the same weights at the same time.
+  int weight_readers() const { return std::min(plan_.raster.band(), plan_.clusters); }
+
+  // What a step of an operand's tile costs L2, for each block that uses it.
+  double l2_bytes(double rows, int sharers, double readers) const {
+    const double share = 1.0 / sharers + costs_.unshared_load * (1 - 1.0 / sharers);
+    return kStep * rows * share / (1 + costs_.merged_reads * (readers - 1));
   }
 
   // One step of K on every block at once.
   double step() const {
-    // Rows past the matrix's edge are zeros, which load nothing and draw little power.
-    const double tokens = double(problem_.m) / (plan_.raster.token_patches() * plan_.cluster_tokens);
-    const double channels = double(problem_.n) / (plan_.raster.channel_patches() * plan_.cluster_channels);
-    const double busy = double(plan_.raster.patches()) * plan_.cluster_size() / waves_;
-    const double bytes = kStep * (tokens + channels);
-    const double shared_bytes = kStep * (tokens / plan_.cluster_channels + channels / plan_.cluster_tokens);
-    const double loaded = shared_bytes + costs_.unshared_load * (bytes - shared_bytes);
+    // Rows past the matrix's edge are not loaded.
+    const Raster& raster = plan_.raster;
+    const double tokens = double(problem_.m) / (raster.token_patches() * plan_.cluster_tokens);
+    const double channels = double(problem_.n) / (raster.channel_patches() * plan_.cluster_channels);
+    const double busy = double(raster.patches()) * plan_.cluster_size() / waves_;
+    const double loaded = l2_bytes(tokens, plan_.cluster_channels, plan_.clusters / double(weight_readers())) +
+                          l2_bytes(channels, plan_.cluster_tokens, weight_readers());
 
     const double column_power = tile_.promoted ? costs_.promoted_power
                                 : problem_.operands == Operands::kInt8 ? costs_.int8_power : costs_.fp8_power;
     const double power = busy / sms_ * (tokens * channels / kSlabRows * column_power + loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
     const double ingest = blocks_an_sm_ * tile_.stage_bytes() / 1e3 * costs_.sm_kilobyte;
-    const double latency = (costs_.load_latency + partners() * costs_.multicast_latency) / (plan_.stages - 1);
+    const double latency = (costs_.load_latency + partners() * costs_.multicast_latency + costs_.rival_latency * (weight_readers() > 1)) / (plan_.stages - 1);
     return slowest({power, l2, ingest, latency, blocks_an_sm_ * tile_.groups * slabs(), consumer()});
   }
 
@@ -85,6 +94,7 @@ class Estimate {
   }
 
   double write_factor() const {
+    if (problem_.output == Float::kFP32) return kernel_.family == Family::kStock ? 2 : 2 * kUnalignedWrite;
     if (!problem_.aligned_output) return tile_.swapped ? kUnalignedSwappedWrite : kUnalignedWrite;
     return 1 + costs_.swapped_write * tile_.swapped;
   }
@@ -94,7 +104,7 @@ class Estimate {
     const double epilogue = costs_.tile + kilovalues() * costs_.tile_kilovalue * written;
     // The other team's mainloop hides it, if that is long enough for its slower writes.
     if (tile_.teams == 1) return epilogue / blocks_an_sm_;
-    return std::max(0.0, costs_.tile + last_write() * 2 - steps_ * slabs());
+    return std::max(0.0, costs_.tile + last_write() * 2 - steps_ * step());
   }
 
   double exchange() const {
@@ -103,8 +113,9 @@ class Estimate {
     return costs_.split + received * costs_.split_kilovalue;
   }
 
+  // Four warps write more slowly than eight.
   double last_write() const {
-    return kilovalues() * costs_.last_kilovalue * write_factor() * blocks_an_sm_ / std::sqrt(plan_.split);
+    return kilovalues() * (costs_.last_kilovalue + costs_.last_group_kilovalue / tile_.groups) * write_factor() * blocks_an_sm_ / std::sqrt(plan_.split);
   }
 
   const Plan& plan_;

@@ -12,11 +12,14 @@ struct Costs {
   double uneven_start;         // its loss of DRAM bandwidth, by the share of SMs left idle
   double cluster_start;        // more, for multicast
   double dram_megabyte;        // a megabyte from DRAM
+  double rival_reads;          // more, as a share, where several clusters read the same weights
   double l2_megabyte;          // a megabyte from L2 to all SMs
   double unshared_load;        // what is still paid for the bytes that multicast saves, as a share
+  double merged_reads;         // what each further reader of a line saves the others
   double sm_kilobyte;          // a kilobyte into one SM
   double load_latency;         // from freeing a stage to its being full again
   double multicast_latency;    // more, for each further block that must free it
+  double rival_latency;        // more, where several clusters read the same weights
   double least_step;           // a consumer's turn round the mainloop
   double mma_column;           // one column of one slab for one step, at the full clock
   double mma_rows;             // reading a slab's own rows, which bounds narrow tiles
@@ -31,6 +34,7 @@ struct Costs {
   double tile;                 // between two tiles of a block
   double tile_kilovalue;       // more, for each thousand values, unless two teams hide it
   double last_kilovalue;       // writing a thousand values of a block's last tile
+  double last_group_kilovalue; // more, divided by the warpgroups that share the writing
   double swapped_write;        // more for a swapped tile, whose runs of channels are short
   double split;                // exchanging split-K parts
   double split_kilovalue;      // more, for each thousand values that a warpgroup receives

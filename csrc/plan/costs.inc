@@ -4,11 +4,14 @@
 0.3,  // uneven_start
 0.1,  // cluster_start
 0.325,  // dram_megabyte
+0.05,  // rival_reads
 0.13,  // l2_megabyte
 0.3,  // unshared_load
+0.05,  // merged_reads
 0.007,  // sm_kilobyte
 0.7,  // load_latency
 0.05,  // multicast_latency
+0.1,  // rival_latency
 0.09,  // least_step
 0.00115,  // mma_column
 0.04,  // mma_rows
@@ -22,7 +25,8 @@
 0.5,  // promote_overlapped
 0.3,  // tile
 0.03,  // tile_kilovalue
-0.05,  // last_kilovalue
+0.04,  // last_kilovalue
+0.02,  // last_group_kilovalue
 0.2,  // swapped_write
 0.2,  // split
 0.05,  // split_kilovalue

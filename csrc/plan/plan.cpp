@@ -21,7 +21,9 @@ constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4,
                                  {2, 1, 2}, {1, 2, 2}};
 constexpr Cluster kStockCluster = {2, 1, 1};
 constexpr int kStockStages = 6;
-constexpr int kBandTokens = 2048;  // makes a wave of the largest tiles about square
+// A band this tall makes a wave about square. L2 merges reads of a line only if many SMs make them at
+// once, so where weights are multicast and tokens are not, a band half as tall was 10% faster.
+constexpr int kBandTokens = 2048;
 
 bool serves(const Kernel& kernel, const Problem& problem) {
   if (kernel.operands != problem.operands) return false;
@@ -39,7 +41,7 @@ bool divides(const Tile& tile, const Cluster& cluster) {
 }
 
 std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupancy,
-                            const Problem& problem, const Device& device, const Pin& pin) {
+                            const Problem& problem, const Device& device) {
   const Tile& tile = kCatalogue[index].tile;
   const int steps = divide_up(problem.k, kStep);
   if (!divides(tile, cluster) || cluster.split > (tile.teams > 1 ? 1 : steps)) return {};
@@ -47,7 +49,7 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
 
   const int token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
   const int channel_patches = divide_up(problem.n, tile.channels() * cluster.channels);
-  const int band_tokens = pin.band == Pin::kAny ? kBandTokens : pin.band;
+  const int band_tokens = cluster.tokens > cluster.channels ? kBandTokens / 2 : kBandTokens;
   const int bands = std::max(1, (problem.m + band_tokens / 2) / band_tokens);
   const Raster raster(token_patches, channel_patches, divide_up(token_patches, bands));
   Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, raster};
@@ -62,8 +64,7 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
   const int budget = occupancy == Occupancy::kAlone ? kWholeSm : kHalfSm;
   const int fit = (budget - tile.smem_bytes(0, cluster.split)) / tile.stage_bytes();
   if (fit < 3) return {};
-  plan.stages = std::min({fit, tile.most_stages(), pin.stages == Pin::kAny ? fit : pin.stages});
-  plan.knobs = pin.knobs;
+  plan.stages = std::min(fit, tile.most_stages());
   return plan;
 }
 
@@ -78,7 +79,7 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
         !allows(pin.cluster_channels, cluster.channels) || !allows(pin.occupancy, int(occupancy))) {
       return;
     }
-    if (auto plan = lay_out(index, cluster, occupancy, problem, device, pin)) {
+    if (auto plan = lay_out(index, cluster, occupancy, problem, device)) {
       if (kCatalogue[index].family == Family::kStock) plan->stages = kStockStages;
       plans.push_back(*plan);
     }

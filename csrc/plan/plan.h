@@ -44,7 +44,6 @@ struct Plan {
   int stages;
   int clusters;  // in the grid
   Raster raster;
-  int knobs = 0;
 
   int cluster_size() const { return cluster_tokens * cluster_channels * split; }
 };
@@ -53,7 +52,6 @@ struct Plan {
 struct Pin {
   static constexpr int kAny = -1;
   int kernel = kAny, cluster_tokens = kAny, cluster_channels = kAny, split = kAny, occupancy = kAny;
-  int band = kAny, stages = kAny, knobs = 0;
 };
 
 // Every plan that can compute `problem`.

@@ -95,6 +95,12 @@ struct Block {
   // The blocks that this one exchanges multicast loads with, itself among them.
   __device__ int partners() const { return cluster.x + cluster.y - 1; }
 
+  // Every warp calls this once. Multicast needs the partners' barriers too; split-K can wait longer.
+  __device__ void wait_for_barriers() const {
+    meet<32 * (kLoaderWarps + C::kTeams * C::kWarps)>(kSetUpBarrier);
+    if (partners() > 1) cute::cluster_wait();
+  }
+
   __device__ int group() const { return C::kWarps == 4 ? 0 : warp >> 2; }
 
   // The first row, within the tile, of this warp's strip of `slab`.

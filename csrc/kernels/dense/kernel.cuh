@@ -2,7 +2,7 @@
 // whose stages, multicast, split of K and tile order are set at launch.
 //
 //   role       warps       waits for      signals        does
-//   operands   1 thread    empty[s]       full[s]        TMA loads of stage s, multicast
+//   operands   1           empty[s]       full[s]        TMA loads of stage s, multicast
 //   scales     1           scales_empty   scales_full    a batch of block scales, if promoted
 //   vectors    1           vectors_empty  vectors_full   the epilogue's inputs for a tile
 //   consumers  4 * groups  full[s]        empty[s]       wgmma; signals every multicast partner
@@ -28,35 +28,31 @@
 namespace qgemm::dense {
 
 // Every instruction before the first load adds to a call's time where blocks cannot start early. So
-// the operands' warp makes its own barriers, and goes on without waiting for the other warps.
+// three other warps make the barriers while the operands' warp finds its tile. It is one thread in
+// each, since lanes that make different barriers take turns, with a fence for each.
 template <class C>
-__device__ __forceinline__ void set_up(const Block<C>& block) {
-  const Params& params = block.params;
+__device__ __forceinline__ void make_barriers(const Block<C>& block) {
   Header<C>& header = block.header();
-  // One thread each, since lanes that make different barriers take turns, with a fence for each.
-  if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&params.weights);
-    cute::prefetch_tma_descriptor(&params.tokens);
+  const auto init = [](auto& barriers, int arrivals) {
 #pragma unroll
-    for (Barrier& full : header.full) full.init(1);
-#pragma unroll
-    for (Barrier& empty : header.empty) empty.init(C::kWarps * block.partners());
-  } else if (threadIdx.x == 32) {
-    if (C::kPromoted && params.aligned_output) cute::prefetch_tma_descriptor(&params.chunks);
-    for (Barrier& full : header.scales_full) full.init(32);
-    for (Barrier& empty : header.scales_empty) empty.init(C::kWarps);
-    for (Barrier& full : header.vectors_full) full.init(1);
-    header.vectors_empty.init(C::kWarps);
-    header.parts.init(1);
+    for (Barrier& barrier : barriers) barrier.init(arrivals);
+  };
+  if (block.warp > -kLoaderWarps && block.warp < 0) {
+    if (threadIdx.x == 32) {
+      init(header.full, 1);
+    } else if (threadIdx.x == 64) {
+      init(header.empty, C::kWarps * block.partners());
+    } else if (threadIdx.x == 96) {
+      init(header.scales_full, 32);
+      init(header.scales_empty, C::kWarps);
+      init(header.vectors_full, 1);
+      header.vectors_empty.init(C::kWarps);
+      header.parts.init(1);
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncwarp();
   }
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  __syncwarp();
-
-  // Multicast needs the partners' barriers at once. Split-K can wait for them later.
   if (block.partners() > 1 || block.cluster.z > 1) cute::cluster_arrive_relaxed();
-  constexpr int kThreads = 32 * (kLoaderWarps + C::kTeams * C::kWarps);
-  block.warp == -kLoaderWarps ? pass<kThreads>(kSetUpBarrier) : meet<kThreads>(kSetUpBarrier);
-  if (block.partners() > 1) cute::cluster_wait();
 }
 
 template <class C>
@@ -65,7 +61,7 @@ __device__ __forceinline__ void consume(const Block<C>& block) {
   Header<C>& header = block.header();
   const Owner owner = prepare_to_sum(block);
   Writer<C> writer(block, block.scratch(owner.scratch));
-  const bool usual_output = settle(block.params.aligned_output &&
+  const bool usual_output = settle(gemm.output != Float::kFP32 &&
                                    gemm.activation == Activation::kNone);
   // Only a mainloop that leaves its warps idle has time to write the tile before.
   constexpr bool kWritesLater = !C::kPromoted && C::kTeams == 1;
@@ -126,20 +122,30 @@ template <class C>
 __global__ void __launch_bounds__(Resources<C>::kThreads, Resources<C>::kBlocks)
     dense_gemm(const __grid_constant__ Params params) {
   extern __shared__ __align__(kSmemAlignment) uint8_t smem[];
-  const Block<C> block{params, smem};
-  set_up(block);
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&params.weights.whole);
+    cute::prefetch_tma_descriptor(params.token_shares.whole ? &params.tokens.whole : &params.tokens.edge);
+  }
+  const Block<C> block{params, static_cast<uint8_t*>(__cvta_shared_to_generic(settle(shared_address(smem))))};
+  make_barriers(block);
 
   if (block.warp < 0) {
     if constexpr (Resources<C>::kBorrow) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     const int role = block.warp + kLoaderWarps;
-    if (role == 0) {
-      if (cute::elect_one_sync()) load_operands(block);
-    } else if (role == 1) {
-      load_vectors(block);
-    } else if constexpr (C::kPromoted) {
+    if (role == 0) return load_operands(block);
+    if (role == 3 && cute::elect_one_sync()) {
+      cute::prefetch_tma_descriptor(&params.weights.edge);
+      cute::prefetch_tma_descriptor(&params.tokens.edge);
+      if (C::kPromoted && params.aligned_output) cute::prefetch_tma_descriptor(&params.chunks);
+    }
+    __syncwarp();
+    block.wait_for_barriers();
+    if (role == 1) load_vectors(block);
+    if constexpr (C::kPromoted) {
       if (role == 2) load_block_scales(block);
     }
   } else {
+    block.wait_for_barriers();
     if constexpr (Resources<C>::kBorrow) {
       cutlass::arch::warpgroup_reg_alloc<Resources<C>::kRegisters>();
     }

@@ -1,5 +1,6 @@
 #include "kernels/dense/launch.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -18,6 +19,13 @@ const void* kernel_at(int index, std::integer_sequence<int, kShard...>) {
   return kFinders[index % kShards](index);
 }
 
+Shares describe_operand(Rows<const void> codes, Box shape, int share_rows, OperandMaps& maps) {
+  const int edge_rows = std::max(1, shape.rows % share_rows);
+  maps.whole = describe_matrix(codes.data, 1, shape, codes.pitch, {share_rows, kStep});
+  maps.edge = describe_matrix(codes.data, 1, shape, codes.pitch, {edge_rows, kStep});
+  return {share_rows, shape.rows / share_rows, edge_rows, shape.rows - edge_rows};
+}
+
 }  // namespace
 
 void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
@@ -28,10 +36,8 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   const Tile& tile = kCatalogue[plan.kernel].tile;
   const int steps = divide_up(gemm.k, kStep);
   Params params;
-  params.token_share = tile.tokens() / plan.cluster_channels;
-  params.weight_share = tile.channels() / plan.cluster_tokens;
-  params.tokens = describe_matrix(gemm.a.data, 1, {gemm.m, gemm.k}, gemm.a.pitch, {params.token_share, kStep});
-  params.weights = describe_matrix(gemm.b.data, 1, {gemm.n, gemm.k}, gemm.b.pitch, {params.weight_share, kStep});
+  params.token_shares = describe_operand(gemm.a, {gemm.m, gemm.k}, tile.tokens() / plan.cluster_channels, params.tokens);
+  params.weight_shares = describe_operand(gemm.b, {gemm.n, gemm.k}, tile.channels() / plan.cluster_tokens, params.weights);
   params.gemm = gemm;
   params.raster = plan.raster;
   params.stages = plan.stages;

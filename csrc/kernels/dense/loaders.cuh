@@ -21,54 +21,74 @@ __device__ __forceinline__ void for_each_tile(const Block<C>& block, Load load) 
   } while (block.exists(patch));
 }
 
-// One thread.
+// A block's part in loading one operand's tile of kRows rows, which `sharers` blocks use. Every block
+// loads something, since its partners' progress must depend on its own.
+template <int kRows>
+struct Share {
+  const CUtensorMap* map;
+  int row, smem_offset;
+  int tile_bytes;  // from all the sharers together
+
+  __device__ __forceinline__ Share(const Shares& shares, const OperandMaps& maps, int origin, int sharers, int place) {
+    const int whole = min(max(shares.whole - origin / kRows * sharers, 0), sharers);
+    map = place < whole ? &maps.whole : &maps.edge;
+    row = min(origin + place * shares.rows, shares.last_row);
+    smem_offset = place * shares.rows * kStep;
+    tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kStep;
+  }
+
+  __device__ __forceinline__ void load(uint8_t* tile, int k, Barrier& full, int sharers, uint16_t blocks, cute::TMA::CacheHintSm90 hint) const {
+    if (sharers > 1) {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, blocks, uint64_t(hint), tile + smem_offset, k, row);
+    } else {
+      cute::SM90_TMA_LOAD_2D::copy(map, &full.state, uint64_t(hint), tile + smem_offset, k, row);
+    }
+  }
+};
+
 template <class C>
 __device__ __forceinline__ void load_operands(const Block<C>& block) {
   using Hint = cute::TMA::CacheHintSm90;
   const Params& params = block.params;
   Header<C>& header = block.header();
   const dim3 cluster = block.cluster, place = block.place;
-
   const uint16_t same_tokens = params.same_tokens << block.rank(place.x, 0, place.z);
   const uint16_t same_weights = (1 << cluster.x) - 1 << block.rank(0, place.y, place.z);
-  const int token_row = place.y * params.token_share, weight_row = place.x * params.weight_share;
   const Hint weight_hint = params.weights_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
 
-  const auto load = [](const CUtensorMap& map, Barrier& full, int sharers, uint16_t blocks, Hint hint,
-                       uint8_t* to, int k, int row) {
-    if (sharers > 1) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, &full.state, blocks, uint64_t(hint), to, k, row);
-    } else {
-      cute::SM90_TMA_LOAD_2D::copy(&map, &full.state, uint64_t(hint), to, k, row);
-    }
-  };
-
   Cursor cursor{0, 1};
-  bool waited = false;
+  bool started = false;
   for_each_tile(block, [&](Position origin) {
+    const Share<C::kTokens> tokens(params.token_shares, params.tokens, origin.token, cluster.y, place.y);
+    const Share<C::kChannels> weights(params.weight_shares, params.weights, origin.channel, cluster.x, place.x);
 #pragma unroll 1
     for (int step = 0; step < block.steps; ++step, cursor.advance(params.stages)) {
-      const int k = (block.first_step + step) * kStep;
-      Barrier& full = header.full[cursor.stage];
-      header.empty[cursor.stage].wait(cursor.parity);
-      full.arrive_and_expect(C::kStageBytes);
-      // Anywhere before the loop, ptxas would put this ahead of all the arithmetic above.
-      wait_for_predecessor(/*needed=*/!waited);
-      waited = true;
-      load(params.weights, full, cluster.x, same_weights, weight_hint,
-           block.weight_tile(cursor.stage) + weight_row * kStep, k, origin.channel + weight_row);
-      load(params.tokens, full, cluster.y, same_tokens, Hint::EVICT_NORMAL,
-           block.token_tile(cursor.stage) + token_row * kStep, k, origin.token + token_row);
+      // Anywhere before the loop, ptxas would put these waits ahead of all the arithmetic above.
+      if (started) {
+        header.empty[cursor.stage].wait(cursor.parity);
+      } else {
+        block.wait_for_barriers();
+        wait_for_predecessor();
+        started = true;
+      }
+      if (cute::elect_one_sync()) {
+        const int k = (block.first_step + step) * kStep;
+        Barrier& full = header.full[cursor.stage];
+        full.arrive_and_expect(tokens.tile_bytes + weights.tile_bytes);
+        weights.load(block.weight_tile(cursor.stage), k, full, cluster.x, same_weights, weight_hint);
+        tokens.load(block.token_tile(cursor.stage), k, full, cluster.y, same_tokens, Hint::EVICT_NORMAL);
+      }
     }
   });
 
   if constexpr (C::kPromoted) {  // its consumers wait for each stage a step early
     header.empty[cursor.stage].wait(cursor.parity);
-    header.full[cursor.stage].arrive();
+    if (cute::elect_one_sync()) header.full[cursor.stage].arrive();
   }
 
   // The block must outlive its partners' last arrivals on its barriers.
   if (block.partners() == 1) return;
+#pragma unroll 1
   for (int i = 0; i < params.stages; ++i, cursor.advance(params.stages)) {
     header.empty[cursor.stage].wait(cursor.parity);
   }
@@ -87,8 +107,8 @@ __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
   const BlockScales tokens = gemm.token_blocks.data ? gemm.token_blocks : ones;
   const BlockScales channels = gemm.channel_blocks.data ? gemm.channel_blocks : ones;
   Cursor cursor{0, 1};
+  bool started = false;
   for_each_tile(block, [&](Position origin) {
-    wait_for_predecessor();
 #pragma unroll 1
     for (int step = 0; step < block.steps; step += C::kBatchSteps, cursor.advance(2)) {
       // A short last batch repeats its last step.
@@ -109,6 +129,7 @@ __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
         }
       };
       header.scales_empty[cursor.stage].wait(cursor.parity);
+      if (!started) wait_for_predecessor(), started = true;
       copy_batch(channels, C::kTokens, C::kRuns, [&](int run) {
         return min(origin.channel + run * C::kRunLength, gemm.n - 1) / kScaleBlock;
       });

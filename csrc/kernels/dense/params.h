@@ -8,18 +8,32 @@
 
 namespace qgemm::dense {
 
+// An operand's rows are cut into shares. Each block that uses a tile loads one share of it for all.
+// TMA is several times slower at filling rows past the matrix's edge than at loading real ones, so a
+// share that does not fit uses a shorter box, and leaves stale rows whose results nobody writes.
+struct Shares {
+  int rows;       // in a whole share
+  int whole;      // how many fit in the matrix
+  int edge_rows;  // what is left after those, or 1 if nothing is
+  int last_row;   // where a box of that height may start at the latest
+};
+
+struct OperandMaps {
+  CUtensorMap whole, edge;
+};
+
 // What a block needs for its first load comes first, in few lines of the constant cache.
 struct Params {
   Raster raster;
   int stages;
   int slice_steps, longer_slices;  // of K; the first few slices take one step more
-  int token_share, weight_share;   // the rows of a multicast tile that one block loads
+  Shares token_shares, weight_shares;
   int same_tokens;                 // a bit for each block of a cluster that has block 0's tokens
   bool weights_read_once;
   bool aligned_output;  // and 16-bit
   int warp_scratch_bytes;
   Gemm gemm;
-  CUtensorMap tokens, weights;
+  OperandMaps tokens, weights;
   CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
 };
 

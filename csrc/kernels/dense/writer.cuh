@@ -57,8 +57,7 @@ class Writer {
     __syncwarp();
   }
 
-  // Each chunk leaves as soon as `value(i)` has given its values. The output must be aligned and
-  // 16-bit.
+  // Each chunk leaves as soon as `value(i)` has given its values. The output must be 16-bit.
   template <class Value>
   __device__ __forceinline__ void write_now(Value value, Position origin) {
     origin_ = origin;
@@ -78,11 +77,11 @@ class Writer {
       const int slot = chunk % kSlots;
       if (chunk >= kSlots) __syncwarp();
       fill_slot(slot, chunk);
-      if (kHasTmaChunks && (!last || 2 * kLast == kChunkColumns)) {
+      const bool whole = !last || 2 * kLast == kChunkColumns;
+      if (kHasTmaChunks && whole && block_.params.aligned_output) {
         give_to_tma(slots_ + slot * kChunkBytes / 16, position_of_chunk(chunk));
       } else {
-        __syncwarp();
-        write_units(slots_ + slot * kChunkBytes / 16, extent_of(chunk));
+        write_slot(slot, chunk);
       }
     }
   }
@@ -161,12 +160,16 @@ class Writer {
       for (int held = kSlots; held < kChunks; ++held) {
         if (chunk == held) fill_slot(0, held);
       }
-      __syncwarp();
-      const uint4* slot = slots_ + (chunk < kSlots ? chunk : 0) * kChunkBytes / 16;
-      const Extent extent = extent_of(chunk);
-      block_.params.aligned_output ? write_units(slot, extent) : write_values(slot, extent);
+      write_slot(chunk < kSlots ? chunk : 0, chunk);
       __syncwarp();
     }
+  }
+
+  __device__ __forceinline__ void write_slot(int slot, int chunk) const {
+    const uint4* units = slots_ + slot * kChunkBytes / 16;
+    const Extent extent = extent_of(chunk);
+    __syncwarp();
+    block_.params.aligned_output ? write_units(units, extent) : write_values(units, extent);
   }
 
   __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {
@@ -211,22 +214,26 @@ class Writer {
   // Rows that start anywhere go a value at a time, still side by side across the warp.
   __device__ __forceinline__ void write_values(const uint4* slot, Extent extent) const {
     auto [out, lines, span] = extent;
-    constexpr int kLineValues = 8 * kLineUnits, kTurns = 8, kLinesAtOnce = 32 * kTurns / kLineValues;
+    // The swizzle repeats after kTurns, so a lane's addresses are constants from a few bases.
+    constexpr int kLineValues = 8 * kLineUnits, kTurns = C::kSwapped ? 8 : 16;
+    constexpr int kLinesAtOnce = 32 * kTurns / kLineValues, kLinesATurn = divide_up(32, kLineValues);
     const int64_t pitch = block_.params.gemm.out.pitch;
     const int line = block_.lane / kLineValues, offset = block_.lane % kLineValues;
+    const auto* from = reinterpret_cast<const uint16_t*>(slot) + block_.lane % 8;
     out += line * pitch + offset;
 #pragma unroll 1
-    for (int first = 0; first < lines; first += kLinesAtOnce, out += kLinesAtOnce * pitch) {
+    for (int left = lines; left > 0; left -= kLinesAtOnce, from += 32 * kTurns) {
       uint16_t values[kTurns];
 #pragma unroll
       for (int i = 0; i < kTurns; ++i) {
-        const int unit = swizzle(first * kLineUnits + 4 * i) ^ block_.lane / 8;
-        values[i] = reinterpret_cast<const uint16_t*>(slot + unit)[block_.lane % 8];
+        const int unit = swizzle(4 * i);
+        values[i] = (from + 8 * (unit % 4 ^ block_.lane / 8))[8 * (unit - unit % 4)];
       }
 #pragma unroll
       for (int i = 0; i < kTurns; ++i) {
         const int down = 32 * i / kLineValues, across = 32 * i % kLineValues;
-        store_if(down < lines - first - line && across < span - offset, out + down * pitch + across, values[i]);
+        store_if(down < left - line && across < span - offset, out + across, values[i]);
+        if (across + 32 >= kLineValues) out += kLinesATurn * pitch;
       }
     }
   }

@@ -14,7 +14,48 @@ __device__ __forceinline__ float amax_bound(const Quantization& job) {
   return job.amax_bound ? *job.amax_bound : INFINITY;
 }
 
-// A block for each tile: a token, or a block of weights. A tile of more than kHeld packets a thread
+// A block for each token, which stays in registers: the quantizer before most products, so it takes
+// only the usual cases. Rows are aligned, and codes are E4M3 or INT8, over their whole range.
+template <class T, Code kCode, bool kZeroPoints, int kPackets>
+__global__ void __launch_bounds__(kMostThreads) quantize_tokens(const __grid_constant__ Quantization job) {
+  const int row = blockIdx.x, first = threadIdx.x * kPacket, stride = blockDim.x * kPacket;
+  const auto for_each_packet = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i) {
+      if (first + i * stride < job.k) visit(i, first + i * stride);
+    }
+  };
+
+  wait_for_predecessor();
+  Packet<T> held[kPackets];
+  for_each_packet([&](int i, int column) { held[i] = load<T, true>(job, row, column, kPacket); });
+  const float bound = amax_bound(job);
+  Range<kZeroPoints> range;
+  for_each_packet([&](int i, int) { range.include(held[i]); });
+  range.join_block();
+
+  const Scale scale(job, range, bound);
+  if (scale.tame) {
+    for_each_packet([&](int i, int column) {
+      float quotients[kPacket];
+      scale.divide_tame(held[i], quotients);
+      const auto encode = [&](const float* four) {
+        return kCode == Code::kInt8 ? encode_tame_int8(four, scale.zero_point) : encode_e4m3(four);
+      };
+      store_codes<true>(job, row, column, kPacket, {encode(quotients), encode(quotients + 4)});
+    });
+  } else {
+#pragma unroll 1
+    for (int column = first; column < job.k; column += stride) {
+      float quotients[kPacket];
+      scale.divide(load<T, true>(job, row, column, kPacket), quotients);
+      store<true>(job, row, column, kPacket, quotients, scale.zero_point);
+    }
+  }
+  if (threadIdx.x == 0) scale.write(job, row, 0);
+}
+
+// A block for each tile, of any shape. A tile of more than kHeld packets a thread
 // is read twice.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads) quantize_by_block(const __grid_constant__ Quantization job) {
@@ -36,11 +77,10 @@ __global__ void __launch_bounds__(kMostThreads) quantize_by_block(const __grid_c
     return load<T, kAligned>(job, at.row, at.column, at.count);
   };
 
-  if (job.knobs & 4) asm volatile("griddepcontrol.launch_dependents;");
   wait_for_predecessor();
   const float bound = amax_bound(job);
   Packet<T> held[kHeld];
-  Range range;
+  Range<true> range;
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
     if (const int packet = threadIdx.x + i * blockDim.x; packet < packets) held[i] = read(packet);
@@ -83,8 +123,8 @@ struct Walk {
   }
 };
 
-// A few lanes for each short run of a row: `tile_columns` is kPacket times a power of two up to 32.
-// A thread takes kHeld packets, each from a different run.
+// A few lanes for each short run of a row: `tile_columns` is kPacket times a power of two up to 32,
+// and there are no zero points. A thread takes kHeld packets, each from a different run.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kStreamThreads) quantize_by_lanes(const __grid_constant__ Quantization job) {
   const int lanes = job.tile_columns / kPacket;
@@ -106,7 +146,7 @@ __global__ void __launch_bounds__(kStreamThreads) quantize_by_lanes(const __grid
     if (first - threadIdx.x % 32 + i * stride >= packets) break;
     const Walk at(first + i * stride, row_packets);
     const bool inside = first + i * stride < packets && at.column < job.k;
-    Range range;
+    Range<false> range;
     if (inside) range.include(held[i]);
     range.join_lanes(lanes);
     if (!inside) continue;
@@ -164,7 +204,7 @@ __global__ void __launch_bounds__(kStreamThreads) quantize_by_scales(const __gri
 // their bits do, NaN last, so the order of the blocks does not matter.
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kStreamThreads) find_tensor_scale(const __grid_constant__ Quantization job) {
-  Range range{0.0f, 0.0f};
+  Range<false> range;
   stream_packets<T, kAligned>(job, [&](Walk, const Packet<T>& values) { range.include(values); });
   range.join_block();
   if (threadIdx.x > 0) return;

@@ -48,7 +48,23 @@ __device__ __forceinline__ float smaller(float a, float b) {
   return a;
 }
 
-// Four quotients as four codes, rounded to nearest even and saturated.
+// These turn four quotients into four codes, rounded to nearest even and saturated.
+__device__ __forceinline__ uint32_t encode_e4m3(const float* quotients) {
+  return __nv_fp8x4_e4m3(float4{quotients[0], quotients[1], quotients[2], quotients[3]}).__x;
+}
+
+// No quotient is NaN, and none overflows int32 with the zero point.
+__device__ __forceinline__ uint32_t encode_tame_int8(const float* quotients, int32_t zero_point) {
+  uint32_t word = 0;
+#pragma unroll
+  for (int i = 2; i >= 0; i -= 2) {
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
+        : "+r"(word)
+        : "r"(__float2int_rn(quotients[i + 1]) + zero_point), "r"(__float2int_rn(quotients[i]) + zero_point));
+  }
+  return word;
+}
+
 __device__ __forceinline__ uint32_t encode(const Quantization& job, const float* quotients,
                                            int32_t zero_point) {
   if (job.code == Code::kInt8) {
@@ -66,14 +82,11 @@ __device__ __forceinline__ uint32_t encode(const Quantization& job, const float*
   float at[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) at[i] = smaller(larger(quotients[i], job.rule.lowest), job.rule.highest);
-  const float4 four{at[0], at[1], at[2], at[3]};
-  return job.code == Code::kE4M3 ? __nv_fp8x4_e4m3(four).__x : __nv_fp8x4_e5m2(four).__x;
+  return job.code == Code::kE4M3 ? encode_e4m3(at) : __nv_fp8x4_e5m2(float4{at[0], at[1], at[2], at[3]}).__x;
 }
 
 template <bool kAligned>
-__device__ __forceinline__ void store(const Quantization& job, int row, int column, int count,
-                                      const float (&quotients)[kPacket], int32_t zero_point) {
-  const uint2 codes{encode(job, quotients, zero_point), encode(job, quotients + 4, zero_point)};
+__device__ __forceinline__ void store_codes(const Quantization& job, int row, int column, int count, uint2 codes) {
   uint8_t* to = static_cast<uint8_t*>(job.codes) + row * job.codes_pitch + column;
   if constexpr (kAligned) {
     __stwb(reinterpret_cast<uint2*>(to), codes);
@@ -83,6 +96,13 @@ __device__ __forceinline__ void store(const Quantization& job, int row, int colu
       if (i < count) to[i] = (i < 4 ? codes.x : codes.y) >> 8 * (i % 4);
     }
   }
+}
+
+template <bool kAligned>
+__device__ __forceinline__ void store(const Quantization& job, int row, int column, int count,
+                                      const float (&quotients)[kPacket], int32_t zero_point) {
+  const uint2 codes{encode(job, quotients, zero_point), encode(job, quotients + 4, zero_point)};
+  store_codes<kAligned>(job, row, column, count, codes);
 }
 
 template <class T>

@@ -106,7 +106,7 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   using Order = decltype(arguments.scheduler.raster_order);
   const bool one_band = plan.raster.band() == plan.raster.token_patches();
   arguments.scheduler.raster_order = one_band ? Order::AlongM : Order::AlongN;
-  arguments.scheduler.max_swizzle_size = one_band ? 1 : 8;
+  arguments.scheduler.max_swizzle_size = one_band ? 1 : plan.raster.band();
 
   const typename Kernel::Params params = Kernel::to_underlying_arguments(arguments, nullptr);
   const Launch shape{Kernel::get_grid_shape(params), Kernel::get_block_shape(), stream,

@@ -1,6 +1,7 @@
 """Registers a Python function as an op, with its schema and fake kernel."""
 
 import itertools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,7 +34,7 @@ def op(
         # One meta tensor among real ones sends a call to the fake kernel, so that checks too.
         torch.library.register_fake(f"qgemm::{name}", _guarded(fake, schema), lib=_LIBRARY)
         if starts_in_cpp:
-            declined = _LIBRARY.define(f"_declined_{schema.removesuffix('()')}str")
+            declined = _LIBRARY.define(f"_declined_{schema.rpartition('->')[0]}-> str")
             _LIBRARY.impl(declined, _returning_errors(guarded), _EVERY_DEVICE)
         return kernel
 
@@ -65,12 +66,12 @@ def _misplaced(arguments: dict[str, Any]) -> str:
     return f"{bad} is on device {devices[bad]}. It must be on {usual}, as {good} is."
 
 
-def _returning_errors(kernel: Callable[..., None]) -> Callable[..., str]:
+def _returning_errors(kernel: Callable[..., Tensor | None]) -> Callable[..., str]:
     """Exceptions cannot cross torch's stable ABI, so C++ gets them as text and throws again."""
 
     def declined(*args: Any) -> str:
         try:
-            kernel(*args)
+            _declined.result = kernel(*args)
         except ValueError as error:
             return f"ValueError:{error}"
         except Exception as error:
@@ -78,3 +79,9 @@ def _returning_errors(kernel: Callable[..., None]) -> Callable[..., str]:
         return ""
 
     return declined
+
+
+# The stable ABI mixes up results of different types, so C++ fetches a tensor with a second call.
+_declined = threading.local()
+_LIBRARY.define("_declined_result() -> Tensor")
+_LIBRARY.impl("_declined_result", lambda: vars(_declined).pop("result"), _EVERY_DEVICE)

@@ -26,6 +26,7 @@ def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     "bool asymmetric, Tensor? input_scale, Tensor? input_zero_point, Tensor? column_sums) "
     "-> Tensor",
     fake=_empty_result,
+    starts_in_cpp=True,
 )
 def linear(
     x: Tensor,
