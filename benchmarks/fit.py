@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 from scipy.optimize import least_squares
-from sweep import planner_problem
 
-from qgemm import _plan
+import qgemm._plan as _plan
+from sweep import planner_problem
 
 CONSTANTS = Path(__file__).parents[1] / "csrc/plan/costs.inc"
 LEVEL_WEIGHT = 0.3  # a shape's own level hardly matters: only the order of its plans does
@@ -67,7 +67,7 @@ def fit(shapes: list[Shape], start: np.ndarray) -> np.ndarray:
 def report(title: str, shapes: list[Shape], constants: np.ndarray) -> None:
     regrets = np.array([shape.regret(constants) for shape in shapes])
     print(
-        f"{title}: over {len(shapes)} shapes, picks are slower than the best by {regrets.mean():.1%}"
+        f"{title}: over {len(shapes)} shapes, picks trail the best by {regrets.mean():.1%}"
         f" on average, {np.median(regrets):.1%} at the median and {regrets.max():.1%} at worst"
         f" ({shapes[regrets.argmax()].label})"
     )
@@ -79,7 +79,9 @@ def main() -> None:
     parser.add_argument("--write", action="store_true", help=f"fit, and rewrite {CONSTANTS.name}")
     args = parser.parse_args()
 
-    values, names = zip(*re.findall(r"^(\S+), +// (\w+)$", CONSTANTS.read_text(), re.M), strict=True)
+    values, names = zip(
+        *re.findall(r"^(\S+), +// (\w+)$", CONSTANTS.read_text(), re.M), strict=True
+    )
     constants = np.array(values, dtype=float)
     shapes = [shape for path in args.sweeps for shape in load(path)]
     report("now", shapes, constants)

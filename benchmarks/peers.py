@@ -12,10 +12,10 @@ from statistics import geometric_mean
 from typing import Any
 
 import torch
-from problems import Product, floor_microseconds
 from torch import Tensor
 
 import qgemm
+from problems import Product, floor_microseconds
 from qgemm import _timing
 
 Runs = dict[str, Callable[[int], Tensor]]

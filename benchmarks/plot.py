@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 from problems import floor_microseconds
-
 from qgemm import _plot
 
 

@@ -7,10 +7,11 @@ import random
 from pathlib import Path
 
 import torch
-from problems import Product, floor_microseconds
 from tqdm import tqdm
 
-from qgemm import _plan, _timing
+import qgemm._plan as _plan
+from problems import Product, floor_microseconds
+from qgemm import _timing
 from qgemm._backends.hopper import tuning
 
 KINDS = ("fp8", "int8", "block")

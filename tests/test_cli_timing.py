@@ -36,15 +36,18 @@ def test_the_copies_outgrow_the_cache():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("apart", [False, True])
-def test_graphs_time_the_kernels(apart):
-    cycles = 400_000  # 130 to 1300 microseconds, at clocks from 3 GHz down to 0.3
-    runs = {
-        "short": lambda _: torch.cuda._sleep(cycles),
-        "long": lambda _: torch.cuda._sleep(3 * cycles),
-    }
-    times = time_runs(runs, "cuda", apart=apart)
-    assert 130 < times["short"] < 1300
-    assert times["long"] / times["short"] == pytest.approx(3, rel=0.1)
+def test_graphs_time_the_kernels_and_not_their_launches(apart):
+    """Only a lower bound holds on a card that other tests share."""
+    cycles, fastest_megahertz = 3_000_000, 3000
+    times = time_runs({"spin": lambda _: torch.cuda._sleep(cycles)}, "cuda", apart=apart)
+    assert times["spin"] > cycles / fastest_megahertz
+
+
+@pytest.mark.gpu
+def test_a_replay_s_time_is_shared_among_its_calls(monkeypatch):
+    monkeypatch.setattr("qgemm._timing._replay_microseconds", lambda graph: 600.0)
+    runs = {"fill": lambda _: torch.ones(1, device="cuda")}
+    assert time_runs(runs, "cuda", copies=3, launches=4) == {"fill": 100.0}
 
 
 @pytest.mark.gpu

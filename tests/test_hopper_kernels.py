@@ -96,7 +96,7 @@ def test_every_epilogue_and_output_type(forced, device):
 def test_every_schedule_gives_the_exact_result(forced, device):
     """The first shape is one wave with a long K, and the second several waves with a short one."""
     tokens, channels = forced.tile.tokens, forced.tile.channels
-    for shape in ((2 * tokens + 5, 2 * channels + 8, 3216), (4 * tokens + 1, 120 * channels, 272)):
+    for shape in ((2 * tokens + 5, 2 * channels + 8, 3472), (4 * tokens + 4, 120 * channels, 272)):
         arguments = forced.case.build(shape, device)
         inputs = {name: value for name, value in arguments.items() if name != "out"}
         expected = oracles.product(**inputs, block_scaled=forced.tile.promoted)
@@ -128,7 +128,9 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
     for shape in shapes:
         for layout in layouts:
             # With one block of K and of N, block scales would pass for vectors.
-            case = forced.case if shape[2] > 128 else forced.adapted(CORE_PRODUCTS[forced.a == INT8])
+            case = (
+                forced.case if shape[2] > 128 else forced.adapted(CORE_PRODUCTS[forced.a == INT8])
+            )
             arguments = case.build(shape, device)
             if forced.kernel.stock:  # its vectors are dense
                 arguments["a_scales"] = arguments["a_scales"].flatten()

@@ -55,7 +55,8 @@ void call_python(const char* op, StableIValue* stack) {
 
 Tensor declined_result() {
   StableIValue result;
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("qgemm::_declined_result", "", &result, TORCH_ABI_VERSION));
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("qgemm::_declined_result", "", &result, TORCH_ABI_VERSION));
   return torch::stable::detail::to<Tensor>(result);
 }
 

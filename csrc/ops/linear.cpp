@@ -30,9 +30,12 @@ std::optional<Activation> activation_of(const MaybeString& name) {
 // Nothing if memory has run out, so that Python meets that itself and has the message.
 MaybeTensor allocate(const std::vector<int64_t>& sizes, int32_t dtype, int device) {
   std::vector<int64_t> strides(sizes.size(), 1);
-  for (size_t axis = sizes.size() - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * sizes[axis];
+  for (size_t axis = sizes.size() - 1; axis > 0; --axis)
+    strides[axis - 1] = strides[axis] * sizes[axis];
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, aoti_torch_device_type_cuda(), device, &handle)) return {};
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
+                               aoti_torch_device_type_cuda(), device, &handle))
+    return {};
   return Tensor(handle);
 }
 
@@ -42,7 +45,9 @@ bool accept_weight_scales(const View& scales, Gemm& gemm) {
     gemm.channel_scale = vector_of<float>(scales);
     return true;
   }
-  if (gemm.operands == Operands::kInt8 || !scales.has_shape(divide_up(gemm.n, kScaleBlock), divide_up(gemm.k, kStep))) return false;
+  if (gemm.operands == Operands::kInt8 ||
+      !scales.has_shape(divide_up(gemm.n, kScaleBlock), divide_up(gemm.k, kStep)))
+    return false;
   gemm.channel_blocks = block_scales_of(*scales.matrix());
   return true;
 }
@@ -56,12 +61,19 @@ std::optional<Gemm> accept(const Arguments& given, bool asymmetric) {
   const auto x = given.x.matrix(), weight = given.weight.matrix();
   const Code code = given.weight.code() == Code::kInt8 ? Code::kInt8 : Code::kE4M3;
   const auto operands = operands_of(code, given.weight.code());
-  if (given.x.rank < 2 || given.weight.rank != 2 || !x || !weight || !operands || !given.x.float_type() ||
-      !x->has_dense_rows() || !suits_tma(*weight) || x->columns != weight->columns || asymmetric == given.column_sums.absent()) {
+  if (given.x.rank < 2 || given.weight.rank != 2 || !x || !weight || !operands ||
+      !given.x.float_type() || !x->has_dense_rows() || !suits_tma(*weight) ||
+      x->columns != weight->columns || asymmetric == given.column_sums.absent()) {
     return {};
   }
-  Gemm gemm{int(x->rows), int(weight->rows), int(x->columns), *operands, {nullptr, round_up<int64_t>(x->columns, 16)},
-            {weight->data, pitch_of(*weight)}, {nullptr, weight->rows}, *given.x.float_type()};
+  Gemm gemm{int(x->rows),
+            int(weight->rows),
+            int(x->columns),
+            *operands,
+            {nullptr, round_up<int64_t>(x->columns, 16)},
+            {weight->data, pitch_of(*weight)},
+            {nullptr, weight->rows},
+            *given.x.float_type()};
   if (accept_weight_scales(given.weight_scales, gemm) && accept_bias(given.bias, gemm) &&
       accept_zero_points(given.column_sums, MaybeTensor{}, gemm)) {
     return gemm;
@@ -77,15 +89,26 @@ MaybeTensor run(Gemm gemm, const View& x) {
   sizes.back() = gemm.n;
   const OnDevice device(x.device);
   const MaybeTensor out = allocate(sizes, x.dtype(), x.device);
-  const MaybeTensor workspace = allocate({code_bytes + 4 * words}, aoti_torch_dtype_uint8(), x.device);
+  const MaybeTensor workspace =
+      allocate({code_bytes + 4 * words}, aoti_torch_dtype_uint8(), x.device);
   if (!out || !workspace) return {};
 
   auto* const codes = static_cast<uint8_t*>(workspace->data_ptr());
   auto* const scales = reinterpret_cast<float*>(codes + code_bytes);
   auto* const zero_points = gemm.column_sum.data ? reinterpret_cast<int32_t*>(scales + m) : nullptr;
-  quantize_tiles({gemm.m, gemm.k, x.data, x.matrix()->row_stride, gemm.output, codes, gemm.a.pitch,
-                  integer ? Code::kInt8 : Code::kE4M3, 1, blocks ? std::min(kStep, gemm.k) : gemm.k,
-                  {scales, 1, m}, {zero_points, 1, 0}, integer ? kInt8 : kFp8},
+  quantize_tiles({gemm.m,
+                  gemm.k,
+                  x.data,
+                  x.matrix()->row_stride,
+                  gemm.output,
+                  codes,
+                  gemm.a.pitch,
+                  integer ? Code::kInt8 : Code::kE4M3,
+                  1,
+                  blocks ? std::min(kStep, gemm.k) : gemm.k,
+                  {scales, 1, m},
+                  {zero_points, 1, 0},
+                  integer ? kInt8 : kFp8},
                  device.stream());
 
   gemm.a.data = codes;
@@ -110,16 +133,18 @@ MaybeTensor try_here(const Arguments& given, const MaybeString& activation_name,
   return run(*gemm, x);
 }
 
-Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, MaybeTensor bias, MaybeString activation, bool asymmetric,
-              MaybeTensor input_scale, MaybeTensor input_zero_point, MaybeTensor column_sums) {
+Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, MaybeTensor bias,
+              MaybeString activation, bool asymmetric, MaybeTensor input_scale,
+              MaybeTensor input_zero_point, MaybeTensor column_sums) {
   if (!input_scale && !input_zero_point) {
-    if (MaybeTensor out = try_here({x, weight, weight_scales, bias, column_sums}, activation, asymmetric)) {
+    if (MaybeTensor out =
+            try_here({x, weight, weight_scales, bias, column_sums}, activation, asymmetric)) {
       if (activation) TORCH_ERROR_CODE_CHECK(torch_delete_string(*activation));
       return *out;
     }
   }
-  decline("qgemm::_declined__linear", x, weight, weight_scales, bias, activation,
-                                         asymmetric, input_scale, input_zero_point, column_sums);
+  decline("qgemm::_declined__linear", x, weight, weight_scales, bias, activation, asymmetric,
+          input_scale, input_zero_point, column_sums);
   return declined_result();
 }
 

@@ -1,4 +1,5 @@
-// What the ops with a product in them share: pieces of the test for a canonical call, and the launch.
+// What the ops with a product in them share: pieces of the test for a canonical call, and the
+// launch.
 #pragma once
 
 #include "kernels/scaled_mm.h"
@@ -9,7 +10,8 @@
 namespace qgemm::ops {
 
 // How many terms int32 has room for, without and with zero points.
-constexpr int kLongestInt8Sum = INT32_MAX / (128 * 128), kLongestShiftedSum = INT32_MAX / (255 * 128);
+constexpr int kLongestInt8Sum = INT32_MAX / (128 * 128),
+              kLongestShiftedSum = INT32_MAX / (255 * 128);
 
 inline std::optional<Operands> operands_of(std::optional<Code> a, std::optional<Code> b) {
   if (!a || !b || (a == Code::kInt8) != (b == Code::kInt8)) return {};
@@ -43,7 +45,9 @@ inline bool per_token(const View& view, int m) {
   return view.count == 1 || view.has_shape(m, 1) || view.has_shape(m);
 }
 
-inline bool per_channel(const View& view, int n) { return view.has_shape(n) || view.has_shape(1, n); }
+inline bool per_channel(const View& view, int n) {
+  return view.has_shape(n) || view.has_shape(1, n);
+}
 
 inline bool accept_bias(const View& bias, Gemm& gemm) {
   if (bias.absent()) return true;

@@ -33,8 +33,15 @@ class Job {
              from->has_dense_rows() && to->has_dense_rows() && to->has_distinct_elements() &&
              to->columns == from->columns && to->rows >= from->rows;
     if (!valid_) return;
-    job_ = {int(from->rows), int(from->columns), from->data, from->row_stride, *x.float_type(),
-            to->data, to->row_stride, *codes.code(), int(std::min(tile_rows, from->rows)),
+    job_ = {int(from->rows),
+            int(from->columns),
+            from->data,
+            from->row_stride,
+            *x.float_type(),
+            to->data,
+            to->row_stride,
+            *codes.code(),
+            int(std::min(tile_rows, from->rows)),
             int(std::min(tile_columns, from->columns))};
     job_.rule = rule;
   }
@@ -125,18 +132,24 @@ void static_scaled_int8_quant(Tensor result, Tensor input, Tensor scale, MaybeTe
 }
 
 void dynamic_scaled_fp8_quant(Tensor result, Tensor input, Tensor scale) {
-  if (try_dynamic(quantize_tensor, result, input, scale, kNone, kNone, Code::kE4M3, kFp8, kWholeAxis, kWholeAxis)) return;
+  if (try_dynamic(quantize_tensor, result, input, scale, kNone, kNone, Code::kE4M3, kFp8,
+                  kWholeAxis, kWholeAxis))
+    return;
   decline("qgemm::_declined_dynamic_scaled_fp8_quant", result, input, scale);
 }
 
 void dynamic_per_token_scaled_fp8_quant(Tensor result, Tensor input, Tensor scale,
                                         MaybeTensor scale_ub) {
-  if (try_dynamic(quantize_tiles, result, input, scale, kNone, scale_ub, Code::kE4M3, kFp8Token, 1, kWholeAxis)) return;
+  if (try_dynamic(quantize_tiles, result, input, scale, kNone, scale_ub, Code::kE4M3, kFp8Token, 1,
+                  kWholeAxis))
+    return;
   decline("qgemm::_declined_dynamic_per_token_scaled_fp8_quant", result, input, scale, scale_ub);
 }
 
 void dynamic_scaled_int8_quant(Tensor result, Tensor input, Tensor scale, MaybeTensor azp) {
-  if (try_dynamic(quantize_tiles, result, input, scale, azp, kNone, Code::kInt8, kInt8, 1, kWholeAxis)) return;
+  if (try_dynamic(quantize_tiles, result, input, scale, azp, kNone, Code::kInt8, kInt8, 1,
+                  kWholeAxis))
+    return;
   decline("qgemm::_declined_dynamic_scaled_int8_quant", result, input, scale, azp);
 }
 
@@ -145,9 +158,12 @@ void per_token_group_fp8_quant(Tensor input, Tensor output_q, Tensor output_s, i
                                bool transposed, bool tma_aligned) {
   const bool sound = group_size >= 1 && eps >= 0 && std::isfinite(eps) && fp8_min >= kFp8.lowest &&
                      fp8_min <= 0 && fp8_max > 0 && fp8_max <= kFp8.highest && output_s.dim() >= 2;
-  const ScaleRule rule{float(fp8_min), float(fp8_max), float(eps),
-                       scale_ue8m0 ? kLeastPowerOfTwoScale : FLT_MIN, scale_ue8m0, false};
-  if (sound && try_dynamic(quantize_tiles, output_q, input, output_s, kNone, kNone, Code::kE4M3, rule, 1, group_size)) return;
+  const ScaleRule rule{float(fp8_min), float(fp8_max),
+                       float(eps),     scale_ue8m0 ? kLeastPowerOfTwoScale : FLT_MIN,
+                       scale_ue8m0,    false};
+  if (sound && try_dynamic(quantize_tiles, output_q, input, output_s, kNone, kNone, Code::kE4M3,
+                           rule, 1, group_size))
+    return;
   decline("qgemm::_declined_per_token_group_fp8_quant", input, output_q, output_s, group_size, eps,
           fp8_min, fp8_max, scale_ue8m0, transposed, tma_aligned);
 }
@@ -171,7 +187,8 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
   library.impl("static_scaled_fp8_quant", TORCH_BOX(&static_scaled_fp8_quant));
   library.impl("static_scaled_int8_quant", TORCH_BOX(&static_scaled_int8_quant));
   library.impl("dynamic_scaled_fp8_quant", TORCH_BOX(&dynamic_scaled_fp8_quant));
-  library.impl("dynamic_per_token_scaled_fp8_quant", TORCH_BOX(&dynamic_per_token_scaled_fp8_quant));
+  library.impl("dynamic_per_token_scaled_fp8_quant",
+               TORCH_BOX(&dynamic_per_token_scaled_fp8_quant));
   library.impl("dynamic_scaled_int8_quant", TORCH_BOX(&dynamic_scaled_int8_quant));
   library.impl("per_token_group_fp8_quant", TORCH_BOX(&per_token_group_fp8_quant));
 }

@@ -14,7 +14,8 @@ struct Arguments {
 
 bool accept_scales(const View& a_scales, const View& b_scales, Gemm& gemm) {
   if (!a_scales.is_float32() || !b_scales.is_float32()) return false;
-  if (per_token(a_scales, gemm.m) && (per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
+  if (per_token(a_scales, gemm.m) &&
+      (per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
     gemm.token_scale = vector_of<float>(a_scales);
     gemm.channel_scale = vector_of<float>(b_scales);
     return true;
@@ -42,8 +43,14 @@ std::optional<Gemm> accept(const Arguments& given) {
     return {};
   }
 
-  Gemm gemm{int(a->rows),     int(b.rows), int(b.columns), *operands, {a->data, pitch_of(*a)},
-            {b.data, pitch_of(b)}, {out->data, pitch_of(*out)}, *output};
+  Gemm gemm{int(a->rows),
+            int(b.rows),
+            int(b.columns),
+            *operands,
+            {a->data, pitch_of(*a)},
+            {b.data, pitch_of(b)},
+            {out->data, pitch_of(*out)},
+            *output};
   if (accept_scales(given.a_scales, given.b_scales, gemm) && accept_bias(given.bias, gemm) &&
       accept_zero_points(given.azp_adj, given.azp, gemm)) {
     return gemm;
@@ -68,7 +75,8 @@ void cutlass_scaled_mm(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b
 void cutlass_scaled_mm_azp(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales,
                            Tensor azp_adj, MaybeTensor azp, MaybeTensor bias) {
   if (try_here({out, a, b, a_scales, b_scales, bias, azp_adj, azp})) return;
-  decline("qgemm::_declined_cutlass_scaled_mm_azp", out, a, b, a_scales, b_scales, azp_adj, azp, bias);
+  decline("qgemm::_declined_cutlass_scaled_mm_azp", out, a, b, a_scales, b_scales, azp_adj, azp,
+          bias);
 }
 
 // For Python's Hopper backend, which has checked the call.

@@ -16,11 +16,16 @@ namespace {
 
 // The kind of tile and its size, the cluster, and the occupancy: "upright 128x256 2x1x1 alone".
 std::string name_of(const Plan& plan) {
-  constexpr const char* kOccupancies[] = {"alone", "room", "paired"};
+  constexpr const char* kOccupancies[] = {"alone", "room"};
   const Kernel& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
-  const char* kind = kernel.family == Family::kStock ? "stock" : tile.teams > 1 ? "teams" : tile.swapped ? "swapped" : "upright";
-  return py::str("{} {}x{} {}x{}x{} {}").format(kind, tile.tokens(), tile.channels(), plan.cluster_tokens, plan.cluster_channels, plan.split, kOccupancies[int(plan.occupancy)]);
+  const char* kind = kernel.family == Family::kStock ? "stock"
+                     : tile.teams > 1                ? "teams"
+                     : tile.swapped                  ? "swapped"
+                                                     : "upright";
+  return py::str("{} {}x{} {}x{}x{} {}")
+      .format(kind, tile.tokens(), tile.channels(), plan.cluster_tokens, plan.cluster_channels,
+              plan.split, kOccupancies[int(plan.occupancy)]);
 }
 
 }  // namespace
@@ -47,7 +52,8 @@ PYBIND11_MODULE(_plan, module) {
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
   py::class_<Kernel>(module, "Kernel")
-      .def_property_readonly("stock", [](const Kernel& kernel) { return kernel.family == Family::kStock; })
+      .def_property_readonly("stock",
+                             [](const Kernel& kernel) { return kernel.family == Family::kStock; })
       .def_readonly("operands", &Kernel::operands)
       .def_readonly("tile", &Kernel::tile)
       .def_readonly("output", &Kernel::output);
@@ -57,10 +63,12 @@ PYBIND11_MODULE(_plan, module) {
       .def(py::init<int, int, int, Operands, Float, bool, bool, bool>(), "m"_a, "n"_a, "k"_a,
            "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16, "promoted"_a = false,
            "aligned_output"_a = true, "plain_epilogue"_a = true);
-  py::class_<Device>(module, "Device").def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
+  py::class_<Device>(module, "Device")
+      .def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
   py::class_<Pin>(module, "Pin")
-      .def(py::init<int, int, int, int, int>(), "kernel"_a = Pin::kAny, "cluster_tokens"_a = Pin::kAny,
-           "cluster_channels"_a = Pin::kAny, "split"_a = Pin::kAny, "occupancy"_a = Pin::kAny);
+      .def(py::init<int, int, int, int, int>(), "kernel"_a = Pin::kAny,
+           "cluster_tokens"_a = Pin::kAny, "cluster_channels"_a = Pin::kAny, "split"_a = Pin::kAny,
+           "occupancy"_a = Pin::kAny);
   py::class_<Plan>(module, "Plan")
       .def_readonly("kernel", &Plan::kernel)
       .def_readonly("split", &Plan::split)
@@ -70,10 +78,12 @@ PYBIND11_MODULE(_plan, module) {
       .def_property_readonly(
           "pin",
           [](const Plan& plan) {
-            return py::make_tuple(plan.kernel, plan.cluster_tokens, plan.cluster_channels, plan.split, int(plan.occupancy));
+            return py::make_tuple(plan.kernel, plan.cluster_tokens, plan.cluster_channels,
+                                  plan.split, int(plan.occupancy));
           },
           "The fields of the Pin that leaves only this plan.")
-      .def_property_readonly("name", &name_of, "A short key that outlives changes to the catalogue.")
+      .def_property_readonly("name", &name_of,
+                             "A short key that outlives changes to the catalogue.")
       .def("__str__", &describe);
 
   module.def("candidates", &candidates, "problem"_a, "device"_a, "pin"_a = Pin{});

@@ -38,11 +38,10 @@ constexpr void list_kernels(Add add) {
   for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
     operands = each;
     tiles(kSwapped, 1, 1, {8, 16, 32, 48, 64, 96, 128});
-    tiles(kSwapped, 2, 1, {16, 32, 48, 64, 80, 96, 128, 160, 208, 256});
+    tiles(kSwapped, 2, 1, {16, 48, 80, 96, 160, 208});
     tiles(kUpright, 1, 1, {32, 48, 64, 96, 128});
-    tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256});
-    tiles(kUpright, 2, 2, {112, 128});
-    tiles(kUpright, 3, 1, {128, 192});
+    tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256});
+    tiles(kUpright, 3, 1, {128});
     tiles(kUpright, 1, 2, {96, 112, 128}, /*teams=*/2);
     for (Float output : {Float::kBF16, Float::kFP16, Float::kFP32}) {
       add(Kernel{Family::kStock, operands, {kUpright, 1, 2, 128, false, 2}, output});
@@ -51,11 +50,11 @@ constexpr void list_kernels(Add add) {
 
   promoted = true;
   operands = Operands::kE4M3;
-  tiles(kSwapped, 1, 1, {8, 16, 32, 48, 64});
-  tiles(kSwapped, 2, 1, {16, 32, 64, 96});
+  tiles(kSwapped, 1, 1, {8, 16, 32, 48});
+  tiles(kSwapped, 2, 1, {16, 96});
   tiles(kUpright, 1, 1, {32, 48, 64, 96, 128});
-  tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 160, 192});
-  tiles(kUpright, 2, 2, {96, 112, 128});
+  tiles(kUpright, 2, 1, {48, 64, 80, 96, 112, 128, 160, 192});
+  tiles(kUpright, 2, 2, {112, 128});
 
   // E5M2 is rare, so one tile serves it.
   for (Operands each : {Operands::kE4M3xE5M2, Operands::kE5M2xE4M3, Operands::kE5M2}) {

@@ -14,9 +14,12 @@ constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
 class Estimate {
  public:
   Estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs)
-      : plan_(plan), problem_(problem), costs_(costs), kernel_(kCatalogue[plan.kernel]), tile_(kernel_.tile),
-        sms_(device.sms()), blocks_(plan.clusters * plan.cluster_size()),
-        blocks_an_sm_(plan.occupancy == Occupancy::kPaired ? 2 : 1),
+      : plan_(plan),
+        problem_(problem),
+        costs_(costs),
+        kernel_(kCatalogue[plan.kernel]),
+        tile_(kernel_.tile),
+        sms_(device.sms()),
         waves_(divide_up(plan.raster.patches(), plan.clusters)),
         steps_(divide_up(divide_up(problem.k, kStep), plan.split)) {}
 
@@ -39,25 +42,23 @@ class Estimate {
 
   double start() const {
     return costs_.launch + costs_.late_start * (plan_.occupancy != Occupancy::kRoomForNext) +
-           costs_.paired * (blocks_an_sm_ - 1) + costs_.cluster_start * (partners() > 0) +
+           costs_.cluster_start * (partners() > 0) +
            costs_.stock * (kernel_.family == Family::kStock);
   }
 
-  // Blocks that start early on idle SMs crowd into a few GPCs, which then limit the bandwidth.
   double dram() const {
     const double m = problem_.m, n = problem_.n, k = problem_.k;
-    const double idle = std::max(0.0, 1 - blocks_ / (blocks_an_sm_ * sms_));
-    const double crowding = plan_.occupancy == Occupancy::kRoomForNext ? 0 : costs_.uneven_start * idle;
-    return (m * k + n * k + m * n * bytes_of(problem_.output)) / 1e6 * costs_.dram_megabyte * (1 + crowding + costs_.rival_reads * (weight_readers() > 1));
+    return (m * k + n * k + m * n * bytes_of(problem_.output)) / 1e6 * costs_.dram_megabyte *
+           (1 + costs_.rival_reads * (weight_readers() > 1));
   }
 
   // The clusters that read the same weights at the same time.
   int weight_readers() const { return std::min(plan_.raster.band(), plan_.clusters); }
 
   // What a step of an operand's tile costs L2, for each block that uses it.
-  double l2_bytes(double rows, int sharers, double readers) const {
+  double l2_bytes(double rows, int sharers, double merging) const {
     const double share = 1.0 / sharers + costs_.unshared_load * (1 - 1.0 / sharers);
-    return kStep * rows * share / (1 + costs_.merged_reads * (readers - 1));
+    return kStep * rows * share / (1 + merging);
   }
 
   // One step of K on every block at once.
@@ -65,18 +66,29 @@ class Estimate {
     // Rows past the matrix's edge are not loaded.
     const Raster& raster = plan_.raster;
     const double tokens = double(problem_.m) / (raster.token_patches() * plan_.cluster_tokens);
-    const double channels = double(problem_.n) / (raster.channel_patches() * plan_.cluster_channels);
+    const double channels =
+        double(problem_.n) / (raster.channel_patches() * plan_.cluster_channels);
     const double busy = double(raster.patches()) * plan_.cluster_size() / waves_;
-    const double loaded = l2_bytes(tokens, plan_.cluster_channels, plan_.clusters / double(weight_readers())) +
-                          l2_bytes(channels, plan_.cluster_tokens, weight_readers());
+    const double token_readers = plan_.clusters / double(weight_readers());
+    const double loaded =
+        l2_bytes(tokens, plan_.cluster_channels, costs_.merged_tokens * (token_readers - 1)) +
+        l2_bytes(channels, plan_.cluster_tokens, costs_.merged_weights * (weight_readers() - 1));
 
-    const double column_power = tile_.promoted ? costs_.promoted_power
-                                : problem_.operands == Operands::kInt8 ? costs_.int8_power : costs_.fp8_power;
-    const double power = busy / sms_ * (tokens * channels / kSlabRows * column_power + loaded / 1e3 * costs_.traffic_power);
+    const double column_power = tile_.promoted                         ? costs_.promoted_power
+                                : problem_.operands == Operands::kInt8 ? costs_.int8_power
+                                                                       : costs_.fp8_power;
+    const double power =
+        busy / sms_ *
+        (tokens * channels / kSlabRows * (column_power + costs_.rows_power / tile_.width) +
+         loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
-    const double ingest = blocks_an_sm_ * tile_.stage_bytes() / 1e3 * costs_.sm_kilobyte;
-    const double latency = (costs_.load_latency + partners() * costs_.multicast_latency + costs_.rival_latency * (weight_readers() > 1)) / (plan_.stages - 1);
-    return slowest({power, l2, ingest, latency, blocks_an_sm_ * tile_.groups * slabs(), consumer()});
+    const double ingest = tile_.stage_bytes() / 1e3 * costs_.sm_kilobyte;
+    const double latency = (costs_.load_latency + partners() * costs_.multicast_latency +
+                            costs_.rival_latency * (weight_readers() > 1)) /
+                           (plan_.stages - 1);
+    const double mma =
+        tile_.groups * slabs() * (1 + costs_.second_slab * (tile_.slabs > tile_.teams));
+    return slowest({power, l2, ingest, latency, mma, consumer()});
   }
 
   // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory.
@@ -89,12 +101,14 @@ class Estimate {
   double consumer() const {
     if (!tile_.promoted) return costs_.least_step;
     const double wait = slabs() + tile_.slabs * costs_.promote_wait;
-    const double adding = tile_.width * costs_.promote_column + tile_.factors() * costs_.promote_factor;
-    return wait * (tile_.products() == 2 ? costs_.promote_overlapped : 1) + tile_.slabs * adding;
+    const double adding =
+        tile_.width * costs_.promote_column + tile_.factors() * costs_.promote_factor;
+    return wait + tile_.slabs * adding;
   }
 
   double write_factor() const {
-    if (problem_.output == Float::kFP32) return kernel_.family == Family::kStock ? 2 : 2 * kUnalignedWrite;
+    if (problem_.output == Float::kFP32)
+      return kernel_.family == Family::kStock ? 2 : 2 * kUnalignedWrite;
     if (!problem_.aligned_output) return tile_.swapped ? kUnalignedSwappedWrite : kUnalignedWrite;
     return 1 + costs_.swapped_write * tile_.swapped;
   }
@@ -103,19 +117,20 @@ class Estimate {
     const double written = tile_.promoted ? write_factor() : 1 + (write_factor() - 1) / 4;
     const double epilogue = costs_.tile + kilovalues() * costs_.tile_kilovalue * written;
     // The other team's mainloop hides it, if that is long enough for its slower writes.
-    if (tile_.teams == 1) return epilogue / blocks_an_sm_;
-    return std::max(0.0, costs_.tile + last_write() * 2 - steps_ * step());
+    if (tile_.teams == 1) return epilogue;
+    const double mainloop = steps_ * step();
+    return slowest({mainloop, kilovalues() * costs_.team_kilovalue * write_factor()}) - mainloop;
   }
 
   double exchange() const {
     if (plan_.split == 1) return 0;
-    const double received = kilovalues() / tile_.warps() * divide_up(tile_.warps(), plan_.split) * (plan_.split - 1);
+    const double received =
+        kilovalues() / tile_.warps() * divide_up(tile_.warps(), plan_.split) * (plan_.split - 1);
     return costs_.split + received * costs_.split_kilovalue;
   }
 
-  // Four warps write more slowly than eight.
   double last_write() const {
-    return kilovalues() * (costs_.last_kilovalue + costs_.last_group_kilovalue / tile_.groups) * write_factor() * blocks_an_sm_ / std::sqrt(plan_.split);
+    return kilovalues() * costs_.last_kilovalue * write_factor() / std::sqrt(plan_.split);
   }
 
   const Plan& plan_;
@@ -123,7 +138,7 @@ class Estimate {
   const Costs& costs_;
   const Kernel& kernel_;
   const Tile& tile_;
-  const double sms_, blocks_, blocks_an_sm_, waves_, steps_;
+  const double sms_, waves_, steps_;
 };
 
 }  // namespace
@@ -135,7 +150,8 @@ const Costs& fitted_costs() {
   return kFitted;
 }
 
-double estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs) {
+double estimate(const Plan& plan, const Problem& problem, const Device& device,
+                const Costs& costs) {
   return Estimate(plan, problem, device, costs).total();
 }
 

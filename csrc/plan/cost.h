@@ -7,40 +7,40 @@ namespace qgemm {
 
 // Times are microseconds. benchmarks/fit.py finds the values, and writes them into costs.inc.
 struct Costs {
-  double launch;               // from the kernel before to the first data, and the last flush
-  double late_start;           // more, where a block cannot start beside the kernel before
-  double uneven_start;         // its loss of DRAM bandwidth, by the share of SMs left idle
-  double cluster_start;        // more, for multicast
-  double dram_megabyte;        // a megabyte from DRAM
-  double rival_reads;          // more, as a share, where several clusters read the same weights
-  double l2_megabyte;          // a megabyte from L2 to all SMs
-  double unshared_load;        // what is still paid for the bytes that multicast saves, as a share
-  double merged_reads;         // what each further reader of a line saves the others
-  double sm_kilobyte;          // a kilobyte into one SM
-  double load_latency;         // from freeing a stage to its being full again
-  double multicast_latency;    // more, for each further block that must free it
-  double rival_latency;        // more, where several clusters read the same weights
-  double least_step;           // a consumer's turn round the mainloop
-  double mma_column;           // one column of one slab for one step, at the full clock
-  double mma_rows;             // reading a slab's own rows, which bounds narrow tiles
-  double fp8_power;            // the same column on all SMs at once, where power sets the clock
-  double int8_power;           //
-  double promoted_power;       //
-  double traffic_power;        // more, for each kilobyte that an SM loads
-  double promote_wait;         // a promoted slab's wait for its wgmma
-  double promote_column;       // its additions, for one column
-  double promote_factor;       // and for each scale that it multiplies out
-  double promote_overlapped;   // the share of that wait that a second product leaves
-  double tile;                 // between two tiles of a block
-  double tile_kilovalue;       // more, for each thousand values, unless two teams hide it
-  double last_kilovalue;       // writing a thousand values of a block's last tile
-  double last_group_kilovalue; // more, divided by the warpgroups that share the writing
-  double swapped_write;        // more for a swapped tile, whose runs of channels are short
-  double split;                // exchanging split-K parts
-  double split_kilovalue;      // more, for each thousand values that a warpgroup receives
-  double paired;               // more, where two blocks share an SM
-  double stock;                // more, for a stock kernel
-  double overlap;              // the power of the norm that joins resources: 1 adds them
+  double launch;             // from the kernel before to the first data, and the last flush
+  double late_start;         // more, where a block cannot start beside the kernel before
+  double cluster_start;      // more, for multicast
+  double dram_megabyte;      // a megabyte from DRAM
+  double rival_reads;        // more, as a share, where several clusters read the same weights
+  double l2_megabyte;        // a megabyte from L2 to all SMs
+  double unshared_load;      // what is still paid for the bytes that multicast saves, as a share
+  double merged_tokens;      // what each further reader of a line of tokens saves the others
+  double merged_weights;     // the same for weights
+  double sm_kilobyte;        // a kilobyte into one SM
+  double load_latency;       // from freeing a stage to its being full again
+  double multicast_latency;  // more, for each further block that must free it
+  double rival_latency;      // more, where several clusters read the same weights
+  double least_step;         // a consumer's turn round the mainloop
+  double mma_column;         // one column of one slab for one step, at the full clock
+  double mma_rows;           // reading a slab's own rows, which bounds narrow tiles
+  double second_slab;        // more, as a share, where a warpgroup has two slabs and no other team
+  double fp8_power;          // the same column on all SMs at once, where power sets the clock
+  double int8_power;         // the same for INT8
+  double promoted_power;     // and with promotion
+  double rows_power;         // more, for each slab
+  double traffic_power;      // more, for each kilobyte that an SM loads
+  double promote_wait;       // a promoted slab's wait for its wgmma
+  double promote_column;     // its additions, for one column
+  double promote_factor;     // and for each scale that it multiplies out
+  double tile;               // between two tiles of a block
+  double tile_kilovalue;     // more, for each thousand values, unless two teams hide it
+  double team_kilovalue;     // how long a team's epilogue then takes, beside the other's mainloop
+  double last_kilovalue;     // writing a thousand values of a block's last tile
+  double swapped_write;      // more for a swapped tile, whose runs of channels are short
+  double split;              // exchanging split-K parts
+  double split_kilovalue;    // more, for each thousand values that a warpgroup receives
+  double stock;              // more, for a stock kernel
+  double overlap;            // the power of the norm that joins resources: 1 adds them
 };
 
 const Costs& fitted_costs();

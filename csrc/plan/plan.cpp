@@ -16,13 +16,12 @@ struct Cluster {
   int tokens, channels, split;
 };
 
-constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4, 1, 1}, {1, 4, 1},
-                                 {3, 1, 1}, {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 1, 8},
-                                 {2, 1, 2}, {1, 2, 2}};
+constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4, 1, 1},
+                                 {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}, {2, 1, 2}};
 constexpr Cluster kStockCluster = {2, 1, 1};
 constexpr int kStockStages = 6;
-// A band this tall makes a wave about square. L2 merges reads of a line only if many SMs make them at
-// once, so where weights are multicast and tokens are not, a band half as tall was 10% faster.
+// A band this tall makes a wave about square. L2 merges reads of a line only if many SMs make them
+// at once, so where weights are multicast and tokens are not, a band half as tall was 10% faster.
 constexpr int kBandTokens = 2048;
 
 bool serves(const Kernel& kernel, const Problem& problem) {
@@ -54,9 +53,8 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
   const Raster raster(token_patches, channel_patches, divide_up(token_patches, bands));
   Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, raster};
 
-  const int alone = device.clusters[plan.cluster_size() - 1];
-  const int room = occupancy == Occupancy::kPaired ? 2 * alone : alone;
-  if (alone == 0 || (occupancy == Occupancy::kPaired && raster.patches() <= alone)) return {};
+  const int room = device.clusters[plan.cluster_size() - 1];
+  if (room == 0) return {};
   const int waves = divide_up(raster.patches(), room);
   if (cluster.split > 1 && waves > 1) return {};  // a block receives split-K parts only once
   plan.clusters = divide_up(raster.patches(), waves);
@@ -92,7 +90,7 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
       continue;
     }
     for (const Cluster& cluster : kClusters) {
-      for (auto occupancy : {Occupancy::kAlone, Occupancy::kRoomForNext, Occupancy::kPaired}) {
+      for (auto occupancy : {Occupancy::kAlone, Occupancy::kRoomForNext}) {
         consider(index, cluster, occupancy);
       }
     }

@@ -32,7 +32,6 @@ struct Device {
 enum class Occupancy {
   kAlone,        // a block takes all of its SM's shared memory
   kRoomForNext,  // it takes half, so that the next kernel's block can start beside it
-  kPaired,       // two of its own blocks share an SM
 };
 
 struct Plan {

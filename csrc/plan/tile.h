@@ -8,15 +8,15 @@
 
 namespace qgemm {
 
-constexpr int kStep = 128;             // bytes of K in a pipeline stage: one swizzled row
-constexpr int kScaleBlock = 128;       // weight rows that share a block scale
-constexpr int kSlabRows = 64;          // of one wgmma
-constexpr int kStripRows = 16;         // of those, in one warp
-constexpr int kChunkColumns = 64;      // of a strip, written to memory at a time
-constexpr int kChunkBytes = 2048;      // the same, as 16-bit values
-constexpr int kSmemAlignment = 1024;   // of a swizzled tile
-constexpr int kWholeSm = 227 * 1024;   // the most shared memory that a block may have
-constexpr int kHalfSm = 113 * 1024;    // the most that lets two blocks share an SM
+constexpr int kStep = 128;            // bytes of K in a pipeline stage: one swizzled row
+constexpr int kScaleBlock = 128;      // weight rows that share a block scale
+constexpr int kSlabRows = 64;         // of one wgmma
+constexpr int kStripRows = 16;        // of those, in one warp
+constexpr int kChunkColumns = 64;     // of a strip, written to memory at a time
+constexpr int kChunkBytes = 2048;     // the same, as 16-bit values
+constexpr int kSmemAlignment = 1024;  // of a swizzled tile
+constexpr int kWholeSm = 227 * 1024;  // the most shared memory that a block may have
+constexpr int kHalfSm = 113 * 1024;   // the most that lets two blocks share an SM
 constexpr int kProducerRegisters = 40;
 
 // `groups` warpgroups each multiply `slabs` slabs of 64 rows by `width` columns. Rows are tokens
@@ -38,9 +38,9 @@ struct Tile {
   constexpr int runs() const { return channels() / run_length(); }
 
   // Block scales arrive in batches of steps: for each, a scale a token and then one a run.
-  constexpr int batch_steps() const { return tokens() <= 32 ? 16 : tokens() <= 128 ? 8 : 4; }
-  constexpr int step_scales() const { return round_up(tokens() + runs(), 2); }
-  constexpr int batch_scales() const { return promoted ? batch_steps() * step_scales() : 2; }
+  constexpr int batch_steps() const { return tokens() <= 32 ? 16 : 8; }
+  constexpr int step_scales() const { return round_up(tokens() + runs(), 4); }
+  constexpr int batch_scales() const { return promoted ? batch_steps() * step_scales() : 4; }
 
   // Registers of a consumer thread.
   constexpr int sums() const { return slabs * width / 2; }
@@ -73,7 +73,8 @@ struct Tile {
   constexpr int stage_bytes() const { return (rows() + width) * kStep; }
   constexpr int most_stages() const { return std::min(16, kWholeSm / stage_bytes()); }
   constexpr int header_bytes() const {
-    const int vectors = 2 * tokens() + 3 * channels() + 2 * batch_scales();
+    const int zero_points = promoted ? 2 : tokens() + channels();  // INT8 is never promoted
+    const int vectors = tokens() + 2 * channels() + zero_points + 2 * batch_scales();
     return round_up(16 * most_stages() + 4 * vectors + 96, kSmemAlignment);
   }
   constexpr int part_bytes() const { return 32 * 4 * sums(); }  // a warp's share of split-K

@@ -67,7 +67,8 @@ float decode(const uint8_t* at, Float type) {
   uint32_t bits = 0;
   std::memcpy(&bits, at, bytes_of(type));
   if (type == Float::kFP16) {
-    const float size = bits & 0x7FFF ? std::ldexp(1024 + (bits & 1023), int(bits >> 10 & 31) - 25) : 0;
+    const float size =
+        bits & 0x7FFF ? std::ldexp(1024 + (bits & 1023), int(bits >> 10 & 31) - 25) : 0;
     return bits >> 15 ? -size : size;
   }
   bits <<= type == Float::kBF16 ? 16 : 0;
@@ -99,10 +100,12 @@ void multiplies_exactly(int index, int m, int n, int k) {
     }
   }
 
-  const Buffer a_codes(encode(a, one(Operands::kE5M2xE4M3))), b_codes(encode(b, one(Operands::kE4M3xE5M2)));
+  const Buffer a_codes(encode(a, one(Operands::kE5M2xE4M3))),
+      b_codes(encode(b, one(Operands::kE4M3xE5M2)));
   const Buffer token_scales(a_scales), channel_scales(b_scales);
   const Buffer out(std::vector<uint8_t>(m * n * bytes_of(kernel.output)));
-  Gemm gemm{m, n, k, kernel.operands, {a_codes.data, k}, {b_codes.data, k}, {out.data, n}, kernel.output};
+  Gemm gemm{
+      m, n, k, kernel.operands, {a_codes.data, k}, {b_codes.data, k}, {out.data, n}, kernel.output};
   if (blocks) {
     gemm.token_blocks = {token_scales.data, steps, 1};
     gemm.channel_blocks = {channel_scales.data, steps, 1};
@@ -126,17 +129,31 @@ void multiplies_exactly(int index, int m, int n, int k) {
 }
 
 // Every tile holds a 127, so its scale is 1 and its codes are its values.
-void quantizes_exactly(void (*launcher)(const Quantization&, cudaStream_t), int m, int k, int rows, int columns) {
+void quantizes_exactly(void (*launcher)(const Quantization&, cudaStream_t), int m, int k, int rows,
+                       int columns) {
   std::vector<float> values(m * k);
   for (int i = 0; i < m * k; ++i) {
     values[i] = i % k % columns == 0 ? 127 : int(random_bits() % 255) - 127;
   }
   const int across = divide_up(k, columns);
   const std::vector<float> ones(divide_up(m, rows) * across, 1);
-  const Buffer x(values), scales(launcher == quantize_static ? ones : std::vector<float>(ones.size(), NAN));
+  const Buffer x(values),
+      scales(launcher == quantize_static ? ones : std::vector<float>(ones.size(), NAN));
   const Buffer codes{std::vector<int8_t>(m * k)};
-  launcher({m, k, x.data, k, Float::kFP32, codes.data, k, Code::kInt8, rows, columns,
-            {scales.data, across, 1}, {}, {-128, 127, 0, 1e-30f, false, false}}, nullptr);
+  launcher({m,
+            k,
+            x.data,
+            k,
+            Float::kFP32,
+            codes.data,
+            k,
+            Code::kInt8,
+            rows,
+            columns,
+            {scales.data, across, 1},
+            {},
+            {-128, 127, 0, 1e-30f, false, false}},
+           nullptr);
   EXPECT(codes.download() == std::vector<int8_t>(values.begin(), values.end()));
   EXPECT(scales.download() == ones);
 }

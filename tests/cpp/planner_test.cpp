@@ -50,13 +50,14 @@ void expect_sound(const Plan& plan, const Problem& problem, const Device& device
   EXPECT(plan.raster.token_patches() == (problem.m + tokens - 1) / tokens, name);
   EXPECT(plan.raster.channel_patches() == (problem.n + channels - 1) / channels, name);
   EXPECT(plan.clusters >= 1 && plan.clusters <= plan.raster.patches(), name);
-  EXPECT(plan.clusters <= 2 * device.clusters[plan.cluster_size() - 1], name);
+  EXPECT(plan.clusters <= device.clusters[plan.cluster_size() - 1], name);
   EXPECT(plan.split == 1 || plan.clusters == plan.raster.patches(), name);
   EXPECT((plan.split - 1) * 128 < problem.k, name);
   EXPECT(plan.stages >= 2 && plan.stages <= tile.most_stages(), name);
   EXPECT(kernel.operands == problem.operands && (tile.promoted || !problem.promoted), name);
   if (kernel.family == Family::kStock) {
-    EXPECT(problem.aligned_output && problem.plain_epilogue && kernel.output == problem.output, name);
+    EXPECT(problem.aligned_output && problem.plain_epilogue && kernel.output == problem.output,
+           name);
   } else {
     EXPECT(tile.smem_bytes(plan.stages, plan.split) <= 232448, name);
   }
@@ -69,8 +70,14 @@ void every_problem_has_plans_and_all_are_sound(const Device& device) {
   const auto size = [&](int bits) { return int(std::exp2(bits * (random() / 4294967296.0))); };
   for (int i = 0; i < 300; ++i) {
     const auto operands = Operands(random() % 5);
-    const Problem problem{size(17), size(18), size(17), operands, Float(random() % 3),
-                          operands != Operands::kInt8 && random() % 2, random() % 2 == 0, random() % 2 == 0};
+    const Problem problem{size(17),
+                          size(18),
+                          size(17),
+                          operands,
+                          Float(random() % 3),
+                          operands != Operands::kInt8 && random() % 2,
+                          random() % 2 == 0,
+                          random() % 2 == 0};
     const auto plans = candidates(problem, device);
     EXPECT(!plans.empty());
     for (const Plan& plan : plans) expect_sound(plan, problem, device);

@@ -62,9 +62,11 @@ struct Barrier {
 // Arrives on the barrier at `address`, which `in_block` gave, if `needed`. A branch for that would
 // make ptxas treat the mainloop as divergent, and keep its counters out of the uniform registers.
 __device__ __forceinline__ void arrive_at(uint32_t address, bool needed) {
-  asm volatile("{\n .reg .pred p;\n setp.ne.b32 p, %1, 0;\n"
-               "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address), "r"(int(needed))
-               : "memory");
+  asm volatile(
+      "{\n .reg .pred p;\n setp.ne.b32 p, %1, 0;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address),
+      "r"(int(needed))
+      : "memory");
 }
 
 // One of the block's numbered barriers, for kThreads threads that each do one of these.
@@ -93,7 +95,15 @@ __device__ __forceinline__ void copy_word(void* to, const void* from) {
                : "memory");
 }
 
-__device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+// The same for sixteen.
+__device__ __forceinline__ void copy_quad(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 // Writes four words into block `rank`, and counts their bytes on its copy of `barrier`.
 __device__ __forceinline__ void send(int rank, void* to, uint4 words, Barrier& barrier) {

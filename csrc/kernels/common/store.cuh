@@ -10,16 +10,18 @@ namespace qgemm {
   "{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n @p " instruction ";\n}"
 
 __device__ __forceinline__ void store_if(bool inside, uint16_t* to, uint16_t value) {
-  asm volatile(QGEMM_IF_FIRST_OPERAND("st.global.b16 [%1], %2")::"r"(int(inside)), "l"(to), "h"(value));
+  asm volatile(QGEMM_IF_FIRST_OPERAND("st.global.b16 [%1], %2")::"r"(int(inside)), "l"(to),
+               "h"(value));
 }
 
 __device__ __forceinline__ void store_if(bool inside, float* to, float value) {
-  asm volatile(QGEMM_IF_FIRST_OPERAND("st.global.f32 [%1], %2")::"r"(int(inside)), "l"(to), "f"(value));
+  asm volatile(QGEMM_IF_FIRST_OPERAND("st.global.f32 [%1], %2")::"r"(int(inside)), "l"(to),
+               "f"(value));
 }
 
 __device__ __forceinline__ void store_if(bool inside, void* to, uint4 value) {
-  asm volatile(QGEMM_IF_FIRST_OPERAND("st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(int(inside)), "l"(to),
-               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
+  asm volatile(QGEMM_IF_FIRST_OPERAND("st.global.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(int(inside)),
+               "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
 #undef QGEMM_IF_FIRST_OPERAND

@@ -7,7 +7,8 @@
 
 namespace qgemm {
 
-CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch, Box box) {
+CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch,
+                            Box box) {
   // Found at run time, so that the library loads on a machine with no driver.
   static const auto encode = [] {
     void* address = nullptr;

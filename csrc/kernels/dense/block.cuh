@@ -16,7 +16,8 @@ __device__ __forceinline__ int settle(int value, int from = 0) {
   return __shfl_sync(~0u, value, from);
 }
 
-template <Operands kOperands, bool Swapped, int Groups, int Slabs, int Width, bool Promoted, int Teams>
+template <Operands kOperands, bool Swapped, int Groups, int Slabs, int Width, bool Promoted,
+          int Teams>
 struct Config {
   static constexpr Tile kTile{Swapped, Groups, Slabs, Width, Promoted, Teams};
   static constexpr bool kSwapped = Swapped, kPromoted = Promoted;
@@ -29,10 +30,10 @@ struct Config {
   static constexpr int kBatchScales = kTile.batch_scales();
 
   template <Operands kMixed>
-  using Code = std::conditional_t<
-      kInteger, int8_t,
-      std::conditional_t<kOperands == kMixed || kOperands == Operands::kE5M2, cutlass::float_e5m2_t,
-                         cutlass::float_e4m3_t>>;
+  using Code =
+      std::conditional_t<kInteger, int8_t,
+                         std::conditional_t<kOperands == kMixed || kOperands == Operands::kE5M2,
+                                            cutlass::float_e5m2_t, cutlass::float_e4m3_t>>;
   using TokenCode = Code<Operands::kE5M2xE4M3>;
   using WeightCode = Code<Operands::kE4M3xE5M2>;
   using Mma = std::conditional_t<Swapped, Wgmma<WeightCode, TokenCode, Width>,
@@ -50,7 +51,7 @@ constexpr int kSetUpBarrier = 0, kTurnBarrier = 1;
 template <class C>
 struct alignas(16) Vectors {
   float token_scale[C::kTokens], channel_scale[C::kChannels], bias[C::kChannels];
-  int32_t zero_point[C::kTokens], column_sum[C::kChannels];
+  int32_t zero_point[C::kPromoted ? 1 : C::kTokens], column_sum[C::kPromoted ? 1 : C::kChannels];
   Position origin;
 };
 
@@ -59,7 +60,7 @@ struct Header {
   static constexpr int kStages = C::kTile.most_stages();
 
   Vectors<C> vectors;
-  float scales[2][C::kBatchScales];
+  alignas(16) float scales[2][C::kBatchScales];
   Barrier full[kStages], empty[kStages], scales_full[2], scales_empty[2];
   Barrier vectors_full[C::kTeams], vectors_empty, parts;
 };
@@ -72,7 +73,7 @@ struct Block {
 
   const Params& params;
   uint8_t* smem;
-  dim3 cluster = cute::cluster_shape();     // x: tokens, y: channels, z: slices of K
+  dim3 cluster = cute::cluster_shape();  // x: tokens, y: channels, z: slices of K
   dim3 place = cute::block_id_in_cluster();
   int warp = settle(threadIdx.x / 32) - kLoaderWarps;  // negative for a loader
   int lane = threadIdx.x % 32;
@@ -95,7 +96,8 @@ struct Block {
   // The blocks that this one exchanges multicast loads with, itself among them.
   __device__ int partners() const { return cluster.x + cluster.y - 1; }
 
-  // Every warp calls this once. Multicast needs the partners' barriers too; split-K can wait longer.
+  // Every warp calls this once. Multicast needs the partners' barriers too; split-K can wait
+  // longer.
   __device__ void wait_for_barriers() const {
     meet<32 * (kLoaderWarps + C::kTeams * C::kWarps)>(kSetUpBarrier);
     if (partners() > 1) cute::cluster_wait();
@@ -109,7 +111,9 @@ struct Block {
   }
 
   __device__ int first_patch() const { return cute::cluster_id_in_grid().x; }
-  __device__ int next_patch(int patch, int turns = 1) const { return patch + turns * cute::cluster_grid_dims().x; }
+  __device__ int next_patch(int patch, int turns = 1) const {
+    return patch + turns * cute::cluster_grid_dims().x;
+  }
   __device__ bool exists(int patch) const { return patch < params.raster.patches(); }
   __device__ Position origin_of(int patch) const {
     const Position at = params.raster.at(patch);

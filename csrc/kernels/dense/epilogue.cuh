@@ -25,7 +25,8 @@ __device__ __forceinline__ Position offset_of_sum(int i) {
 }
 
 template <class C>
-__device__ __forceinline__ void remove_zero_points(const Block<C>& block, typename C::Sum (&sums)[C::kSums]) {
+__device__ __forceinline__ void remove_zero_points(const Block<C>& block,
+                                                   typename C::Sum (&sums)[C::kSums]) {
   if constexpr (C::kInteger) {
     if (!block.params.gemm.column_sum.data) return;
     const Vectors<C>& vectors = block.header().vectors;
@@ -40,7 +41,8 @@ __device__ __forceinline__ void remove_zero_points(const Block<C>& block, typena
 }
 
 template <class C>
-__device__ __forceinline__ float dequantize_sum(const Block<C>& block, const typename C::Sum (&sums)[C::kSums], int i) {
+__device__ __forceinline__ float dequantize_sum(const Block<C>& block,
+                                                const typename C::Sum (&sums)[C::kSums], int i) {
   const Vectors<C>& vectors = block.header().vectors;
   const Position first = first_sum(block), at = offset_of_sum<C>(i);
   return dequantize(C::kInteger ? float(int32_t(sums[i])) : float(sums[i]),

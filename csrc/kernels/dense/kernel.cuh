@@ -61,8 +61,8 @@ __device__ __forceinline__ void consume(const Block<C>& block) {
   Header<C>& header = block.header();
   const Owner owner = prepare_to_sum(block);
   Writer<C> writer(block, block.scratch(owner.scratch));
-  const bool usual_output = settle(gemm.output != Float::kFP32 &&
-                                   gemm.activation == Activation::kNone);
+  const bool usual_output =
+      settle(gemm.output != Float::kFP32 && gemm.activation == Activation::kNone);
   // Only a mainloop that leaves its warps idle has time to write the tile before.
   constexpr bool kWritesLater = !C::kPromoted && C::kTeams == 1;
   const bool has_vectors = gemm.token_scale.data || gemm.bias.data;
@@ -90,7 +90,9 @@ __device__ __forceinline__ void consume(const Block<C>& block) {
         for (int i = 0; i < C::kSums; ++i) sums[i] = dequantize_sum(block, sums, i);
       }
     }
-    const auto value = [&](int i) { return C::kPromoted ? float(sums[i]) : dequantize_sum(block, sums, i); };
+    const auto value = [&](int i) {
+      return C::kPromoted ? float(sums[i]) : dequantize_sum(block, sums, i);
+    };
 
     if (usual_output && !(kWritesLater && block.exists(patch))) {
       writer.write_now(value, origin);
@@ -124,9 +126,11 @@ __global__ void __launch_bounds__(Resources<C>::kThreads, Resources<C>::kBlocks)
   extern __shared__ __align__(kSmemAlignment) uint8_t smem[];
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&params.weights.whole);
-    cute::prefetch_tma_descriptor(params.token_shares.whole ? &params.tokens.whole : &params.tokens.edge);
+    cute::prefetch_tma_descriptor(params.token_shares.whole ? &params.tokens.whole
+                                                            : &params.tokens.edge);
   }
-  const Block<C> block{params, static_cast<uint8_t*>(__cvta_shared_to_generic(settle(shared_address(smem))))};
+  const Block<C> block{
+      params, static_cast<uint8_t*>(__cvta_shared_to_generic(settle(shared_address(smem))))};
   make_barriers(block);
 
   if (block.warp < 0) {

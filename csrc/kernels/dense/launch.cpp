@@ -36,20 +36,27 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   const Tile& tile = kCatalogue[plan.kernel].tile;
   const int steps = divide_up(gemm.k, kStep);
   Params params;
-  params.token_shares = describe_operand(gemm.a, {gemm.m, gemm.k}, tile.tokens() / plan.cluster_channels, params.tokens);
-  params.weight_shares = describe_operand(gemm.b, {gemm.n, gemm.k}, tile.channels() / plan.cluster_tokens, params.weights);
+  params.token_shares = describe_operand(gemm.a, {gemm.m, gemm.k},
+                                         tile.tokens() / plan.cluster_channels, params.tokens);
+  params.weight_shares = describe_operand(gemm.b, {gemm.n, gemm.k},
+                                          tile.channels() / plan.cluster_tokens, params.weights);
   params.gemm = gemm;
   params.raster = plan.raster;
   params.stages = plan.stages;
   params.slice_steps = steps / plan.split;
   params.longer_slices = steps % plan.split;
   params.same_tokens = 0;
-  for (int y = 0; y < plan.cluster_channels; ++y) params.same_tokens |= 1 << y * plan.cluster_tokens;
+  for (int y = 0; y < plan.cluster_channels; ++y)
+    params.same_tokens |= 1 << y * plan.cluster_tokens;
   params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
   params.weights_read_once = plan.raster.token_patches() == 1;
   params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
+  const BlockScales& scales = gemm.token_blocks;
+  params.scales_in_quads = scales.stride == 1 && (gemm.m | scales.k_stride) % 4 == 0 &&
+                           reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
   if (tile.promoted && params.aligned_output) {
-    const Box chunk = tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};
+    const Box chunk =
+        tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};
     params.chunks = describe_matrix(gemm.out.data, 2, {gemm.m, gemm.n}, gemm.out.pitch, chunk);
   }
 

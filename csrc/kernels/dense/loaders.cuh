@@ -21,15 +21,16 @@ __device__ __forceinline__ void for_each_tile(const Block<C>& block, Load load) 
   } while (block.exists(patch));
 }
 
-// A block's part in loading one operand's tile of kRows rows, which `sharers` blocks use. Every block
-// loads something, since its partners' progress must depend on its own.
+// A block's part in loading one operand's tile of kRows rows, which `sharers` blocks use. Every
+// block loads something, since its partners' progress must depend on its own.
 template <int kRows>
 struct Share {
   const CUtensorMap* map;
   int row, smem_offset;
   int tile_bytes;  // from all the sharers together
 
-  __device__ __forceinline__ Share(const Shares& shares, const OperandMaps& maps, int origin, int sharers, int place) {
+  __device__ __forceinline__ Share(const Shares& shares, const OperandMaps& maps, int origin,
+                                   int sharers, int place) {
     const int whole = min(max(shares.whole - origin / kRows * sharers, 0), sharers);
     map = place < whole ? &maps.whole : &maps.edge;
     row = min(origin + place * shares.rows, shares.last_row);
@@ -37,9 +38,11 @@ struct Share {
     tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kStep;
   }
 
-  __device__ __forceinline__ void load(uint8_t* tile, int k, Barrier& full, int sharers, uint16_t blocks, cute::TMA::CacheHintSm90 hint) const {
+  __device__ __forceinline__ void load(uint8_t* tile, int k, Barrier& full, int sharers,
+                                       uint16_t blocks, cute::TMA::CacheHintSm90 hint) const {
     if (sharers > 1) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, blocks, uint64_t(hint), tile + smem_offset, k, row);
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, blocks, uint64_t(hint),
+                                             tile + smem_offset, k, row);
     } else {
       cute::SM90_TMA_LOAD_2D::copy(map, &full.state, uint64_t(hint), tile + smem_offset, k, row);
     }
@@ -59,8 +62,10 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
   Cursor cursor{0, 1};
   bool started = false;
   for_each_tile(block, [&](Position origin) {
-    const Share<C::kTokens> tokens(params.token_shares, params.tokens, origin.token, cluster.y, place.y);
-    const Share<C::kChannels> weights(params.weight_shares, params.weights, origin.channel, cluster.x, place.x);
+    const Share<C::kTokens> tokens(params.token_shares, params.tokens, origin.token, cluster.y,
+                                   place.y);
+    const Share<C::kChannels> weights(params.weight_shares, params.weights, origin.channel,
+                                      cluster.x, place.x);
 #pragma unroll 1
     for (int step = 0; step < block.steps; ++step, cursor.advance(params.stages)) {
       // Anywhere before the loop, ptxas would put these waits ahead of all the arithmetic above.
@@ -75,8 +80,10 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
         const int k = (block.first_step + step) * kStep;
         Barrier& full = header.full[cursor.stage];
         full.arrive_and_expect(tokens.tile_bytes + weights.tile_bytes);
-        weights.load(block.weight_tile(cursor.stage), k, full, cluster.x, same_weights, weight_hint);
-        tokens.load(block.token_tile(cursor.stage), k, full, cluster.y, same_tokens, Hint::EVICT_NORMAL);
+        weights.load(block.weight_tile(cursor.stage), k, full, cluster.x, same_weights,
+                     weight_hint);
+        tokens.load(block.token_tile(cursor.stage), k, full, cluster.y, same_tokens,
+                    Hint::EVICT_NORMAL);
       }
     }
   });
@@ -96,9 +103,9 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
 
 __device__ const float kUnscaled = kNoScale;
 
-// Word by word, since TMA would fix the scales' layout and alignment; and in batches, since each
-// time that 32 lanes arrive on a barrier the tensor cores lose shared memory for 100 cycles. Rows
-// past the matrix's edge repeat its last scale, and their results are never written.
+// Without TMA, which would fix the scales' layout and alignment; and in batches, since each time
+// that 32 lanes arrive on a barrier the tensor cores lose shared memory for 100 cycles. Rows past
+// the matrix's edge repeat its last scales, and their results are never written.
 template <class C>
 __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
   const Gemm& gemm = block.params.gemm;
@@ -112,7 +119,8 @@ __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
 #pragma unroll 1
     for (int step = 0; step < block.steps; step += C::kBatchSteps, cursor.advance(2)) {
       // A short last batch repeats its last step.
-      const auto copy_batch = [&](const BlockScales& scales, int place, int count, auto line_of) {
+      const auto copy_batch = [&](const BlockScales& scales, int place, int count, auto width,
+                                  auto line_of) {
         const float* steps[C::kBatchSteps];
         steps[0] = scales.data + (block.first_step + step) * scales.k_stride;
 #pragma unroll
@@ -120,20 +128,25 @@ __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
           steps[i] = steps[i - 1] + (step + i < block.steps ? scales.k_stride : 0);
         }
 #pragma unroll 1
-        for (int at = block.lane; at < count; at += 32) {
+        for (int at = block.lane * width; at < count; at += 32 * width) {
           const int64_t offset = line_of(at) * scales.stride;
 #pragma unroll
           for (int i = 0; i < C::kBatchSteps; ++i) {
-            copy_word(header.scales[cursor.stage] + i * C::kStepScales + place + at, steps[i] + offset);
+            float* const to = header.scales[cursor.stage] + i * C::kStepScales + place + at;
+            width == 1 ? copy_word(to, steps[i] + offset) : copy_quad(to, steps[i] + offset);
           }
         }
       };
       header.scales_empty[cursor.stage].wait(cursor.parity);
       if (!started) wait_for_predecessor(), started = true;
-      copy_batch(channels, C::kTokens, C::kRuns, [&](int run) {
+      copy_batch(channels, C::kTokens, C::kRuns, cute::_1{}, [&](int run) {
         return min(origin.channel + run * C::kRunLength, gemm.n - 1) / kScaleBlock;
       });
-      copy_batch(tokens, 0, C::kTokens, [&](int i) { return min(origin.token + i, gemm.m - 1); });
+      const auto copy_tokens = [&](auto width) {
+        copy_batch(tokens, 0, C::kTokens, width,
+                   [&](int i) { return min(origin.token + i, gemm.m - width); });
+      };
+      block.params.scales_in_quads ? copy_tokens(cute::_4{}) : copy_tokens(cute::_1{});
       header.scales_full[cursor.stage].arrive_after_copies();
     }
   });

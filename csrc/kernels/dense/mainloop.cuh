@@ -11,9 +11,11 @@ class FastMainloop {
  public:
   __device__ explicit FastMainloop(const Block<C>& block) : block_(block), stages_(block) {}
 
-  // A step starts before the last has ended. `meanwhile(step)` runs while the tensor cores are busy.
+  // A step starts before the last has ended. `meanwhile(step)` runs while the tensor cores are
+  // busy.
   template <class Meanwhile>
-  __device__ __forceinline__ void run(typename C::Sum (&sums)[C::kSums], int patch, Meanwhile meanwhile) {
+  __device__ __forceinline__ void run(typename C::Sum (&sums)[C::kSums], int patch,
+                                      Meanwhile meanwhile) {
     constexpr int kBothTeams = 2 * 32 * C::kWarps;
     if (C::kTeams > 1 && patch != block_.first_patch()) {
       stages_.skip(block_.steps);

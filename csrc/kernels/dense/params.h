@@ -9,8 +9,8 @@
 namespace qgemm::dense {
 
 // An operand's rows are cut into shares. Each block that uses a tile loads one share of it for all.
-// TMA is several times slower at filling rows past the matrix's edge than at loading real ones, so a
-// share that does not fit uses a shorter box, and leaves stale rows whose results nobody writes.
+// TMA is several times slower at filling rows past the matrix's edge than at loading real ones, so
+// a share that does not fit uses a shorter box, and leaves stale rows whose results nobody writes.
 struct Shares {
   int rows;       // in a whole share
   int whole;      // how many fit in the matrix
@@ -28,9 +28,10 @@ struct Params {
   int stages;
   int slice_steps, longer_slices;  // of K; the first few slices take one step more
   Shares token_shares, weight_shares;
-  int same_tokens;                 // a bit for each block of a cluster that has block 0's tokens
+  int same_tokens;  // a bit for each block of a cluster that has block 0's tokens
   bool weights_read_once;
-  bool aligned_output;  // and 16-bit
+  bool aligned_output;   // and 16-bit
+  bool scales_in_quads;  // tokens' block scales can be read 16 bytes at a time
   int warp_scratch_bytes;
   Gemm gemm;
   OperandMaps tokens, weights;

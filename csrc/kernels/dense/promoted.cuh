@@ -16,11 +16,13 @@ namespace qgemm::dense {
 // and a token for each column. An upright one has two tokens a thread, and may have several runs.
 template <class C>
 class StepFactors {
-  static constexpr int kTokens = C::kSwapped ? C::kWidth / 4 : 2, kRuns = C::kSwapped ? 1 : C::kRuns;
+  static constexpr int kTokens = C::kSwapped ? C::kWidth / 4 : 2,
+                       kRuns = C::kSwapped ? 1 : C::kRuns;
 
  public:
   __device__ __forceinline__ StepFactors(const float* scales, int first_token, int row, int slab) {
-    const float* tokens = static_cast<const float*>(__builtin_assume_aligned(scales + first_token, C::kSwapped ? 8 : 4));
+    const float* tokens = static_cast<const float*>(
+        __builtin_assume_aligned(scales + first_token, C::kSwapped ? 8 : 4));
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
       tokens_[i] = tokens[C::kSwapped ? i / 2 * 8 + i % 2 : slab * kSlabRows + 8 * i];
@@ -33,7 +35,8 @@ class StepFactors {
 
   __device__ __forceinline__ void combine() {
 #pragma unroll
-    for (int i = 0; i < kTokens * kRuns; ++i) factors_[i] = tokens_[i % kTokens] * runs_[i / kTokens];
+    for (int i = 0; i < kTokens * kRuns; ++i)
+      factors_[i] = tokens_[i % kTokens] * runs_[i / kTokens];
     pin_registers(factors_);
   }
 
@@ -52,7 +55,7 @@ class StepFactors {
 template <class C>
 class PromotedMainloop {
   static constexpr int kSlabSums = C::kWidth / 2, kProducts = C::kTile.products();
-  static constexpr int kUnrolled = kProducts == 2 && C::kBatchSteps >= 8 ? 8 : 4;
+  static constexpr int kUnrolled = 8;
 
  public:
   __device__ explicit PromotedMainloop(const Block<C>& block)
@@ -73,7 +76,8 @@ class PromotedMainloop {
 #pragma unroll 1
       for (; count >= kUnrolled; count -= kUnrolled) run_steps<kUnrolled>(sums, scales);
 #pragma unroll 1
-      for (; count > 0; --count) run_steps<1>(sums, scales);
+      for (; count >= 2; count -= 2) run_steps<2>(sums, scales);
+      if (count > 0) run_steps<1>(sums, scales);
       __syncwarp();
       if (block_.lane == 0) header.scales_empty[batch_.stage].arrive();
     }
@@ -98,7 +102,8 @@ class PromotedMainloop {
     for (int job = 0; job < kJobs; ++job) {
       const int step = job / C::kSlabs, slab = job % C::kSlabs;
       const bool ends_step = slab == C::kSlabs - 1, runs_ahead = kProducts == 2 && job + 1 < kJobs;
-      StepFactors<C> factors(scales + step * C::kStepScales, first_token_, block_.strip_row(slab), slab);
+      StepFactors<C> factors(scales + step * C::kStepScales, first_token_, block_.strip_row(slab),
+                             slab);
       if (kProducts == 1 || job == 0) start(job);
       if (runs_ahead) {
         if (job == 0 && ends_step) stages_.wait_for_next();

@@ -40,7 +40,8 @@ class Stages {
   }
 
   // Starts sums = one slab's product, or += if `add`.
-  __device__ __forceinline__ void multiply(typename C::Sum* sums, int stage, int slab, bool add) const {
+  __device__ __forceinline__ void multiply(typename C::Sum* sums, int stage, int slab,
+                                           bool add) const {
     const uint32_t offset = stage * (C::kStageBytes / 16);
     C::Mma::start(sums, rows_ + (offset + slab * kSlabRows * kStep / 16), columns_ + offset, add);
   }

@@ -73,16 +73,16 @@ class Writer {
       for (int i = 0; i < kMost; ++i) {
         if (!last || i < kLast) values[i] = value(first + i);
       }
-      last ? round_to_pairs<kLast>(values, pairs_ + first / 2) : round_to_pairs<kMost>(values, pairs_ + first / 2);
-      const int slot = chunk % kSlots;
+      last ? round_to_pairs<kLast>(values, pairs_ + first / 2)
+           : round_to_pairs<kMost>(values, pairs_ + first / 2);
       if (chunk >= kSlots) __syncwarp();
-      fill_slot(slot, chunk);
-      const bool whole = !last || 2 * kLast == kChunkColumns;
-      if (kHasTmaChunks && whole && block_.params.aligned_output) {
-        give_to_tma(slots_ + slot * kChunkBytes / 16, position_of_chunk(chunk));
-      } else {
-        write_slot(slot, chunk);
-      }
+      fill_slot(chunk % kSlots, chunk);
+      if (!kHasTmaChunks) write_slot(chunk % kSlots, chunk);
+    }
+    if constexpr (kHasTmaChunks) {
+      if (block_.params.aligned_output) return give_to_tma();
+      waiting_ = kChunks;
+      write_parked();
     }
   }
 
@@ -140,7 +140,8 @@ class Writer {
       const int eight = column / 8 + lane / 16;
       const int unit = C::kSwapped ? (8 * eight + lane % 8) * kLineUnits + half
                                    : (8 * half + lane % 8) * kLineUnits + eight;
-      auto& to = reinterpret_cast<cute::uint128_t&>(slots_[slot * kChunkBytes / 16 + swizzle(unit)]);
+      auto& to =
+          reinterpret_cast<cute::uint128_t&>(slots_[slot * kChunkBytes / 16 + swizzle(unit)]);
       if constexpr (!C::kSwapped) {
         static_assert(C::kWidth % 16 == 0);
         cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], to);
@@ -173,16 +174,31 @@ class Writer {
   }
 
   __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {
-    const Position at = position_of<C>(block_.strip_row(chunk / kSlabChunks), chunk % kSlabChunks * kChunkColumns);
+    const Position at =
+        position_of<C>(block_.strip_row(chunk / kSlabChunks), chunk % kSlabChunks * kChunkColumns);
     return {origin_.token + at.token, origin_.channel + at.channel};
   }
 
-  __device__ __forceinline__ void give_to_tma(const uint4* slot, Position at) const {
+  // One fence serves all the slots, since it takes longer than filling one.
+  __device__ __forceinline__ void give_to_tma() const {
+    const auto whole = [](int chunk) {
+      return (chunk % kSlabChunks + 1) * kChunkColumns <= C::kWidth;
+    };
     cute::tma_store_fence();
     __syncwarp();
     if (cute::elect_one_sync()) {
-      cute::SM90_TMA_STORE_2D::copy(&block_.params.chunks, slot, at.channel, at.token);
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (!whole(chunk)) continue;
+        const Position at = position_of_chunk(chunk);
+        cute::SM90_TMA_STORE_2D::copy(&block_.params.chunks, slots_ + chunk * kChunkBytes / 16,
+                                      at.channel, at.token);
+      }
       cute::tma_store_arrive();
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (!whole(chunk)) write_units(slots_ + chunk * kChunkBytes / 16, extent_of(chunk));
     }
   }
 
@@ -198,7 +214,8 @@ class Writer {
   __device__ __forceinline__ void write_units(const uint4* slot, Extent extent) const {
     auto [out, lines, span] = extent;
     constexpr int kLinesAtOnce = 32 / kLineUnits;
-    constexpr int kTurns = C::kSwapped && C::kWidth < kChunkColumns ? divide_up(C::kWidth, kLinesAtOnce) : 4;
+    constexpr int kTurns =
+        C::kSwapped && C::kWidth < kChunkColumns ? divide_up(C::kWidth, kLinesAtOnce) : 4;
     const int64_t pitch = block_.params.gemm.out.pitch;
     const int line = block_.lane / kLineUnits, offset = block_.lane % kLineUnits * 8;
     uint4 units[kTurns];
@@ -216,7 +233,8 @@ class Writer {
     auto [out, lines, span] = extent;
     // The swizzle repeats after kTurns, so a lane's addresses are constants from a few bases.
     constexpr int kLineValues = 8 * kLineUnits, kTurns = C::kSwapped ? 8 : 16;
-    constexpr int kLinesAtOnce = 32 * kTurns / kLineValues, kLinesATurn = divide_up(32, kLineValues);
+    constexpr int kLinesAtOnce = 32 * kTurns / kLineValues,
+                  kLinesATurn = divide_up(32, kLineValues);
     const int64_t pitch = block_.params.gemm.out.pitch;
     const int line = block_.lane / kLineValues, offset = block_.lane % kLineValues;
     const auto* from = reinterpret_cast<const uint16_t*>(slot) + block_.lane % 8;

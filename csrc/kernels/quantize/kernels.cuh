@@ -17,7 +17,8 @@ __device__ __forceinline__ float amax_bound(const Quantization& job) {
 // A block for each token, which stays in registers: the quantizer before most products, so it takes
 // only the usual cases. Rows are aligned, and codes are E4M3 or INT8, over their whole range.
 template <class T, Code kCode, bool kZeroPoints, int kPackets>
-__global__ void __launch_bounds__(kMostThreads) quantize_tokens(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(kMostThreads)
+    quantize_tokens(const __grid_constant__ Quantization job) {
   const int row = blockIdx.x, first = threadIdx.x * kPacket, stride = blockDim.x * kPacket;
   const auto for_each_packet = [&](auto visit) {
 #pragma unroll
@@ -58,11 +59,13 @@ __global__ void __launch_bounds__(kMostThreads) quantize_tokens(const __grid_con
 // A block for each tile, of any shape. A tile of more than kHeld packets a thread
 // is read twice.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kMostThreads) quantize_by_block(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(kMostThreads)
+    quantize_by_block(const __grid_constant__ Quantization job) {
   const int across = divide_up(job.k, job.tile_columns);
   const int tile_row = blockIdx.x / across, tile_column = blockIdx.x % across;
   const int top = tile_row * job.tile_rows, left = tile_column * job.tile_columns;
-  const int columns = min(job.tile_columns, job.k - left), row_packets = divide_up(columns, kPacket);
+  const int columns = min(job.tile_columns, job.k - left),
+            row_packets = divide_up(columns, kPacket);
   const int packets = min(job.tile_rows, job.m - top) * row_packets;
   struct Place {
     int row, column, count;
@@ -126,11 +129,13 @@ struct Walk {
 // A few lanes for each short run of a row: `tile_columns` is kPacket times a power of two up to 32,
 // and there are no zero points. A thread takes kHeld packets, each from a different run.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kStreamThreads) quantize_by_lanes(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(kStreamThreads)
+    quantize_by_lanes(const __grid_constant__ Quantization job) {
   const int lanes = job.tile_columns / kPacket;
   const int row_packets = divide_up(job.k, job.tile_columns) * lanes;
   const int64_t first = int64_t(blockIdx.x) * kStreamThreads + threadIdx.x;
-  const int64_t stride = int64_t(gridDim.x) * kStreamThreads, packets = int64_t(job.m) * row_packets;
+  const int64_t stride = int64_t(gridDim.x) * kStreamThreads,
+                packets = int64_t(job.m) * row_packets;
 
   wait_for_predecessor();
   const float bound = amax_bound(job);
@@ -154,7 +159,8 @@ __global__ void __launch_bounds__(kStreamThreads) quantize_by_lanes(const __grid
     float quotients[kPacket];
     scale.divide(held[i], quotients);
     store<kAligned>(job, at.row, at.column, job.k - at.column, quotients, scale.zero_point);
-    if ((threadIdx.x & lanes - 1) == 0) scale.write(job, at.row, at.column >> __ffs(job.tile_columns) - 1);
+    if ((threadIdx.x & lanes - 1) == 0)
+      scale.write(job, at.row, at.column >> __ffs(job.tile_columns) - 1);
   }
 }
 
@@ -162,9 +168,11 @@ __global__ void __launch_bounds__(kStreamThreads) quantize_by_lanes(const __grid
 template <class T, bool kAligned, class Visit>
 __device__ __forceinline__ void stream_packets(const Quantization& job, Visit visit) {
   const int row_packets = divide_up(job.k, kPacket);
-  const int64_t stride = int64_t(gridDim.x) * kStreamThreads, packets = int64_t(job.m) * row_packets;
+  const int64_t stride = int64_t(gridDim.x) * kStreamThreads,
+                packets = int64_t(job.m) * row_packets;
   wait_for_predecessor();
-  for (int64_t first = int64_t(blockIdx.x) * kStreamThreads + threadIdx.x; first < packets; first += kHeld * stride) {
+  for (int64_t first = int64_t(blockIdx.x) * kStreamThreads + threadIdx.x; first < packets;
+       first += kHeld * stride) {
     Packet<T> held[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -181,12 +189,14 @@ __device__ __forceinline__ void stream_packets(const Quantization& job, Visit vi
 }
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kStreamThreads) quantize_by_scales(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(kStreamThreads)
+    quantize_by_scales(const __grid_constant__ Quantization job) {
   const bool packet_shares_a_scale = job.tile_columns % kPacket == 0 || job.tile_columns >= job.k;
   stream_packets<T, kAligned>(job, [&](Walk at, const Packet<T>& values) {
     const int tile_row = job.tile_rows >= job.m ? 0 : at.row / job.tile_rows;
     const auto reciprocal = [&](int column) {
-      const int tile_column = job.tile_columns >= job.k ? 0 : min(column, job.k - 1) / job.tile_columns;
+      const int tile_column =
+          job.tile_columns >= job.k ? 0 : min(column, job.k - 1) / job.tile_columns;
       return __frcp_rn(at_tile(job.scales, tile_row, tile_column));
     };
     float factor = reciprocal(at.column), quotients[kPacket];
@@ -203,7 +213,8 @@ __global__ void __launch_bounds__(kStreamThreads) quantize_by_scales(const __gri
 // Raises the one scale, which starts at zero. A scale grows with amax, and positive floats sort as
 // their bits do, NaN last, so the order of the blocks does not matter.
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kStreamThreads) find_tensor_scale(const __grid_constant__ Quantization job) {
+__global__ void __launch_bounds__(kStreamThreads)
+    find_tensor_scale(const __grid_constant__ Quantization job) {
   Range<false> range;
   stream_packets<T, kAligned>(job, [&](Walk, const Packet<T>& values) { range.include(values); });
   range.join_block();

@@ -60,7 +60,8 @@ __device__ __forceinline__ uint32_t encode_tame_int8(const float* quotients, int
   for (int i = 2; i >= 0; i -= 2) {
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;"
         : "+r"(word)
-        : "r"(__float2int_rn(quotients[i + 1]) + zero_point), "r"(__float2int_rn(quotients[i]) + zero_point));
+        : "r"(__float2int_rn(quotients[i + 1]) + zero_point),
+          "r"(__float2int_rn(quotients[i]) + zero_point));
   }
   return word;
 }
@@ -81,12 +82,15 @@ __device__ __forceinline__ uint32_t encode(const Quantization& job, const float*
   }
   float at[4];
 #pragma unroll
-  for (int i = 0; i < 4; ++i) at[i] = smaller(larger(quotients[i], job.rule.lowest), job.rule.highest);
-  return job.code == Code::kE4M3 ? encode_e4m3(at) : __nv_fp8x4_e5m2(float4{at[0], at[1], at[2], at[3]}).__x;
+  for (int i = 0; i < 4; ++i)
+    at[i] = smaller(larger(quotients[i], job.rule.lowest), job.rule.highest);
+  return job.code == Code::kE4M3 ? encode_e4m3(at)
+                                 : __nv_fp8x4_e5m2(float4{at[0], at[1], at[2], at[3]}).__x;
 }
 
 template <bool kAligned>
-__device__ __forceinline__ void store_codes(const Quantization& job, int row, int column, int count, uint2 codes) {
+__device__ __forceinline__ void store_codes(const Quantization& job, int row, int column, int count,
+                                            uint2 codes) {
   uint8_t* to = static_cast<uint8_t*>(job.codes) + row * job.codes_pitch + column;
   if constexpr (kAligned) {
     __stwb(reinterpret_cast<uint2*>(to), codes);

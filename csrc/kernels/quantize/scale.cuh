@@ -24,7 +24,8 @@ struct Range {
       using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
       const Pair* pairs = reinterpret_cast<const Pair*>(packet.at);
       const auto top = [&](int i) { return kSigned ? pairs[i] : __habs2(pairs[i]); };
-      const Pair lows = __hmin2_nan(__hmin2_nan(pairs[0], pairs[1]), __hmin2_nan(pairs[2], pairs[3]));
+      const Pair lows =
+          __hmin2_nan(__hmin2_nan(pairs[0], pairs[1]), __hmin2_nan(pairs[2], pairs[3]));
       const Pair highs = __hmax2_nan(__hmax2_nan(top(0), top(1)), __hmax2_nan(top(2), top(3)));
       include({float(__hmin_nan(lows.x, lows.y)), float(__hmax_nan(highs.x, highs.y))});
     }
@@ -42,7 +43,8 @@ struct Range {
     const auto sortable = [](int bits) { return bits ^ (bits >> 31 & 0x7FFFFFFF); };
     // max.NaN gives the NaN with every payload bit set, which sorts last.
     const auto largest = [&](float value) {
-      return __int_as_float(sortable(__reduce_max_sync(~0u, sortable(__float_as_int(larger(value, value))))));
+      return __int_as_float(
+          sortable(__reduce_max_sync(~0u, sortable(__float_as_int(larger(value, value))))));
     };
     if (kSigned) low = -largest(-low);
     high = largest(high);
@@ -94,7 +96,8 @@ class Scale {
   // Correctly rounded. One Newton step on x * (1 / scale) is exact unless it under- or overflows,
   // which in a tame tile only quotients far below the least code do.
   template <class T>
-  __device__ __forceinline__ void divide_tame(const Packet<T>& packet, float (&quotients)[kPacket]) const {
+  __device__ __forceinline__ void divide_tame(const Packet<T>& packet,
+                                              float (&quotients)[kPacket]) const {
 #pragma unroll
     for (int i = 0; i < kPacket; ++i) {
       const float guess = packet[i] * reciprocal_;
@@ -103,7 +106,8 @@ class Scale {
   }
 
   template <class T>
-  __device__ __forceinline__ void divide(const Packet<T>& packet, float (&quotients)[kPacket]) const {
+  __device__ __forceinline__ void divide(const Packet<T>& packet,
+                                         float (&quotients)[kPacket]) const {
     if (tame) return divide_tame(packet, quotients);
 #pragma unroll
     for (int i = 0; i < kPacket; ++i) quotients[i] = __fdiv_rn(packet[i], value);

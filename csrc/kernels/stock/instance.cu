@@ -25,9 +25,8 @@ struct Config {
   using RowMajor = cutlass::layout::RowMajor;
   using Tree = std::conditional_t<kInteger, typename Trees<TileShape, Out>::ZeroPointed,
                                   typename Trees<TileShape, Out>::Scaled>;
-  using Schedule =
-      std::conditional_t<kInteger, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
-                         cutlass::gemm::KernelTmaWarpSpecializedPingpongFP8FastAccum>;
+  using Schedule = std::conditional_t<kInteger, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
+                                      cutlass::gemm::KernelTmaWarpSpecializedPingpongFP8FastAccum>;
   static constexpr int kOutAlignment = 16 / sizeof(Out);
 
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
@@ -39,9 +38,8 @@ struct Config {
       cutlass::layout::ColumnMajor, 16, Sum, TileShape, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       Schedule>::CollectiveOp;
-  using Kernel =
-      cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue,
-                                           cutlass::gemm::PersistentScheduler>;
+  using Kernel = cutlass::gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop,
+                                                      Epilogue, cutlass::gemm::PersistentScheduler>;
 };
 
 template <class C>
