@@ -15,7 +15,7 @@ from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
 BUILD = ROOT / "build" / "native"
-JOB_BYTES = 3 * 2**30  # nvcc's peak, on a stock kernel
+JOB_BYTES = 4 * 2**30  # nvcc's peak, on a stock kernel
 
 # An isolated build hides the target environment from `import`, but its files are still there.
 TARGET_TORCH = Path(sysconfig.get_path("platlib"), "torch")

@@ -16,6 +16,7 @@ from qgemm._backends.hopper import tuning
 
 KINDS = ("fp8", "int8", "block")
 GRAPH_MICROSECONDS = 200
+HOT_MICROSECONDS = 20
 TOKENS = (1, 12, 16, 30, 64, 90, 128, 160, 256, 330, 512, 700, 1024, 2000, 4096)
 # N and K, from Llama 3, DeepSeek-V3 and shards of them.
 LAYERS = (
@@ -57,7 +58,9 @@ def time_plans(product: Product, plans: list[_plan.Plan], floor: float) -> dict[
     runs = {plan.name: pinned_run(plan.pin) for plan in plans}
     copies = len(product.copies)
     launches = min(24, round(GRAPH_MICROSECONDS / floor))
-    times = _timing.time_runs(runs, "cuda", copies=copies, launches=max(launches, 2), rounds=3)
+    # A long product heats the card, whose clock then swings: only more rounds even that out.
+    rounds = 3 if floor < HOT_MICROSECONDS else 11
+    times = _timing.time_runs(runs, "cuda", copies=copies, launches=max(launches, 2), rounds=rounds)
     return {name: round(time, 2) for name, time in times.items()}
 
 

@@ -61,6 +61,14 @@ class Estimate {
     return kStep * rows * share / (1 + merging);
   }
 
+  // Multicast of the smaller operand ties blocks together for little gain, most with few stages.
+  double lopsidedness() const {
+    const double excess =
+        double(tile_.tokens() - tile_.channels()) / (tile_.tokens() + tile_.channels());
+    return std::max(0.0, excess * ((plan_.cluster_tokens > 1) - (plan_.cluster_channels > 1))) /
+           (plan_.stages - 1);
+  }
+
   // One step of K on every block at once.
   double step() const {
     // Rows past the matrix's edge are not loaded.
@@ -88,7 +96,8 @@ class Estimate {
                            (plan_.stages - 1);
     const double mma =
         tile_.groups * slabs() * (1 + costs_.second_slab * (tile_.slabs > tile_.teams));
-    return slowest({power, l2, ingest, latency, mma, consumer()});
+    return slowest({power, l2, ingest, latency, mma, consumer()}) *
+           (1 + costs_.lopsided * lopsidedness());
   }
 
   // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory.

@@ -20,6 +20,7 @@ struct Costs {
   double load_latency;       // from freeing a stage to its being full again
   double multicast_latency;  // more, for each further block that must free it
   double rival_latency;      // more, where several clusters read the same weights
+  double lopsided;           // more, as a share, where the smaller operand is the one multicast
   double least_step;         // a consumer's turn round the mainloop
   double mma_column;         // one column of one slab for one step, at the full clock
   double mma_rows;           // reading a slab's own rows, which bounds narrow tiles

@@ -97,7 +97,7 @@ __device__ __forceinline__ void copy_word(void* to, const void* from) {
 
 // The same for sixteen.
 __device__ __forceinline__ void copy_quad(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 

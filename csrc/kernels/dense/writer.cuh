@@ -1,9 +1,11 @@
 // Takes a warp's finished values to global memory.
 //
+// A chunk is a strip's 16 rows by up to 64 columns of 16-bit results. It passes through a slot of
+// shared memory, which turns it into runs of channels whichever way the tile lies.
+//
 // All SMs end a tile at about the same time, and L2 takes microseconds to absorb what they write.
-// So 16-bit results are parked, in spare registers and shared memory, and leave a chunk at a time
-// during the next tile's mainloop. A chunk is a strip's 16 rows by up to 64 columns. It passes
-// through shared memory, which turns it into runs of channels whichever way the tile lies.
+// So where nothing else hides that, a tile is parked in spare registers and slots, and leaves a
+// chunk at a time during the next tile's mainloop.
 #pragma once
 
 #include <cuda_bf16.h>
