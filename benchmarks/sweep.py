@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--shapes", type=Path, help="a JSON list of [kind, M, N, K]")
-    parser.add_argument("--plans", type=int, default=60, help="plans to time for each shape")
+    parser.add_argument("--plans", type=int, default=30, help="plans to time for each shape")
     args = parser.parse_args()
 
     clusters = tuning.device_clusters()
