@@ -25,7 +25,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = 0.5 * x * (1 + tl.erf(x * _SQRT_HALF))
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 = sigmoid(2u)
-        x = x * tl.sigmoid(2 * _SQRT_2_OVER_PI * (x + 0.044715 * x * x * x))
+        x = x * tl.sigmoid((x + 0.044715 * x * x * x) * 2 * _SQRT_2_OVER_PI)
     elif ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
     return x
