@@ -10,7 +10,7 @@ import graphs
 import oracles
 import qgemm
 from cases import CORE_PRODUCTS, PRODUCTS, Product
-from operands import BF16, E4M3, E5M2, FP16, FP32, INT8, raw
+from operands import BF16, E4M3, E5M2, FP16, FP32, INT8, place, raw
 from qgemm._backends.hopper import tuning
 from test_memory import verify_in_layout
 from test_shapes import far_apart
@@ -135,6 +135,16 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
             if forced.kernel.stock:  # its vectors are dense
                 arguments["a_scales"] = arguments["a_scales"].flatten()
             verify_in_layout(case, arguments, layout, device)
+
+
+def test_scales_may_lie_either_way_with_padding(forced, device):
+    """Padded columns of block scales are read 16 bytes at a time, up to a ragged last token."""
+    arguments = forced.case.build((*forced.shape[:2], 1300), device)
+    scales = arguments["a_scales"]
+    for laid_out in (scales.contiguous(), place(scales.t(), "column_slice").t()):
+        forced.case.verify(
+            arguments | {"a_scales": laid_out, "out": arguments["out"].fill_(torch.nan)}
+        )
 
 
 def test_one_bad_token_spoils_only_its_own_row(forced, device):

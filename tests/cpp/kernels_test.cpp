@@ -86,7 +86,8 @@ void multiplies_exactly(int index, int m, int n, int k) {
   const bool blocks = kernel.tile.promoted;
   const int steps = blocks ? divide_up(k, kStep) : 1, run = blocks ? kScaleBlock : 1;
   const std::vector<int> a = signs(m * k), b = signs(n * k);
-  const auto a_scales = ones_and_minus_ones(m * steps);
+  const int pitch = m < 3 ? m : round_up(m, 4);  // the last column of scales has no padding
+  const auto a_scales = ones_and_minus_ones(pitch * (steps - 1) + m);
   const auto b_scales = ones_and_minus_ones(divide_up(n, run) * steps);
 
   std::vector<int> expected(m * n);
@@ -96,7 +97,7 @@ void multiplies_exactly(int index, int m, int n, int k) {
       int sum = 0;
       const int end = blocks ? std::min(k, (step + 1) * kStep) : k;
       for (int at = step * kStep; at < end; ++at) sum += a[token * k + at] * b[channel * k + at];
-      expected[i] += sum * a_scales[token * steps + step] * b_scales[channel / run * steps + step];
+      expected[i] += sum * a_scales[step * pitch + token] * b_scales[channel / run * steps + step];
     }
   }
 
@@ -107,7 +108,7 @@ void multiplies_exactly(int index, int m, int n, int k) {
   Gemm gemm{
       m, n, k, kernel.operands, {a_codes.data, k}, {b_codes.data, k}, {out.data, n}, kernel.output};
   if (blocks) {
-    gemm.token_blocks = {token_scales.data, steps, 1};
+    gemm.token_blocks = {token_scales.data, 1, pitch};
     gemm.channel_blocks = {channel_scales.data, steps, 1};
   } else {
     gemm.token_scale = {token_scales.data, 1};

@@ -95,9 +95,10 @@ __device__ __forceinline__ void copy_word(void* to, const void* from) {
                : "memory");
 }
 
-// The same for sixteen.
-__device__ __forceinline__ void copy_quad(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+// The same for `count` of the four words that start on 16 bytes at `from`. The rest become zero.
+__device__ __forceinline__ void copy_words(void* to, const void* from, int count) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(4 * count)
                : "memory");
 }
 

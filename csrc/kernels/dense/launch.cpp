@@ -52,7 +52,7 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   params.weights_read_once = plan.raster.token_patches() == 1;
   params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
   const BlockScales& scales = gemm.token_blocks;
-  params.scales_in_quads = scales.stride == 1 && (gemm.m | scales.k_stride) % 4 == 0 &&
+  params.scales_in_quads = scales.stride == 1 && scales.k_stride % 4 == 0 &&
                            reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
   if (tile.promoted && params.aligned_output) {
     const Box chunk =

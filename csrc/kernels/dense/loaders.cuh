@@ -101,52 +101,58 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
   }
 }
 
-__device__ const float kUnscaled = kNoScale;
-
 // Without TMA, which would fix the scales' layout and alignment; and in batches, since each time
-// that 32 lanes arrive on a barrier the tensor cores lose shared memory for 100 cycles. Rows past
-// the matrix's edge repeat its last scales, and their results are never written.
+// that 32 lanes arrive on a barrier the tensor cores lose shared memory for 100 cycles. A lane
+// keeps to one step of a batch, so that a copy touches few cache lines in either layout. Past the
+// matrix's edge the last scales repeat, for results that are never written.
 template <class C>
 __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
+  constexpr int kLanesAStep = 32 / C::kBatchSteps;
   const Gemm& gemm = block.params.gemm;
+  const BlockScales &tokens = gemm.token_blocks, &channels = gemm.channel_blocks;
   Header<C>& header = block.header();
-  const BlockScales ones{&kUnscaled, 0, 0};
-  const BlockScales tokens = gemm.token_blocks.data ? gemm.token_blocks : ones;
-  const BlockScales channels = gemm.channel_blocks.data ? gemm.channel_blocks : ones;
+  const int my_step = block.lane % C::kBatchSteps, my_turn = block.lane / C::kBatchSteps;
+
+  const auto copy_batch = [&](float* to, Position origin, int step) {
+    const float* const run_scales = channels.data + step * channels.k_stride;
+    const float* const token_scales = tokens.data + step * tokens.k_stride;
+    for (int run = my_turn; run < C::kRuns; run += kLanesAStep) {
+      const int channel = min(origin.channel + run * C::kRunLength, gemm.n - 1);
+      copy_word(to + C::kTokens + run, run_scales + channel / kScaleBlock * channels.stride);
+    }
+    if (block.params.scales_in_quads) {
+#pragma unroll 4
+      for (int i = 4 * my_turn; i < C::kTokens; i += 4 * kLanesAStep) {
+        const int token = min(origin.token + i, (gemm.m - 1) & ~3);
+        copy_words(to + i, token_scales + token, min(4, gemm.m - token));
+      }
+    } else {
+#pragma unroll 4
+      for (int i = my_turn; i < C::kTokens; i += kLanesAStep) {
+        copy_word(to + i, token_scales + min(origin.token + i, gemm.m - 1) * tokens.stride);
+      }
+    }
+  };
+
+  if (!tokens.data) {  // fast_accum=False, with no block scales
+#pragma unroll 1
+    for (int i = block.lane; i < C::kBatchScales; i += 32) {
+      header.scales[0][i] = header.scales[1][i] = kNoScale;
+    }
+  }
   Cursor cursor{0, 1};
   bool started = false;
   for_each_tile(block, [&](Position origin) {
 #pragma unroll 1
-    for (int step = 0; step < block.steps; step += C::kBatchSteps, cursor.advance(2)) {
-      // A short last batch repeats its last step.
-      const auto copy_batch = [&](const BlockScales& scales, int place, int count, auto width,
-                                  auto line_of) {
-        const float* steps[C::kBatchSteps];
-        steps[0] = scales.data + (block.first_step + step) * scales.k_stride;
-#pragma unroll
-        for (int i = 1; i < C::kBatchSteps; ++i) {
-          steps[i] = steps[i - 1] + (step + i < block.steps ? scales.k_stride : 0);
-        }
-#pragma unroll 1
-        for (int at = block.lane * width; at < count; at += 32 * width) {
-          const int64_t offset = line_of(at) * scales.stride;
-#pragma unroll
-          for (int i = 0; i < C::kBatchSteps; ++i) {
-            float* const to = header.scales[cursor.stage] + i * C::kStepScales + place + at;
-            width == 1 ? copy_word(to, steps[i] + offset) : copy_quad(to, steps[i] + offset);
-          }
-        }
-      };
+    for (int first = 0; first < block.steps; first += C::kBatchSteps, cursor.advance(2)) {
       header.scales_empty[cursor.stage].wait(cursor.parity);
       if (!started) wait_for_predecessor(), started = true;
-      copy_batch(channels, C::kTokens, C::kRuns, cute::_1{}, [&](int run) {
-        return min(origin.channel + run * C::kRunLength, gemm.n - 1) / kScaleBlock;
-      });
-      const auto copy_tokens = [&](auto width) {
-        copy_batch(tokens, 0, C::kTokens, width,
-                   [&](int i) { return min(origin.token + i, gemm.m - width); });
-      };
-      block.params.scales_in_quads ? copy_tokens(cute::_4{}) : copy_tokens(cute::_1{});
+      if (!tokens.data) {
+        header.scales_full[cursor.stage].arrive();
+        continue;
+      }
+      const int step = block.first_step + min(first + my_step, block.steps - 1);
+      copy_batch(header.scales[cursor.stage] + my_step * C::kStepScales, origin, step);
       header.scales_full[cursor.stage].arrive_after_copies();
     }
   });
