@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends.triton import products, quantizers
+from qgemm._backends.triton import products, quantizers, traits
 
 
 def calls():
@@ -68,12 +68,14 @@ def main(capability):
     compiled = []
 
     def compile_only(kernel, programs, *args, **constants):
-        compiled.append(summary(kernel.warmup(*args, grid=(programs,), **constants)))
+        compiled.append(summary(kernel.warmup(*args, grid=(1,), first_program=0, **constants)))
 
     report = {}
     with (
         mock.patch.object(_backends, "choose", lambda device: ("triton", "")),
-        mock.patch.object(products, "has_fp8_dot", lambda device: capability >= 89),
+        mock.patch.object(
+            traits, "of", lambda _: traits.TABLE["ada" if capability >= 89 else "ampere"]
+        ),
         mock.patch.object(products, "launch", compile_only),
         mock.patch.object(quantizers, "launch", compile_only),
     ):

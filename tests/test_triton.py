@@ -43,7 +43,9 @@ def test_kernels_compile_fit_and_serve_every_m(capability, instruction):
 
 @each(["fp8", "e4m3_e5m2", "block"])
 def test_cards_without_fp8_decode_every_code(monkeypatch, device, case):
-    monkeypatch.setattr("qgemm._backends.triton.products.has_fp8_dot", lambda device: False)
+    from qgemm._backends.triton import traits
+
+    monkeypatch.setattr(traits, "of", lambda device: traits.TABLE["ampere"])
     every_code = case.build((256, 16, 16), device)
     raw(every_code["a"]).zero_()[:, 0] = torch.arange(256, device=device)
     with qgemm.backend("triton"):

@@ -27,7 +27,7 @@ def select(op: str, device: torch.device) -> Backend:
     name, reason = choose(device)
     if _trace.state.calls is not None:
         _trace.state.calls.append(_trace.Call(op, name, reason))
-    return _module(name)
+    return named(name)
 
 
 def choose(device: torch.device) -> tuple[str, str]:
@@ -85,7 +85,8 @@ def _count_diversion(change: int) -> None:
 
 
 @functools.cache
-def _module(name: str) -> Any:
+def named(name: str) -> Any:
+    """The backend called `name`, imported on first use."""
     return importlib.import_module(f"{__name__}.{name}")
 
 
@@ -109,7 +110,7 @@ def _default(device: torch.device) -> tuple[str, str]:
 @functools.cache
 def _triton_obstacle(device: torch.device) -> str | None:
     try:
-        interpreted = _module("triton").INTERPRETED
+        interpreted = named("triton").INTERPRETED
     except ImportError as error:
         return f"Triton does not import ({error})"
     if device.type == "cpu" and not interpreted:

@@ -8,9 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.protocol import BLOCK, ceil_div
+from qgemm._backends.triton import traits
 from qgemm._backends.triton.codes import decode
 from qgemm._backends.triton.epilogue import activate, load_vector
-from qgemm._backends.triton.launch import adjacent_columns, has_fp8_dot, launch
+from qgemm._backends.triton.launch import adjacent_columns, launch
 
 _STEP = tl.constexpr(BLOCK)  # of K, so that a step has one block scale or one promotion
 _GROUP = tl.constexpr(8)  # rows of tiles that run together and share columns of b in L2
@@ -83,7 +84,7 @@ def _multiply(
     (m, k), n = a.shape, b.shape[1]
     # 8-bit tensor cores read both operands along K.
     a, weight = adjacent_columns(a), adjacent_columns(b.t())
-    decoding = a.dtype != torch.int8 and not has_fp8_dot(a.device)
+    decoding = a.dtype != torch.int8 and not traits.of(a.device).fp8
     if decoding:
         a, weight = _decodable(a), _decodable(weight)
     tiling = _FEW_ROWS if m <= _FEW else _MANY_DECODED_ROWS if decoding else _MANY_ROWS
@@ -106,9 +107,10 @@ def _multiply(
 
 
 @triton.jit
-def _grouped_tile(down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _grouped_tile(
+    program: tl.tensor, down: tl.tensor, across: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """This program's tile. Programs walk down _GROUP rows of tiles before they move across."""
-    program = tl.program_id(0)
     top = program // (_GROUP * across) * _GROUP
     height = tl.minimum(down - top, _GROUP)
     within = program - top * across
@@ -118,7 +120,7 @@ def _grouped_tile(down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.ten
 # Only what decides the width of the main loads and stores is specialised, and M never is.
 @triton.jit(
     do_not_specialize=[
-        *("m", "down", "across", "steps"),
+        *("m", "down", "across", "steps", "first_program"),
         *("a_scales", "a_scales_stride", "a_scales_step"),
         *("b_scales", "b_scales_stride", "b_scales_step"),
         *("bias_stride", "azp_adj_stride", "azp_stride"),
@@ -151,6 +153,7 @@ def product(
     azp_adj_stride: tl.tensor,
     azp: tl.tensor,
     azp_stride: tl.tensor,
+    first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     SUMMING: tl.constexpr,
@@ -165,7 +168,7 @@ def product(
         promoted      in float32
         block_scaled  in float32, times the block's scales
     """
-    tile_row, tile_column = _grouped_tile(down, across)
+    tile_row, tile_column = _grouped_tile(first_program + tl.program_id(0), down, across)
     rows = tile_row.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     in_rows, in_columns = rows[:, None] < m, columns[None, :] < n

@@ -82,9 +82,11 @@ def _wide_grid(x: Tensor) -> tuple[int, int]:
 
 
 @triton.jit
-def _place(across: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _place(
+    first_program: tl.tensor, across: tl.tensor, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """This program's rows, as a column, and its place among those side by side."""
-    program = tl.program_id(0)
+    program = first_program + tl.program_id(0)
     rows = (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     return rows[:, None], (program % across).to(tl.int64)
 
@@ -94,7 +96,7 @@ def _load(addresses: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["m", "across"])
+@triton.jit(do_not_specialize=["m", "across", "first_program"])
 def tensor_peak(
     x: tl.tensor,
     x_down: tl.tensor,
@@ -103,23 +105,25 @@ def tensor_peak(
     k: tl.tensor,
     across: tl.tensor,
     peak: tl.tensor,
+    first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Raise `peak` to the bits of the largest magnitude. The programs' order cannot change it."""
-    rows, place = _place(across, ROWS)
+    rows, place = _place(first_program, across, ROWS)
     columns = place * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = _load(x + rows * x_down + columns * x_right, (rows < m) & (columns < k))
     tl.atomic_max(peak, tl.max(magnitude_bits(values)), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["scale"])
+@triton.jit(do_not_specialize=["scale", "first_program"])
 def tensor_scale(
     peak: tl.tensor,
     scale: tl.tensor,
     highest: tl.tensor,
     least_amax: tl.tensor,
     least_scale: tl.tensor,
+    first_program: tl.tensor,
     POWER_OF_TWO: tl.constexpr,
 ) -> None:
     amax = tl.load(peak).to(tl.float32, bitcast=True)
@@ -128,7 +132,8 @@ def tensor_scale(
 
 @triton.jit(
     do_not_specialize=[
-        *("m", "across", "scales", "scales_down", "scales_right", "tile_rows", "tile_columns")
+        *("m", "across", "scales", "scales_down", "scales_right", "tile_rows", "tile_columns"),
+        "first_program",
     ],
     do_not_specialize_on_alignment=["azp"],
 )
@@ -150,13 +155,14 @@ def static_codes(
     azp: tl.tensor,
     lowest: tl.tensor,
     highest: tl.tensor,
+    first_program: tl.tensor,
     FRACTION_BITS: tl.constexpr,
     TILED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """A tensor's `down` and `right` are its strides to the next row and the next column."""
-    rows, place = _place(across, ROWS)
+    rows, place = _place(first_program, across, ROWS)
     columns = place * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = (rows < m) & (columns < k)
     if TILED:
@@ -172,7 +178,8 @@ def static_codes(
 
 @triton.jit(
     do_not_specialize=[
-        *("m", "across", "scales", "scales_down", "scales_right", "azp_down", "azp_right")
+        *("m", "across", "scales", "scales_down", "scales_right", "azp_down", "azp_right"),
+        "first_program",
     ],
     do_not_specialize_on_alignment=["azp", "scale_ub"],
 )
@@ -198,6 +205,7 @@ def dynamic_codes(
     highest: tl.tensor,
     least_amax: tl.tensor,
     least_scale: tl.tensor,
+    first_program: tl.tensor,
     FRACTION_BITS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     SPAN_ZERO: tl.constexpr,
@@ -209,7 +217,7 @@ def dynamic_codes(
 
     Each row has its own scale, unless ROWS_SHARE one.
     """
-    rows, tile = _place(across, ROWS)
+    rows, tile = _place(first_program, across, ROWS)
     first = tile * tile_columns
     end = tl.minimum(first + tile_columns, k)
     x_rows = x + rows * x_down
