@@ -1,0 +1,3 @@
+"""Placeholder."""
+
+addmm = None

@@ -1,0 +1,7 @@
+"""Placeholder."""
+
+FnSpecs = None
+InFlexData = None
+OutFlexData = None
+PostprocessFn = None
+reduce = None
