@@ -1,90 +1,101 @@
 """Compiles the Triton kernels for a GPU that is not there, and prints what came out as JSON.
 
-Usage: python compile_triton.py CAPABILITY. It is a script because Triton either compiles or
-interprets, for a whole process.
+    python tests/compile_triton.py sm_90 dense --call blocks --dump /tmp/kernels
+
+Each module in `launches/` has `calls()`, a dict of functions that call the public ops on CPU
+tensors. Their launches are specialised as real ones are, then compiled and not run. This is a
+script because Triton either compiles or interprets, for a whole process.
 """
 
+import argparse
+import importlib
 import json
 import re
-import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import torch
-import triton
-from triton.backends.compiler import GPUTarget
-
-import qgemm
-from qgemm import _backends
-from qgemm._backends.triton import products, quantizers, traits
-
-
-def calls():
-    """Calls that between them take every compile-time branch of every kernel."""
-    x, bias = torch.ones(256, 256, dtype=torch.bfloat16), torch.ones(256)
-    fp8, e5m2, int8 = (x.to(t) for t in (torch.float8_e4m3fn, torch.float8_e5m2, torch.int8))
-    one, zero, blocks = torch.ones(1), torch.zeros(1, dtype=torch.int32), torch.ones(2, 2)
-    ops, scales = torch.ops.qgemm, torch.empty(256, 2)
-    return {
-        "tokens": lambda: qgemm.linear(x, fp8, bias, bias, activation="relu"),
-        "blocks": lambda: qgemm.linear(x, fp8, blocks),
-        "zero_points": lambda: qgemm.linear(x[:8], int8, one, activation="gelu", asymmetric=True),
-        "static": lambda: qgemm.linear(
-            x[:8], int8, one, activation="silu", input_scale=one, input_zero_point=zero
-        ),
-        "promoted": lambda: qgemm.scaled_mm(
-            e5m2, fp8.t(), one, one, activation="gelu_tanh", fast_accum=False
-        ),
-        "square": lambda: qgemm.quantize(x, "fp8_block", block=(128, 128)),
-        "tensor": lambda: qgemm.quantize(x, "fp8_e5m2", axis=None),
-        "tiled": lambda: ops.static_scaled_fp8_quant(fp8, x, blocks),
-        "bounded": lambda: ops.dynamic_per_token_scaled_fp8_quant(fp8, x, bias, one),
-        "ue8m0": lambda: ops.per_token_group_fp8_quant(x, fp8, scales, 128, 0, -448, 448, True),
-        "other_m": lambda: [
-            qgemm.linear(x[:m], fp8, blocks) for m in (65, 127, 128, 129, 144, 255)
-        ],
-    }
+# Triton's backend, architecture and warp size, and the row of traits.
+TARGETS = {
+    "sm_80": (("cuda", 80, 32), "ampere"),
+    "sm_89": (("cuda", 89, 32), "ada"),
+    "sm_90": (("cuda", 90, 32), "hopper"),
+    "sm_100": (("cuda", 100, 32), "blackwell"),
+    "sm_120": (("cuda", 120, 32), "blackwell_rtx"),
+    "gfx942": (("hip", "gfx942", 64), "amd"),
+}
+MODULES = sorted(path.stem for path in Path(__file__).with_name("launches").glob("*.py"))
 
 
 def summary(kernel):
-    ptx = kernel.asm["ptx"]
+    assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+    instructions = re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)\s", assembly, re.M)
     return {
         "name": kernel.name,
         "hash": kernel.hash,
         "shared": kernel.metadata.shared,
-        "instructions": sorted(set(re.findall(r"^\s*(?:@\S+ )?([a-z][\w.]+)\s", ptx, re.M))),
+        "instructions": sorted(set(instructions)),
     }
 
 
-def main(capability):
-    target = GPUTarget("cuda", capability, 32)
+def dump(kernel, stem):
+    for stage, code in kernel.asm.items():
+        path = Path(f"{stem}.{kernel.name}.{stage}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(code if isinstance(code, bytes) else code.encode())
+
+
+def compile_calls(target, calls):
+    """Yields each call's name and the kernels that it would launch on `target`."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from qgemm import _backends
+    from qgemm._backends.triton import traits
+
+    gpu, row = TARGETS[target]
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
             get_current_stream=lambda device: 0,
-            get_current_target=lambda: target,
+            get_current_target=lambda: GPUTarget(*gpu),
         )
     )
-    compiled = []
+    run, kernels = triton.JITFunction.run, []
 
-    def compile_only(kernel, programs, *args, **constants):
-        compiled.append(summary(kernel.warmup(*args, grid=(1,), first_program=0, **constants)))
+    def compile_only(function, *args, warmup, **options):
+        kernels.append(run(function, *args, warmup=True, **options))
 
-    report = {}
     with (
         mock.patch.object(_backends, "choose", lambda device: ("triton", "")),
-        mock.patch.object(
-            traits, "of", lambda _: traits.TABLE["ada" if capability >= 89 else "ampere"]
-        ),
-        mock.patch.object(products, "launch", compile_only),
-        mock.patch.object(quantizers, "launch", compile_only),
+        mock.patch.object(traits, "of", lambda device: traits.TABLE[row]),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
     ):
-        for name, call in calls().items():
+        for name, call in calls.items():
             call()
-            report[name] = compiled.copy()
-            compiled.clear()
+            yield name, kernels.copy()
+            kernels.clear()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("module", nargs="?", choices=MODULES, help="by default, every one")
+    parser.add_argument("--call", action="append", help="only the calls of this name")
+    parser.add_argument("--dump", type=Path, help="a folder for each kernel's IR and assembly")
+    options = parser.parse_args()
+
+    report = {}
+    for module in [options.module] if options.module else MODULES:
+        calls = importlib.import_module(f"launches.{module}").calls()
+        calls = {name: call for name, call in calls.items() if name in (options.call or calls)}
+        report[module] = {}
+        for name, kernels in compile_calls(options.target, calls):
+            report[module][name] = [summary(kernel) for kernel in kernels]
+            for index, kernel in enumerate(kernels if options.dump else []):
+                dump(kernel, options.dump / f"{options.target}.{module}.{name}.{index}")
     print(json.dumps(report))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main()

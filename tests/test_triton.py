@@ -22,13 +22,13 @@ SHARED_MEMORY = 99 * 1024  # bytes that a block may have on sm_86 and sm_89
 def test_kernels_compile_fit_and_serve_every_m(capability, instruction):
     script = Path(__file__).with_name("compile_triton.py")
     run = subprocess.run(
-        [sys.executable, script, str(capability)],
+        [sys.executable, script, f"sm_{capability}", "dense"],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
-    report = json.loads(run.stdout)
+    report = json.loads(run.stdout)["dense"]
     assert {kernel["hash"] for kernel in report["other_m"]} == {k["hash"] for k in report["blocks"]}
     assert any(instruction in name for name in report["tokens"][-1]["instructions"])
     for kernel in (kernel for kernels in report.values() for kernel in kernels):

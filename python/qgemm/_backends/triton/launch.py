@@ -4,13 +4,15 @@ import contextlib
 from typing import Any
 
 import torch
-import triton
+import triton.language as tl
 from torch import Tensor
+from triton import JITFunction
 
 from qgemm import _trace
 from qgemm._backends.triton import traits
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
+# `triton.jit` makes another kind of object for the interpreter, in every release.
+INTERPRETED = not isinstance(tl.cdiv, JITFunction)
 
 
 def adjacent_columns(matrix: Tensor) -> Tensor:

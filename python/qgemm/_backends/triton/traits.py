@@ -1,9 +1,12 @@
 """What a device can do. Launchers choose paths and tiles by these, and never ask for a vendor."""
 
 import functools
+import importlib.util
 from typing import NamedTuple
 
 import torch
+
+_KIB = 1024
 
 
 class Traits(NamedTuple):
@@ -11,21 +14,45 @@ class Traits(NamedTuple):
     descriptors: bool  # tensor descriptors load and store tiles
     shared_memory: int  # bytes that one program may use
     grid_limit: int = 2**31 - 1  # programs in one launch
+    processors: int = 64  # SMs or their like; `of` reads the true number where torch tells it
 
 
+# A row has the least of its family: an A100 has more shared memory than the other Ampere cards.
 TABLE = {
-    "ampere": Traits(fp8=False, descriptors=False, shared_memory=99 * 1024),
-    "ada": Traits(fp8=True, descriptors=False, shared_memory=99 * 1024),
-    "hopper": Traits(fp8=True, descriptors=True, shared_memory=227 * 1024),
-    "amd": Traits(fp8=False, descriptors=False, shared_memory=64 * 1024),
+    "ampere": Traits(fp8=False, descriptors=False, shared_memory=99 * _KIB, processors=108),
+    "ada": Traits(fp8=True, descriptors=False, shared_memory=99 * _KIB, processors=128),
+    "hopper": Traits(fp8=True, descriptors=True, shared_memory=227 * _KIB, processors=132),
+    "blackwell": Traits(fp8=True, descriptors=True, shared_memory=227 * _KIB, processors=148),
+    "blackwell_rtx": Traits(fp8=True, descriptors=True, shared_memory=99 * _KIB, processors=170),
+    # MI300's FP8 is `fnuz`, another format. HIP counts a grid's threads in 32 bits.
+    "amd": Traits(False, False, shared_memory=64 * _KIB, grid_limit=2**22 - 1, processors=304),
+    "musa": Traits(fp8=False, descriptors=True, shared_memory=72 * _KIB),
+    "ascend": Traits(False, False, shared_memory=96 * _KIB, grid_limit=65535, processors=24),
+    "other": Traits(fp8=False, descriptors=False, shared_memory=64 * _KIB, grid_limit=65535),
 }
+
+# The interpreter, which is all that runs on a CPU, has every feature.
+_ROW_OF_TYPE = {"cpu": "hopper", "musa": "musa", "npu": "ascend"}
+
+
+def row(device: torch.device) -> str:
+    """The key of `device` in TABLE."""
+    if device.type != "cuda":
+        return _ROW_OF_TYPE.get(device.type, "other")
+    if torch.version.hip is not None:  # before the capability, since an MI200 reports 9.0
+        return "amd"
+    major, minor = torch.cuda.get_device_capability(device)
+    if major == 8:
+        return "ada" if minor == 9 else "ampere"
+    return {9: "hopper", 10: "blackwell", 11: "blackwell"}.get(major, "blackwell_rtx")
 
 
 @functools.cache
 def of(device: torch.device) -> Traits:
-    if device.type != "cuda":
-        return TABLE["hopper" if device.type == "cpu" else "amd"]
-    if torch.version.hip is not None:
-        return TABLE["amd"]
-    capability = torch.cuda.get_device_capability(device)
-    return TABLE["hopper" if capability == (9, 0) else "ada" if capability >= (8, 9) else "ampere"]
+    traits = TABLE[row(device)]
+    if device.type == "cuda":
+        processors = torch.cuda.get_device_properties(device).multi_processor_count
+        traits = traits._replace(processors=processors)
+    if importlib.util.find_spec("triton.tools.tensor_descriptor") is None:  # before Triton 3.4
+        traits = traits._replace(descriptors=False)
+    return traits
