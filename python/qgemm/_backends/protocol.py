@@ -1,22 +1,36 @@
-"""What a backend is: a module with these five functions.
+"""What a backend is: a module with these functions.
 
 Arguments are already checked. Problems are not empty, except that a product's K may be 0. Tensors
 may have any strides and offset; a backend copies those that its kernels cannot follow. It reports
 each kernel that it launches to `_trace.kernel`.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from qgemm._backends.reduction import Reduction
 from qgemm._backends.rule import ScaleRule
 
 BLOCK = 128  # the side of the block that one block scale covers
 Tile = tuple[int, int]  # the rows and columns that share a scale
 
+# "swiglu_oai" is g * sigmoid(slope * g) * (u + 1), with g at most the limit and u within it.
+SWIGLU_OAI_LIMIT = 7.0
+SWIGLU_OAI_SLOPE = 1.702
+
 
 def ceil_div(size: int, step: int) -> int:
     return (size + step - 1) // step
+
+
+class Projection(NamedTuple):
+    """One of an MoE layer's two matrices, for every expert."""
+
+    weight: Tensor  # [E, N, K]
+    # float32 [E, N], perhaps with strides of 0; or [E, ceil(N/128), ceil(K/128)]; None for 16 bits
+    scales: Tensor | None
+    bias: Tensor | None  # [E, N]
 
 
 class Backend(Protocol):
@@ -52,6 +66,52 @@ class Backend(Protocol):
         /,
     ) -> None:
         """The same for FP8, with scales [M, ceil(K/128)] and [ceil(K/128), ceil(N/128)]."""
+
+    def grouped_mm(
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        a_scales: Tensor | None,
+        b_scales: Tensor | None,
+        ends: Tensor,
+        bias: Tensor | None,
+        /,
+    ) -> None:
+        """`out` [M, N] from `a` [M, K] and `b` [E, K, N]. Group e ends before row `ends[e]`.
+
+        The float32 scales are [M] and [E, N], either of which may have strides of 0; or block
+        scales [M, ceil(K/128)] and [E, ceil(K/128), ceil(N/128)]; or None for 16-bit operands.
+        `ends` is int32 or int64. A kernel clamps each between the one before it and M. Rows past
+        the last end become zero. `bias` is [E, N].
+        """
+
+    def fused_moe(
+        self,
+        out: Tensor,
+        x: Tensor,
+        w13: Projection,
+        w2: Projection,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        expert_map: Tensor | None,
+        activation: str,
+        /,
+    ) -> None:
+        """`out` [T, H] from `x` [T, H]. No size is 0.
+
+        `topk_weights` is float32. `topk_ids` and `expert_map` are int32 or int64, and any value
+        that names no local expert adds nothing, whatever its weight. Both weights have one dtype,
+        and both have block scales or neither has.
+        """
+
+    def addmm(
+        self, out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, /
+    ) -> None:
+        """`out` = beta * `bias` + alpha * `mat1` @ `mat2`. `bias` is an [M, N] view, or `out`."""
+
+    def reduce(self, reduction: Reduction, /) -> None:
+        """Sum one axis of a tensor, with the steps before and after that `reduction` asks for."""
 
     def quantize_static(
         self, codes: Tensor, x: Tensor, scales: Tensor, tile: Tile, azp: Tensor | None, /

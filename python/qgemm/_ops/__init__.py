@@ -6,11 +6,34 @@ An op checks its arguments, brings them to the form of `_backends.protocol`, and
 import torch
 
 from qgemm._backends.hopper import native
-from qgemm._ops import capabilities, linear, quantize, quantizers, scaled_mm
+from qgemm._ops import (
+    addmm,
+    capabilities,
+    fused_moe,
+    grouped_mm,
+    linear,
+    quantize,
+    quantizers,
+    reduce,
+    scaled_mm,
+)
 
-__all__ = ["capabilities", "linear", "quantize", "quantizers", "scaled_mm"]
+__all__ = [
+    "addmm",
+    "capabilities",
+    "fused_moe",
+    "grouped_mm",
+    "linear",
+    "quantize",
+    "quantizers",
+    "reduce",
+    "scaled_mm",
+]
 
 # The private ops under the public functions, looked up once to save host time.
+FUSED_MOE = torch.ops.qgemm._fused_moe.default
+GROUPED_MM = torch.ops.qgemm._grouped_mm.default
+GROUPED_MM_OUT = torch.ops.qgemm._grouped_mm_out.default
 LINEAR = torch.ops.qgemm._linear.default
 QUANTIZE = torch.ops.qgemm._quantize.default
 SCALED_MM = torch.ops.qgemm._scaled_mm.default

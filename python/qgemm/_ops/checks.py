@@ -13,7 +13,7 @@ FLOAT32 = (torch.float32,)
 CODES = FP8 + INT8
 
 # The Hopper kernels count tiles past the edge in int32.
-_LARGEST_SIZE = 2**31 - 2**16
+LARGEST_SIZE = 2**31 - 2**16
 
 
 def either(choices: Sequence[object]) -> str:
@@ -39,6 +39,16 @@ def bad_shape(name: str, tensor: Tensor, wanted: str, **context: Tensor) -> Valu
     return ValueError(f"{name} has shape {tuple(tensor.shape)}. {subject} must have {wanted}.")
 
 
+def half_block_scaled(*pair: tuple[str, Tensor, tuple[int, ...]]) -> ValueError:
+    """The error for two tensors of scales, each with its name and its shape as block scales."""
+    (first, first_scales, first_shape), (second, second_scales, second_shape) = pair
+    return ValueError(
+        f"{first} has shape {tuple(first_scales.shape)} and {second} {tuple(second_scales.shape)}, "
+        f"so only one holds block scales. Either both do, with shapes {first_shape} and "
+        f"{second_shape}, or neither."
+    )
+
+
 def scalar(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> Tensor:
     """The one element of `tensor`, with shape [1]."""
     dtype(name, tensor, allowed)
@@ -51,6 +61,6 @@ def matrix_size(name: str, tensor: Tensor) -> tuple[int, int]:
     """The rows and columns of `tensor` once its leading axes are flattened."""
     shape = tensor.shape
     rows, columns = shape[:-1].numel(), shape[-1]
-    if rows > _LARGEST_SIZE or columns > _LARGEST_SIZE:
+    if rows > LARGEST_SIZE or columns > LARGEST_SIZE:
         raise bad_shape(name, tensor, "at most 2^31 - 2^16 rows, and as many columns")
     return rows, columns

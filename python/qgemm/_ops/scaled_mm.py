@@ -175,7 +175,4 @@ def _canonical_scales(
     if not (b_vector or b_blocks):
         wanted = choices.format((1, n), "channel", b_shape)
         raise checks.bad_shape("b_scales", b_scales, wanted, b=b)
-    raise ValueError(
-        f"a_scales has shape {tuple(a_scales.shape)} and b_scales {tuple(b_scales.shape)}, so only "
-        f"one holds block scales. Either both do, with shapes {a_shape} and {b_shape}, or neither."
-    )
+    raise checks.half_block_scaled(("a_scales", a_scales, a_shape), ("b_scales", b_scales, b_shape))

@@ -14,7 +14,7 @@ from qgemm._backends.reference.strips import strips
 # This many INT8 products sum to at most 2^24, so float32 holds every partial sum exactly.
 _EXACT_INT8_TERMS = 1024
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -78,7 +78,7 @@ def _pieces(a: Tensor, b: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor
 
 
 def _widen(codes: Tensor) -> Tensor:
-    if codes.dtype == torch.int8 or not codes.is_cpu:
+    if codes.dtype == torch.int8 or codes.itemsize > 1 or not codes.is_cpu:
         return codes.float()
     # On a CPU, looking FP8 codes up is several times faster than torch's cast.
     values = torch.arange(256, dtype=torch.uint8, device="cpu").view(codes.dtype).float()
@@ -101,4 +101,4 @@ def _int8_mm(a: Tensor, b: Tensor) -> Tensor:
 def _finish(values: Tensor, bias: Tensor | None, columns: slice, activation: str | None) -> Tensor:
     if bias is not None:
         values += bias[columns]
-    return values if activation is None else _ACTIVATIONS[activation](values)
+    return values if activation is None else ACTIVATIONS[activation](values)

@@ -1,14 +1,18 @@
 """The Triton backend, for accelerators other than Hopper. Importing it imports Triton."""
 
+from qgemm._backends.triton.affine import addmm
 from qgemm._backends.triton.launch import INTERPRETED
 from qgemm._backends.triton.products import block_scaled_mm, scaled_mm
 from qgemm._backends.triton.quantizers import quantize_static, quantize_tensor, quantize_tiles
+from qgemm._backends.triton.sums import reduce
 
 __all__ = [
     "INTERPRETED",
+    "addmm",
     "block_scaled_mm",
     "quantize_static",
     "quantize_tensor",
     "quantize_tiles",
+    "reduce",
     "scaled_mm",
 ]

@@ -1,0 +1,51 @@
+"""The MoE layer, as a sort and two grouped products with float32 results."""
+
+import torch
+from torch import Tensor
+
+from qgemm._backends.activations import quantized_for
+from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE, Projection
+from qgemm._backends.reference.grouped import grouped_mm
+from qgemm._backends.reference.products import ACTIVATIONS
+from qgemm._backends.reference.quantizers import quantize_tiles
+from qgemm._backends.reference.routing import local_experts, sorted_choices
+
+
+def fused_moe(
+    out: Tensor,
+    x: Tensor,
+    w13: Projection,
+    w2: Projection,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    activation: str,
+) -> None:
+    count, topk = len(w13.weight), topk_ids.shape[1]
+    choices, ends = sorted_choices(local_experts(topk_ids, expert_map, count), count)
+    tokens, places = choices // topk, choices % topk
+    total = x.new_zeros(x.shape, dtype=torch.float32)
+    if len(choices):
+        gate, up = _project(x[tokens], w13, ends).chunk(2, 1)
+        down = _project(_gated(gate, up, activation).to(x.dtype), w2, ends)
+        down *= topk_weights[tokens, places, None]
+        for place in range(topk):
+            total[tokens[places == place]] += down[places == place]
+    out.copy_(total)
+
+
+def _project(x: Tensor, projection: Projection, ends: Tensor) -> Tensor:
+    weight, scales, bias = projection
+    if scales is not None and scales.dim() == 3:
+        scales = scales.mT
+    a, a_scales = quantized_for(projection, x, quantize_tiles)
+    out = x.new_empty((len(x), weight.shape[1]), dtype=torch.float32)
+    grouped_mm(out, a, weight.mT, a_scales, scales, ends, bias)
+    return out
+
+
+def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if activation != "swiglu_oai":
+        return ACTIVATIONS[activation](gate) * up
+    gate, up = gate.clamp(max=SWIGLU_OAI_LIMIT), up.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_OAI_SLOPE * gate) * (up + 1)

@@ -1,0 +1,56 @@
+"""Checks and canonical forms for tensors that hold something for each of E experts."""
+
+import torch
+from torch import Tensor
+
+from qgemm._ops import checks, epilogue
+
+HALVES = (torch.bfloat16, torch.float16)
+OPERANDS = checks.CODES + HALVES
+INDICES = (torch.int32, torch.int64)
+
+
+def sizes(name: str, stack: Tensor, axes: str) -> tuple[int, int, int]:
+    """The three sizes of a stack of matrices."""
+    if stack.dim() != 3:
+        raise checks.bad_shape(name, stack, f"rank 3: {axes}")
+    count, rows, columns = stack.shape
+    if max(count, rows, columns) > checks.LARGEST_SIZE:
+        raise checks.bad_shape(name, stack, "no size above 2^31 - 2^16")
+    return count, rows, columns
+
+
+def scales(name: str, given: Tensor | None, operand: str, dtype: torch.dtype) -> Tensor | None:
+    """`given` in float32. Codes must have scales, and 16-bit values must not."""
+    if dtype in HALVES:
+        if given is not None:
+            raise ValueError(f"{name} is given. It must be None, as {operand} has dtype {dtype}.")
+        return None
+    if given is None:
+        raise ValueError(f"{name} is None. It must be a tensor, as {operand} has dtype {dtype}.")
+    checks.dtype(name, given, checks.FLOATS)
+    return epilogue.float32(given)
+
+
+def channel_scales(given: Tensor, count: int, n: int) -> Tensor | None:
+    """An [E, N] view of scales for each expert or each channel. None if they are neither."""
+    shape = given.shape
+    if shape == (count, n):
+        return given
+    if shape == (count, n, 1):
+        return given.squeeze(2)
+    if shape == (count, 1, n):
+        return given.squeeze(1)
+    if shape in ((count,), (count, 1), (count, 1, 1)):
+        return given.view(count, 1).expand(count, n)
+    return None
+
+
+def bias(name: str, given: Tensor | None, count: int, n: int) -> Tensor | None:
+    if given is None:
+        return None
+    if not given.is_floating_point():
+        raise ValueError(f"{name} has dtype {given.dtype}. It must be a floating-point dtype.")
+    if given.shape != (count, n):
+        raise checks.bad_shape(name, given, f"shape ({count}, {n}): a row for each expert")
+    return given if given.dtype in checks.FLOATS else given.float()
