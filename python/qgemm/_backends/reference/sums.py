@@ -1,3 +1,108 @@
-"""Placeholder."""
+"""The fused sum, one step after another in float32."""
 
-reduce = None
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qgemm import _trace
+from qgemm._backends.reduction import (
+    FLEX_LIMITS,
+    LEAST_ACTUAL_SCALE,
+    MX_BLOCK,
+    MX_FRACTION,
+    MX_LARGEST_EXPONENT,
+    Callback,
+    Reduction,
+)
+from qgemm._backends.reference.strips import strips
+
+_NAN_SCALE = 255
+
+
+def reduce(job: Reduction) -> None:
+    for callback in (job.first, job.second):
+        if callback is not None and _is_triton(callback.fn):
+            raise ValueError(
+                f"{callback.name} holds a @triton.jit function. On the reference backend it must "
+                "hold a plain function of tensors."
+            )
+    _trace.kernel("torch ops: scale, mask and sum, then the steps after the sum")
+    values = _total(job)
+    if job.first is not None:
+        values = _apply(job.first, values, job.y.shape)
+    # Nothing is written until both callbacks have returned.
+    unscaled, limit = values, FLEX_LIMITS[job.y.dtype]
+    if job.expected_scale is not None:
+        values = values / job.expected_scale.float().view(1, 1)
+        if job.saturate_inf:
+            values = values.clamp(-limit, limit)
+    if job.y_mxscale is not None:
+        values = _quantize_mx(values, job.y_mxscale, job.y.dtype)
+    elif job.second is not None:
+        values = _apply(job.second, values, job.y.shape, target_dtype=job.y.dtype)
+    _record(job, unscaled, limit)
+    job.y.copy_(values.clamp(-limit, limit) if job.y.itemsize == 1 else values)
+
+
+def _is_triton(fn: Any) -> bool:
+    return any(kind.__name__ == "KernelInterface" for kind in inspect.getmro(type(fn)))
+
+
+def _total(job: Reduction) -> Tensor:
+    def as_terms(tensor: Tensor) -> Tensor:
+        """`tensor` as [rows, terms, columns]."""
+        return tensor.movedim(job.dim, 1)
+
+    x = as_terms(job.x)
+    total = x.new_empty(x.shape[0], x.shape[2], dtype=torch.float32)
+    for rows in strips(len(x), x.shape[1] * x.shape[2]):
+        terms = x[rows].to(torch.float32, copy=True)
+        if job.x_mxscale is not None:
+            scales = _mx_values(as_terms(job.x_mxscale)[rows])
+            terms *= scales.repeat_interleave(MX_BLOCK, 2)[:, :, : x.shape[2]]
+        if job.x_scale is not None:
+            terms *= job.x_scale.view(1)
+        if job.scale is not None:
+            terms *= as_terms(job.scale).expand(x.shape)[rows]
+        if job.mask is not None:
+            terms.masked_fill_(as_terms(job.mask).expand(x.shape)[rows] == 0, 0)
+        total[rows] = terms.sum(1)
+    return total.add_(0.0)  # so that no sum is -0, whose bits would show in the checksum
+
+
+def _mx_values(codes: Tensor) -> Tensor:
+    bits = (codes.int() << 23).clamp(min=1 << 22)  # byte 0 is the denormal 2^-127
+    return bits.view(torch.float32).masked_fill(codes == _NAN_SCALE, torch.nan)
+
+
+def _apply(callback: Callback, values: Tensor, shape: torch.Size, **keywords: Any) -> Tensor:
+    result = callback.fn(values.clone(), *callback.args, **keywords)
+    if result.shape != shape:
+        raise ValueError(
+            f"{callback.name} returned shape {tuple(result.shape)}. For a tile of shape "
+            f"{tuple(values.shape)} and reduction_n={callback.shrink} it must be {tuple(shape)}."
+        )
+    return result.float()
+
+
+def _record(job: Reduction, values: Tensor, limit: float) -> None:
+    if job.actual_scale is not None:
+        amax = values.abs().amax().nan_to_num(torch.inf, torch.inf)
+        # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
+        job.actual_scale.clamp_(min=amax / torch.full_like(amax, limit) + LEAST_ACTUAL_SCALE)
+    if job.checksum_scale is not None:
+        job.checksum_scale.add_(values.view(torch.int32).sum().int())
+
+
+def _quantize_mx(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Write the scale of each block of `values`, and return them divided by it."""
+    columns = values.shape[1]
+    blocks = functional.pad(values, (0, -columns % MX_BLOCK)).unflatten(1, (-1, MX_BLOCK))
+    amax = blocks.abs().amax(2)
+    bits = amax.view(torch.int32)
+    codes = (bits >> 23) - MX_LARGEST_EXPONENT[dtype] + ((bits & 0x7FFFFF) > MX_FRACTION)
+    scales.copy_(torch.where(amax.isfinite(), codes.clamp(min=0), _NAN_SCALE))
+    return (blocks / _mx_values(scales)[:, :, None]).flatten(1)[:, :columns]

@@ -1,0 +1,265 @@
+"""The fused sum's kernel. It sees its input as [rows, terms, columns], and sums over the terms.
+
+A program loads tiles of [DEPTH, ROWS, LANES, COLUMNS]. DEPTH and LANES are both terms: a thread
+has DEPTH loads in flight and adds them up itself, and the LANES of different threads meet once,
+after the loop.
+
+A tensor's `down`, `next` and `right` are its strides to the next row, term and column.
+"""
+
+import triton
+import triton.language as tl
+
+from qgemm._backends.reduction import LEAST_ACTUAL_SCALE, MX_BLOCK, MX_FRACTION
+from qgemm._backends.triton.codes import decode, encode
+from qgemm._backends.triton.scales import magnitude_bits
+
+_BLOCK = tl.constexpr(MX_BLOCK)
+_MX_CARRY = tl.constexpr(0x7FFFFF - MX_FRACTION)  # carries a larger fraction into the exponent
+_LEAST_ACTUAL_SCALE = tl.constexpr(LEAST_ACTUAL_SCALE)
+_INFINITY_BITS = tl.constexpr(0x7F800000)
+_NAN_BITS = tl.constexpr(0x7FC00000)
+
+UNSPECIALISED = (
+    *("x_down", "x_next", "x_right", "rows", "terms", "across", "steps", "parts"),
+    *("x_mx_down", "x_mx_next", "y_mx_down", "first_program"),
+)
+
+
+@triton.jit
+def first_callback(tile: tl.tensor) -> tl.tensor:
+    """`callbacks.py` makes copies of the kernel that call a user's functions in these places."""
+    return tile
+
+
+@triton.jit
+def second_callback(tile: tl.tensor, target_dtype: tl.constexpr) -> tl.tensor:
+    return tile
+
+
+@triton.jit
+def _in_grains(size: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
+    """`size`, in a form that shows the compiler that it is a multiple of GRAIN."""
+    return size // GRAIN * GRAIN
+
+
+@triton.jit
+def _stride(stride: tl.tensor, UNIT: tl.constexpr, GRAIN: tl.constexpr) -> tl.tensor:
+    if UNIT:
+        stride = 1
+    else:
+        stride = _in_grains(stride, GRAIN)
+    return stride
+
+
+@triton.jit
+def _load_broadcast(
+    tensor: tl.tensor,
+    down: tl.tensor,
+    next: tl.tensor,
+    right: tl.tensor,
+    row: tl.tensor,
+    term: tl.tensor,
+    column: tl.tensor,
+    in_rows: tl.tensor,
+    in_terms: tl.tensor,
+    in_columns: tl.tensor,
+) -> tl.tensor:
+    """A tile that has size 1 along each axis whose stride is None."""
+    offsets = tl.zeros((1, 1, 1, 1), tl.int64)
+    inside = offsets == 0
+    if down is not None:
+        offsets, inside = offsets + row * down, inside & in_rows
+    if next is not None:
+        offsets, inside = offsets + term * next, inside & in_terms
+    if right is not None:
+        offsets, inside = offsets + column * right, inside & in_columns
+    return tl.load(tensor + offsets, mask=inside, other=0)
+
+
+@triton.jit
+def _widen(codes: tl.tensor) -> tl.tensor:
+    """Values as float32. E5M2 comes as int8, and E4M3 as uint8 where it has no type."""
+    if codes.dtype == tl.int8:
+        values = (codes.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True)
+    elif codes.dtype == tl.uint8:
+        values = decode(codes)
+    else:
+        values = codes
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _mx_values(codes: tl.tensor) -> tl.tensor:
+    bits = tl.maximum(codes.to(tl.int32) << 23, 1 << 22)  # byte 0 is the denormal 2^-127
+    return tl.where(bits == _INFINITY_BITS, _NAN_BITS, bits).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _quantize_mx(
+    tile: tl.tensor,
+    scales: tl.tensor,
+    inside: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
+) -> tl.tensor:
+    """Store each block's scale at `scales` [ROWS, BLOCKS], and return `tile` divided by it."""
+    LARGEST_EXPONENT: tl.constexpr = 8 if FRACTION_BITS == 3 else 15
+    blocks = tl.reshape(tile, (ROWS, BLOCKS, _BLOCK))
+    peak = tl.max(magnitude_bits(blocks), 2)
+    finite = peak < _INFINITY_BITS
+    codes = tl.maximum(((peak + _MX_CARRY) >> 23) - LARGEST_EXPONENT, 0)
+    tl.store(scales, tl.where(finite, codes, 255).to(tl.uint8), mask=inside)
+    inverse = tl.where(finite, (254 - codes) << 23, _NAN_BITS).to(tl.float32, bitcast=True)
+    return tl.reshape(blocks * inverse[:, :, None], (ROWS, BLOCKS * _BLOCK))
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def fused_sum(
+    y: tl.tensor,
+    y_down: tl.tensor,
+    y_right: tl.tensor,
+    x: tl.tensor,
+    x_down: tl.tensor,
+    x_next: tl.tensor,
+    x_right: tl.tensor,
+    rows: tl.tensor,
+    terms: tl.tensor,
+    columns: tl.tensor,
+    y_columns: tl.tensor,
+    across: tl.tensor,
+    steps: tl.tensor,
+    parts: tl.tensor,
+    mask: tl.tensor,
+    mask_down: tl.tensor,
+    mask_next: tl.tensor,
+    mask_right: tl.tensor,
+    scale: tl.tensor,
+    scale_down: tl.tensor,
+    scale_next: tl.tensor,
+    scale_right: tl.tensor,
+    x_mx: tl.tensor,
+    x_mx_down: tl.tensor,
+    x_mx_next: tl.tensor,
+    x_mx_right: tl.tensor,
+    y_mx: tl.tensor,
+    y_mx_down: tl.tensor,
+    x_scale: tl.tensor,
+    expected_scale: tl.tensor,
+    actual_scale: tl.tensor,
+    checksum: tl.tensor,
+    first_program: tl.tensor,
+    DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    Y_COLUMNS: tl.constexpr,
+    ALONG: tl.constexpr,
+    GRAIN: tl.constexpr,
+    SKIP_MASKED: tl.constexpr,
+    SATURATE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
+) -> None:
+    """`x` has a unit stride ALONG one axis, whose size and the other strides GRAIN divides.
+
+    With `parts`, a program sums only one part of the terms, and `y` is [parts * rows, columns].
+    An FP8 `y` comes as bytes, with its FRACTION_BITS. `actual_scale` comes as its bits.
+    """
+    x_down = _stride(x_down, ALONG == "rows", GRAIN)
+    x_next = _stride(x_next, ALONG == "terms", GRAIN)
+    x_right = _stride(x_right, ALONG == "columns", GRAIN)
+    if ALONG == "terms":
+        terms = _in_grains(terms, GRAIN)
+    if ALONG == "columns":
+        columns = _in_grains(columns, GRAIN)
+
+    program = first_program + tl.program_id(0)
+    place, band = (program % across).to(tl.int64), program // across
+    start = tl.zeros((), tl.int64)
+    if parts is not None:
+        part, band = (band % parts).to(tl.int64), band // parts
+        start = part * steps * (DEPTH * LANES)
+        y += part * rows * y_down
+    y_row = band.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    row = y_row[None, :, None, None]
+    column = (place * COLUMNS + tl.arange(0, COLUMNS))[None, None, None, :]
+    lane = tl.arange(0, LANES)[None, None, :, None]
+    term_in_step = tl.arange(0, DEPTH)[:, None, None, None] * LANES + lane
+    in_rows, in_columns = row < rows, column < columns
+    if x_scale is not None:
+        x_factor = tl.load(x_scale).to(tl.float32)
+
+    totals = tl.zeros((ROWS, LANES, COLUMNS), tl.float32)
+    for _ in range(steps):
+        term = start + term_in_step
+        start += DEPTH * LANES
+        in_terms = term < terms
+        kept = in_terms
+        if mask is not None:
+            flags = _load_broadcast(
+                mask, mask_down, mask_next, mask_right,
+                row, term, column, in_rows, in_terms, in_columns,
+            )  # fmt: skip
+            kept = kept & (flags != 0)
+        wanted = (kept if SKIP_MASKED else in_terms) & in_rows & in_columns
+        x_tile = x + row * x_down + term * x_next + column * x_right
+        values = _widen(tl.load(x_tile, mask=wanted, other=0.0))
+        if x_mx is not None:
+            block = place * (COLUMNS // _BLOCK) + tl.arange(0, COLUMNS // _BLOCK)
+            block = block[None, None, None, :]
+            mx_tile = x_mx + row * x_mx_down + term * x_mx_next + block * x_mx_right
+            in_blocks = in_rows & in_terms & (block * _BLOCK < columns)
+            factors = _mx_values(tl.load(mx_tile, mask=in_blocks, other=0))
+            blocks = tl.reshape(values, (DEPTH, ROWS, LANES, COLUMNS // _BLOCK, _BLOCK))
+            blocks *= factors[:, :, :, :, None]
+            values = tl.reshape(blocks, (DEPTH, ROWS, LANES, COLUMNS))
+        if x_scale is not None:
+            values *= x_factor
+        if scale is not None:
+            values *= _load_broadcast(
+                scale, scale_down, scale_next, scale_right,
+                row, term, column, in_rows, in_terms, in_columns,
+            ).to(tl.float32)  # fmt: skip
+        if mask is not None or (scale is not None or x_scale is not None):
+            values = tl.where(kept, values, 0.0)  # also past the edge, where 0 * inf is a NaN
+        totals += tl.sum(values, 0)
+
+    tile = tl.sum(totals, 1)
+    tile = first_callback(tile).to(tl.float32)
+    tl.static_assert(tile.shape[1] == Y_COLUMNS, "postprocess_fn1 must shrink by reduction_n")
+    y_row = y_row[:, None]
+    y_column = (place * Y_COLUMNS + tl.arange(0, Y_COLUMNS))[None, :]
+    inside = (y_row < rows) & (y_column < y_columns)
+    tile = tl.where(inside, tile, 0.0)
+    if actual_scale is not None:
+        peak = tl.minimum(tl.max(magnitude_bits(tile)), _INFINITY_BITS)
+        least = tl.div_rn(peak.to(tl.float32, bitcast=True), LIMIT) + _LEAST_ACTUAL_SCALE
+        tl.atomic_max(actual_scale, least.to(tl.int32, bitcast=True), sem="relaxed")
+    if checksum is not None:
+        bits = tl.sum(tile.to(tl.int32, bitcast=True).to(tl.int64))
+        tl.atomic_add(checksum, bits.to(tl.int32), sem="relaxed")
+    if expected_scale is not None:
+        tile = tl.div_rn(tile, tl.load(expected_scale).to(tl.float32))
+        if SATURATE:
+            tile = tl.where(tile > LIMIT, LIMIT, tl.where(tile < -LIMIT, -LIMIT, tile))
+    if y_mx is not None:
+        y_block = (place * (Y_COLUMNS // _BLOCK) + tl.arange(0, Y_COLUMNS // _BLOCK))[None, :]
+        tile = _quantize_mx(
+            tl.where(inside, tile, 0.0),
+            y_mx + y_row * y_mx_down + y_block,
+            (y_row < rows) & (y_block * _BLOCK < y_columns),
+            ROWS,
+            Y_COLUMNS // _BLOCK,
+            FRACTION_BITS,
+        )
+    if FRACTION_BITS == 0:
+        result = second_callback(tile, target_dtype=y.dtype.element_ty).to(y.dtype.element_ty)
+    else:
+        if FRACTION_BITS == 3:
+            tile = second_callback(tile, target_dtype=tl.float8e4nv)
+        else:
+            tile = second_callback(tile, target_dtype=tl.float8e5)
+        result = encode(tile.to(tl.float32), 0.0, -LIMIT, LIMIT, FRACTION_BITS)
+    tl.store(y + y_row * y_down + y_column * y_right, result, mask=inside)
