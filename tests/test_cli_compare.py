@@ -35,6 +35,11 @@ MODELS = {
     "bert": lambda: transformers.BertForMaskedLM(
         transformers.BertConfig(**SIZES, intermediate_size=48)
     ).half(),
+    "mixtral": lambda: transformers.MixtralForCausalLM(
+        transformers.MixtralConfig(
+            **SIZES, intermediate_size=48, num_key_value_heads=2, num_local_experts=4
+        )
+    ),
     "t5": lambda: transformers.T5ForConditionalGeneration(
         transformers.T5Config(vocab_size=len(WORDS), d_model=32, d_ff=48, num_layers=1, num_heads=2)
     ),
@@ -65,6 +70,7 @@ def table_of(output):
     [
         ("llama", "bf16", "perplexity", "7"),
         ("gpt2", "bf16", "perplexity", "4"),
+        ("mixtral", "bf16", "perplexity", "5"),
         ("bert", "fp16", "mean cosine", "7"),
         ("t5", "bf16", "mean cosine", "5"),
     ],
@@ -98,9 +104,10 @@ def test_a_language_models_figures_are_those_of_transformers_and_torch(folders):
     assert results[1].agreement["KL divergence"] == pytest.approx(divergence, abs=2**-21)
 
 
-def test_each_quantized_weight_saves_a_byte_and_each_channel_costs_four(folders):
-    baseline, int8 = compare(load(str(folders / "llama")), ["int8"], CPU)
-    weights, channels = 4 * 32 * 32 + 3 * 32 * 48, 5 * 32 + 2 * 48
+@pytest.mark.parametrize(("model", "mlps"), [("llama", 1), ("mixtral", 4)])
+def test_each_quantized_weight_saves_a_byte_and_each_channel_costs_four(folders, model, mlps):
+    baseline, int8 = compare(load(str(folders / model)), ["int8"], CPU)
+    weights, channels = 4 * 32 * 32 + mlps * 3 * 32 * 48, 4 * 32 + mlps * (32 + 2 * 48)
     assert baseline.weight_bytes - int8.weight_bytes == weights - 4 * channels
 
 

@@ -20,6 +20,7 @@ from qgemm._cli.devices import backend_summary, best_device, device_name
 from qgemm._cli.subject import Subject, load
 from qgemm._timing import CaptureError, time_eagerly, time_runs, wall_microseconds
 
+_QUANTIZED = (qgemm.nn.Linear, qgemm.nn.Experts)
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _FIGURE_FORMATS = {"same top token": ".1%", "KL divergence": ".4f", "perplexity": ".2f"}
 
@@ -75,7 +76,7 @@ def compare(subject: Subject, formats: Sequence[str], device: torch.device) -> I
         baseline = output if baseline is None else baseline
         return Result(
             name=format or _DTYPE_NAMES[subject.dtype],
-            quantized_layers=sum(isinstance(layer, qgemm.nn.Linear) for layer in model.modules()),
+            quantized_layers=sum(isinstance(layer, _QUANTIZED) for layer in model.modules()),
             weight_bytes=_weight_bytes(model),
             agreement=subject.agreement(output, baseline),
             eager_microseconds=eager,

@@ -1,6 +1,5 @@
 """The quantized linear layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +7,10 @@ from torch import Tensor, nn
 
 import qgemm
 from qgemm.nn._formats import layer_format
+from qgemm.nn._weights import Weights
 
-ROW_ALIGNMENT = 16  # bytes: TMA rows must start on a multiple of it
 
-
-class Linear(nn.Module):
+class Linear(Weights):
     """A linear layer for inference, with 8-bit weights, that quantizes its input on each call.
 
     `from_float` makes one from a trained layer. The constructor makes one of zeros, to be filled
@@ -24,9 +22,6 @@ class Linear(nn.Module):
         bias: [out_features], or None.
     """
 
-    weight: Tensor
-    weight_scale: Tensor
-    bias: nn.Parameter | None
     _column_sums: Tensor | None
 
     def __init__(
@@ -39,22 +34,12 @@ class Linear(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        layout = layer_format(format)
+        super().__init__((out_features, in_features), bias, format, device, dtype)
         self.in_features = in_features
         self.out_features = out_features
-        self.format = format
-
-        # As parameters, the codes would pass for the model's dtype and reach its optimizer.
-        codes = torch.zeros(out_features, in_features, dtype=layout.dtype, device=device)
-        scale_shape = layout.scale_shape(out_features, in_features)
-        scales = torch.ones(scale_shape, dtype=torch.float32, device=device)
         sums = torch.zeros(out_features, dtype=torch.int32, device=device)
-        self.register_buffer("weight", _with_aligned_rows(codes))
-        self.register_buffer("weight_scale", scales)
-        self.register_buffer("_column_sums", sums if layout.asymmetric else None, persistent=False)
-        offsets = torch.zeros(out_features, dtype=dtype, device=device)
-        self.register_parameter("bias", nn.Parameter(offsets, False) if bias else None)
+        asymmetric = layer_format(format).asymmetric
+        self.register_buffer("_column_sums", sums if asymmetric else None, persistent=False)
 
     @classmethod
     def from_float(cls, linear: nn.Module, format: str = "fp8") -> "Linear":
@@ -96,53 +81,7 @@ class Linear(nn.Module):
             f"bias={self.bias is not None}, format={self.format!r}"
         )
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """Let `.to()`, `.half()` and their kin move the buffers, but never cast them."""
-
-        def without_casting_buffers(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            is_buffer = any(tensor is buffer for buffer in self._buffers.values())
-            was_cast = result.dtype != tensor.dtype
-            return tensor.to(result.device) if is_buffer and was_cast else result
-
-        super()._apply(without_casting_buffers, recurse)
-        self.weight = _with_aligned_rows(self.weight)
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and self.weight.stride(0) != self.in_features:
-            # safetensors refuses a tensor that does not fill its storage.
-            dense = self.weight.clone(memory_format=torch.contiguous_format)
-            destination[prefix + "weight"] = dense
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        codes = state_dict.get(prefix + "weight")
-        if isinstance(codes, Tensor) and codes.dtype != self.weight.dtype:
-            # torch would cast them without a word, and the scales would not fit the result.
-            error_msgs.append(
-                f"{prefix}weight has dtype {codes.dtype}. "
-                f"A layer of format {self.format!r} loads {self.weight.dtype} codes."
-            )
-            return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-        # With assign=True the tensors are the caller's, in whatever layout they came.
-        self.weight = _with_aligned_rows(self.weight)
-        self.weight_scale = self.weight_scale.float().contiguous()
-        self._update_column_sums()
-
-    def _update_column_sums(self) -> None:
+    def _follow_codes(self) -> None:
         if self._column_sums is None:
             return
         sums = self.weight.sum(dim=1, dtype=torch.int32)
@@ -166,12 +105,3 @@ def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
     weight = linear.weight.detach()
     bias = None if linear.bias is None else linear.bias.detach()
     return weight.t() if _is_conv1d(linear) else weight, bias
-
-
-def _with_aligned_rows(codes: Tensor) -> Tensor:
-    """`codes` if the kernels can read them where they lie, or else a copy with padded rows."""
-    rows, columns = codes.shape
-    stride = -(-columns // ROW_ALIGNMENT) * ROW_ALIGNMENT
-    if codes.stride() == (stride, 1) and codes.storage_offset() % ROW_ALIGNMENT == 0:
-        return codes
-    return codes.new_zeros(rows, stride)[:, :columns].copy_(codes)

@@ -1,4 +1,4 @@
-"""Finds a model's linear layers, and decides which of them must stay as they are."""
+"""Finds a model's linear layers and stacked experts, and decides which must stay as they are."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import nn
 
 from qgemm.nn._linear import is_float_linear
+from qgemm.nn._stacked import holds_stacked_experts, recognize
 from qgemm.nn._weight_reads import reads_weight
 
 SKIPPED = "named in skip"
@@ -17,7 +18,7 @@ _GATE = re.compile(r"(^|_)gate$|gating")
 
 
 class Site(NamedTuple):
-    """A linear layer. It is held by name, so that its memory is freed as soon as it is replaced."""
+    """A layer. It is held by name, so that its memory is freed as soon as it is replaced."""
 
     names: list[str]  # more than one if the model uses the same module in several places
     exemption: str | None  # why it must stay
@@ -26,7 +27,7 @@ class Site(NamedTuple):
 def survey(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
     names_of = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if is_float_linear(module):
+        if is_float_linear(module) or holds_stacked_experts(module):
             names_of[module].append(name)
     owners = Counter(
         _identity(parameter)
@@ -42,10 +43,13 @@ def survey(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
             return "tied to another layer"
         if any(_leads_into_router(ancestor, path) for ancestor, path in lineage):
             return "MoE router"
-        if any(reads_weight(ancestor, path) for ancestor, path in lineage):
-            return "a parent reads its .weight"
+        for weight in ["weight"] if is_float_linear(layer) else dict(layer.named_parameters()):
+            if any(reads_weight(ancestor, path, weight) for ancestor, path in lineage):
+                return f"a parent reads its .{weight}"
         if _does_more_than_multiply(layer):
             return "it has hooks or a forward of its own"
+        if not is_float_linear(layer) and recognize(layer) is None:
+            return "experts whose arithmetic is not fused_moe's"
         return None
 
     return [Site(names, exemption(layer, names)) for layer, names in names_of.items()]

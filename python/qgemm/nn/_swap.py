@@ -1,4 +1,4 @@
-"""Swaps a model's linear layers for quantized ones."""
+"""Swaps a model's linear layers and stacked experts for quantized ones."""
 
 import logging
 from collections import defaultdict
@@ -7,8 +7,10 @@ from typing import TypeVar, cast
 
 from torch import nn
 
+from qgemm.nn._experts import Experts
 from qgemm.nn._formats import layer_format
 from qgemm.nn._linear import Linear, is_float_linear
+from qgemm.nn._stacked import holds_stacked_experts
 from qgemm.nn._survey import SKIPPED, Site, survey
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -23,15 +25,15 @@ def quantize_model(
     skip: Iterable[str] = ("lm_head",),
     progress: bool = False,
 ) -> Model:
-    """Replace each `nn.Linear` and transformers `Conv1D` in `model` with a `Linear`, in place.
+    """Replace the linear layers and the stacked experts in `model` with quantized ones, in place.
 
-    Layers go one at a time, so the peak memory is the model plus one layer. Those that the model
-    needs as they are (tied layers, MoE routers, layers whose `.weight` a parent reads) stay, and
-    the logger `qgemm.nn` names them.
+    `nn.Linear` and transformers' `Conv1D` become `Linear`, and experts become `Experts`. Layers go
+    one at a time, so the peak memory is the model plus one layer. Those that the model needs as
+    they are (tied layers, MoE routers, layers whose weights a parent reads, experts that compute
+    something else) stay, and the logger `qgemm.nn` names them.
 
     Args:
-        model: any module. A bare linear layer has no parent to change, so its replacement is
-            returned.
+        model: any module. A bare layer has no parent to change, so its replacement is returned.
         format: `"fp8"`, `"int8"`, `"int8_azp"` or `"fp8_block"`.
         skip: fnmatch patterns for layers to leave alone. Each is tried on the ends of a layer's
             dotted name: `"down_proj"`, `"mlp.*"` and `"layers.0.*"` all match
@@ -41,8 +43,8 @@ def quantize_model(
     layer_format(format)
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
-    if is_float_linear(model):
-        return cast(Model, Linear.from_float(model, format))
+    if is_float_linear(model) or holds_stacked_experts(model):
+        return cast(Model, _quantized(model, format))
 
     sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
     _log_exemptions(sites)
@@ -52,10 +54,14 @@ def quantize_model(
 
         chosen = tqdm(chosen, desc=f"quantizing to {format}", unit="layer")
     for names in chosen:
-        layer = Linear.from_float(model.get_submodule(names[0]), format)
+        layer = _quantized(model.get_submodule(names[0]), format)
         for name in names:
             model.set_submodule(name, layer)
     return model
+
+
+def _quantized(layer: nn.Module, format: str) -> nn.Module:
+    return (Linear if is_float_linear(layer) else Experts).from_float(layer, format)
 
 
 def _log_exemptions(sites: list[Site]) -> None:

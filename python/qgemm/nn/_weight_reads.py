@@ -1,4 +1,4 @@
-"""Tells whether a module's forward pass reads the `.weight` of a layer below it.
+"""Tells whether a module's forward pass reads a parameter, such as `.weight`, of a layer below it.
 
 Such a module would take 8-bit codes for the weights' values, or for the dtype to cast its input
 to. The answer comes from bytecode, which needs neither an example input nor the source file.
@@ -21,10 +21,10 @@ class _Read(NamedTuple):
     from_self: bool
 
 
-def reads_weight(module: nn.Module, path: str) -> bool:
-    """Whether `module` may read the weight of its descendant at the dotted `path`."""
+def reads_weight(module: nn.Module, path: str, name: str = "weight") -> bool:
+    """Whether `module` may read the parameter `name` of its descendant at the dotted `path`."""
     cls: type = type(module)
-    return any(_may_reach(read, module, path) for read in _reads(cls))
+    return any(_may_reach(read, module, path) for read in _reads(cls, name))
 
 
 def _may_reach(read: _Read, module: nn.Module, path: str) -> bool:
@@ -41,8 +41,8 @@ def _may_reach(read: _Read, module: nn.Module, path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _reads(cls: type) -> frozenset[_Read]:
-    return frozenset(read for code in _forward_code(cls) for read in _reads_in(code))
+def _reads(cls: type, name: str) -> frozenset[_Read]:
+    return frozenset(read for code in _forward_code(cls) for read in _reads_in(code, name))
 
 
 def _forward_code(cls: type) -> set[CodeType]:
@@ -70,12 +70,12 @@ def _definitions(cls: type, name: str) -> Iterator[CodeType]:
                     yield version.__code__
 
 
-def _reads_in(code: CodeType) -> Iterator[_Read]:
+def _reads_in(code: CodeType, name: str) -> Iterator[_Read]:
     attributes: list[str] = []
     from_self = False
     for instruction in dis.get_instructions(code):
         if instruction.opname == "LOAD_ATTR":
-            if instruction.argval == "weight":
+            if instruction.argval == name:
                 yield _Read(".".join(attributes), from_self)
             attributes.append(instruction.argval)
         elif instruction.opname != "EXTENDED_ARG":

@@ -1,0 +1,113 @@
+"""The quantized experts of a mixture-of-experts layer."""
+
+import torch
+from torch import Tensor, nn
+
+import qgemm
+from qgemm.nn._formats import layer_format
+from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
+from qgemm.nn._weights import Weights
+
+
+class Experts(nn.Module):
+    """A MoE layer after its router, for inference, with 8-bit weights. It calls `fused_moe`.
+
+    `from_float` makes one from trained experts. The constructor makes one of zeros, to be filled
+    by `load_state_dict`; its `dtype` is that of the biases. `fused_moe` has no zero points, so
+    the format `"int8_azp"` gives an `"int8"` layer.
+
+    Attributes:
+        gate_up_proj: holds `weight` [experts, 2 * intermediate_size, hidden_size], the gate's rows
+            first, and `weight_scale` and `bias`: those of a `Linear`, stacked.
+        down_proj: the same, with `weight` [experts, hidden_size, intermediate_size].
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        format: str = "fp8",
+        *,
+        activation: str = "silu",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(activation, str) or activation not in ACTIVATIONS:
+            known = ", ".join(map(repr, ACTIVATIONS))
+            raise ValueError(f"activation is {activation!r}. It must be one of {known}.")
+        self.num_experts = num_experts
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
+        self.format = layer_format(format).codes
+        self.activation = activation
+
+        options = bias, self.format, device, dtype
+        self.gate_up_proj = Weights((num_experts, 2 * intermediate_size, hidden_size), *options)
+        self.down_proj = Weights((num_experts, hidden_size, intermediate_size), *options)
+
+    @classmethod
+    def from_float(cls, experts: nn.Module, format: str = "fp8") -> "Experts":
+        """Quantize stacked experts, one at a time. The module is left as it is.
+
+        Args:
+            experts: a module like transformers' `MixtralExperts`, in bf16, fp16 or float32. The
+                result is on its device.
+            format: `"fp8"`, `"int8"`, `"int8_azp"` or `"fp8_block"`.
+        """
+        layout = layer_format(format)
+        arithmetic = recognize(experts) if isinstance(experts, nn.Module) else None
+        if arithmetic is None:
+            raise ValueError(
+                f"experts is a {type(experts).__module__}.{type(experts).__name__}. It must be a "
+                "module with the 3-D float parameters gate_up_proj and down_proj, whose "
+                "forward(hidden_states, top_k_index, top_k_weights) computes what fused_moe does."
+            )
+        down, bias = arithmetic.projection(experts, DOWN, 0)
+        layer = cls(
+            len(experts.get_parameter(DOWN)),
+            down.shape[0],
+            down.shape[1],
+            bias is not None,
+            format,
+            activation=arithmetic.activation,
+            device=down.device,
+            dtype=None if bias is None else bias.dtype,
+        )
+        for name, stack in ((GATE_UP, layer.gate_up_proj), (DOWN, layer.down_proj)):
+            for expert in range(layer.num_experts):
+                weight, bias = arithmetic.projection(experts, name, expert)
+                # Gate and up are one matrix, so a block of scales may hold rows of both.
+                quantized = qgemm.quantize(weight, layout.codes, block=layout.block)
+                stack.weight[expert], stack.weight_scale[expert] = quantized.data, quantized.scales
+                if stack.bias is not None and bias is not None:
+                    stack.bias[expert] = bias
+        return layer.train(experts.training)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """[tokens, hidden_size] to the same shape and dtype. It has no gradient.
+
+        Args:
+            hidden_states: bf16 or fp16, or float32, which is computed as bf16.
+            top_k_index: each token's experts, [tokens, top_k].
+            top_k_weights: what each one's result is multiplied by, [tokens, top_k].
+        """
+        x, gate_up, down = hidden_states.detach(), self.gate_up_proj, self.down_proj
+        out = qgemm.fused_moe(
+            x.bfloat16() if x.dtype == torch.float32 else x,
+            gate_up.weight,
+            down.weight,
+            gate_up.weight_scale,
+            down.weight_scale,
+            top_k_weights.detach(),
+            top_k_index,
+            activation=self.activation,
+            w13_bias=gate_up.bias,
+            w2_bias=down.bias,
+        )
+        return out.to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"format={self.format!r}, activation={self.activation!r}"

@@ -1,0 +1,148 @@
+"""Recognizes float experts that are stacked in 3-D parameters, and finds out what they compute.
+
+Parameters of the same names and shapes serve models that clamp their gate, interleave it with the
+up rows or normalize each expert's result. So a copy of the module is run on tiny stand-in weights,
+and its result is held against each formula that `fused_moe` knows.
+"""
+
+import copy
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+GATE_UP, DOWN = "gate_up_proj", "down_proj"
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
+# Of a token's norm: above float32's rounding, and below the gap between the two GELUs.
+_TOLERANCE = 2e-5
+
+
+def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": _swiglu_oai,
+}
+
+
+class Arithmetic(NamedTuple):
+    activation: str
+    transposed: bool  # whether an expert is stored as [in, out]
+    interleaved: bool  # whether gate and up channels alternate
+
+    def projection(self, module: nn.Module, name: str, expert: int) -> tuple[Tensor, Tensor | None]:
+        """One expert's weight [out, in] and bias [out], with the gate's channels before up's."""
+        weight = getattr(module, name).detach()[expert]
+        weight = weight.t() if self.transposed else weight
+        biases = getattr(module, f"{name}_bias", None)
+        bias = None if biases is None else biases.detach()[expert]
+        if self.interleaved and name == GATE_UP:
+            return _unweave(weight), None if bias is None else _unweave(bias)
+        return weight, bias
+
+
+def holds_stacked_experts(module: object) -> bool:
+    """Whether `module` looks like a layer's experts, whatever they compute."""
+    if not isinstance(module, nn.Module):
+        return False
+    parameters = module.named_parameters(recurse=False)
+    stacks = [name for name, p in parameters if not nn.parameter.is_lazy(p) and p.dim() == 3]
+    return GATE_UP in stacks or (bool(stacks) and "Experts" in type(module).__name__)
+
+
+def recognize(module: nn.Module) -> Arithmetic | None:
+    """How `fused_moe` gives `module(hidden_states, top_k_index, top_k_weights)`, if it can."""
+    transposed = _is_transposed(module)
+    if transposed is None:
+        return None
+    with torch.no_grad(), torch.device("cpu"):
+        generator = torch.Generator().manual_seed(0)
+        stand_in = _stand_in(module, transposed, generator)
+        inputs = _inputs(len(module.get_parameter(DOWN)), generator)
+        try:
+            result = stand_in.forward(*(tensor.clone() for tensor in inputs))
+        except Exception:  # a forward with other arguments may fail in any way
+            return None
+        if not isinstance(result, Tensor) or result.shape != inputs[0].shape:
+            return None
+        for interleaved, activation in itertools.product((False, True), ACTIVATIONS):
+            arithmetic = Arithmetic(activation, transposed, interleaved)
+            expected = _formula(arithmetic, stand_in, *inputs)
+            if ((result - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
+                return arithmetic
+    return None
+
+
+def _unweave(channels: Tensor) -> Tensor:
+    return torch.cat([channels[0::2], channels[1::2]])
+
+
+def _shapes(count: int, hidden: int, inner: int, transposed: bool) -> dict[str, tuple[int, ...]]:
+    """The parameters that experts may have: two weights, and then two biases."""
+    matrices = {GATE_UP: (2 * inner, hidden), DOWN: (hidden, inner)}
+    step = -1 if transposed else 1
+    weights = {name: (count, *size[::step]) for name, size in matrices.items()}
+    return weights | {f"{name}_bias": (count, size[0]) for name, size in matrices.items()}
+
+
+def _is_transposed(module: nn.Module) -> bool | None:
+    """None unless the module's state is the two weights, with both biases or neither."""
+    state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
+    found = {name: tuple(tensor.shape) for name, tensor in state.items()}
+    if len(found.get(DOWN, ())) != 3 or not all(
+        isinstance(tensor, nn.Parameter) and tensor.dtype in _FLOATS and tensor.numel()
+        for tensor in state.values()
+    ):
+        return None
+    count, rows, columns = found[DOWN]
+    for transposed, sizes in ((False, (rows, columns)), (True, (columns, rows))):
+        shapes = _shapes(count, *sizes, transposed)
+        if found in (shapes, {name: shapes[name] for name in (GATE_UP, DOWN)}):
+            return transposed
+    return None
+
+
+def _stand_in(module: nn.Module, transposed: bool, generator: torch.Generator) -> nn.Module:
+    shapes = _shapes(len(module.get_parameter(DOWN)), _HIDDEN, _INNER, transposed)
+    stand_in: Any = copy.copy(module)
+    stand_in._parameters = dict(module._parameters)
+    for name, _ in module.named_parameters():
+        values = torch.randn(shapes[name], dtype=torch.float64, generator=generator)
+        stand_in._parameters[name] = nn.Parameter(values / _HIDDEN**0.5)
+    if hasattr(getattr(module, "config", None), "_experts_implementation"):
+        # transformers' other implementations may need a GPU.
+        stand_in.config = copy.deepcopy(module.config)
+        stand_in.config._experts_implementation = "eager"
+    return stand_in
+
+
+def _inputs(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+    """Tokens from small ones to ones that would meet any clamp, for experts from first to last."""
+    sizes = torch.logspace(-1, 4, _TOKENS, dtype=torch.float64)[:, None]
+    x = sizes * torch.randn(_TOKENS, _HIDDEN, dtype=torch.float64, generator=generator)
+    tried = torch.linspace(0, count - 1, _EXPERTS_TRIED, dtype=torch.float64).long().unique()
+    ids = tried[(torch.arange(_TOKENS)[:, None] + torch.arange(min(2, count))) % len(tried)]
+    return x, ids, 0.5 + torch.rand(ids.shape, dtype=torch.float64, generator=generator)
+
+
+def _formula(
+    arithmetic: Arithmetic, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    out = torch.zeros_like(x)
+    for expert in ids.unique().tolist():
+        token, choice = torch.where(ids == expert)
+        gate_up = functional.linear(x[token], *arithmetic.projection(module, GATE_UP, expert))
+        hidden = ACTIVATIONS[arithmetic.activation](*gate_up.chunk(2, dim=1))
+        down = functional.linear(hidden, *arithmetic.projection(module, DOWN, expert))
+        out[token] += weights[token, choice, None] * down
+    return out

@@ -1,0 +1,112 @@
+"""The codes, scales and bias of a layer, and what keeps them intact as it is moved and saved."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from qgemm.nn._formats import layer_format
+
+ROW_ALIGNMENT = 16  # bytes: TMA rows must start on a multiple of it
+
+Self = TypeVar("Self", bound="Weights")
+
+
+class Weights(nn.Module):
+    """A quantized matrix [N, K], or a stack of them [E, N, K]. It starts as zeros."""
+
+    weight: Tensor
+    weight_scale: Tensor
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        bias: bool,
+        format: str,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        layout = layer_format(format)
+        self.format = format
+
+        *stack, rows, columns = shape
+        scale_shape = *stack, *layout.scale_shape(rows, columns)
+        scales = torch.ones(scale_shape, dtype=torch.float32, device=device)
+        # As parameters, the codes would pass for the model's dtype and reach its optimizer.
+        self.register_buffer("weight", _aligned_zeros(shape, layout.dtype, device))
+        self.register_buffer("weight_scale", scales)
+        offsets = torch.zeros(*stack, rows, dtype=dtype, device=device)
+        self.register_parameter("bias", nn.Parameter(offsets, False) if bias else None)
+
+    def extra_repr(self) -> str:
+        return f"shape={tuple(self.weight.shape)}, bias={self.bias is not None}"
+
+    def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Let `.to()`, `.half()` and their kin move the buffers, but never cast them."""
+
+        def without_casting_buffers(tensor: Tensor) -> Tensor:
+            if any(tensor is buffer for buffer in self._buffers.values()):
+                # An empty tensor shows what `fn` does, with no wide copy of a stack of experts.
+                sample = fn(tensor.new_empty(0))
+                if sample.dtype != tensor.dtype:
+                    return tensor.to(sample.device)
+            return fn(tensor)
+
+        nn.Module._apply(self, without_casting_buffers, recurse)
+        self.weight = _with_aligned_rows(self.weight)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars and self.weight.shape[-1] % ROW_ALIGNMENT:
+            # safetensors refuses a tensor that does not fill its storage.
+            dense = self.weight.clone(memory_format=torch.contiguous_format)
+            destination[prefix + "weight"] = dense
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        codes = state_dict.get(prefix + "weight")
+        if isinstance(codes, Tensor) and codes.dtype != self.weight.dtype:
+            # torch would cast them without a word, and the scales would not fit the result.
+            error_msgs.append(
+                f"{prefix}weight has dtype {codes.dtype}. "
+                f"A layer of format {self.format!r} loads {self.weight.dtype} codes."
+            )
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        # With assign=True the tensors are the caller's, in whatever layout they came.
+        self.weight = _with_aligned_rows(self.weight)
+        self.weight_scale = self.weight_scale.float().contiguous()
+        self._follow_codes()
+
+    def _follow_codes(self) -> None:
+        """Bring up to date whatever a subclass derives from the codes."""
+
+
+def _aligned_zeros(
+    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None
+) -> Tensor:
+    *outer, columns = shape
+    stride = -(-columns // ROW_ALIGNMENT) * ROW_ALIGNMENT
+    return torch.zeros(*outer, stride, dtype=dtype, device=device)[..., :columns]
+
+
+def _with_aligned_rows(codes: Tensor) -> Tensor:
+    """`codes` if the kernels can read them where they lie, or else a copy with padded rows."""
+    wanted = _aligned_zeros(codes.shape, codes.dtype, "meta").stride()
+    if codes.stride() == wanted and codes.storage_offset() % ROW_ALIGNMENT == 0:
+        return codes
+    return _aligned_zeros(codes.shape, codes.dtype, codes.device).copy_(codes)
