@@ -25,12 +25,27 @@ class Backend(NamedTuple):
     device: torch.device
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--traits",
+        metavar="ROW",
+        help="run the Triton backend as on another device: a row of the table in traits.py",
+    )
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "ahead_of_time: compiles for other GPUs, and needs none")
     if HAS_TRITON and not HAS_GPU:
         import interpreter
 
         interpreter.enable()
         config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.*")
+    if row := config.getoption("--traits"):
+        from qgemm._backends.triton import traits
+
+        if row not in traits.TABLE:
+            raise pytest.UsageError(f"--traits is {row}. It must be one of {list(traits.TABLE)}.")
+        traits.row = lambda device: row
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

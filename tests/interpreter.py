@@ -39,3 +39,22 @@ def enable():
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.create_dot = dot
+    _patch_once_a_launch(interpreter)
+
+
+def _patch_once_a_launch(interpreter):
+    """The interpreter patches the language at every call of a device function, which is slow."""
+    launch, patched = interpreter.GridExecutor.__call__, set()
+
+    def fresh_launch(executor, *args, **kwargs):
+        patched.clear()
+        return launch(executor, *args, **kwargs)
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*args, **kwargs)
+
+    interpreter.GridExecutor.__call__ = fresh_launch
+    interpreter.InterpretedFunction.__call__ = call

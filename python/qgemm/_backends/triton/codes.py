@@ -4,8 +4,10 @@ FP8 is encoded by its bits on every target, since Triton's own cast is missing, 
 to nearest even, on those before Hopper.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 _TWO_TO_23 = tl.constexpr(2.0**23)  # from here up, every float32 is an integer
 
@@ -52,15 +54,28 @@ def _fp8_bits(x: tl.tensor, FRACTION_BITS: tl.constexpr) -> tl.tensor:
     return sign | tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal)
 
 
+def as_bytes(codes: Tensor) -> Tensor:
+    """FP8 for `decode`, on a device without FP8 types: E4M3 as uint8, and E5M2 as int8."""
+    return codes.view(torch.uint8 if codes.dtype == torch.float8_e4m3fn else torch.int8)
+
+
+@triton.jit
+def _half(VALUE: tl.constexpr) -> tl.tensor:
+    """A float16 constant. Before Triton 3.2, a Python number widens what it multiplies."""
+    return tl.full((), VALUE, tl.float16)
+
+
 @triton.jit
 def decode(codes: tl.tensor) -> tl.tensor:
-    """FP8 as float16, exactly. E4M3 comes as uint8, since the target has no type for it."""
+    """FP8, or what `as_bytes` made of it, as float16, exactly."""
     if codes.dtype == tl.uint8:
-        bits = codes.to(tl.uint16)
-        magnitude = bits & 0x7F
-        moved = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | ((bits & 0x80) << 8)
-        # float16's exponent bias is larger by 8.
-        values = moved.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+        # Widening with the sign puts it in float16's first bit, and a copy, cleared, in the second.
+        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 7) & ~0x4000
+        values = bits.to(tl.int16).to(tl.float16, bitcast=True) * _half(256.0)  # its bias is larger
+        # NaN's code reads as 480, and alone overflows here. Unlike a test, this is done in pairs.
+        values += values * _half(140.0) * _half(0.0)
+    elif codes.dtype == tl.int8:
+        values = (codes.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True)
     else:
         values = codes.to(tl.float16)
     return values

@@ -32,6 +32,9 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     device = args[0].device
     on_cpu = device.type == "cpu"
     with contextlib.nullcontext() if on_cpu else torch.accelerator.device_index(device.index):
+        if device.type == "cuda":
+            # Triton encodes descriptors in the thread's context, which any runtime call binds.
+            torch.cuda.is_current_stream_capturing()
         limit = traits.of(device).grid_limit
         for first in range(0, programs, limit):
             kernel[(min(limit, programs - first),)](*args, first_program=first, **constants)

@@ -1,6 +1,6 @@
-"""Scaled products: one kernel, in which a program computes a tile of the output."""
+"""Scaled products. A program computes a tile of the output, over all of K or over a part of it."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -8,28 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.protocol import BLOCK, ceil_div
-from qgemm._backends.triton import traits
-from qgemm._backends.triton.codes import decode
+from qgemm._backends.triton import tilings, traits
+from qgemm._backends.triton.codes import as_bytes, decode
 from qgemm._backends.triton.epilogue import activate, load_vector
 from qgemm._backends.triton.launch import adjacent_columns, launch
 
-_STEP = tl.constexpr(BLOCK)  # of K, so that a step has one block scale or one promotion
+_BLOCK = tl.constexpr(BLOCK)
 _GROUP = tl.constexpr(8)  # rows of tiles that run together and share columns of b in L2
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int
-
-
-# Each fits the 99 KiB of shared memory that a block has on sm_86 and sm_89.
-_FEW_ROWS = _Tiling(32, 64, warps=4, stages=4)
-_MANY_ROWS = _Tiling(128, 128, warps=8, stages=3)
-# Decoded operands take twice the room, and AMD's cards have 64 KiB.
-_MANY_DECODED_ROWS = _Tiling(64, 64, warps=4, stages=3)
-_FEW = 64  # the largest M that takes _FEW_ROWS
+_SUMMED_COLUMNS = 512  # by one program of `sum_parts`
 
 
 def scaled_mm(
@@ -44,9 +30,8 @@ def scaled_mm(
     activation: str | None,
     fast_accum: bool,
 ) -> None:
-    scales = (*_vector(a_scales), 0, *_vector(b_scales), 0)
-    summing = "plain" if fast_accum or a.dtype == torch.int8 else "promoted"
-    _multiply(out, a, b, scales, (bias, azp_adj, azp), activation, summing)
+    summing = "integer" if a.dtype == torch.int8 else "plain" if fast_accum else "promoted"
+    _multiply(out, a, b, summing, (a_scales, b_scales, bias, azp_adj, azp), activation)
 
 
 def block_scaled_mm(
@@ -58,8 +43,8 @@ def block_scaled_mm(
     bias: Tensor | None,
     activation: str | None,
 ) -> None:
-    scales = (a_scales, *a_scales.stride(), b_scales, *b_scales.t().stride())
-    _multiply(out, a, b, scales, (bias, None, None), activation, "block_scaled")
+    blocks = (a_scales, *a_scales.stride(), b_scales, *b_scales.t().stride())
+    _multiply(out, a, b, "block_scaled", (None, None, bias, None, None), activation, blocks)
 
 
 def _vector(vector: Tensor | None) -> tuple[Tensor | None, int]:
@@ -67,43 +52,80 @@ def _vector(vector: Tensor | None) -> tuple[Tensor | None, int]:
     return vector, 0 if vector is None or len(vector) == 1 else vector.stride(0)
 
 
-def _decodable(codes: Tensor) -> Tensor:
-    return codes.view(torch.uint8) if codes.dtype == torch.float8_e4m3fn else codes
+def _describable(codes: Tensor) -> bool:
+    (lines, k), stride = codes.shape, codes.stride(0)
+    return lines < 2**31 and 0 < k <= stride < 2**40 and stride % 16 == codes.data_ptr() % 16 == 0
+
+
+def _operand(codes: Tensor, lines: int, step: int, described: bool) -> tuple[Any, int]:
+    """What `_load_codes` reads, and its stride."""
+    if not described:
+        return codes, codes.stride(0)
+    from triton.tools.tensor_descriptor import TensorDescriptor  # older releases lack it
+
+    return TensorDescriptor.from_tensor(codes, [lines, step]), 0
 
 
 def _multiply(
     out: Tensor,
     a: Tensor,
     b: Tensor,
-    scales: tuple[object, ...],
+    summing: str,
     vectors: tuple[Tensor | None, ...],
     activation: str | None,
-    summing: str,
+    blocks: tuple[object, ...] = (None, 0, 0) * 2,
 ) -> None:
-    """`scales` is each operand's scales, stride and step; `vectors` is bias, azp_adj and azp."""
-    (m, k), n = a.shape, b.shape[1]
+    """`vectors` are those of `_finish`. `blocks` is each operand's scales, stride and step."""
+    (m, k), n, device = a.shape, b.shape[1], traits.of(a.device)
     # 8-bit tensor cores read both operands along K.
     a, weight = adjacent_columns(a), adjacent_columns(b.t())
-    decoding = a.dtype != torch.int8 and not traits.of(a.device).fp8
+    decoding = summing != "integer" and not device.fp8
     if decoding:
-        a, weight = _decodable(a), _decodable(weight)
-    tiling = _FEW_ROWS if m <= _FEW else _MANY_DECODED_ROWS if decoding else _MANY_ROWS
+        a, weight = as_bytes(a), as_bytes(weight)
+    promoted = summing in ("promoted", "block_scaled")
+    tiling, parts = tilings.choose(device, m, n, k, promoted, decoding)
+    described = tiling.described and _describable(a) and _describable(weight)
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
+    epilogue = [argument for vector in vectors for argument in _vector(vector)]
+
+    split = parts > 1
+    target = out
+    if split:
+        dtype = torch.int32 if summing == "integer" else torch.float32
+        target = out.new_empty(parts * m, n, dtype=dtype)
     launch(
         product,
-        down * across,
-        *(out, *out.stride(), a, a.stride(0), weight, weight.stride(0)),
-        *(m, n, k, down, across, ceil_div(k, BLOCK)),
-        *scales,
-        *(argument for vector in vectors for argument in _vector(vector)),
+        down * across * parts,
+        *(target, *target.stride()),
+        *_operand(a, tiling.rows, tiling.step, described),
+        *_operand(weight, tiling.columns, tiling.step, described),
+        *(m, n, k, down, across, ceil_div(k, tiling.step), ceil_div(k, tiling.step * parts)),
+        *blocks,
+        *((None, 0) * len(vectors) if split else epilogue),
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
+        STEP=tiling.step,
+        STAGES=tiling.stages,
+        SWAPPED=tiling.swapped,
+        DESCRIBED=described,
+        RAGGED=k % tiling.step != 0 and not described,
+        SPLIT=split,
         SUMMING=summing,
         DECODING=decoding,
-        ACTIVATION=activation,
+        ACTIVATION=None if split else activation,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
+    if split:
+        across = ceil_div(n, _SUMMED_COLUMNS)
+        launch(
+            sum_parts,
+            m * across,
+            *(out, *out.stride(), target, parts, m, n, across, *epilogue),
+            COLUMNS=_SUMMED_COLUMNS,
+            MOST_PARTS=tilings.MOST_PARTS,
+            ACTIVATION=activation,
+        )
 
 
 @triton.jit
@@ -117,15 +139,76 @@ def _grouped_tile(
     return top + within % height, within // height
 
 
+@triton.jit
+def _load_codes(
+    codes: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    size: tl.tensor,
+    start: tl.tensor,
+    k: tl.tensor,
+    LINES: tl.constexpr,
+    STEP: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """[LINES, STEP] codes from line `first` and from `start` of K, with zeros past the edges."""
+    if DESCRIBED:
+        tile = codes.load([first.to(tl.int32), start])
+    else:
+        lines, inner = first + tl.arange(0, LINES)[:, None], tl.arange(0, STEP)[None, :]
+        inside = lines < size
+        if RAGGED:
+            inside = inside & (inner < k - start)
+        tile = tl.load(codes + lines * stride + inner + start, mask=inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    a_scales: tl.tensor,
+    a_scales_stride: tl.tensor,
+    b_scales: tl.tensor,
+    b_scales_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    azp_adj: tl.tensor,
+    azp_adj_stride: tl.tensor,
+    azp: tl.tensor,
+    azp_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    """The epilogue. Any vector may be None, but the two scales only together."""
+    if azp_adj is not None:
+        correction = load_vector(azp_adj, azp_adj_stride, columns, n)[None, :]
+        if azp is not None:
+            correction = correction * load_vector(azp, azp_stride, rows, m)[:, None]
+        total -= correction
+    values = total.to(tl.float32)
+    if a_scales is not None:
+        values *= load_vector(b_scales, b_scales_stride, columns, n)[None, :]
+        values *= load_vector(a_scales, a_scales_stride, rows, m)[:, None]
+    if bias is not None:
+        values += load_vector(bias, bias_stride, columns, n).to(tl.float32)[None, :]
+    return activate(values, ACTIVATION)
+
+
 # Only what decides the width of the main loads and stores is specialised, and M never is.
+_VECTORS = ["a_scales", "b_scales", "bias", "azp_adj", "azp"]
+_UNSPECIALISED = ["m", "across", "first_program", *(f"{name}_stride" for name in _VECTORS)]
+
+
 @triton.jit(
     do_not_specialize=[
-        *("m", "down", "across", "steps", "first_program"),
-        *("a_scales", "a_scales_stride", "a_scales_step"),
-        *("b_scales", "b_scales_stride", "b_scales_step"),
-        *("bias_stride", "azp_adj_stride", "azp_stride"),
+        *(*_UNSPECIALISED, "down", "steps", "part_steps"),
+        *("a_blocks_stride", "a_blocks_step", "b_blocks_stride", "b_blocks_step"),
     ],
-    do_not_specialize_on_alignment=["bias", "azp_adj", "azp"],
+    do_not_specialize_on_alignment=[*_VECTORS, "a_blocks", "b_blocks"],
 )
 def product(
     out: tl.tensor,
@@ -141,12 +224,17 @@ def product(
     down: tl.tensor,
     across: tl.tensor,
     steps: tl.tensor,
+    part_steps: tl.tensor,
+    a_blocks: tl.tensor,
+    a_blocks_stride: tl.tensor,
+    a_blocks_step: tl.tensor,
+    b_blocks: tl.tensor,
+    b_blocks_stride: tl.tensor,
+    b_blocks_step: tl.tensor,
     a_scales: tl.tensor,
     a_scales_stride: tl.tensor,
-    a_scales_step: tl.tensor,
     b_scales: tl.tensor,
     b_scales_stride: tl.tensor,
-    b_scales_step: tl.tensor,
     bias: tl.tensor,
     bias_stride: tl.tensor,
     azp_adj: tl.tensor,
@@ -156,6 +244,12 @@ def product(
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    RAGGED: tl.constexpr,
+    SPLIT: tl.constexpr,
     SUMMING: tl.constexpr,
     DECODING: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -164,54 +258,99 @@ def product(
 
     SUMMING is how a step's product joins the total:
 
-        plain         in the tensor cores
-        promoted      in float32
-        block_scaled  in float32, times the block's scales
-    """
-    tile_row, tile_column = _grouped_tile(first_program + tl.program_id(0), down, across)
-    rows = tile_row.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    in_rows, in_columns = rows[:, None] < m, columns[None, :] < n
-    inner = tl.arange(0, _STEP)
-    a_tile = a + rows[:, None] * a_stride + inner[None, :]
-    b_tile = b + columns[None, :] * b_stride + inner[:, None]
+        integer, plain  in the tensor cores
+        promoted        in float32
+        block_scaled    in float32, times the scales in `a_blocks` and `b_blocks`
 
-    SUM: tl.constexpr = tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32
-    total = tl.zeros((ROWS, COLUMNS), SUM)
-    for step in range(steps):
-        left = k - step * _STEP
-        a_codes = tl.load(a_tile, mask=in_rows & (inner[None, :] < left), other=0.0)
-        b_codes = tl.load(b_tile, mask=in_columns & (inner[:, None] < left), other=0.0)
-        a_tile += _STEP
-        b_tile += _STEP
+    With SPLIT, `out` is [parts * M, N] and gets each part's total as it is.
+    """
+    program = first_program + tl.program_id(0)
+    part, begin, end = 0, 0, steps
+    if SPLIT:
+        part, program = program // (down * across), program % (down * across)
+        begin = part * part_steps
+        end = tl.minimum(begin + part_steps, steps)
+    tile_row, tile_column = _grouped_tile(program, down, across)
+    top, left = tile_row.to(tl.int64) * ROWS, tile_column.to(tl.int64) * COLUMNS
+    rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+    if SUMMING == "block_scaled":
+        # COLUMNS divides 128, so the tile lies in one block of b. Its scale is loaded as a vector
+        # like a's, so that both are fetched ahead with the codes.
+        a_blocks += tl.minimum(rows, m - 1) * a_blocks_stride
+        b_blocks += left // _BLOCK * b_blocks_stride + tl.zeros((ROWS,), tl.int64)
+
+    SUM: tl.constexpr = tl.int32 if SUMMING == "integer" else tl.float32
+    total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), SUM)
+    for step in tl.range(begin, end, num_stages=STAGES):
+        x = _load_codes(a, a_stride, top, m, step * STEP, k, ROWS, STEP, DESCRIBED, RAGGED)
+        y = _load_codes(b, b_stride, left, n, step * STEP, k, COLUMNS, STEP, DESCRIBED, RAGGED)
+        if SWAPPED:
+            x, y = y, x
+        y = tl.trans(y)
         if DECODING:
-            a_codes, b_codes = decode(a_codes), decode(b_codes)
-        if SUMMING == "plain":
-            total = tl.dot(a_codes, b_codes, total, out_dtype=SUM)
+            x, y = decode(x), decode(y)
+        if SUMMING == "block_scaled":
+            block = tl.cast(step, tl.int64)
+            scales = tl.load(a_blocks + block * a_blocks_step)
+            scales *= tl.load(b_blocks + block * b_blocks_step)
+            total += tl.dot(x, y) * (scales[None, :] if SWAPPED else scales[:, None])
         elif SUMMING == "promoted":
             # Without the limit, the compiler folds this addition back into the dot.
-            total += tl.dot(a_codes, b_codes, max_num_imprecise_acc=_STEP)
+            total += tl.dot(x, y, max_num_imprecise_acc=STEP)
         else:
-            # COLUMNS divides 128, so the tile lies in one block of b.
-            b_scale = tl.load(
-                b_scales + (tile_column.to(tl.int64) * COLUMNS // _STEP) * b_scales_stride
-            )
-            scales = load_vector(a_scales, a_scales_stride, rows, m) * b_scale
-            total += tl.dot(a_codes, b_codes) * scales[:, None]
-            a_scales += a_scales_step
-            b_scales += b_scales_step
+            total = tl.dot(x, y, total, out_dtype=SUM)
+    if SWAPPED:
+        total = tl.trans(total)
 
-    if azp_adj is not None:
-        correction = load_vector(azp_adj, azp_adj_stride, columns, n)[None, :]
-        if azp is not None:
-            correction = correction * load_vector(azp, azp_stride, rows, m)[:, None]
-        total -= correction
-    values = total.to(tl.float32)
-    if SUMMING != "block_scaled":
-        values *= load_vector(b_scales, b_scales_stride, columns, n)[None, :]
-        values *= load_vector(a_scales, a_scales_stride, rows, m)[:, None]
-    if bias is not None:
-        values += load_vector(bias, bias_stride, columns, n).to(tl.float32)[None, :]
-    values = activate(values, ACTIVATION)
+    inside = (rows[:, None] < m) & (columns[None, :] < n)
+    if SPLIT:
+        rows += part * m
+    else:
+        total = _finish(
+            total, rows, columns, m, n, a_scales, a_scales_stride, b_scales, b_scales_stride,
+            bias, bias_stride, azp_adj, azp_adj_stride, azp, azp_stride, ACTIVATION,
+        )  # fmt: skip
     out_tile = out + rows[:, None] * out_row_stride + columns[None, :] * out_column_stride
-    tl.store(out_tile, values.to(out.dtype.element_ty), mask=in_rows & in_columns)
+    tl.store(out_tile, total.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=[*_UNSPECIALISED, "parts"], do_not_specialize_on_alignment=_VECTORS)
+def sum_parts(
+    out: tl.tensor,
+    out_row_stride: tl.tensor,
+    out_column_stride: tl.tensor,
+    totals: tl.tensor,
+    parts: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    across: tl.tensor,
+    a_scales: tl.tensor,
+    a_scales_stride: tl.tensor,
+    b_scales: tl.tensor,
+    b_scales_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    azp_adj: tl.tensor,
+    azp_adj_stride: tl.tensor,
+    azp: tl.tensor,
+    azp_stride: tl.tensor,
+    first_program: tl.tensor,
+    COLUMNS: tl.constexpr,
+    MOST_PARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Add the parts in order and finish them. `reduce` can neither sum int32 nor scale a sum."""
+    program = first_program + tl.program_id(0)
+    rows = (program // across).to(tl.int64) + tl.arange(0, 1)
+    columns = (program % across) * COLUMNS + tl.arange(0, COLUMNS).to(tl.int64)
+    inside = columns[None, :] < n
+    total = tl.zeros((1, COLUMNS), totals.dtype.element_ty)
+    for part in tl.static_range(MOST_PARTS):  # unrolled, so that the loads overlap
+        line = totals + (rows[:, None] + m * part) * n
+        total += tl.load(line + columns[None, :], mask=inside & (parts > part), other=0)
+    values = _finish(
+        total, rows, columns, m, n, a_scales, a_scales_stride, b_scales, b_scales_stride,
+        bias, bias_stride, azp_adj, azp_adj_stride, azp, azp_stride, ACTIVATION,
+    )  # fmt: skip
+    out_line = out + rows[:, None] * out_row_stride + columns[None, :] * out_column_stride
+    tl.store(out_line, values.to(out.dtype.element_ty), mask=inside)

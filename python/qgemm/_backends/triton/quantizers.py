@@ -113,7 +113,7 @@ def tensor_peak(
     rows, place = _place(first_program, across, ROWS)
     columns = place * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     values = _load(x + rows * x_down + columns * x_right, (rows < m) & (columns < k))
-    tl.atomic_max(peak, tl.max(magnitude_bits(values)), sem="relaxed")
+    tl.atomic_max(peak, tl.max(magnitude_bits(values)))
 
 
 @triton.jit(do_not_specialize=["scale", "first_program"])
@@ -238,7 +238,7 @@ def dynamic_codes(
     scale_rows, writes = rows, rows < m
     if ROWS_SHARE:
         peak = tl.max(peak, 0, keep_dims=True).broadcast_to(ROWS, 1)
-        scale_rows, writes = rows // ROWS, rows % ROWS == 0
+        scale_rows, writes = rows // ROWS, tl.arange(0, ROWS)[:, None] == 0
     amax = peak.to(tl.float32, bitcast=True)
     if azp is None:
         scale = symmetric_scale(amax, scale_ub, highest, least_amax, least_scale, POWER_OF_TWO)

@@ -15,24 +15,27 @@ class Traits(NamedTuple):
     shared_memory: int  # bytes that one program may use
     grid_limit: int = 2**31 - 1  # programs in one launch
     processors: int = 64  # SMs or their like; `of` reads the true number where torch tells it
+    largest_tile: int = 128 * 256  # elements
 
 
 # A row has the least of its family: an A100 has more shared memory than the other Ampere cards.
 TABLE = {
-    "ampere": Traits(fp8=False, descriptors=False, shared_memory=99 * _KIB, processors=108),
-    "ada": Traits(fp8=True, descriptors=False, shared_memory=99 * _KIB, processors=128),
-    "hopper": Traits(fp8=True, descriptors=True, shared_memory=227 * _KIB, processors=132),
-    "blackwell": Traits(fp8=True, descriptors=True, shared_memory=227 * _KIB, processors=148),
-    "blackwell_rtx": Traits(fp8=True, descriptors=True, shared_memory=99 * _KIB, processors=170),
+    "ampere": Traits(False, False, 99 * _KIB, processors=108),
+    "ada": Traits(True, False, 99 * _KIB, processors=128),
+    "hopper": Traits(True, True, 227 * _KIB, processors=132),
+    "blackwell": Traits(True, True, 227 * _KIB, processors=148),
+    "blackwell_rtx": Traits(True, True, 99 * _KIB, processors=170),
     # MI300's FP8 is `fnuz`, another format. HIP counts a grid's threads in 32 bits.
-    "amd": Traits(False, False, shared_memory=64 * _KIB, grid_limit=2**22 - 1, processors=304),
-    "musa": Traits(fp8=False, descriptors=True, shared_memory=72 * _KIB),
-    "ascend": Traits(False, False, shared_memory=96 * _KIB, grid_limit=65535, processors=24),
-    "other": Traits(fp8=False, descriptors=False, shared_memory=64 * _KIB, grid_limit=65535),
+    "amd": Traits(False, False, 64 * _KIB, grid_limit=2**22 - 1, processors=304),
+    "musa": Traits(False, True, 72 * _KIB),
+    # Every tile lies in that memory, which has room for three of 32-bit values.
+    "ascend": Traits(False, False, 96 * _KIB, grid_limit=65535, processors=24, largest_tile=8192),
+    "other": Traits(False, False, 64 * _KIB, grid_limit=65535),
 }
 
 # The interpreter, which is all that runs on a CPU, has every feature.
 _ROW_OF_TYPE = {"cpu": "hopper", "musa": "musa", "npu": "ascend"}
+_INTERPRETER_PROCESSORS = 4  # it runs one program at a time, but small problems should still split
 
 
 def row(device: torch.device) -> str:
@@ -53,6 +56,8 @@ def of(device: torch.device) -> Traits:
     if device.type == "cuda":
         processors = torch.cuda.get_device_properties(device).multi_processor_count
         traits = traits._replace(processors=processors)
+    elif device.type == "cpu":
+        traits = traits._replace(processors=_INTERPRETER_PROCESSORS)
     if importlib.util.find_spec("triton.tools.tensor_descriptor") is None:  # before Triton 3.4
         traits = traits._replace(descriptors=False)
     return traits
