@@ -1,17 +1,17 @@
-"""Plot one suite of `peers.py`'s results: time against M, beside the peers and the floor."""
+"""Plot a dense suite of `peers.py`'s results: time against M, beside the peers and the floor."""
 
 import argparse
 import json
 from pathlib import Path
 
-from problems import floor_microseconds
+from problems import DENSE_SUITES, floor_microseconds
 from qgemm import _plot
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="the JSON file that peers.py wrote")
-    parser.add_argument("suite")
+    parser.add_argument("suite", choices=DENSE_SUITES)
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     results = json.loads(args.results.read_text())

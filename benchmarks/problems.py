@@ -8,14 +8,24 @@ from torch import Tensor
 import qgemm
 from qgemm import _timing
 
-# The most that an H100 SXM was seen to do: a device copy, and cuBLASLt's best FP8 product.
+DEVICE = "cuda"
+DENSE_SUITES = ("fp8", "fp8_tensor", "int8", "block", "linear")
+
+# The most that an H100 SXM was seen to do: a device copy, and cuBLASLt's best products.
 BYTES_PER_MICROSECOND = 3.0e6
-OPERATIONS_PER_MICROSECOND = 1.55e9
+OPERATIONS_PER_MICROSECOND = {8: 1.55e9, 16: 0.8e9}  # by the operands' bits
+
+
+def least_microseconds(operations: float, traffic: float, bits: int = 8) -> float:
+    return max(operations / OPERATIONS_PER_MICROSECOND[bits], traffic / BYTES_PER_MICROSECOND)
 
 
 def floor_microseconds(m: int, n: int, k: int) -> float:
-    traffic = m * k + n * k + 2 * m * n
-    return max(2 * m * n * k / OPERATIONS_PER_MICROSECOND, traffic / BYTES_PER_MICROSECOND)
+    return least_microseconds(2 * m * n * k, m * k + n * k + 2 * m * n)
+
+
+def gaussian(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
 
 
 @dataclass
@@ -32,7 +42,7 @@ class Product:
 
     @classmethod
     def draw(cls, kind: str, m: int, n: int, k: int) -> "Product":
-        x, floats = (torch.randn(rows, k, device="cuda", dtype=torch.bfloat16) for rows in (m, n))
+        x, floats = gaussian(m, k), gaussian(n, k)
         if kind == "block":
             a = qgemm.quantize(x, "fp8_block")
             weight = qgemm.quantize(floats, "fp8_block", block=(128, 128))

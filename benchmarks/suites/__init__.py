@@ -1,0 +1,1 @@
+"""A module for each family of suites. Each makes a `Contest` from a shape."""

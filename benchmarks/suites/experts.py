@@ -1,0 +1,51 @@
+"""The experts' weights and the routing that the grouped and MoE suites share."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import problems
+import qgemm
+
+BLOCK = 128
+
+
+class Stack(NamedTuple):
+    """Quantized Gaussian weights, [E, N, K], that keep the size of what they multiply."""
+
+    each: list[qgemm.QuantizedTensor]
+    codes: Tensor
+    scales: Tensor
+    wide: Tensor  # the same values in bf16
+
+
+@functools.lru_cache(maxsize=2)  # a MoE layer's two, for as long as only the tokens change
+def stack(format: str, count: int, n: int, k: int) -> Stack:
+    block = (BLOCK, BLOCK) if format == "fp8_block" else None
+    floats = (problems.gaussian(n, k) * k**-0.5 for _ in range(count))
+    each = [qgemm.quantize(weight, format, block=block) for weight in floats]
+    return Stack(
+        each,
+        torch.stack([weight.data for weight in each]),
+        torch.stack([weight.scales for weight in each]),
+        torch.stack([weight.dequantize(torch.bfloat16) for weight in each]),
+    )
+
+
+def choices(tokens: int, count: int, topk: int, skewed: bool) -> Tensor:
+    """int32 [tokens, topk]: distinct experts for each token, drawn evenly unless `skewed`."""
+    scores = torch.rand(tokens, count, device=problems.DEVICE)
+    if skewed:
+        order = torch.randperm(count, device=scores.device)
+        busiest, idle = order[:1], order[max(count // 4, topk + 2) :]
+        scores[:, idle] = -2
+        scores[0::2, busiest] = 2
+        scores[1::2, busiest] = -1
+    return scores.topk(topk).indices.int()
+
+
+def torch_has_grouped_kernels() -> bool:
+    """On other cards `torch._grouped_mm` reads the groups' sizes on the host, as no graph can."""
+    return torch.cuda.get_device_capability()[0] in (9, 10)
