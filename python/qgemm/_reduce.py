@@ -120,6 +120,8 @@ def reduce(
     )
     if first is None and second is None:
         REDUCE_OUT(*fields)
+    elif torch.compiler.is_compiling():
+        torch.compiler.disable(_run_with_callbacks)(Reduction(*fields, first, second))
     else:
         _run_with_callbacks(Reduction(*fields, first, second))
     return y, y_mxscale
@@ -151,7 +153,6 @@ def _callback(name: str, given: PostprocessFn | None, shrinks: tuple[int, ...]) 
     return Callback(name, given.specs.fn, tuple(given.fn_args), unspecialised, specs.reduction_n)
 
 
-@torch._disable_dynamo
 def _run_with_callbacks(job: Reduction) -> None:
     """No schema can hold a function, so this does for the job what an op's registration would."""
     arguments = {

@@ -1,8 +1,8 @@
 """The fused sum's kernel. It sees its input as [rows, terms, columns], and sums over the terms.
 
-A program loads tiles of [DEPTH, ROWS, LANES, COLUMNS]. DEPTH and LANES are both terms: a thread
+A program loads tiles of [ROWS, LANES, COLUMNS, DEPTH]. LANES and DEPTH are both terms: a thread
 has DEPTH loads in flight and adds them up itself, and the LANES of different threads meet once,
-after the loop.
+after the loop. DEPTH comes last because Triton spreads threads over the earlier axes first.
 
 A tensor's `down`, `next` and `right` are its strides to the next row, term and column.
 """
@@ -38,18 +38,9 @@ def second_callback(tile: tl.tensor, target_dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _in_grains(size: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
+def in_grains(size: tl.tensor, GRAIN: tl.constexpr) -> tl.tensor:
     """`size`, in a form that shows the compiler that it is a multiple of GRAIN."""
     return size // GRAIN * GRAIN
-
-
-@triton.jit
-def _stride(stride: tl.tensor, UNIT: tl.constexpr, GRAIN: tl.constexpr) -> tl.tensor:
-    if UNIT:
-        stride = 1
-    else:
-        stride = _in_grains(stride, GRAIN)
-    return stride
 
 
 @triton.jit
@@ -64,9 +55,10 @@ def _load_broadcast(
     in_rows: tl.tensor,
     in_terms: tl.tensor,
     in_columns: tl.tensor,
+    IN_FULL: tl.constexpr,
 ) -> tl.tensor:
-    """A tile that has size 1 along each axis whose stride is None."""
-    offsets = tl.zeros((1, 1, 1, 1), tl.int64)
+    """A whole tile, or else one that has size 1 along each axis whose stride is None."""
+    offsets = tl.zeros_like(row + term + column) if IN_FULL else tl.zeros((1, 1, 1, 1), tl.int64)
     inside = offsets == 0
     if down is not None:
         offsets, inside = offsets + row * down, inside & in_rows
@@ -75,18 +67,6 @@ def _load_broadcast(
     if right is not None:
         offsets, inside = offsets + column * right, inside & in_columns
     return tl.load(tensor + offsets, mask=inside, other=0)
-
-
-@triton.jit
-def _widen(codes: tl.tensor) -> tl.tensor:
-    """Values as float32. E5M2 comes as int8, and E4M3 as uint8 where it has no type."""
-    if codes.dtype == tl.int8:
-        values = (codes.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True)
-    elif codes.dtype == tl.uint8:
-        values = decode(codes)
-    else:
-        values = codes
-    return values.to(tl.float32)
 
 
 @triton.jit
@@ -157,23 +137,27 @@ def fused_sum(
     Y_COLUMNS: tl.constexpr,
     ALONG: tl.constexpr,
     GRAIN: tl.constexpr,
-    SKIP_MASKED: tl.constexpr,
+    MASK_IN_FULL: tl.constexpr,
+    SCALE_IN_FULL: tl.constexpr,
     SATURATE: tl.constexpr,
     LIMIT: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
 ) -> None:
     """`x` has a unit stride ALONG one axis, whose size and the other strides GRAIN divides.
 
+    A mask or a scale that changes along that axis is loaded IN_FULL, so that it lies in the same
+    threads as `x`. Any other mask saves the loads of what it drops.
+
     With `parts`, a program sums only one part of the terms, and `y` is [parts * rows, columns].
     An FP8 `y` comes as bytes, with its FRACTION_BITS. `actual_scale` comes as its bits.
     """
-    x_down = _stride(x_down, ALONG == "rows", GRAIN)
-    x_next = _stride(x_next, ALONG == "terms", GRAIN)
-    x_right = _stride(x_right, ALONG == "columns", GRAIN)
+    x_down = 1 if ALONG == "rows" else in_grains(x_down, GRAIN)
+    x_next = 1 if ALONG == "terms" else in_grains(x_next, GRAIN)
+    x_right = 1 if ALONG == "columns" else in_grains(x_right, GRAIN)
     if ALONG == "terms":
-        terms = _in_grains(terms, GRAIN)
+        terms = in_grains(terms, GRAIN)
     if ALONG == "columns":
-        columns = _in_grains(columns, GRAIN)
+        columns = in_grains(columns, GRAIN)
 
     program = first_program + tl.program_id(0)
     place, band = (program % across).to(tl.int64), program // across
@@ -183,10 +167,10 @@ def fused_sum(
         start = part * steps * (DEPTH * LANES)
         y += part * rows * y_down
     y_row = band.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row = y_row[None, :, None, None]
-    column = (place * COLUMNS + tl.arange(0, COLUMNS))[None, None, None, :]
-    lane = tl.arange(0, LANES)[None, None, :, None]
-    term_in_step = tl.arange(0, DEPTH)[:, None, None, None] * LANES + lane
+    row = y_row[:, None, None, None]
+    column = (place * COLUMNS + tl.arange(0, COLUMNS))[None, None, :, None]
+    lane = tl.arange(0, LANES)[None, :, None, None]
+    term_in_step = tl.arange(0, DEPTH)[None, None, None, :] * LANES + lane
     in_rows, in_columns = row < rows, column < columns
     if x_scale is not None:
         x_factor = tl.load(x_scale).to(tl.float32)
@@ -194,37 +178,49 @@ def fused_sum(
     totals = tl.zeros((ROWS, LANES, COLUMNS), tl.float32)
     for _ in range(steps):
         term = start + term_in_step
-        start += DEPTH * LANES
         in_terms = term < terms
         kept = in_terms
         if mask is not None:
             flags = _load_broadcast(
                 mask, mask_down, mask_next, mask_right,
-                row, term, column, in_rows, in_terms, in_columns,
+                row, term, column, in_rows, in_terms, in_columns, MASK_IN_FULL,
             )  # fmt: skip
-            kept = kept & (flags != 0)
-        wanted = (kept if SKIP_MASKED else in_terms) & in_rows & in_columns
-        x_tile = x + row * x_down + term * x_next + column * x_right
-        values = _widen(tl.load(x_tile, mask=wanted, other=0.0))
+            if not MASK_IN_FULL:
+                kept = kept & (flags != 0)
+        if scale is not None:
+            weights = _load_broadcast(
+                scale, scale_down, scale_next, scale_right,
+                row, term, column, in_rows, in_terms, in_columns, SCALE_IN_FULL,
+            )  # fmt: skip
         if x_mx is not None:
             block = place * (COLUMNS // _BLOCK) + tl.arange(0, COLUMNS // _BLOCK)
-            block = block[None, None, None, :]
+            block = block[None, None, :, None]
             mx_tile = x_mx + row * x_mx_down + term * x_mx_next + block * x_mx_right
-            in_blocks = in_rows & in_terms & (block * _BLOCK < columns)
-            factors = _mx_values(tl.load(mx_tile, mask=in_blocks, other=0))
-            blocks = tl.reshape(values, (DEPTH, ROWS, LANES, COLUMNS // _BLOCK, _BLOCK))
-            blocks *= factors[:, :, :, :, None]
-            values = tl.reshape(blocks, (DEPTH, ROWS, LANES, COLUMNS))
-        if x_scale is not None:
-            values *= x_factor
-        if scale is not None:
-            values *= _load_broadcast(
-                scale, scale_down, scale_next, scale_right,
-                row, term, column, in_rows, in_terms, in_columns,
-            ).to(tl.float32)  # fmt: skip
-        if mask is not None or (scale is not None or x_scale is not None):
-            values = tl.where(kept, values, 0.0)  # also past the edge, where 0 * inf is a NaN
-        totals += tl.sum(values, 0)
+            in_blocks = in_rows & kept & (block * _BLOCK < columns)
+            exponents = tl.load(mx_tile, mask=in_blocks, other=0)
+        x_tile = x + row * x_down + term * x_next + column * x_right
+        codes = tl.load(x_tile, mask=in_rows & kept & in_columns, other=0.0)
+
+        # The branch keeps all the loads ahead of the arithmetic. Without one, the assembler saves
+        # registers by making each load wait for the one before it. With `<`, it sees through this.
+        if start <= terms:
+            if x.dtype.element_ty.primitive_bitwidth == 8:
+                values = decode(codes).to(tl.float32)
+            else:
+                values = codes.to(tl.float32)
+            if x_mx is not None:
+                blocks = tl.reshape(values, (ROWS, LANES, COLUMNS // _BLOCK, _BLOCK, DEPTH))
+                blocks *= _mx_values(exponents)[:, :, :, None, :]
+                values = tl.reshape(blocks, (ROWS, LANES, COLUMNS, DEPTH))
+            # What is not kept was loaded as 0, but 0 * inf is a NaN.
+            if x_scale is not None:
+                values *= tl.where(kept, x_factor, 0.0)
+            if scale is not None:
+                values *= tl.where(kept, weights.to(tl.float32), 0.0)
+            if MASK_IN_FULL:
+                values = tl.where(flags != 0, values, 0.0)
+            totals += tl.sum(values, 3)
+        start += DEPTH * LANES
 
     tile = tl.sum(totals, 1)
     tile = first_callback(tile).to(tl.float32)

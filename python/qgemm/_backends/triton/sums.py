@@ -10,6 +10,7 @@ from torch import Tensor
 from qgemm._backends.protocol import ceil_div
 from qgemm._backends.reduction import FLEX_LIMITS, MX_BLOCK, Reduction
 from qgemm._backends.triton import callbacks, traits
+from qgemm._backends.triton.codes import as_bytes
 from qgemm._backends.triton.launch import launch
 from qgemm._backends.triton.sum_kernel import fused_sum
 
@@ -19,6 +20,7 @@ _ABSENT = (None, None, None, None)
 
 _LOAD_BYTES = 16  # the widest load of one thread
 _DEPTH = 8  # loads that a thread has in flight
+_BYTES_IN_FLIGHT = 208  # of one thread: a quarter of the registers that it may have
 _FEW_TERMS = 32  # up to here, one thread adds up all of a column
 _RUN_LOADS = 16  # side by side in a row of a long sum: 256 bytes, which DRAM serves at full rate
 _PROGRAMS_TO_FILL = 8  # on each processor
@@ -52,19 +54,18 @@ def reduce(job: Reduction) -> None:
         along, fast, grain = "terms", 2, math.gcd(16, terms, down, right)
     else:
         along, fast, grain = "rows" if down == 1 else None, 1, 1
-    streams = x.itemsize + sum(t[0].itemsize for t in (mask, scale) if t[fast] is not None)
+    widths = (x.itemsize, *(each[0].itemsize for each in (mask, scale) if each[fast] is not None))
     least = shrink if job.y_mxscale is None else shrink * MX_BLOCK
     if job.x_mxscale is not None:
         least = max(least, MX_BLOCK)
-    tiling = _tiling(
-        along, _power_of_two(terms), _power_of_two(columns), least, x.itemsize, streams
-    )
+    device = traits.of(x.device)
+    sizes = (_power_of_two(terms), _power_of_two(columns))
+    tiling = _tiling(along, *sizes, least, widths, device.largest_tile)
     across = ceil_div(columns, tiling.columns)
     programs = ceil_div(rows, tiling.rows) * across
     steps = ceil_div(terms, tiling.depth * tiling.lanes)
 
     # A long sum with few results would leave processors idle, so it is summed in parts first.
-    device = traits.of(x.device)
     parts = min(_PROGRAMS_TO_FILL * device.processors // programs, steps // _LEAST_STEPS)
     rest = None
     if parts > 1:
@@ -74,10 +75,8 @@ def reduce(job: Reduction) -> None:
         job = Reduction(y, *job[1:7])
         programs, steps = programs * parts, ceil_div(steps, parts)
 
-    if x.dtype == torch.float8_e5m2:
-        x = x.view(torch.int8)
-    elif x.dtype == torch.float8_e4m3fn and not device.fp8:
-        x = x.view(torch.uint8)
+    if x.itemsize == 1 and not device.fp8:
+        x = as_bytes(x)
     x_mx, y_mx, actual_scale = job.x_mxscale, job.y_mxscale, job.actual_scale
     launch(
         kernel,
@@ -97,8 +96,8 @@ def reduce(job: Reduction) -> None:
         Y_COLUMNS=tiling.columns // shrink,
         ALONG=along,
         GRAIN=grain,
-        # A mask that changes within a load would break the load up.
-        SKIP_MASKED=job.mask is not None and mask[fast] is None,
+        MASK_IN_FULL=mask[fast] is not None or (x_mx is not None and mask[3] is not None),
+        SCALE_IN_FULL=scale[fast] is not None,
         SATURATE=job.saturate_inf,
         LIMIT=FLEX_LIMITS[y.dtype],
         FRACTION_BITS=_FRACTION_BITS.get(y.dtype, 0),
@@ -126,15 +125,21 @@ def _broadcast(tensor: Tensor | None, axes: tuple[int, int, int], rows: int) -> 
 
 @functools.cache
 def _tiling(
-    along: str | None, terms: int, columns: int, least_columns: int, itemsize: int, streams: int
+    along: str | None,
+    terms: int,
+    columns: int,
+    least_columns: int,
+    widths: tuple[int, ...],
+    largest_tile: int,
 ) -> _Tiling:
-    """Sizes are powers of two, and `streams` is the bytes that are read for each element.
+    """Sizes are powers of two, and `widths` the item sizes of the tensors that are read in full.
 
     The count of rows plays no part, so that a new one compiles nothing.
     """
-    load = _LOAD_BYTES // itemsize
-    deepest = max(_DEPTH // _power_of_two(streams // (2 * itemsize)), 2)
+    load = _LOAD_BYTES // min(widths)
     warps, size = 4, 128 * load
+    in_flight = _power_of_two(_BYTES_IN_FLIGHT // (load * sum(widths)) + 1) // 2
+    deepest = min(in_flight, _DEPTH, largest_tile // size)
     if along == "terms":
         lanes = min(terms, 32 * load)
         depth = min(terms // lanes, deepest)
