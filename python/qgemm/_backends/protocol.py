@@ -105,6 +105,47 @@ class Backend(Protocol):
         and both have block scales or neither has.
         """
 
+    def problems_mm(
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        a_scales: Tensor,
+        b_scales: Tensor,
+        starts: Tensor,
+        problem_sizes: Tensor,
+        /,
+    ) -> None:
+        """vLLM's form of `grouped_mm`, for FP8 with scales [M] and [E, N].
+
+        Group e has `problem_sizes[e, 0] + problem_sizes[e, 1] - N` rows from row `starts[e]`, which
+        a kernel clamps to M. `starts` is int32 or int64. Rows in no group are left as they are.
+        """
+
+    def sort_choices(
+        self, offsets: Tensor, tokens: Tensor, rows: Tensor, ids: Tensor, topk: int, /
+    ) -> None:
+        """Sort the flat `ids` stably. Every tensor is 1-D, and int32 or int64.
+
+        `offsets` [E + 1] gets each expert's start and the total, `tokens` each sorted row's token,
+        and `rows` each choice's sorted row, or the total if its id names no expert.
+        """
+
+    def describe_problems(
+        self,
+        first: Tensor,
+        second: Tensor,
+        starts: Tensor | None,
+        ends: Tensor,
+        sizes: tuple[int, int, int],
+        swap: bool,
+        /,
+    ) -> None:
+        """With m = `ends` - `starts` and `sizes` (c, n, k), write rows (m, c, k) and (m, k, n).
+
+        `starts` is 0 if it is None. With `swap`, the first two columns change places.
+        """
+
     def addmm(
         self, out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, /
     ) -> None:

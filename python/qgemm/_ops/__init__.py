@@ -9,6 +9,7 @@ from qgemm._backends.hopper import native
 from qgemm._ops import (
     addmm,
     capabilities,
+    cutlass_moe,
     fused_moe,
     grouped_mm,
     linear,
@@ -21,6 +22,7 @@ from qgemm._ops import (
 __all__ = [
     "addmm",
     "capabilities",
+    "cutlass_moe",
     "fused_moe",
     "grouped_mm",
     "linear",

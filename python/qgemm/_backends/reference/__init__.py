@@ -1,20 +1,24 @@
 """The reference backend: plain PyTorch, for the CPU and for any device without kernels."""
 
 from qgemm._backends.reference.affine import addmm
-from qgemm._backends.reference.grouped import grouped_mm
+from qgemm._backends.reference.grouped import grouped_mm, problems_mm
 from qgemm._backends.reference.moe import fused_moe
 from qgemm._backends.reference.products import block_scaled_mm, scaled_mm
 from qgemm._backends.reference.quantizers import quantize_static, quantize_tensor, quantize_tiles
+from qgemm._backends.reference.routing import describe_problems, sort_choices
 from qgemm._backends.reference.sums import reduce
 
 __all__ = [
     "addmm",
     "block_scaled_mm",
+    "describe_problems",
     "fused_moe",
     "grouped_mm",
+    "problems_mm",
     "quantize_static",
     "quantize_tensor",
     "quantize_tiles",
     "reduce",
     "scaled_mm",
+    "sort_choices",
 ]

@@ -26,6 +26,27 @@ def grouped_mm(
     out[edges[-1] :] = 0
 
 
+def problems_mm(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    starts: Tensor,
+    problem_sizes: Tensor,
+) -> None:
+    sizes = problem_sizes[:, :2].sum(1) - out.shape[1]
+    groups = list(enumerate(zip(starts.tolist(), sizes.tolist(), strict=True)))
+    for group, (start, size) in groups:
+        if size and not 0 <= start < start + size <= len(a):
+            raise ValueError(
+                f"expert_offsets[{group}] is {start}, and problem_sizes gives that group {size} "
+                f"rows. They must lie within the {len(a)} rows of a_tensors."
+            )
+    for group, (start, size) in groups:
+        _multiply(out, a, b, a_scales, b_scales, None, group, slice(start, start + size))
+
+
 def _multiply(
     out: Tensor,
     a: Tensor,

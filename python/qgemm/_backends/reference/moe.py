@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qgemm._backends.activations import quantized_for
+from qgemm._backends.activations import RULES, empty_codes
 from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE, Projection
 from qgemm._backends.reference.grouped import grouped_mm
 from qgemm._backends.reference.products import ACTIVATIONS
@@ -36,9 +36,11 @@ def fused_moe(
 
 def _project(x: Tensor, projection: Projection, ends: Tensor) -> Tensor:
     weight, scales, bias = projection
-    if scales is not None and scales.dim() == 3:
-        scales = scales.mT
-    a, a_scales = quantized_for(projection, x, quantize_tiles)
+    a, a_scales = x, None
+    if scales is not None:
+        a, a_scales, width = empty_codes(projection, *x.shape)
+        quantize_tiles(a, a_scales, x, (1, width), RULES[a.dtype], None, None)
+        a_scales, scales = (a_scales, scales.mT) if scales.dim() == 3 else (a_scales[:, 0], scales)
     out = x.new_empty((len(x), weight.shape[1]), dtype=torch.float32)
     grouped_mm(out, a, weight.mT, a_scales, scales, ends, bias)
     return out

@@ -20,3 +20,27 @@ def sorted_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     _trace.kernel("torch ops: a stable sort of the choices")
     ends = experts.bincount(minlength=count + 1)[:count].cumsum(0)
     return experts.argsort(stable=True)[: int(ends[-1])], ends
+
+
+def sort_choices(offsets: Tensor, tokens: Tensor, rows: Tensor, ids: Tensor, topk: int) -> None:
+    count = len(offsets) - 1
+    choices, ends = sorted_choices(local_experts(ids, None, count), count)
+    offsets[0], offsets[1:] = 0, ends
+    tokens[: len(choices)] = choices // topk
+    rows.fill_(len(choices))
+    rows[choices] = torch.arange(len(choices), dtype=rows.dtype, device=rows.device)
+
+
+def describe_problems(
+    first: Tensor,
+    second: Tensor,
+    starts: Tensor | None,
+    ends: Tensor,
+    sizes: tuple[int, int, int],
+    swap: bool,
+) -> None:
+    _trace.kernel("torch ops: fill each column")
+    first_n, n, k = sizes
+    for problems, columns, inner in ((first, first_n, k), (second, k, n)):
+        problems[:, int(swap)] = ends if starts is None else ends - starts
+        problems[:, int(not swap)], problems[:, 2] = columns, inner
