@@ -1,1 +1,131 @@
-"""Placeholder."""
+"""`addmm`: its checks, its gradients, and what it does under autocast."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgemm import _backends
+from qgemm._ops import checks, outputs
+from qgemm._ops.library import op
+
+_INPUTS = "Tensor bias, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1"
+
+
+def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
+    """Check the tensors, and allocate the result."""
+    return mat1.new_empty(_checked_shape(bias, mat1, mat2))
+
+
+@op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result)
+def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    out = _empty_result(bias, mat1, mat2)
+    _run(out, bias.expand(out.shape), mat1, mat2, beta, alpha)
+    return out
+
+
+@op(f"_addmm_out(Tensor(a!) out, {_INPUTS}) -> ()")
+def _addmm_out(
+    out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1
+) -> None:
+    shape = _checked_shape(bias, mat1, mat2)
+    checks.dtype("out", out, (mat1.dtype,), ", as mat1 is")
+    if out.shape != shape:
+        raise checks.bad_shape("out", out, f"shape {shape}", mat1=mat1, mat2=mat2)
+    bias = bias.expand(shape)
+    outputs.check_writable(
+        {"out": out}, bias=None if _is_same(out, bias) else bias, mat1=mat1, mat2=mat2
+    )
+    _run(out, bias, mat1, mat2, beta, alpha)
+    torch.autograd.graph.increment_version(out)
+
+
+ADDMM = torch.ops.qgemm.addmm.default
+_ADDMM_OUT = torch.ops.qgemm._addmm_out.default
+
+
+def addmm_into(
+    bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1, *, out: Tensor
+) -> Tensor:
+    if torch.is_grad_enabled():
+        for name, tensor in (("bias", bias), ("mat1", mat1), ("mat2", mat2), ("out", out)):
+            if tensor.requires_grad:
+                raise ValueError(
+                    f"{name} requires grad, but a call with out has no gradients. Leave out "
+                    "unset, or call under torch.no_grad()."
+                )
+    _ADDMM_OUT(out, bias, mat1, mat2, beta, alpha)
+    return out
+
+
+def _checked_shape(bias: Tensor, mat1: Tensor, mat2: Tensor) -> tuple[int, int]:
+    checks.dtype("mat1", mat1, checks.FLOATS)
+    checks.dtype("mat2", mat2, (mat1.dtype,), ", as mat1 is")
+    checks.dtype("bias", bias, checks.FLOATS)
+    if mat1.dim() != 2:
+        raise checks.bad_shape("mat1", mat1, "rank 2: (M, K)")
+    m, k = mat1.shape
+    if mat2.dim() != 2 or mat2.shape[0] != k:
+        raise checks.bad_shape("mat2", mat2, f"shape ({k}, N)", mat1=mat1)
+    n = mat2.shape[1]
+    sizes = zip(reversed(bias.shape), (n, m), strict=False)
+    if bias.dim() > 2 or any(size != 1 and size != full for size, full in sizes):
+        raise checks.bad_shape("bias", bias, f"a shape that broadcasts to ({m}, {n})")
+    return m, n
+
+
+def _is_same(out: Tensor, bias: Tensor) -> bool:
+    """Whether two matrices of one shape have each element in the same bytes."""
+    axes = zip(out.shape, out.stride(), bias.stride(), strict=True)
+    return (out.data_ptr(), out.dtype) == (bias.data_ptr(), bias.dtype) and all(
+        size == 1 or first == second for size, first, second in axes
+    )
+
+
+def _run(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> None:
+    checks.matrix_size("mat1", mat1)
+    checks.matrix_size("mat2", mat2)
+    for name, value in (("beta", beta), ("alpha", alpha)):
+        if isinstance(value, complex):
+            raise ValueError(f"{name} is {value}. It must be a real number.")
+    backend = _backends.select("addmm", out.device)
+    if out.numel():
+        backend.addmm(out, bias, mat1, mat2, float(beta), float(alpha))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    bias, mat1, mat2, ctx.beta, ctx.alpha = inputs
+    ctx.bias_shape = bias.shape
+    ctx.save_for_backward(
+        mat1 if mat2.requires_grad else None, mat2 if mat1.requires_grad else None
+    )
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    mat1, mat2 = ctx.saved_tensors
+    of_bias, of_mat1, of_mat2 = ctx.needs_input_grad[:3]
+    unread = grad.new_empty(())
+    return (
+        grad.sum_to_size(ctx.bias_shape) * ctx.beta if of_bias else None,
+        ADDMM(unread, grad, mat2.t(), 0, ctx.alpha) if of_mat1 else None,
+        ADDMM(unread, mat1.t(), grad, 0, ctx.alpha) if of_mat2 else None,
+        None,
+        None,
+    )
+
+
+def _autocast(bias: Tensor, mat1: Tensor, mat2: Tensor, *scalars: float) -> Tensor:
+    kind = mat1.device.type
+    dtype = torch.get_autocast_dtype(kind)
+    tensors = (t.to(dtype) if t.dtype in checks.FLOATS else t for t in (bias, mat1, mat2))
+    with torch._C._DisableAutocast():
+        return ADDMM(*tensors, *scalars)
+
+
+_LIBRARY = torch.library.Library("qgemm", "FRAGMENT")
+torch.library.register_autograd("qgemm::addmm", _backward, setup_context=_save, lib=_LIBRARY)
+for _key in ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1"):
+    _LIBRARY.impl("addmm", _autocast, _key)
+# torch.compile takes no op that returns its argument, so this one is its decomposition.
+_LIBRARY.define(f"addmm.out({_INPUTS}, *, Tensor(a!) out) -> Tensor(a!)")
+_LIBRARY.impl("addmm.out", addmm_into, "CompositeImplicitAutograd")
