@@ -10,6 +10,7 @@ import torch
 
 import qgemm
 from cases import CORE
+from expert_cases import GROUPED_FP8, MOE_FP8
 
 
 def verify_replays(case, shape, device):
@@ -26,5 +27,5 @@ def verify_replays(case, shape, device):
 
 if __name__ == "__main__":
     with contextlib.nullcontext() if sys.argv[1] == "hopper" else qgemm.backend(sys.argv[1]):
-        for each_case in CORE:
+        for each_case in [*CORE, GROUPED_FP8, MOE_FP8]:
             verify_replays(each_case, (7, 144, 272), torch.device("cuda", 0))

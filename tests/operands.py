@@ -44,7 +44,9 @@ class Draw:
 
 def raw(tensor):
     """The tensor's bits, as integers of the same width."""
-    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+    return tensor.view(
+        {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]
+    )
 
 
 def poisoned(*shape, dtype, device="cpu"):
@@ -75,7 +77,7 @@ def to_device(arguments, device):
 
 
 def is_column_major(tensor):
-    return tensor.dim() == 2 and tensor.stride(0) == 1 and tensor.stride(1) != 1
+    return tensor.dim() >= 2 and tensor.stride(-2) == 1 and tensor.stride(-1) != 1
 
 
 # Each maps a matrix's (rows, columns) to its (offset, row stride, column stride). A column-major
@@ -91,18 +93,34 @@ LAYOUTS = {
 
 
 def place(tensor, layout):
-    """A copy of a vector or a matrix in `layout`, with poison around it and between its rows."""
+    """A copy of a vector, a matrix or a stack in `layout`, with poison around it and within it."""
     if is_column_major(tensor):
-        return place(tensor.t(), layout).t()
-    if tensor.dim() == 1:
+        return place(tensor.mT, layout).mT
+    if tensor.dim() < 3:
         return place(tensor[None], layout)[0]
-    rows, columns = tensor.shape
+    count, rows, columns = tensor.shape
     offset, down, right = LAYOUTS[layout](rows, columns)
-    size = 2 * _GUARD + offset + rows * down + columns * right
+    pitch = max(rows * down, columns * right) + (0 if layout == "dense" else _GUARD)
+    size = 2 * _GUARD + offset + count * pitch + columns * right
     buffer = poisoned(size, dtype=tensor.dtype, device=tensor.device)
-    return buffer.as_strided(tensor.shape, (down, right), _GUARD + offset).copy_(tensor)
+    return buffer.as_strided(tensor.shape, (pitch, down, right), _GUARD + offset).copy_(tensor)
 
 
 def storage_bytes(tensor):
     """Every byte of the buffer that `tensor` lies in."""
     return tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def verify_in_layout(case, arguments, layout, device, **changes):
+    """The results are right, and no byte outside them has changed.
+
+    The call also gets `changes`, which must make no difference to its results.
+    """
+    placed = map_tensors(lambda tensor: place(tensor, layout), arguments | changes)
+    before = map_tensors(lambda tensor: storage_bytes(tensor).clone(), placed)
+    poison_allocator(device)
+    case.check(arguments, case.call(**placed))
+    for name in case.writes:
+        placed[name].copy_(arguments[name])
+    for name, tensor in placed.items():
+        assert torch.equal(storage_bytes(tensor), before[name]), name

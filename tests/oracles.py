@@ -20,13 +20,13 @@ _INSTRUCTION_ERROR = 34 * 2.0**-13
 _EXACT_BELOW = 2.0**12  # in units of the products' last bit
 
 _NUMPY_FP8 = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "relu": lambda x: x.clamp(min=0),
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + torch.exp(-x)),
 }
-_STEEPEST_ACTIVATION = 1.13  # GELU's greatest slope
+STEEPEST_ACTIVATION = 1.13  # GELU's greatest slope
 _ACTIVATION_ERROR = 16 * ROUNDOFF  # of |x|: a few roundings, and erf or exp within 2 ulps
 
 
@@ -64,8 +64,8 @@ def product(
     # A rounding for the cast, for each scale, for the bias and for each window's addition.
     error += (4 + math.ceil(k / window)) * ROUNDOFF * size
     if activation is not None:
-        error = _STEEPEST_ACTIVATION * error + _ACTIVATION_ERROR * value.abs()
-        value = _ACTIVATIONS[activation](value)
+        error = STEEPEST_ACTIVATION * error + _ACTIVATION_ERROR * value.abs()
+        value = ACTIVATIONS[activation](value)
     return value, error
 
 

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm
 from cases import BY_NAME, CORE, each
+from expert_cases import EXPERTS, GROUPED_INT8, MOE_BLOCK, MOE_FP8, PROBLEMS
 from operands import E4M3
 
 
@@ -14,7 +15,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@each([*CORE, "fp8_gelu", "token_int8"])
+@each([*CORE, GROUPED_INT8, PROBLEMS, MOE_FP8, MOE_BLOCK, "fp8_gelu", "token_int8"])
 def test_one_graph_serves_every_m_but_1(device, case):
     compiled = torch.compile(case.call, fullgraph=True, dynamic=True, backend="aot_eager")
     for m in (131, 200, 300, 1):
@@ -55,7 +56,7 @@ def opcheck(function, **arguments):
     assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
 
 
-@each([*CORE, "int8", "int8_gelu_tanh", "quantize_int8_tensor"])
+@each([*CORE, *EXPERTS, "int8", "int8_gelu_tanh", "quantize_int8_tensor"])
 def test_schema_and_fake_kernel_match_the_op(device, case):
     opcheck(case.call, **case.build((7, 144, 272), device))
 
@@ -63,3 +64,4 @@ def test_schema_and_fake_kernel_match_the_op(device, case):
 def test_the_product_that_allocates_matches_its_fake_kernel(device):
     arguments = BY_NAME["int8"].build((7, 144, 272), device) | {"out": None}
     opcheck(qgemm.scaled_mm, **arguments)
+    opcheck(qgemm.grouped_mm, **GROUPED_INT8.build((7, 144, 272), device) | {"out": None})

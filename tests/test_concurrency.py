@@ -11,6 +11,7 @@ import graphs
 import oracles
 import qgemm
 from cases import BY_NAME, CORE, CORE_PRODUCTS, OPS, each, shapes
+from expert_cases import EXPERTS, FEW_EXPERTS, on_kernels
 from operands import map_tensors
 
 SMALL, LARGE = (7, 144, 272), (150, 272, 400)
@@ -27,6 +28,14 @@ def test_a_graph_replays_with_new_values(backend, case, shape):
 
 
 @pytest.mark.gpu
+@on_kernels
+@each(EXPERTS)
+@shapes((1, 144, 272), SMALL, (150, 144, 272))
+def test_a_graph_replays_with_new_offsets_and_routing(backend, case, shape):
+    graphs.verify_replays(case, shape, backend.device)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("triton", "hopper")]
 )
@@ -36,7 +45,7 @@ def test_the_very_first_call_can_be_captured(name):
 
 
 @pytest.mark.gpu
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 def test_two_streams_each_keep_their_own_order(backend, case):
     case.verify(case.build(SMALL, backend.device))
     wanted = [case.build(SMALL, backend.device, seed) for seed in (1, 2)]
@@ -65,13 +74,13 @@ def verify_on_two_threads(case, device):
                 case.check(arguments, results)
 
 
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 def test_two_threads_get_the_serial_result_on_the_cpu(case):
     verify_on_two_threads(case, "cpu")
 
 
 @pytest.mark.gpu
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 def test_two_threads_get_the_serial_result(backend, case):
     case.verify(case.build(SMALL, backend.device))  # Triton's compiler is not what is tested
     verify_on_two_threads(case, backend.device)
@@ -107,7 +116,7 @@ def test_the_same_inputs_give_the_same_bits(backend, case):
 
 
 @pytest.mark.two_gpus
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 def test_tensors_may_be_on_a_card_that_is_not_current(backend, case):
     arguments = map_tensors(lambda tensor: tensor.to("cuda:1"), case.build(SMALL, "cpu"))
     case.verify(arguments)

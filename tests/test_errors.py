@@ -5,6 +5,7 @@ import torch
 
 import qgemm
 from cases import BY_NAME, CORE, OPS, each
+from expert_cases import FEW_EXPERTS
 from operands import E4M3, FP32, INT8, is_poisoned
 
 SHAPE = (5, 144, 272)
@@ -16,7 +17,7 @@ def assert_refused(case, arguments, changes, message):
     assert all(is_poisoned(arguments[name]) for name in case.writes)
 
 
-@each([*CORE, "linear_int8_static_azp", "token_fp8_bounded"])
+@each([*CORE, *FEW_EXPERTS, "linear_int8_static_azp", "token_fp8_bounded"])
 def test_each_argument_of_a_wrong_dtype_is_named(backend, case):
     arguments = case.build(SHAPE, backend.device)
     for name, tensor in arguments.items():
@@ -25,7 +26,7 @@ def test_each_argument_of_a_wrong_dtype_is_named(backend, case):
     case.verify(arguments)
 
 
-@each([case for case in CORE if case.name != "quantize_square"])
+@each([case for case in CORE if case.name != "quantize_square"] + FEW_EXPERTS)
 def test_each_argument_on_a_wrong_device_is_named(backend, case):
     arguments = case.build(SHAPE, backend.device)
     for other in {"meta", "cpu"} - {backend.device.type}:

@@ -5,33 +5,20 @@ import torch
 
 import oracles
 from cases import BY_NAME, CORE, CORE_LINEARS, CORE_PRODUCTS, each, shapes
+from expert_cases import FEW_EXPERTS, GROUPED_FP8, PROBLEMS
 from operands import (
     E4M3,
     LAYOUTS,
     is_poisoned,
     map_tensors,
-    place,
-    poison_allocator,
     poisoned,
-    storage_bytes,
+    verify_in_layout,
 )
 
 SMALL = (5, 144, 272)
 
 
-def verify_in_layout(case, arguments, layout, device):
-    """The results are right, and no byte outside them has changed."""
-    placed = map_tensors(lambda tensor: place(tensor, layout), arguments)
-    before = map_tensors(lambda tensor: storage_bytes(tensor).clone(), placed)
-    poison_allocator(device)
-    case.check(arguments, case.call(**placed))
-    for name in case.writes:
-        placed[name].copy_(arguments[name])
-    for name, tensor in placed.items():
-        assert torch.equal(storage_bytes(tensor), before[name]), name
-
-
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_views_give_the_contiguous_result(backend, case, layout):
     verify_in_layout(case, case.build(SMALL, backend.device), layout, backend.device)
@@ -44,15 +31,15 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(backend, case, lay
     verify_in_layout(case, case.build(shape, backend.device), layout, backend.device)
 
 
-@each(CORE_PRODUCTS + CORE_LINEARS)
+@each(CORE_PRODUCTS + CORE_LINEARS + FEW_EXPERTS)
 def test_scales_and_bias_may_have_a_stride_of_zero(backend, case):
     arguments = case.build(SMALL, backend.device)
-    for name in {"a_scales", "b_scales", "weight_scales", "bias", "azp"} & set(arguments):
+    for name in [name for name in arguments if name.endswith(("scales", "bias", "azp"))]:
         arguments[name] = arguments[name].flatten()[0].expand(arguments[name].shape)
     case.verify(arguments)
 
 
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 @pytest.mark.parametrize("stride", [0, 7])
 def test_an_axis_of_one_may_have_any_stride(backend, case, stride):
     def restride(tensor):
@@ -62,7 +49,7 @@ def test_an_axis_of_one_may_have_any_stride(backend, case, stride):
     case.verify(map_tensors(restride, case.build((1, 144, 272), backend.device)))
 
 
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 def test_inputs_may_require_grad(backend, case):
     arguments = case.build(SMALL, backend.device)
     tracked = {
@@ -73,7 +60,7 @@ def test_inputs_may_require_grad(backend, case):
     case.check(arguments, [result.detach() for result in case.call(**arguments | tracked)])
 
 
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 def test_inference_tensors_are_taken(backend, case):
     with torch.inference_mode():
         case.verify(case.build(SMALL, backend.device))
@@ -109,7 +96,7 @@ def test_a_bad_value_shows_in_the_scale_that_it_shares(backend, case, bad):
     assert not scales[0, 0].isfinite()
 
 
-WRITERS = [case for case in CORE if case.writes]
+WRITERS = [case for case in CORE if case.writes] + [GROUPED_FP8, PROBLEMS]
 
 
 @each(WRITERS)
@@ -117,7 +104,7 @@ def test_an_output_that_overlaps_another_argument_is_refused(backend, case):
     arguments = case.build(SMALL, backend.device)
     for output in case.writes:
         for other in set(arguments) - {output}:
-            buffer = poisoned(2**16, dtype=torch.uint8, device=backend.device)
+            buffer = poisoned(2**18, dtype=torch.uint8, device=backend.device)
             shared = {
                 name: buffer.view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
                 for name, tensor in arguments.items()

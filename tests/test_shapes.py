@@ -7,6 +7,7 @@ import torch
 
 import qgemm
 from cases import CORE, CORE_LINEARS, CORE_PRODUCTS, each, shapes
+from expert_cases import FEW_EXPERTS, GROUPED_BLOCK, GROUPED_FP8, MOE_FP8, PROBLEMS
 from operands import is_column_major, map_tensors
 
 MULTIPLYING = CORE_PRODUCTS + CORE_LINEARS
@@ -30,13 +31,13 @@ def test_look_alike_sizes_keep_their_axes_apart(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each(CORE)
+@each(CORE + FEW_EXPERTS)
 @shapes((0, 32, 256), (5, 0, 256), (5, 32, 0), (0, 0, 0))
 def test_empty_axes_give_an_empty_result_or_the_bias(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each(MULTIPLYING)
+@each([*MULTIPLYING, GROUPED_FP8, PROBLEMS])
 @shapes((0, 32, 256), (5, 0, 256))
 def test_an_empty_result_launches_nothing(backend, case, shape):
     (call,) = qgemm.explain(case.call, **case.build(shape, backend.device)).calls
@@ -62,18 +63,26 @@ def spare_memory():
 
 
 def far_apart(tensor):
-    """A copy whose third row starts 2^31 elements in. Memory between rows is never touched."""
+    """A copy whose third row or matrix starts 2^31 elements in. The gaps are never touched."""
     if is_column_major(tensor):
-        return far_apart(tensor.t()).t()
-    rows = torch.empty_strided(tensor.shape, (2**30, 1), dtype=tensor.dtype, device=tensor.device)
+        return far_apart(tensor.mT).mT
+    strides = (2**30, *tensor[0].contiguous().stride())
+    rows = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     return rows.copy_(tensor)
 
 
-@each(CORE)
+@each([*CORE, GROUPED_FP8, MOE_FP8])
 def test_rows_may_start_past_2_to_the_31(backend, case, spare_memory):
     arguments = case.build((3, 16, 256), backend.device)
     large = (case.tokens, *case.writes[:1])
     case.verify(arguments | {name: far_apart(arguments[name]) for name in large})
+
+
+@each([GROUPED_BLOCK.with_sizes((1, 0, 4)), MOE_FP8])
+def test_experts_may_start_past_2_to_the_31(backend, case, spare_memory):
+    arguments = case.build((5, 144, 272), backend.device)
+    stacks = {"b", "w13", "w2"} & set(arguments)
+    case.verify(arguments | {name: far_apart(arguments[name]) for name in stacks})
 
 
 def repeated(tensor, times):

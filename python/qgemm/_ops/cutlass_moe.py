@@ -63,7 +63,7 @@ def cutlass_moe_mm(
 @op(
     f"get_cutlass_moe_mm_data(Tensor topk_ids, Tensor! expert_offsets, {_PROBLEMS}, "
     "Tensor! input_permutation, Tensor! output_permutation, int num_experts, int n, int k, "
-    "Tensor(b!)? blockscale_offsets=None, bool is_gated=True) -> ()"
+    "Tensor!? blockscale_offsets=None, bool is_gated=True) -> ()"
 )
 def get_cutlass_moe_mm_data(
     topk_ids: Tensor,
