@@ -3,7 +3,8 @@
     python tests/compile_triton.py sm_90 dense --call blocks --dump /tmp/kernels
 
 Each module in `launches/` has `calls()`, a dict of functions that call the public ops on CPU
-tensors. Their launches are specialised as real ones are, then compiled and not run. This is a
+tensors. Their launches are specialised as real ones are, then compiled and not run. A call whose
+name starts with `other_` repeats earlier ones at other sizes, and must compile nothing. This is a
 script because Triton either compiles or interprets, for a whole process.
 """
 
@@ -27,6 +28,20 @@ TARGETS = {
 MODULES = sorted(path.stem for path in Path(__file__).with_name("launches").glob("*.py"))
 
 
+def unportable(ir):
+    """The lines of Triton IR that Ascend's Triton cannot take."""
+    constants = set(re.findall(r"(%\S+) = (?:arith\.constant|tt\.splat) ", ir))
+    shifts = re.findall(r"(arith\.sh(?:li|r.i) %\S+, (%\S+) : tensor\S+)", ir)
+    lacking = (
+        r"\bf8E|xf8E",  # FP8 types
+        r"arith\.rem.i .*i64",
+        r"arith\.(shrui|divui|remui|extui|uitofp|m..ui|cmpi u..,) [^:]*: \S*i(16|32|64)",  # unsigned
+        r"tt\.atomic_rmw \w+, (relaxed|acquire|release)",
+    )
+    found = [line.strip() for line in ir.splitlines() if re.search("|".join(lacking), line)]
+    return found + [line for line, amount in shifts if amount not in constants]
+
+
 def summary(kernel):
     assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
     instructions = re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)\s", assembly, re.M)
@@ -35,6 +50,7 @@ def summary(kernel):
         "hash": kernel.hash,
         "shared": kernel.metadata.shared,
         "instructions": sorted(set(instructions)),
+        "unportable": unportable(kernel.asm["ttir"]),
     }
 
 

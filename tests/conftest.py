@@ -45,7 +45,10 @@ def pytest_configure(config):
 
         if row not in traits.TABLE:
             raise pytest.UsageError(f"--traits is {row}. It must be one of {list(traits.TABLE)}.")
-        traits.row = lambda device: row
+        own = traits.of(DEVICE)
+        given = traits.TABLE[row]._replace(processors=own.processors)
+        given = given._replace(descriptors=given.descriptors and own.descriptors)
+        traits.of = lambda device: given
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

@@ -4,6 +4,7 @@ The interpreter holds bfloat16 and FP8 as raw bits, which its dot product takes 
 its casts round wrongly. `enable` routes both through ml_dtypes.
 """
 
+import dataclasses
 import os
 
 import ml_dtypes
@@ -39,6 +40,9 @@ def enable():
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.create_dot = dot
+    # It works out whether each int32 sum overflows, and then ignores the answer.
+    running = interpreter.interpreter_builder
+    running.options = dataclasses.replace(running.options, sanitize_overflow=False)
     _patch_once_a_launch(interpreter)
 
 

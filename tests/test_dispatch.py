@@ -47,6 +47,10 @@ def test_forcing_nests_and_diverts_the_native_ops_only_meanwhile(monkeypatch):
     assert _backends.choose(torch.device("cpu")) == ("reference", "the tensors are on the CPU")
 
 
+def test_a_device_without_kernels_gets_the_reference_backend():
+    assert _backends.choose(torch.device("mps"))[0] == "reference"
+
+
 def test_an_unknown_backend_is_refused():
     with pytest.raises(ValueError, match=r"'cublas'.*'reference'"), qgemm.backend("cublas"):
         pass

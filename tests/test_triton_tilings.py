@@ -8,6 +8,7 @@ import torch
 
 import qgemm
 from cases import CORE_PRODUCTS, each, shapes
+from forced_tiling import forced_tiling
 from operands import map_tensors, place, raw
 
 pytestmark = pytest.mark.triton
@@ -22,20 +23,6 @@ def on_triton():
         yield
 
 
-@pytest.fixture
-def force(monkeypatch):
-    """Makes products take their `index`th tiling, or their last, in so many parts."""
-    from qgemm._backends.triton import tilings
-
-    def force(index, parts=1):
-        def choose(device, m, n, k, promoted, decoding):
-            return list(tilings.candidates(device, promoted, decoding))[: index + 1][-1], parts
-
-        monkeypatch.setattr(tilings, "choose", choose)
-
-    return force
-
-
 def kernels_of(case, arguments):
     (call,) = qgemm.explain(case.verify, arguments).calls
     return call.kernels
@@ -45,40 +32,46 @@ def kernels_of(case, arguments):
 @pytest.mark.parametrize(
     ("index", "m", "n"), [(0, 21, 80), (1, 69, 80), (2, 69, 144), (3, 133, 144), (4, 133, 272)]
 )
-def test_every_tiling_gives_the_product(device, force, case, index, m, n):
-    force(index)
+def test_every_tiling_gives_the_product(device, case, index, m, n):
     arguments = case.build((m, n, LONG_K), device)
-    case.verify(map_tensors(lambda tensor: place(tensor, "column_slice"), arguments))
+    with forced_tiling(index):
+        case.verify(map_tensors(lambda tensor: place(tensor, "column_slice"), arguments))
 
 
 @each(CORE_PRODUCTS)
 @pytest.mark.parametrize(("index", "parts"), [(0, 8), (1, 3), (2, 2)])
-def test_parts_of_k_sum_to_the_product(device, force, case, index, parts):
-    force(index, parts)
-    kernels = kernels_of(case, case.build((21, 528 if index == 2 else 80, LONG_K), device))
+def test_parts_of_k_sum_to_the_product(device, case, index, parts):
+    with forced_tiling(index, parts):
+        kernels = kernels_of(case, case.build((21, 528 if index == 2 else 80, LONG_K), device))
     assert [kernel.partition(":")[0] for kernel in kernels] == ["product", "sum_parts"]
 
 
+@each(["block_fp16"])
+def test_parts_without_an_epilogue_are_summed_by_reduce(device, case):
+    with forced_tiling(0, 3):
+        assert kernels_of(case, case.build((21, 80, LONG_K), device))[1].startswith("fused_sum")
+
+
 @each(["int8_azp_token", "int8_gelu_tanh"])
-def test_splitting_changes_no_bit_of_an_int8_product(device, force, case):
+def test_splitting_changes_no_bit_of_an_int8_product(device, case):
     """The parts are near 2^25 and cancel, so float32 would lose what is left of them."""
     arguments = case.build((3, 80, 4096), device)
     arguments["a"].bitwise_and_(3).add_(124)
     arguments["b"].bitwise_and_(3).add_(124)[2048:].neg_()
-    force(0)
-    (whole,) = case.verify(map_tensors(torch.clone, arguments))
-    force(0, 2)
-    assert torch.equal(*map(raw, (*case.verify(arguments), whole)))
+    with forced_tiling(0):
+        (whole,) = case.verify(map_tensors(torch.clone, arguments))
+    with forced_tiling(0, 2):
+        assert torch.equal(*map(raw, (*case.verify(arguments), whole)))
 
 
 @each(["int8"])
 @pytest.mark.parametrize("layout", ["offset_by_one", "one_row"])
-def test_operands_that_no_descriptor_takes_are_read_through_pointers(device, force, case, layout):
-    force(3)
+def test_operands_that_no_descriptor_takes_are_read_through_pointers(device, case, layout):
     arguments = case.build((133, 144, 272), device)
     a = arguments["a"]
     arguments["a"] = a[:1].expand_as(a) if layout == "one_row" else place(a, layout)
-    assert "described" not in kernels_of(case, arguments)[0]
+    with forced_tiling(3):
+        assert "described" not in kernels_of(case, arguments)[0]
 
 
 @pytest.mark.gpu

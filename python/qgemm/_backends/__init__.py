@@ -16,6 +16,9 @@ from qgemm._backends.protocol import Backend
 
 NAMES = ("hopper", "triton", "reference")
 OLDEST_CAPABILITY = 80  # Triton's tensor-core code starts at Ampere
+# AMD's cards are "cuda" too. The other two are names that torch_musa and torch_npu give to
+# PrivateUse1, which the ops are registered for whether or not it has a name yet.
+_ACCELERATORS = ("cuda", "musa", "npu")
 
 _forced: str | None = None
 _diversions = 0
@@ -94,6 +97,8 @@ def named(name: str) -> Any:
 def _default(device: torch.device) -> tuple[str, str]:
     if device.type == "cpu":
         return "reference", "the tensors are on the CPU"
+    if device.type not in _ACCELERATORS:
+        return "reference", f"qgemm has no kernels for {device.type} devices"
     reason = native.obstacle(device)
     if reason is None:
         return "hopper", f"{device} is a Hopper card"

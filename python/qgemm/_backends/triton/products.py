@@ -8,10 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.protocol import BLOCK, ceil_div
+from qgemm._backends.reduction import Reduction
 from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
 from qgemm._backends.triton.epilogue import activate, load_vector
 from qgemm._backends.triton.launch import adjacent_columns, launch
+from qgemm._backends.triton.sums import reduce
 
 _BLOCK = tl.constexpr(BLOCK)
 _GROUP = tl.constexpr(8)  # rows of tiles that run together and share columns of b in L2
@@ -116,7 +118,9 @@ def _multiply(
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    if split:
+    if split and activation is None and all(vector is None for vector in vectors):
+        reduce(Reduction(out, target.view(parts, m, n), 0))
+    elif split:
         across = ceil_div(n, _SUMMED_COLUMNS)
         launch(
             sum_parts,
@@ -339,7 +343,7 @@ def sum_parts(
     MOST_PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Add the parts in order and finish them. `reduce` can neither sum int32 nor scale a sum."""
+    """Add the parts in order, where `reduce` cannot: as int32, or with vectors to apply after."""
     program = first_program + tl.program_id(0)
     rows = (program // across).to(tl.int64) + tl.arange(0, 1)
     columns = (program % across) * COLUMNS + tl.arange(0, COLUMNS).to(tl.int64)

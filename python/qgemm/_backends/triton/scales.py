@@ -44,7 +44,9 @@ def asymmetric_scale(
     SPAN_ZERO: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The scale and the zero point. Of the three statistics, only `amax` need show a NaN."""
-    widen = (high - low <= _NARROWEST_RANGE * amax) | SPAN_ZERO
+    if SPAN_ZERO:
+        low, high = tl.minimum(low, 0.0), tl.maximum(high, 0.0)
+    widen = high - low <= amax * _NARROWEST_RANGE
     low = tl.where(widen, tl.minimum(low, 0.0), low)
     high = tl.where(widen, tl.maximum(high, 0.0), high)
     span = high - low

@@ -1,0 +1,13 @@
+"""Overrides the dense Triton backend's choice of a tiling."""
+
+from unittest import mock
+
+
+def forced_tiling(index, parts=1):
+    """Meanwhile products take the device's `index`th tiling, or its last, in so many parts."""
+    from qgemm._backends.triton import tilings
+
+    def choose(device, m, n, k, promoted, decoding):
+        return list(tilings.candidates(device, promoted, decoding))[: index + 1][-1], parts
+
+    return mock.patch.object(tilings, "choose", choose)
