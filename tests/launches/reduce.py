@@ -1,22 +1,10 @@
 """Sums that between them take every compile-time branch, with each kind of tile."""
 
 import torch
-import triton
-import triton.language as tl
 
 import qgemm
 from operands import BF16, E4M3, E5M2, FP16
-
-
-@triton.jit
-def gated(tile, slope, LIMIT: tl.constexpr):
-    gate, up = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
-    return tl.minimum(gate, LIMIT) * tl.sigmoid(gate * slope) * up
-
-
-@triton.jit
-def shifted(tile, shift, target_dtype: tl.constexpr):
-    return tile + tl.load(shift)
+from sum_callbacks import gated, shifted
 
 
 def combine(tokens):
@@ -28,7 +16,7 @@ def calls():
     x, one = torch.empty(64, 4, 4096, dtype=BF16), torch.ones(1)
     codes, scales = torch.empty_like(x, dtype=E4M3), torch.empty(64, 4, 128, dtype=torch.uint8)
     flex = qgemm.OutFlexData(None, one, torch.zeros(1), torch.zeros(1, dtype=torch.int32))
-    first = qgemm.FnSpecs("gated", gated, ("slope", "limit"), reduction_n=2)
+    first = qgemm.FnSpecs("gated", gated, ("offset", "limit"), reduction_n=2)
     second = qgemm.FnSpecs("shifted", shifted, ("shift",), ("shift",))
     return {
         "combine": lambda: combine(64),
@@ -43,7 +31,7 @@ def calls():
             x,
             1,
             y_dtype=E5M2,
-            postprocess_fn1=qgemm.PostprocessFn(first, (1.702, 7.0)),
+            postprocess_fn1=qgemm.PostprocessFn(first, (0.5, 7.0)),
             postprocess_fn2=qgemm.PostprocessFn(second, (one,)),
         ),
     }

@@ -105,6 +105,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     mat1, mat2 = ctx.saved_tensors
     of_bias, of_mat1, of_mat2 = ctx.needs_input_grad[:3]
     unread = grad.new_empty(())
+    if 0 in grad.stride():  # as that of a sum has; no wide load could follow it
+        grad = grad.contiguous()
     return (
         grad.sum_to_size(ctx.bias_shape) * ctx.beta if of_bias else None,
         ADDMM(unread, grad, mat2.t(), 0, ctx.alpha) if of_mat1 else None,
