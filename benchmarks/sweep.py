@@ -5,12 +5,14 @@ import itertools
 import json
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
+import qgemm
 import qgemm._plan as _plan
-from problems import Product, floor_microseconds
+from problems import Product, least_microseconds
 from qgemm import _timing
 from qgemm._backends.hopper import tuning
 
@@ -23,25 +25,50 @@ LAYERS = (
     *((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (1280, 8192), (8192, 1024)),
     *((2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048), (3072, 3072)),
 )
+GROUP_ROWS = (0.1, 1, 8, 30, 64, 130, 250, 500, 1000)  # on average
+# N, K and the groups, from Qwen3-30B, Mixtral and a shard of DeepSeek-V3.
+EXPERTS = ((1536, 2048, 128), (2048, 768, 128), (4096, 7168, 8), (512, 7168, 64), (7168, 256, 64))
 
 
-def default_shapes() -> list[tuple[str, int, int, int]]:
+def default_shapes(grouped: bool) -> list[tuple[Any, ...]]:
     """Each kind gets every other point of the grid."""
-    points = enumerate(itertools.product(LAYERS, TOKENS))
+    points: list[tuple[int, ...]] = [(m, *layer) for layer in LAYERS for m in TOKENS]
+    if grouped:
+        points = [(round(rows * each[2]), *each) for each in EXPERTS for rows in GROUP_ROWS]
     return [
-        (kind, m, n, k)
-        for index, ((n, k), m) in points
+        (kind, *point)
+        for index, point in enumerate(points)
         for turn, kind in enumerate(KINDS)
         if (index + turn) % 2
     ]
 
 
-def planner_problem(kind: str, m: int, n: int, k: int) -> _plan.Problem:
+def planner_problem(kind: str, m: int, n: int, k: int, groups: int = 0) -> _plan.Problem:
     operands = _plan.Operands.int8 if kind == "int8" else _plan.Operands.e4m3
-    return _plan.Problem(m, n, k, operands, promoted=kind == "block", aligned_output=n % 8 == 0)
+    options = {"promoted": kind == "block", "aligned_output": n % 8 == 0}
+    return _plan.Problem(m, n, k, operands, **options, groups=groups, expected_rows=m)
 
 
-def time_plans(product: Product, plans: list[_plan.Plan], floor: float) -> dict[str, float]:
+class Grouped:
+    """Rows dealt at random. Each of the `copies` deals them anew, and so reads other weights."""
+
+    def __init__(self, kind: str, m: int, n: int, k: int, groups: int) -> None:
+        self.one = one = Product.draw(kind, m, n, k)
+        self.weights = one.weight.data.expand(groups, n, k).contiguous().mT
+        self.scales = one.b_scales.expand(groups, -1, -1).contiguous()
+        self.a_scales = one.a_scales.contiguous()
+        draws = range(_timing.copies_for(self.weights[:m]))
+        owners = [torch.randint(groups, (m,), device=one.out.device) for _ in draws]
+        self.copies = [each.bincount(minlength=groups).cumsum(0) for each in owners]
+
+    def run(self, copy: int) -> None:
+        operands = self.one.a.data, self.weights, self.a_scales, self.scales
+        qgemm.grouped_mm(*operands, offsets=self.copies[copy], out=self.one.out)
+
+
+def time_plans(
+    product: Product | Grouped, plans: list[_plan.Plan], floor: float
+) -> dict[str, float]:
     """A tiny ordinary kernel follows every other call: a model has both kinds of neighbour."""
     spacer = torch.empty(1, device="cuda")
     calls = itertools.count()
@@ -67,15 +94,16 @@ def time_plans(product: Product, plans: list[_plan.Plan], floor: float) -> dict[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the JSON file to write")
-    parser.add_argument("--shapes", type=Path, help="a JSON list of [kind, M, N, K]")
+    parser.add_argument("--shapes", type=Path, help="a JSON list of [kind, M, N, K, groups?]")
+    parser.add_argument("--grouped", action="store_true", help="take the grouped default shapes")
     parser.add_argument("--plans", type=int, default=30, help="plans to time for each shape")
     args = parser.parse_args()
 
     clusters = tuning.device_clusters()
     device, rows = _plan.Device(clusters), []
-    shapes = json.loads(args.shapes.read_text()) if args.shapes else default_shapes()
-    for kind, m, n, k in tqdm(shapes, disable=None):
-        problem = planner_problem(kind, m, n, k)
+    shapes = json.loads(args.shapes.read_text()) if args.shapes else default_shapes(args.grouped)
+    for kind, m, n, k, *groups in tqdm(shapes, disable=None):
+        problem = planner_problem(kind, m, n, k, *groups)
         plans = _plan.candidates(problem, device)
         estimates = dict(zip(plans, _plan.estimates(plans, problem, device), strict=True))
         plans.sort(key=estimates.__getitem__)
@@ -84,8 +112,11 @@ def main() -> None:
         others = plans[sure : 4 * args.plans]
         plans = plans[:sure] + random.Random(m).sample(others, min(len(others), args.plans - sure))
         random.Random(n).shuffle(plans)  # so that the card's heat favours none
-        times = time_plans(Product.draw(kind, m, n, k), plans, floor_microseconds(m, n, k))
-        rows.append({"kind": kind, "shape": [m, n, k], "microseconds": times})
+        product = Grouped(kind, m, n, k, *groups) if groups else Product.draw(kind, m, n, k)
+        matrices = min(m, *groups) if groups else 1
+        floor = least_microseconds(2 * m * n * k, m * k + matrices * n * k + 2 * m * n)
+        times = time_plans(product, plans, floor)
+        rows.append({"kind": kind, "shape": [m, n, k, *groups], "microseconds": times})
         sweep = {"device": torch.cuda.get_device_name(), "clusters": clusters, "rows": rows}
         args.output.write_text(json.dumps(sweep))
 

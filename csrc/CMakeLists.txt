@@ -1,5 +1,5 @@
 # The planner: no CUDA, no torch.
-add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp)
+add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp plan/work.cpp)
 target_include_directories(qgemm_plan PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 
 find_python_package(pybind11 pybind11_package)
@@ -11,10 +11,10 @@ target_link_libraries(_plan PRIVATE qgemm_plan)
 set(shards 12)
 add_library(qgemm_kernels STATIC
   kernels/common/device.cu kernels/common/launch.cpp kernels/common/tensor_map.cpp
-  kernels/dense/launch.cpp
-  kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
+  kernels/dense/launch.cpp kernels/grouped/launch.cpp kernels/instances.cpp
+  kernels/moe/layer.cpp kernels/moe/passes.cu kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
-set_source_files_properties(kernels/dense/launch.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
+set_source_files_properties(kernels/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
 
 # Compiles `source` into qgemm_kernels once more, under the definitions that follow.
 function(add_instance name source)
@@ -34,7 +34,7 @@ foreach(operands E4M3 Int8)
 endforeach()
 math(EXPR last_shard "${shards} - 1")
 foreach(shard RANGE ${last_shard})
-  add_instance(dense_${shard} kernels/dense/instances.cu
+  add_instance(shard_${shard} kernels/instances.cu
                QGEMM_SHARDS=${shards} QGEMM_SHARD=${shard} CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 endforeach()
 
@@ -46,7 +46,9 @@ endif()
 file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
-add_library(qgemm_ops MODULE ops/dispatch.cpp ops/linear.cpp ops/plans.cpp ops/quantize.cpp ops/scaled_mm.cpp ops/view.cpp)
+add_library(qgemm_ops MODULE
+  ops/dispatch.cpp ops/grouped.cpp ops/linear.cpp ops/plans.cpp ops/quantize.cpp ops/scaled_mm.cpp
+  ops/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)

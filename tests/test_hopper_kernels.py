@@ -1,4 +1,4 @@
-"""Every kernel in the catalogue, and every schedule of it, forced in turn."""
+"""Every dense kernel in the catalogue, and every schedule of it, forced in turn."""
 
 import dataclasses
 import importlib.util
@@ -18,7 +18,8 @@ from test_shapes import far_apart
 pytestmark = pytest.mark.hopper
 
 _plan = importlib.util.find_spec("qgemm._plan") and importlib.import_module("qgemm._plan")
-CATALOGUE = _plan.CATALOGUE if _plan else [None]
+CATALOGUE = _plan.CATALOGUE if _plan else []
+DENSE = [index for index, kernel in enumerate(CATALOGUE) if not kernel.tile.grouped] or [0]
 CODES = {
     "e4m3": (E4M3, E4M3),
     "int8": (INT8, INT8),
@@ -73,7 +74,7 @@ class Forced:
         )
 
 
-@pytest.fixture(params=range(len(CATALOGUE)), ids="kernel{:03}".format)
+@pytest.fixture(params=DENSE, ids="kernel{:03}".format)
 def forced(request):
     with tuning.pinned([request.param]):
         yield Forced(request.param)

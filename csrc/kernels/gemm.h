@@ -50,4 +50,31 @@ struct Gemm {
   }
 };
 
+// int32 or int64 values.
+struct Indices {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  bool wide = false;
+
+  QGEMM_PORTABLE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i * stride]
+                : static_cast<const int32_t*>(data)[i * stride];
+  }
+};
+
+// A product for each group of tokens. `gemm` has all the tokens and the first group's weights, and
+// no zero points or activation.
+struct GroupedGemm {
+  Gemm gemm;
+  int groups;
+  // From one group to the next, in elements. The weights' is a multiple of 16.
+  int64_t weights_stride, scales_stride, bias_stride;
+  // Each group's end, which counts as no less than the one before, and no more than m. Or, with
+  // vLLM's problem sizes [groups, 3], its start: the first two of those add up to its rows plus n.
+  Indices bounds;
+  const int32_t* problem_sizes;
+  bool clears_rest;   // whether the rows past the last end become zero
+  int expected_rows;  // in all groups, for the planner
+};
+
 }  // namespace qgemm

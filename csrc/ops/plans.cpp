@@ -7,6 +7,7 @@
 #include <mutex>
 #include <stdexcept>
 #include <tuple>
+#include <utility>
 
 #include "kernels/common/device.h"
 
@@ -21,9 +22,9 @@ std::atomic<int> pin_version{0};
 
 // Each thread has its own, so a call takes no lock.
 struct Cache {
-  using Key = std::tuple<int, int, int, Operands, Float, bool, bool, bool, int>;
+  using Key = std::tuple<int, int, int, Operands, Float, bool, bool, bool, int, int, int>;
   std::map<Key, Plan> plans;
-  const Plan* last = nullptr;
+  const Plan* recent[2] = {};  // the last first
   Pin pin;
   int pin_version = 0;
 };
@@ -36,7 +37,10 @@ void pin(std::vector<int64_t> fields) {
   ++pin_version;
 }
 
-std::string last_plan() { return cache.last ? describe(*cache.last) : ""; }
+std::string last_plan(bool before) {
+  const Plan* const plan = cache.recent[before];
+  return plan ? describe(*plan) : "";
+}
 
 }  // namespace
 
@@ -44,21 +48,21 @@ const Plan& plan_for(const Problem& problem, int device) {
   Cache& mine = cache;
   if (mine.pin_version != pin_version || mine.plans.size() == kMostPlans) {
     const std::lock_guard lock(pin_mutex);
-    mine = {{}, nullptr, pinned, pin_version};
+    mine = {{}, {}, pinned, pin_version};
   }
-  const auto& [m, n, k, operands, output, promoted, aligned, plain] = problem;
-  const Cache::Key key{m, n, k, operands, output, promoted, aligned, plain, device};
+  const auto& [m, n, k, operands, output, promoted, aligned, plain, groups, rows] = problem;
+  const Cache::Key key{m, n, k, operands, output, promoted, aligned, plain, groups, rows, device};
   auto found = mine.plans.find(key);
   if (found == mine.plans.end()) {
     found = mine.plans.emplace(key, choose(problem, traits_of(device), mine.pin)).first;
   }
-  mine.last = &found->second;
-  return *mine.last;
+  mine.recent[1] = std::exchange(mine.recent[0], &found->second);
+  return found->second;
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def("pin(int[] fields) -> ()");
-  library.def("last_plan() -> str");
+  library.def("last_plan(bool before=False) -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {

@@ -45,6 +45,8 @@ class View {
   std::optional<Matrix> matrix() const;
 
   std::vector<int64_t> sizes() const { return {sizes_, sizes_ + rank}; }
+  int64_t size(int axis) const { return sizes_[axis]; }
+  int64_t stride(int axis) const { return sizes_[axis] > 1 ? strides_[axis] : 0; }
   int32_t dtype() const { return dtype_; }
   bool is_float32() const { return float_type() == Float::kFP32; }
   bool is_int32() const { return dtype_ == aoti_torch_dtype_int32(); }

@@ -16,7 +16,7 @@ namespace {
 
 // The kind of tile and its size, the cluster, and the occupancy: "upright 128x256 2x1x1 alone".
 std::string name_of(const Plan& plan) {
-  constexpr const char* kOccupancies[] = {"alone", "room"};
+  constexpr const char* kOccupancies[] = {"alone", "room", "paired"};
   const Kernel& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   const char* kind = kernel.family == Family::kStock ? "stock"
@@ -49,6 +49,7 @@ PYBIND11_MODULE(_plan, module) {
       .def_readonly("width", &Tile::width)
       .def_readonly("teams", &Tile::teams)
       .def_readonly("promoted", &Tile::promoted)
+      .def_readonly("grouped", &Tile::grouped)
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
   py::class_<Kernel>(module, "Kernel")
@@ -60,9 +61,10 @@ PYBIND11_MODULE(_plan, module) {
   module.attr("CATALOGUE") = kCatalogue;
 
   py::class_<Problem>(module, "Problem")
-      .def(py::init<int, int, int, Operands, Float, bool, bool, bool>(), "m"_a, "n"_a, "k"_a,
-           "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16, "promoted"_a = false,
-           "aligned_output"_a = true, "plain_epilogue"_a = true);
+      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int>(), "m"_a, "n"_a,
+           "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16, "promoted"_a = false,
+           "aligned_output"_a = true, "plain_epilogue"_a = true, "groups"_a = 0,
+           "expected_rows"_a = 0);
   py::class_<Device>(module, "Device")
       .def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
   py::class_<Pin>(module, "Pin")

@@ -1,4 +1,4 @@
-// Every dense kernel in the library. To add a tile shape, add its width to a list below.
+// Every product kernel in the library. To add a tile shape, add its width to a list below.
 #pragma once
 
 #include <array>
@@ -10,8 +10,9 @@
 namespace qgemm {
 
 enum class Family {
-  kDense,  // kernels/dense: any output and epilogue
-  kStock,  // kernels/stock: CUTLASS's ping-pong collective, for one output type
+  kDense,    // kernels/dense: any output and epilogue
+  kStock,    // kernels/stock: CUTLASS's ping-pong collective, for one output type
+  kGrouped,  // kernels/grouped: each group of tokens has its own weights
 };
 
 struct Kernel {
@@ -28,10 +29,11 @@ constexpr void list_kernels(Add add) {
   using Widths = std::initializer_list<int>;
   constexpr bool kSwapped = true, kUpright = false;
   Operands operands{};
-  bool promoted = false;
+  bool promoted = false, grouped = false;
   const auto tiles = [&](bool swapped, int groups, int slabs, Widths widths, int teams = 1) {
     for (int width : widths) {
-      add(Kernel{Family::kDense, operands, {swapped, groups, slabs, width, promoted, teams}, {}});
+      const Tile tile{swapped, groups, slabs, width, promoted, teams, grouped};
+      add(Kernel{grouped ? Family::kGrouped : Family::kDense, operands, tile, {}});
     }
   };
 
@@ -60,6 +62,20 @@ constexpr void list_kernels(Add add) {
   for (Operands each : {Operands::kE4M3xE5M2, Operands::kE5M2xE4M3, Operands::kE5M2}) {
     operands = each;
     tiles(kUpright, 2, 1, {128});
+  }
+
+  grouped = true;
+  operands = Operands::kE4M3;
+  tiles(kSwapped, 1, 1, {16, 32, 48});
+  tiles(kSwapped, 2, 1, {16, 96});
+  tiles(kUpright, 1, 1, {128});
+  tiles(kUpright, 2, 1, {128, 192});
+
+  promoted = false;
+  for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
+    operands = each;
+    tiles(kSwapped, 1, 1, {16, 32});
+    tiles(kSwapped, 2, 1, {16, 64, 128, 256});
   }
 }
 

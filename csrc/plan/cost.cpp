@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "plan/catalogue.h"
+#include "plan/work.h"
 
 namespace qgemm {
 namespace {
@@ -20,11 +21,11 @@ class Estimate {
         kernel_(kCatalogue[plan.kernel]),
         tile_(kernel_.tile),
         sms_(device.sms()),
-        waves_(divide_up(plan.raster.patches(), plan.clusters)),
-        steps_(divide_up(divide_up(problem.k, kStep), plan.split)) {}
+        work_(work_of(plan, problem)),
+        residents_(std::ceil(work_.busy / sms_)) {}
 
   double total() const {
-    const double loop = waves_ * steps_ * step() + (waves_ - 1) * between_tiles();
+    const double loop = work_.waves * work_.steps * step() + (work_.waves - 1) * between_tiles();
     return start() + slowest({loop, dram()}) + exchange() + last_write();
   }
 
@@ -46,14 +47,12 @@ class Estimate {
            costs_.stock * (kernel_.family == Family::kStock);
   }
 
-  double dram() const {
-    const double m = problem_.m, n = problem_.n, k = problem_.k;
-    return (m * k + n * k + m * n * bytes_of(problem_.output)) / 1e6 * costs_.dram_megabyte *
-           (1 + costs_.rival_reads * (weight_readers() > 1));
-  }
+  // The share of the weights that several clusters read.
+  double rivalry() const { return std::min(work_.weight_readers - 1, 1.0); }
 
-  // The clusters that read the same weights at the same time.
-  int weight_readers() const { return std::min(plan_.raster.band(), plan_.clusters); }
+  double dram() const {
+    return work_.dram_bytes / 1e6 * costs_.dram_megabyte * (1 + costs_.rival_reads * rivalry());
+  }
 
   // What a step of an operand's tile costs L2, for each block that uses it.
   double l2_bytes(double rows, int sharers, double merging) const {
@@ -71,38 +70,33 @@ class Estimate {
 
   // One step of K on every block at once.
   double step() const {
-    // Rows past the matrix's edge are not loaded.
-    const Raster& raster = plan_.raster;
-    const double tokens = double(problem_.m) / (raster.token_patches() * plan_.cluster_tokens);
-    const double channels =
-        double(problem_.n) / (raster.channel_patches() * plan_.cluster_channels);
-    const double busy = double(raster.patches()) * plan_.cluster_size() / waves_;
-    const double token_readers = plan_.clusters / double(weight_readers());
+    const double tokens = work_.tokens, channels = work_.channels, busy = work_.busy;
     const double loaded =
-        l2_bytes(tokens, plan_.cluster_channels, costs_.merged_tokens * (token_readers - 1)) +
-        l2_bytes(channels, plan_.cluster_tokens, costs_.merged_weights * (weight_readers() - 1));
+        l2_bytes(tokens, plan_.cluster_channels, costs_.merged_tokens * (work_.token_readers - 1)) +
+        l2_bytes(channels, plan_.cluster_tokens,
+                 costs_.merged_weights * (work_.weight_readers - 1));
 
     const double column_power = tile_.promoted                         ? costs_.promoted_power
                                 : problem_.operands == Operands::kInt8 ? costs_.int8_power
                                                                        : costs_.fp8_power;
     const double power =
         busy / sms_ *
-        (tokens * channels / kSlabRows * (column_power + costs_.rows_power / tile_.width) +
+        (tokens * channels / kSlabRows * (column_power + costs_.rows_power / work_.width) +
          loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
-    const double ingest = tile_.stage_bytes() / 1e3 * costs_.sm_kilobyte;
+    const double ingest = residents_ * work_.stage_bytes / 1e3 * costs_.sm_kilobyte;
     const double latency = (costs_.load_latency + partners() * costs_.multicast_latency +
-                            costs_.rival_latency * (weight_readers() > 1)) /
+                            costs_.rival_latency * rivalry()) /
                            (plan_.stages - 1);
-    const double mma =
-        tile_.groups * slabs() * (1 + costs_.second_slab * (tile_.slabs > tile_.teams));
+    const double mma = residents_ * tile_.groups * slabs() *
+                       (1 + costs_.second_slab * (tile_.slabs > tile_.teams));
     return slowest({power, l2, ingest, latency, mma, consumer()}) *
            (1 + costs_.lopsided * lopsidedness());
   }
 
   // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory.
   double slabs() const {
-    const double columns = tile_.width * costs_.mma_column;
+    const double columns = work_.width * costs_.mma_column;
     return tile_.slabs * std::max(columns, costs_.mma_rows + columns / 2);
   }
 
@@ -127,7 +121,7 @@ class Estimate {
     const double epilogue = costs_.tile + kilovalues() * costs_.tile_kilovalue * written;
     // The other team's mainloop hides it, if that is long enough for its slower writes.
     if (tile_.teams == 1) return epilogue;
-    const double mainloop = steps_ * step();
+    const double mainloop = work_.steps * step();
     return slowest({mainloop, kilovalues() * costs_.team_kilovalue * write_factor()}) - mainloop;
   }
 
@@ -147,7 +141,9 @@ class Estimate {
   const Costs& costs_;
   const Kernel& kernel_;
   const Tile& tile_;
-  const double sms_, waves_, steps_;
+  const double sms_;
+  const Work work_;
+  const double residents_;  // blocks that share an SM
 };
 
 }  // namespace

@@ -18,14 +18,13 @@ struct Cluster {
 
 constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4, 1, 1},
                                  {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}, {2, 1, 2}};
+constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
 constexpr Cluster kStockCluster = {2, 1, 1};
 constexpr int kStockStages = 6;
-// A band this tall makes a wave about square. L2 merges reads of a line only if many SMs make them
-// at once, so where weights are multicast and tokens are not, a band half as tall was 10% faster.
-constexpr int kBandTokens = 2048;
 
 bool serves(const Kernel& kernel, const Problem& problem) {
-  if (kernel.operands != problem.operands) return false;
+  if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
+    return false;
   if (kernel.family == Family::kStock) {
     return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
            kernel.output == problem.output;
@@ -39,15 +38,39 @@ bool divides(const Tile& tile, const Cluster& cluster) {
   return tile.tokens() % (8 * cluster.channels) == 0 && tile.channels() % (8 * cluster.tokens) == 0;
 }
 
+// `plan` with as many stages as fit, if that is enough.
+std::optional<Plan> with_stages(Plan plan, const Problem& problem) {
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  if (plan.occupancy != Occupancy::kAlone && !tile.fits_twice()) return {};
+  const int budget = plan.occupancy == Occupancy::kAlone ? kWholeSm : kHalfSm;
+  const int taken = tile.smem_bytes(0, plan.split) + table_bytes(problem.groups);
+  plan.stages = std::min((budget - taken) / tile.stage_bytes(), tile.most_stages());
+  if (plan.stages < 3) return {};
+  return plan;
+}
+
+std::optional<Plan> lay_out_groups(int index, const Cluster& cluster, Occupancy occupancy,
+                                   const Problem& problem, const Device& device) {
+  const Tile& tile = kCatalogue[index].tile;
+  const Raster raster(1, divide_up(problem.n, tile.channels() * cluster.channels));
+  const int64_t most_tiles = std::min(problem.m, problem.m / tile.tokens() + problem.groups);
+  const int room =
+      device.clusters[cluster.channels - 1] * (occupancy == Occupancy::kPaired ? 2 : 1);
+  const int clusters = std::min<int64_t>(room, most_tiles * raster.patches());
+  if (clusters == 0) return {};
+  return with_stages({index, 1, cluster.channels, 1, occupancy, 0, clusters, raster}, problem);
+}
+
 std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupancy,
                             const Problem& problem, const Device& device) {
   const Tile& tile = kCatalogue[index].tile;
   const int steps = divide_up(problem.k, kStep);
   if (!divides(tile, cluster) || cluster.split > (tile.teams > 1 ? 1 : steps)) return {};
-  if (occupancy != Occupancy::kAlone && !tile.fits_twice()) return {};
 
   const int token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
   const int channel_patches = divide_up(problem.n, tile.channels() * cluster.channels);
+  // L2 merges reads of a line only if many SMs make them at once, so where weights are multicast
+  // and tokens are not, a band half as tall was 10% faster.
   const int band_tokens = cluster.tokens > cluster.channels ? kBandTokens / 2 : kBandTokens;
   const int bands = std::max(1, (problem.m + band_tokens / 2) / band_tokens);
   const Raster raster(token_patches, channel_patches, divide_up(token_patches, bands));
@@ -58,12 +81,7 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
   const int waves = divide_up(raster.patches(), room);
   if (cluster.split > 1 && waves > 1) return {};  // a block receives split-K parts only once
   plan.clusters = divide_up(raster.patches(), waves);
-
-  const int budget = occupancy == Occupancy::kAlone ? kWholeSm : kHalfSm;
-  const int fit = (budget - tile.smem_bytes(0, cluster.split)) / tile.stage_bytes();
-  if (fit < 3) return {};
-  plan.stages = std::min(fit, tile.most_stages());
-  return plan;
+  return with_stages(plan, problem);
 }
 
 bool allows(int pinned, int value) { return pinned == Pin::kAny || pinned == value; }
@@ -77,7 +95,8 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
         !allows(pin.cluster_channels, cluster.channels) || !allows(pin.occupancy, int(occupancy))) {
       return;
     }
-    if (auto plan = lay_out(index, cluster, occupancy, problem, device)) {
+    if (auto plan = (problem.groups ? lay_out_groups : lay_out)(index, cluster, occupancy, problem,
+                                                                device)) {
       if (kCatalogue[index].family == Family::kStock) plan->stages = kStockStages;
       plans.push_back(*plan);
     }
@@ -87,6 +106,14 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
     if (!allows(pin.kernel, index) || !serves(kCatalogue[index], problem)) continue;
     if (kCatalogue[index].family == Family::kStock) {
       consider(index, kStockCluster, Occupancy::kAlone);
+      continue;
+    }
+    if (problem.groups) {
+      for (const Cluster& cluster : kGroupedClusters) {
+        for (auto occupancy : {Occupancy::kAlone, Occupancy::kRoomForNext, Occupancy::kPaired}) {
+          consider(index, cluster, occupancy);
+        }
+      }
       continue;
     }
     for (const Cluster& cluster : kClusters) {
@@ -111,11 +138,12 @@ Plan choose(const Problem& problem, const Device& device, const Pin& pin) {
 
 std::string describe(const Plan& plan) {
   constexpr const char* kOperands[] = {"e4m3", "int8", "e4m3 x e5m2", "e5m2 x e4m3", "e5m2"};
+  constexpr const char* kFamilies[] = {"dense_gemm", "stock_gemm", "grouped_gemm"};
   const Kernel& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   std::ostringstream text;
-  text << (kernel.family == Family::kStock ? "stock_gemm" : "dense_gemm") << " #" << plan.kernel
-       << ": " << kOperands[int(kernel.operands)] << ", " << tile.tokens() << " tokens x "
+  text << kFamilies[int(kernel.family)] << " #" << plan.kernel << ": "
+       << kOperands[int(kernel.operands)] << ", " << tile.tokens() << " tokens x "
        << tile.channels() << " channels" << (tile.swapped ? ", swapped" : "")
        << (tile.promoted ? ", promoted" : "") << (tile.teams > 1 ? ", ping-pong" : "");
   if (plan.cluster_tokens * plan.cluster_channels > 1) {

@@ -17,7 +17,12 @@ struct Problem {
   bool promoted = false;       // block scales, or fast_accum=False
   bool aligned_output = true;  // each row starts and ends on 16 bytes
   bool plain_epilogue = true;  // no activation, dense vectors, and a bias of the output's type
+  // A grouped product has these. Only the device knows how many of its m rows each group has.
+  int groups = 0, expected_rows = 0;
 };
+
+// A grouped kernel keeps a table of its groups in shared memory.
+constexpr int kMostGroups = 4096;
 
 constexpr int kLargestCluster = 8;
 
@@ -32,6 +37,7 @@ struct Device {
 enum class Occupancy {
   kAlone,        // a block takes all of its SM's shared memory
   kRoomForNext,  // it takes half, so that the next kernel's block can start beside it
+  kPaired,       // it takes half, and another block of the same grouped kernel takes the rest
 };
 
 struct Plan {
@@ -41,8 +47,8 @@ struct Plan {
   int cluster_tokens, cluster_channels, split;
   Occupancy occupancy;
   int stages;
-  int clusters;  // in the grid
-  Raster raster;
+  int clusters;   // in the grid
+  Raster raster;  // of one tile of tokens, if grouped
 
   int cluster_size() const { return cluster_tokens * cluster_channels * split; }
 };

@@ -18,6 +18,13 @@ constexpr int kSmemAlignment = 1024;  // of a swizzled tile
 constexpr int kWholeSm = 227 * 1024;  // the most shared memory that a block may have
 constexpr int kHalfSm = 113 * 1024;   // the most that lets two blocks share an SM
 constexpr int kProducerRegisters = 40;
+constexpr int kMostStages = 16, kMostGranules = 8;
+// A band of tokens this tall makes a wave of tiles about square.
+constexpr int kBandTokens = 2048;
+
+// A grouped kernel's table of groups, at the end of its shared memory.
+constexpr int kTableHeadBytes = 256;
+constexpr int table_bytes(int groups) { return groups ? kTableHeadBytes + 12 * groups : 0; }
 
 // `groups` warpgroups each multiply `slabs` slabs of 64 rows by `width` columns. Rows are tokens
 // and columns are channels, unless `swapped`: then a few tokens still fill wgmma's 64 rows.
@@ -26,12 +33,18 @@ struct Tile {
   int groups, slabs, width;
   bool promoted;  // each step's product is scaled and added in float32
   int teams = 1;  // of `groups` warpgroups; two take turns at tiles, and hide each other's epilogue
+  bool grouped = false;
 
   constexpr int rows() const { return kSlabRows * groups * slabs; }
   constexpr int tokens() const { return swapped ? width : rows(); }
   constexpr int channels() const { return swapped ? rows() : width; }
   constexpr int warps() const { return 4 * groups; }  // of one team
   constexpr int threads() const { return 128 * (groups * teams + 1); }
+
+  // A group's tokens are dealt to its tiles in granules, and a tile loads only those that it has.
+  // Unless it is upright or promoted, it multiplies no others either.
+  constexpr int granule() const { return std::max(16, tokens() / kMostGranules); }
+  constexpr bool narrows() const { return grouped && swapped && !promoted; }
 
   // Runs of channels that lie in one scale block, wherever the tile starts.
   constexpr int run_length() const { return std::gcd(channels(), kScaleBlock); }
@@ -71,11 +84,15 @@ struct Tile {
 
   // Shared memory is a header, then the stages, then the warps' scratch.
   constexpr int stage_bytes() const { return (rows() + width) * kStep; }
-  constexpr int most_stages() const { return std::min(16, kWholeSm / stage_bytes()); }
+  constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
+  // An expert's K may be so short that several tiles pass in the time of one load.
+  constexpr int vector_sets() const { return !grouped ? 1 : tokens() > 64 ? 2 : 4; }
+  constexpr bool has_zero_points() const { return !promoted && !grouped; }
   constexpr int header_bytes() const {
-    const int zero_points = promoted ? 2 : tokens() + channels();  // INT8 is never promoted
-    const int vectors = tokens() + 2 * channels() + zero_points + 2 * batch_scales();
-    return round_up(16 * most_stages() + 4 * vectors + 96, kSmemAlignment);
+    const int zero_points = has_zero_points() ? tokens() + channels() : 2;
+    const int set_bytes = 4 * (tokens() + 2 * channels() + zero_points) + 48;
+    return round_up(16 * most_stages() + vector_sets() * set_bytes + 8 * batch_scales() + 48,
+                    kSmemAlignment);
   }
   constexpr int part_bytes() const { return 32 * 4 * sums(); }  // a warp's share of split-K
   constexpr int warp_scratch_bytes(int split) const {

@@ -7,6 +7,7 @@
 #include "expect.h"
 #include "plan/catalogue.h"
 #include "plan/cost.h"
+#include "plan/dealing.h"
 #include "plan/plan.h"
 
 using namespace qgemm;
@@ -37,6 +38,42 @@ void a_raster_visits_each_patch_once() {
         seen.emplace(token, channel);
       }
       EXPECT(int(seen.size()) == tokens * 5);
+    }
+  }
+}
+
+template <int kTokens, int kGranule>
+void a_groups_tiles_cover_each_token_once() {
+  constexpr int kChannelPatches = 3;
+  for (int rows = 1; rows < 5000; rows += rows < 600 ? 1 : 37) {
+    std::vector<int> covered(rows * kChannelPatches);
+    for (int index = 0; index < divide_up(rows, kTokens) * kChannelPatches; ++index) {
+      const auto [first, end, patch] = deal<kTokens, kGranule>(rows, kChannelPatches, index);
+      EXPECT(first % kGranule == 0 && first < end && end - first <= kTokens);
+      for (int token = first; token < end; ++token) ++covered.at(token * kChannelPatches + patch);
+    }
+    EXPECT(covered == std::vector<int>(covered.size(), 1));
+  }
+}
+
+void every_grouped_problem_has_plans_that_fit(const Device& device) {
+  std::mt19937 random(11);
+  const auto size = [&](int bits) { return int(std::exp2(bits * (random() / 4294967296.0))); };
+  for (int i = 0; i < 300; ++i) {
+    Problem problem{size(20), size(16), size(16), i % 3 ? Operands::kE4M3 : Operands::kInt8};
+    problem.promoted = i % 3 == 2;
+    problem.groups = i % 10 ? size(10) : kMostGroups;
+    problem.expected_rows = problem.m / size(3);
+    const auto plans = candidates(problem, device);
+    EXPECT(!plans.empty());
+    for (const Plan& plan : plans) {
+      const Tile& tile = kCatalogue[plan.kernel].tile;
+      const int bytes = tile.smem_bytes(plan.stages, 1) + table_bytes(problem.groups);
+      const double time = estimate(plan, problem, device);
+      EXPECT(tile.grouped && tile.promoted == problem.promoted, describe(plan));
+      EXPECT(tile.tokens() % tile.granule() == 0 && tile.granule() % 16 == 0, describe(plan));
+      EXPECT(bytes <= (plan.occupancy == Occupancy::kAlone ? 232448 : 115712), describe(plan));
+      EXPECT(plan.clusters >= 1 && std::isfinite(time) && time > 0, describe(plan));
     }
   }
 }
@@ -94,7 +131,8 @@ void the_largest_sizes_do_not_overflow() {
 void every_kernel_can_be_pinned() {
   for (int index = 0; index < kKernelCount; ++index) {
     const Kernel& kernel = kCatalogue[index];
-    const Problem problem{1, 8, 16, kernel.operands, kernel.output, kernel.tile.promoted};
+    Problem problem{1, 8, 16, kernel.operands, kernel.output, kernel.tile.promoted};
+    problem.groups = kernel.tile.grouped;
     EXPECT(choose(problem, kH100, {index}).kernel == index);
   }
 }
@@ -134,6 +172,11 @@ void large_products_leave_little_of_their_last_wave_empty() {
 int main() {
   a_divisor_agrees_with_division();
   a_raster_visits_each_patch_once();
+  a_groups_tiles_cover_each_token_once<16, 16>();
+  a_groups_tiles_cover_each_token_once<96, 16>();
+  a_groups_tiles_cover_each_token_once<256, 32>();
+  every_grouped_problem_has_plans_that_fit(kH100);
+  every_grouped_problem_has_plans_that_fit(kSmallestMigSlice);
   every_problem_has_plans_and_all_are_sound(kH100);
   every_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
   the_largest_sizes_do_not_overflow();

@@ -7,8 +7,10 @@
 
 namespace qgemm {
 
-CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch,
-                            Box box) {
+namespace {
+
+CUtensorMap describe(const void* data, int element_bytes, int rank, int count, int64_t stride,
+                     Box shape, int64_t pitch, Box box) {
   // Found at run time, so that the library loads on a machine with no driver.
   static const auto encode = [] {
     void* address = nullptr;
@@ -19,12 +21,15 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
   }();
 
   CUtensorMap map;
-  const cuuint64_t sizes[] = {cuuint64_t(shape.columns), cuuint64_t(shape.rows)};
-  const cuuint64_t strides[] = {cuuint64_t(pitch * element_bytes)};
-  const cuuint32_t box_sizes[] = {cuuint32_t(box.columns), cuuint32_t(box.rows)}, every[] = {1, 1};
+  const cuuint64_t sizes[] = {cuuint64_t(shape.columns), cuuint64_t(shape.rows), cuuint64_t(count)};
+  const cuuint64_t strides[] = {cuuint64_t(pitch * element_bytes),
+                                cuuint64_t(stride * element_bytes)};
+  const cuuint32_t box_sizes[] = {cuuint32_t(box.columns), cuuint32_t(box.rows), 1};
+  const cuuint32_t every[] = {1, 1, 1};
   const CUresult status = encode(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
-      const_cast<void*>(data), sizes, strides, box_sizes, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+      rank, const_cast<void*>(data), sizes, strides, box_sizes, every,
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
       box.columns * element_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_128B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
@@ -32,6 +37,18 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
                              std::to_string(status));
   }
   return map;
+}
+
+}  // namespace
+
+CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch,
+                            Box box) {
+  return describe(data, element_bytes, 2, 1, 0, shape, pitch, box);
+}
+
+CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
+                           Box box) {
+  return describe(data, 1, 3, count, stride, shape, pitch, box);
 }
 
 }  // namespace qgemm

@@ -15,4 +15,8 @@ struct Box {
 // outside the matrix loads as zero, and is not stored.
 CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch, Box box);
 
+// The same for a stack of `count` matrices of bytes, `stride` apart. A box lies in one of them.
+CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
+                           Box box);
+
 }  // namespace qgemm

@@ -1,23 +1,16 @@
 #include "kernels/dense/launch.h"
 
 #include <algorithm>
-#include <array>
-#include <utility>
 
 #include "kernels/common/launch.h"
 #include "kernels/common/tensor_map.h"
-#include "kernels/dense/instances.h"
 #include "kernels/dense/params.h"
+#include "kernels/instances.h"
+#include "kernels/tiled/params.h"
 #include "plan/catalogue.h"
 
 namespace qgemm::dense {
 namespace {
-
-template <int... kShard>
-const void* kernel_at(int index, std::integer_sequence<int, kShard...>) {
-  constexpr const void* (*kFinders[])(int) = {kernel_in_shard<kShard>...};
-  return kFinders[index % kShards](index);
-}
 
 Shares describe_operand(Rows<const void> codes, Box shape, int share_rows, OperandMaps& maps) {
   const int edge_rows = std::max(1, shape.rows % share_rows);
@@ -29,10 +22,6 @@ Shares describe_operand(Rows<const void> codes, Box shape, int share_rows, Opera
 }  // namespace
 
 void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
-  static std::array<SmemLimit, kKernelCount> limits;
-  const void* kernel = kernel_at(plan.kernel, std::make_integer_sequence<int, kShards>{});
-  limits[plan.kernel].raise(kernel, device);
-
   const Tile& tile = kCatalogue[plan.kernel].tile;
   const int steps = divide_up(gemm.k, kStep);
   Params params;
@@ -40,30 +29,20 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
                                          tile.tokens() / plan.cluster_channels, params.tokens);
   params.weight_shares = describe_operand(gemm.b, {gemm.n, gemm.k},
                                           tile.channels() / plan.cluster_tokens, params.weights);
-  params.gemm = gemm;
+  tiled::fill_common(params, gemm, plan);
   params.raster = plan.raster;
-  params.stages = plan.stages;
   params.slice_steps = steps / plan.split;
   params.longer_slices = steps % plan.split;
   params.same_tokens = 0;
   for (int y = 0; y < plan.cluster_channels; ++y)
     params.same_tokens |= 1 << y * plan.cluster_tokens;
-  params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
   params.weights_read_once = plan.raster.token_patches() == 1;
-  params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
-  const BlockScales& scales = gemm.token_blocks;
-  params.scales_in_quads = scales.stride == 1 && scales.k_stride % 4 == 0 &&
-                           reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
-  if (tile.promoted && params.aligned_output) {
-    const Box chunk =
-        tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};
-    params.chunks = describe_matrix(gemm.out.data, 2, {gemm.m, gemm.n}, gemm.out.pitch, chunk);
-  }
 
   const dim3 cluster(plan.cluster_tokens, plan.cluster_channels, plan.split);
   const dim3 grid(plan.clusters * cluster.x, cluster.y, cluster.z);
   const int smem_bytes = tile.smem_bytes(plan.stages, plan.split);
-  launch_dependent(kernel, {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
+  launch_dependent(ready_kernel(plan.kernel, device),
+                   {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
 }
 
 }  // namespace qgemm::dense

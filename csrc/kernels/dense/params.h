@@ -36,6 +36,11 @@ struct Params {
   Gemm gemm;
   OperandMaps tokens, weights;
   CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
+
+  QGEMM_PORTABLE int first_step(int slice) const {
+    return slice * slice_steps + (slice < longer_slices ? slice : longer_slices);
+  }
+  QGEMM_PORTABLE int steps(int slice) const { return slice_steps + (slice < longer_slices); }
 };
 
 }  // namespace qgemm::dense

@@ -4,11 +4,9 @@
 #include "kernels/common/dependent.cuh"
 #include "kernels/quantize/packet.cuh"
 #include "kernels/quantize/scale.cuh"
+#include "kernels/quantize/threads.h"
 
 namespace qgemm::quantize {
-
-constexpr int kHeld = 4;  // packets that a thread has in flight
-constexpr int kMostThreads = 1024, kStreamThreads = 256;
 
 __device__ __forceinline__ float amax_bound(const Quantization& job) {
   return job.amax_bound ? *job.amax_bound : INFINITY;

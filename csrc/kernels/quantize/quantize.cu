@@ -3,15 +3,12 @@
 #include "kernels/common/launch.h"
 #include "kernels/quantize/kernels.cuh"
 #include "kernels/quantize/quantize.h"
+#include "kernels/quantize/threads.h"
 
 namespace qgemm {
 namespace {
 
 using namespace quantize;
-
-// Enough blocks to fill a Hopper card. Below this a thread takes one packet, for a short latency;
-// above it several, for bandwidth.
-constexpr int64_t kFillingBlocks = 1024;
 
 template <class T, bool kAligned>
 struct Variant {
@@ -51,13 +48,6 @@ int64_t stream_blocks(int64_t packets) {
 }
 
 int64_t packets_of(const Quantization& job) { return int64_t(job.m) * divide_up(job.k, kPacket); }
-
-// For `packets` packets in each of `tiles` blocks, at most `held` a thread if that is possible.
-int block_threads(int64_t tiles, int64_t packets, int held) {
-  const int64_t each =
-      std::clamp<int64_t>(tiles * packets / (kFillingBlocks * kStreamThreads / 4), 1, held);
-  return std::min<int64_t>(round_up<int64_t>(divide_up(packets, each), 32), kMostThreads);
-}
 
 template <class T, int kPackets>
 auto token_kernel(const Quantization& job) {

@@ -6,11 +6,21 @@ Triton serves the functions of the protocol that are not named here.
 from typing import Any
 
 from qgemm._backends.hopper import portable
+from qgemm._backends.hopper.grouped import fused_moe, grouped_mm, problems_mm
 from qgemm._backends.hopper.products import block_scaled_mm, scaled_mm
 from qgemm._backends.hopper.quantizers import quantize_static, quantize_tensor, quantize_tiles
 from qgemm._backends.protocol import Backend
 
-__all__ = ["block_scaled_mm", "quantize_static", "quantize_tensor", "quantize_tiles", "scaled_mm"]
+__all__ = [
+    "block_scaled_mm",
+    "fused_moe",
+    "grouped_mm",
+    "problems_mm",
+    "quantize_static",
+    "quantize_tensor",
+    "quantize_tiles",
+    "scaled_mm",
+]
 
 
 def __getattr__(name: str) -> Any:

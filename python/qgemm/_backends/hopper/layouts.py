@@ -22,17 +22,38 @@ def writable(matrix: Tensor) -> Tensor:
     return matrix.new_empty(matrix.shape)
 
 
-def for_tma(codes: Tensor, k_axis: int) -> Tensor:
-    """`codes` with K dense, and each run of K on a boundary that TMA can start from."""
+def suits_tma(codes: Tensor, k_axis: int) -> bool:
+    """Whether K is dense, and each run of K lies on a boundary that TMA can start from."""
     k, lines = codes.shape[k_axis], codes.shape[1 - k_axis]
     step, pitch = codes.stride(k_axis), codes.stride(1 - k_axis)
-    if (
+    return (
         (step == 1 or k == 1)
         and (lines == 1 or (pitch >= k and pitch % TMA_ALIGNMENT == 0))
         and codes.data_ptr() % TMA_ALIGNMENT == 0
-    ):
+    )
+
+
+def stack_suits_tma(weights: Tensor) -> bool:
+    """The same for [E, N, K], whose matrices must also follow one another."""
+    (count, n, k), (stride, pitch, _) = weights.shape, weights.stride()
+    size = n * pitch if n > 1 else k
+    in_order = count == 1 or (stride >= size and stride % TMA_ALIGNMENT == 0)
+    return in_order and suits_tma(weights[0], k_axis=1)
+
+
+def for_tma(codes: Tensor, k_axis: int) -> Tensor:
+    if suits_tma(codes, k_axis):
         return codes
+    k = codes.shape[k_axis]
     pitch = k + -k % TMA_ALIGNMENT
     strides = (pitch, 1) if k_axis else (1, pitch)
     copy = torch.empty_strided(codes.shape, strides, dtype=codes.dtype, device=codes.device)
     return copy.copy_(codes)
+
+
+def for_packets(matrix: Tensor) -> Tensor:
+    """16-bit `matrix`, whose rows are a multiple of 16 bytes long, with each starting on 16."""
+    aligned = (matrix.data_ptr() | 2 * matrix.stride(0)) % 16 == 0
+    if aligned and matrix.stride(1) == 1:
+        return matrix
+    return matrix.clone(memory_format=torch.contiguous_format)

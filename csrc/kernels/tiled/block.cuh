@@ -5,10 +5,12 @@
 
 #include "kernels/common/pipeline.cuh"
 #include "kernels/common/wgmma.cuh"
-#include "kernels/dense/params.h"
+#include "kernels/gemm.h"
+#include "plan/catalogue.h"
+#include "plan/raster.h"
 #include "plan/tile.h"
 
-namespace qgemm::dense {
+namespace qgemm::tiled {
 
 // Lane `from`'s value. ptxas works a plain expression out again wherever it is used, in the
 // mainloop too, but keeps a shuffle's result, and knows that one from lane 0 is uniform.
@@ -16,18 +18,37 @@ __device__ __forceinline__ int settle(int value, int from = 0) {
   return __shfl_sync(~0u, value, from);
 }
 
-template <Operands kOperands, bool Swapped, int Groups, int Slabs, int Width, bool Promoted,
-          int Teams>
+// The catalogue's kernel at kIndex. Its family's Schedule says what lies where:
+//
+//   Params, Origin           what the host hands over, and a tile's place, which is a Position
+//   patches()                how many there are in all
+//   origin_of(block, patch)  where a block's tile of one starts; a whole warp asks
+//   token_end(origin)        the first token that the tile must not write
+//   channel_blocks(origin)   and channel_scale and bias: those of the tile's weights
+template <int kIndex, class ScheduleOfFamily>
 struct Config {
-  static constexpr Tile kTile{Swapped, Groups, Slabs, Width, Promoted, Teams};
-  static constexpr bool kSwapped = Swapped, kPromoted = Promoted;
+  using Schedule = ScheduleOfFamily;
+  using Params = typename Schedule::Params;
+  using Origin = typename Schedule::Origin;
+
+  static constexpr Operands kOperands = kCatalogue[kIndex].operands;
+  static constexpr Tile kTile = kCatalogue[kIndex].tile;
+  static constexpr bool kSwapped = kTile.swapped, kPromoted = kTile.promoted;
+  static constexpr bool kGrouped = kTile.grouped, kNarrows = kTile.narrows();
   static constexpr bool kInteger = kOperands == Operands::kInt8;
-  static constexpr int kSlabs = Slabs, kWidth = Width, kWarps = kTile.warps(), kTeams = Teams;
+  static constexpr bool kZeroPoints = kTile.has_zero_points();
+  static constexpr int kSlabs = kTile.slabs, kWidth = kTile.width, kGranule = kTile.granule();
+  static constexpr int kWarps = kTile.warps(), kTeams = kTile.teams;
   static constexpr int kTokens = kTile.tokens(), kChannels = kTile.channels();
   static constexpr int kSums = kTile.sums(), kStageBytes = kTile.stage_bytes();
   static constexpr int kRuns = kTile.runs(), kRunLength = kTile.run_length();
   static constexpr int kBatchSteps = kTile.batch_steps(), kStepScales = kTile.step_scales();
-  static constexpr int kBatchScales = kTile.batch_scales();
+  static constexpr int kBatchScales = kTile.batch_scales(), kVectorSets = kTile.vector_sets();
+
+  static constexpr int kThreads = kTile.threads(), kBlocks = kTile.fits_twice() ? 2 : 1;
+  static constexpr int kRegisters = kTile.registers();
+  // Whether the consumers borrow the loaders' registers.
+  static constexpr bool kBorrows = kRegisters > kTile.registers_at_launch(kBlocks);
 
   template <Operands kMixed>
   using Code =
@@ -36,9 +57,10 @@ struct Config {
                                             cutlass::float_e5m2_t, cutlass::float_e4m3_t>>;
   using TokenCode = Code<Operands::kE5M2xE4M3>;
   using WeightCode = Code<Operands::kE4M3xE5M2>;
-  using Mma = std::conditional_t<Swapped, Wgmma<WeightCode, TokenCode, Width>,
-                                 Wgmma<TokenCode, WeightCode, Width>>;
-  using Sum = typename Mma::Sum;
+  template <int kColumns>
+  using Mma = std::conditional_t<kSwapped, Wgmma<WeightCode, TokenCode, kColumns>,
+                                 Wgmma<TokenCode, WeightCode, kColumns>>;
+  using Sum = typename Mma<kWidth>::Sum;
 };
 
 // The loaders' warpgroup comes first, since a block's warps start in order.
@@ -51,35 +73,36 @@ constexpr int kSetUpBarrier = 0, kTurnBarrier = 1;
 template <class C>
 struct alignas(16) Vectors {
   float token_scale[C::kTokens], channel_scale[C::kChannels], bias[C::kChannels];
-  int32_t zero_point[C::kPromoted ? 1 : C::kTokens], column_sum[C::kPromoted ? 1 : C::kChannels];
-  Position origin;
+  int32_t zero_point[C::kZeroPoints ? C::kTokens : 1],
+      column_sum[C::kZeroPoints ? C::kChannels : 1];
+  typename C::Origin origin;
 };
 
 template <class C>
 struct Header {
   static constexpr int kStages = C::kTile.most_stages();
 
-  Vectors<C> vectors;
+  Vectors<C> vectors[C::kVectorSets];
   alignas(16) float scales[2][C::kBatchScales];
   Barrier full[kStages], empty[kStages], scales_full[2], scales_empty[2];
-  Barrier vectors_full[C::kTeams], vectors_empty, parts;
+  Barrier vectors_full[C::kTeams * C::kVectorSets], vectors_empty[C::kVectorSets], parts;
 };
 
 template <class C>
 struct Block {
   static constexpr int kHeaderBytes = C::kTile.header_bytes();
   static_assert(sizeof(Header<C>) <= kHeaderBytes);
-  static_assert(C::kTeams == 1 || (C::kWarps == 4 && !C::kPromoted));
+  static_assert(C::kTeams == 1 || (C::kWarps == 4 && !C::kPromoted && !C::kGrouped));
 
-  const Params& params;
+  const typename C::Params& params;
   uint8_t* smem;
+  typename C::Schedule schedule{params};
   dim3 cluster = cute::cluster_shape();  // x: tokens, y: channels, z: slices of K
   dim3 place = cute::block_id_in_cluster();
   int warp = settle(threadIdx.x / 32) - kLoaderWarps;  // negative for a loader
   int lane = threadIdx.x % 32;
   int team = C::kTeams > 1 && warp >= C::kWarps;
-  int first_step = place.z * params.slice_steps + min(place.z, params.longer_slices);
-  int steps = params.slice_steps + (place.z < params.longer_slices);
+  int first_step = params.first_step(place.z), steps = params.steps(place.z);
 
   __device__ Header<C>& header() const { return *reinterpret_cast<Header<C>*>(smem); }
   __device__ uint8_t* token_tile(int stage) const {
@@ -99,7 +122,7 @@ struct Block {
   // Every warp calls this once. Multicast needs the partners' barriers too; split-K can wait
   // longer.
   __device__ void wait_for_barriers() const {
-    meet<32 * (kLoaderWarps + C::kTeams * C::kWarps)>(kSetUpBarrier);
+    meet<C::kThreads>(kSetUpBarrier);
     if (partners() > 1) cute::cluster_wait();
   }
 
@@ -114,12 +137,7 @@ struct Block {
   __device__ int next_patch(int patch, int turns = 1) const {
     return patch + turns * cute::cluster_grid_dims().x;
   }
-  __device__ bool exists(int patch) const { return patch < params.raster.patches(); }
-  __device__ Position origin_of(int patch) const {
-    const Position at = params.raster.at(patch);
-    return {int(at.token * cluster.x + place.x) * C::kTokens,
-            int(at.channel * cluster.y + place.y) * C::kChannels};
-  }
+  __device__ bool exists(int patch) const { return patch < schedule.patches(); }
 };
 
-}  // namespace qgemm::dense
+}  // namespace qgemm::tiled

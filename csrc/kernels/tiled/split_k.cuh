@@ -5,9 +5,9 @@
 // result is the same bits each time.
 #pragma once
 
-#include "kernels/dense/block.cuh"
+#include "kernels/tiled/block.cuh"
 
-namespace qgemm::dense {
+namespace qgemm::tiled {
 
 template <class C>
 constexpr int kPartBytes = C::kTile.part_bytes();
@@ -68,4 +68,4 @@ __device__ __forceinline__ bool sum_slices(const Block<C>& block, Owner owner,
   return true;
 }
 
-}  // namespace qgemm::dense
+}  // namespace qgemm::tiled

@@ -1,9 +1,9 @@
 // A consumer warp's end of the pipeline: it waits for stages, multiplies them and hands them back.
 #pragma once
 
-#include "kernels/dense/block.cuh"
+#include "kernels/tiled/block.cuh"
 
-namespace qgemm::dense {
+namespace qgemm::tiled {
 
 template <class C>
 class Stages {
@@ -28,6 +28,8 @@ class Stages {
     block_.header().full[next_.stage].wait(next_.parity);
   }
 
+  __device__ __forceinline__ int next() const { return next_.stage; }
+
   __device__ __forceinline__ int take_next() {
     const int stage = next_.stage;
     next_.advance(block_.params.stages);
@@ -40,10 +42,12 @@ class Stages {
   }
 
   // Starts sums = one slab's product, or += if `add`.
+  template <int kColumns = C::kWidth>
   __device__ __forceinline__ void multiply(typename C::Sum* sums, int stage, int slab,
                                            bool add) const {
     const uint32_t offset = stage * (C::kStageBytes / 16);
-    C::Mma::start(sums, rows_ + (offset + slab * kSlabRows * kStep / 16), columns_ + offset, add);
+    C::template Mma<kColumns>::start(sums, rows_ + (offset + slab * kSlabRows * kStep / 16),
+                                     columns_ + offset, add);
   }
 
   __device__ __forceinline__ void release(int stage) const {
@@ -56,4 +60,4 @@ class Stages {
   uint32_t partner_empty_, rows_, columns_;
 };
 
-}  // namespace qgemm::dense
+}  // namespace qgemm::tiled

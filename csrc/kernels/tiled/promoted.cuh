@@ -6,11 +6,11 @@
 // the wait for a stage lies among the additions of the step before.
 #pragma once
 
-#include "kernels/dense/block.cuh"
-#include "kernels/dense/epilogue.cuh"
-#include "kernels/dense/stages.cuh"
+#include "kernels/tiled/block.cuh"
+#include "kernels/tiled/epilogue.cuh"
+#include "kernels/tiled/stages.cuh"
 
-namespace qgemm::dense {
+namespace qgemm::tiled {
 
 // Token scale times weight scale, for one slab and one step. A swapped slab has one run of channels
 // and a token for each column. An upright one has two tokens a thread, and may have several runs.
@@ -128,4 +128,4 @@ class PromotedMainloop {
   int first_token_;
 };
 
-}  // namespace qgemm::dense
+}  // namespace qgemm::tiled

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "epilogue/arithmetic.h"
-#include "kernels/dense/block.cuh"
+#include "kernels/tiled/block.cuh"
 
-namespace qgemm::dense {
+namespace qgemm::tiled {
 
 template <class C>
 __device__ __forceinline__ Position position_of(int row, int column) {
@@ -25,11 +25,10 @@ __device__ __forceinline__ Position offset_of_sum(int i) {
 }
 
 template <class C>
-__device__ __forceinline__ void remove_zero_points(const Block<C>& block,
+__device__ __forceinline__ void remove_zero_points(const Block<C>& block, const Vectors<C>& vectors,
                                                    typename C::Sum (&sums)[C::kSums]) {
-  if constexpr (C::kInteger) {
+  if constexpr (C::kInteger && C::kZeroPoints) {
     if (!block.params.gemm.column_sum.data) return;
-    const Vectors<C>& vectors = block.header().vectors;
     const Position first = first_sum(block);
 #pragma unroll
     for (int i = 0; i < C::kSums; ++i) {
@@ -41,9 +40,8 @@ __device__ __forceinline__ void remove_zero_points(const Block<C>& block,
 }
 
 template <class C>
-__device__ __forceinline__ float dequantize_sum(const Block<C>& block,
+__device__ __forceinline__ float dequantize_sum(const Block<C>& block, const Vectors<C>& vectors,
                                                 const typename C::Sum (&sums)[C::kSums], int i) {
-  const Vectors<C>& vectors = block.header().vectors;
   const Position first = first_sum(block), at = offset_of_sum<C>(i);
   return dequantize(C::kInteger ? float(int32_t(sums[i])) : float(sums[i]),
                     (vectors.token_scale + first.token)[at.token],
@@ -83,4 +81,4 @@ __device__ __forceinline__ void activate_values(Activation kind, float (&values)
   }
 }
 
-}  // namespace qgemm::dense
+}  // namespace qgemm::tiled

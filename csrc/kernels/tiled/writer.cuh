@@ -15,10 +15,10 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/common/store.cuh"
-#include "kernels/dense/block.cuh"
-#include "kernels/dense/epilogue.cuh"
+#include "kernels/tiled/block.cuh"
+#include "kernels/tiled/epilogue.cuh"
 
-namespace qgemm::dense {
+namespace qgemm::tiled {
 
 template <class C>
 class Writer {
@@ -35,7 +35,7 @@ class Writer {
       : block_(block), slots_(reinterpret_cast<uint4*>(scratch)) {}
 
   // The tile before must have left.
-  __device__ __forceinline__ void park(const float (&values)[C::kSums], Position origin) {
+  __device__ __forceinline__ void park(const float (&values)[C::kSums], typename C::Origin origin) {
     origin_ = origin;
     if (block_.params.gemm.output == Float::kFP32) return write_float32(values);
     round_to_pairs<C::kSums>(values, pairs_);
@@ -61,7 +61,7 @@ class Writer {
 
   // Each chunk leaves as soon as `value(i)` has given its values. The output must be 16-bit.
   template <class Value>
-  __device__ __forceinline__ void write_now(Value value, Position origin) {
+  __device__ __forceinline__ void write_now(Value value, typename C::Origin origin) {
     origin_ = origin;
     wait_for_slots();
 #pragma unroll
@@ -95,6 +95,8 @@ class Writer {
     int lines, span;
   };
 
+  __device__ __forceinline__ int token_end() const { return block_.schedule.token_end(origin_); }
+
   template <int kCount>
   __device__ __forceinline__ void round_to_pairs(const float* values, uint32_t* pairs) const {
     const auto each = [&](auto round) {
@@ -120,7 +122,7 @@ class Writer {
 #pragma unroll
     for (int i = 0; i < C::kSums; ++i) {
       const Position at = offset_of_sum<C>(i);
-      store_if(at.token < gemm.m - token && at.channel < gemm.n - channel,
+      store_if(at.token < token_end() - token && at.channel < gemm.n - channel,
                out + at.token * gemm.out.pitch + at.channel, values[i]);
     }
   }
@@ -183,8 +185,11 @@ class Writer {
 
   // One fence serves all the slots, since it takes longer than filling one.
   __device__ __forceinline__ void give_to_tma() const {
-    const auto whole = [](int chunk) {
-      return (chunk % kSlabChunks + 1) * kChunkColumns <= C::kWidth;
+    // TMA stops at the matrix's edge, but not at a group's.
+    const auto whole = [&](int chunk) {
+      constexpr int kLines = C::kSwapped ? kChunkColumns : kStripRows;
+      return (chunk % kSlabChunks + 1) * kChunkColumns <= C::kWidth &&
+             (!C::kGrouped || position_of_chunk(chunk).token + kLines <= token_end());
     };
     cute::tma_store_fence();
     __syncwarp();
@@ -209,7 +214,7 @@ class Writer {
     const int columns = min(kChunkColumns, C::kWidth - int(chunk % kSlabChunks * kChunkColumns));
     const auto [token, channel] = position_of_chunk(chunk);
     return {static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel,
-            min(C::kSwapped ? columns : kStripRows, gemm.m - token),
+            min(C::kSwapped ? columns : kStripRows, token_end() - token),
             min(C::kSwapped ? kStripRows : columns, gemm.n - channel)};
   }
 
@@ -261,8 +266,8 @@ class Writer {
   const Block<C>& block_;
   uint4* const slots_;
   uint32_t pairs_[C::kSums / 2];
-  Position origin_{};
+  typename C::Origin origin_{};
   int waiting_ = 0;  // chunks
 };
 
-}  // namespace qgemm::dense
+}  // namespace qgemm::tiled

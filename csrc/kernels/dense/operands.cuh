@@ -1,0 +1,80 @@
+// The warp that loads a dense product's operands.
+#pragma once
+
+#include "kernels/dense/params.h"
+#include "kernels/tiled/loaders.cuh"
+
+namespace qgemm::dense {
+
+using namespace tiled;
+
+// A block's part in loading one operand's tile of kRows rows, which `sharers` blocks use. Every
+// block loads something, since its partners' progress must depend on its own.
+template <int kRows>
+struct Share {
+  const CUtensorMap* map;
+  int row, smem_offset;
+  int tile_bytes;  // from all the sharers together
+
+  __device__ __forceinline__ Share(const Shares& shares, const OperandMaps& maps, int origin,
+                                   int sharers, int place) {
+    const int whole = min(max(shares.whole - origin / kRows * sharers, 0), sharers);
+    map = place < whole ? &maps.whole : &maps.edge;
+    row = min(origin + place * shares.rows, shares.last_row);
+    smem_offset = place * shares.rows * kStep;
+    tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kStep;
+  }
+
+  __device__ __forceinline__ void load(uint8_t* tile, int k, Barrier& full, int sharers,
+                                       uint16_t blocks, cute::TMA::CacheHintSm90 hint) const {
+    if (sharers > 1) {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, blocks, uint64_t(hint),
+                                             tile + smem_offset, k, row);
+    } else {
+      cute::SM90_TMA_LOAD_2D::copy(map, &full.state, uint64_t(hint), tile + smem_offset, k, row);
+    }
+  }
+};
+
+template <class C>
+__device__ __forceinline__ void load_operands(const Block<C>& block) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const Params& params = block.params;
+  Header<C>& header = block.header();
+  const dim3 cluster = block.cluster, place = block.place;
+  const uint16_t same_tokens = params.same_tokens << block.rank(place.x, 0, place.z);
+  const uint16_t same_weights = (1 << cluster.x) - 1 << block.rank(0, place.y, place.z);
+  const Hint weight_hint = params.weights_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+
+  Cursor cursor{0, 1};
+  bool started = false;
+  for_each_tile(block, [&](Position origin) {
+    const Share<C::kTokens> tokens(params.token_shares, params.tokens, origin.token, cluster.y,
+                                   place.y);
+    const Share<C::kChannels> weights(params.weight_shares, params.weights, origin.channel,
+                                      cluster.x, place.x);
+#pragma unroll 1
+    for (int step = 0; step < block.steps; ++step, cursor.advance(params.stages)) {
+      // Anywhere before the loop, ptxas would put these waits ahead of all the arithmetic above.
+      if (started) {
+        header.empty[cursor.stage].wait(cursor.parity);
+      } else {
+        block.wait_for_barriers();
+        wait_for_predecessor();
+        started = true;
+      }
+      if (cute::elect_one_sync()) {
+        const int k = (block.first_step + step) * kStep;
+        Barrier& full = header.full[cursor.stage];
+        full.arrive_and_expect(tokens.tile_bytes + weights.tile_bytes);
+        weights.load(block.weight_tile(cursor.stage), k, full, cluster.x, same_weights,
+                     weight_hint);
+        tokens.load(block.token_tile(cursor.stage), k, full, cluster.y, same_tokens,
+                    Hint::EVICT_NORMAL);
+      }
+    }
+  });
+  close_stages(block, cursor);
+}
+
+}  // namespace qgemm::dense

@@ -1,0 +1,98 @@
+// The grouped product. One descriptor spans all tokens, so groups need no padding, and a tile's
+// load may run on into the next group, whose results it does not write. Blocks of a cluster differ
+// in channels, and share their tokens. roles.cuh has the roles; the spare warp clears the rows that
+// lie in no group.
+#pragma once
+
+#include "kernels/grouped/schedule.cuh"
+#include "kernels/tiled/roles.cuh"
+
+namespace qgemm::grouped {
+
+template <class C>
+__device__ __forceinline__ void load_operands(const Block<C>& block) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const Params& params = block.params;
+  Header<C>& header = block.header();
+  const bool shared = block.cluster.y > 1;
+
+  Cursor cursor{0, 1};
+  for_each_tile(block, [&](Schedule::Origin origin) {
+    const int granules = divide_up<unsigned>(origin.token_end - origin.token, C::kGranule);
+    const int tokens = granules * C::kGranule, offset = block.place.y * tokens / 2;
+    const CUtensorMap* const map = &params.tokens[granules - 1];
+    const bool read_once = block.schedule.rows_in(origin.group) <= C::kTokens;
+    const auto weight_hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+    const auto token_hint = uint64_t(Hint::EVICT_NORMAL);
+#pragma unroll 1
+    for (int k = 0; k < block.steps * kStep; k += kStep, cursor.advance(params.stages)) {
+      header.empty[cursor.stage].wait(cursor.parity);
+      if (cute::elect_one_sync()) {
+        Barrier& full = header.full[cursor.stage];
+        if (C::kNarrows && k == 0) block.schedule.tokens_in(cursor.stage) = tokens;
+        full.arrive_and_expect((tokens + C::kChannels) * kStep);
+        cute::SM90_TMA_LOAD_3D::copy(&params.weights, &full.state, weight_hint,
+                                     block.weight_tile(cursor.stage), k, origin.channel,
+                                     origin.group);
+        uint8_t* const to = block.token_tile(cursor.stage) + offset * kStep;
+        if (shared) {
+          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, 0b11, token_hint, to, k,
+                                                 origin.token + offset);
+        } else {
+          cute::SM90_TMA_LOAD_2D::copy(map, &full.state, token_hint, to, k, origin.token);
+        }
+      }
+    }
+  });
+  close_stages(block, cursor);
+}
+
+template <class Unit>
+__device__ __forceinline__ void clear_rows(const Gemm& gemm, int first) {
+  const int64_t size = gemm.output == Float::kFP32 ? 4 : 2;
+  const int64_t units = gemm.n * size / sizeof(Unit);
+#pragma unroll 1
+  for (int row = first + blockIdx.x * gridDim.y + blockIdx.y; row < gemm.m;
+       row += gridDim.x * gridDim.y) {
+    char* const bytes = static_cast<char*>(gemm.out.data) + row * gemm.out.pitch * size;
+#pragma unroll 2
+    for (int64_t i = threadIdx.x % 32; i < units; i += 32) reinterpret_cast<Unit*>(bytes)[i] = {};
+  }
+}
+
+template <int kIndex, class C = Config<kIndex, Schedule>>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    grouped_gemm(const __grid_constant__ Params params) {
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&params.weights);
+#pragma unroll
+    for (int i = 0; i < C::kTokens / C::kGranule; ++i) {
+      cute::prefetch_tma_descriptor(&params.tokens[i]);
+    }
+  }
+  Block<C> block{params, shared_memory()};
+  make_barriers(block);
+  wait_for_predecessor();
+  block.schedule.make_table(block);
+  const bool has_work = block.exists(block.first_patch());
+
+  if (block.warp >= 0) {
+    borrow_registers<C>();
+    if (has_work) consume(block);
+    return;
+  }
+  lend_registers<C>();
+  if (block.warp == kSpareLoader && params.clears_rest) {
+    const int first = block.schedule.last_end();
+    params.aligned_output ? clear_rows<uint4>(params.gemm, first)
+                          : clear_rows<uint16_t>(params.gemm, first);
+  }
+  if (!has_work) return;
+  if (block.warp == kOperandLoader) load_operands(block);
+  if (block.warp == kVectorLoader) load_vectors(block);
+  if constexpr (C::kPromoted) {
+    if (block.warp == kScaleLoader) load_block_scales(block);
+  }
+}
+
+}  // namespace qgemm::grouped

@@ -1,0 +1,31 @@
+// What the host hands to a grouped kernel.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/gemm.h"
+#include "plan/tile.h"
+
+namespace qgemm::grouped {
+
+struct Params {
+  Indices bounds;
+  const int32_t* problem_sizes;
+  int groups, channel_patches;
+  int stages, all_steps;
+  bool clears_rest;
+  bool aligned_output;   // and 16-bit
+  bool scales_in_quads;  // never: a group's first token may be any
+  int warp_scratch_bytes;
+  Gemm gemm;
+  int64_t scales_stride, bias_bytes;  // from one group to the next
+  CUtensorMap weights;
+  CUtensorMap tokens[kMostGranules];  // a block's share of one granule, of two, and so on
+  CUtensorMap chunks;                 // of the output, for a promoted kernel if it is aligned
+
+  // K is never split.
+  QGEMM_PORTABLE int first_step(int) const { return 0; }
+  QGEMM_PORTABLE int steps(int) const { return all_steps; }
+};
+
+}  // namespace qgemm::grouped

@@ -1,0 +1,25 @@
+// A whole MoE layer after its router: scatter, product, gate, product, combine.
+#pragma once
+
+#include "kernels/moe/passes.h"
+#include "plan/plan.h"
+
+namespace qgemm::moe {
+
+struct Layer {
+  Routing routing;  // but for `ends` and `rows`
+  Rows<const void> x;
+  Rows<void> out;
+  // Of each product, only what describes the weights: n, k, operands, output, b, its scales, bias.
+  GroupedGemm w13, w2;
+  Gate gate;
+};
+
+int64_t workspace_bytes(int choices, int experts, int hidden, int inner);
+
+using Planner = const Plan& (*)(const Problem& problem, int device);
+
+// `workspace` starts on 16 bytes, and `device` is current.
+void run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream);
+
+}  // namespace qgemm::moe

@@ -1,0 +1,74 @@
+#include "plan/work.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "plan/catalogue.h"
+
+namespace qgemm {
+namespace {
+
+// Means over the groups.
+struct Spread {
+  double filled;       // the share of them that have tokens
+  double tiles, rows;  // that one has, with its rows in whole granules
+};
+
+// Tokens are taken to pick their groups at random, which makes each group's count Poisson.
+Spread spread_of(double mean, const Tile& tile) {
+  constexpr double kWiderThanAGranule = 4096, kDeviations = 4;
+  if (mean > kWiderThanAGranule) return {1, mean / tile.tokens() + 0.5, mean + tile.granule() / 2};
+  const double reach = kDeviations * (std::sqrt(mean) + 1);
+  Spread sum{};
+  double total = 0, chance = 1;
+  for (int rows = std::max(0.0, mean - reach); rows <= mean + reach; chance *= mean / ++rows) {
+    total += chance;
+    sum.filled += chance * (rows > 0);
+    sum.tiles += chance * divide_up(rows, tile.tokens());
+    sum.rows += chance * round_up(rows, tile.granule());
+  }
+  return {sum.filled / total, sum.tiles / total, sum.rows / total};
+}
+
+double dram_bytes(const Problem& problem, double rows, double matrices) {
+  const double n = problem.n, k = problem.k;
+  return rows * k + matrices * n * k + rows * n * bytes_of(problem.output);
+}
+
+}  // namespace
+
+Work work_of(const Plan& plan, const Problem& problem) {
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  const Raster& raster = plan.raster;
+  Work work;
+  work.steps = divide_up(divide_up(problem.k, kStep), plan.split);
+  // Rows past the matrix's edge are not loaded.
+  work.channels = double(problem.n) / (raster.channel_patches() * plan.cluster_channels);
+  work.width = tile.width;
+  double patches = raster.patches();
+
+  if (problem.groups) {
+    const double rows = std::max(problem.expected_rows, 1);
+    const Spread spread = spread_of(rows / problem.groups, tile);
+    patches *= std::max(1.0, problem.groups * spread.tiles);
+    work.tokens = spread.rows / spread.tiles;
+    if (tile.narrows()) work.width = work.tokens;
+    work.stage_bytes = (work.tokens + tile.channels()) * kStep;
+    work.weight_readers =
+        std::min<double>(spread.tiles / spread.filled, kBandTokens / tile.tokens());
+    work.token_readers =
+        std::clamp<double>(plan.clusters / work.weight_readers, 1, raster.patches());
+    work.dram_bytes = dram_bytes(problem, rows, problem.groups * spread.filled);
+  } else {
+    work.tokens = double(problem.m) / (raster.token_patches() * plan.cluster_tokens);
+    work.stage_bytes = tile.stage_bytes();
+    work.weight_readers = std::min(raster.band(), plan.clusters);
+    work.token_readers = plan.clusters / work.weight_readers;
+    work.dram_bytes = dram_bytes(problem, problem.m, 1);
+  }
+  work.waves = std::ceil(patches / plan.clusters);
+  work.busy = patches * plan.cluster_size() / work.waves;
+  return work;
+}
+
+}  // namespace qgemm

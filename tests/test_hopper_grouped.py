@@ -1,0 +1,131 @@
+"""Every grouped kernel in the catalogue, and every schedule of it, forced in turn."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import qgemm
+from cases import each
+from expert_cases import (
+    GROUPED_BF16,
+    GROUPED_BLOCK,
+    GROUPED_FP8,
+    GROUPED_INT8,
+    MOE_BF16,
+    MOE_BLOCK,
+    MOE_FP8,
+    MOE_INT8,
+    PROBLEMS,
+)
+from operands import FP16, FP32, raw, verify_in_layout
+from qgemm._backends.hopper import tuning
+from test_hopper_kernels import CATALOGUE, _plan
+
+pytestmark = pytest.mark.hopper
+
+GROUPED = [index for index, kernel in enumerate(CATALOGUE) if kernel.tile.grouped] or [0]
+
+
+class Forced:
+    """One kernel, and the calls that it can serve."""
+
+    def __init__(self, index):
+        self.index, self.kernel = index, CATALOGUE[index]
+        self.tile = self.kernel.tile
+        self.case, self.layer = GROUPED_FP8, MOE_FP8
+        if self.tile.promoted:
+            self.case, self.layer = GROUPED_BLOCK, MOE_BLOCK
+        elif self.kernel.operands.name == "int8":
+            self.case, self.layer = GROUPED_INT8, MOE_INT8
+        # Every width that a tile can have, then groups of several tiles.
+        self.sizes = [0, *range(3, self.tile.tokens + 32, 16), 0, 3 * self.tile.tokens + 1]
+
+    def build(self, n, k, device, sizes=None, **options):
+        sizes = sizes or self.sizes
+        return self.case.with_sizes(sizes).build((sum(sizes) + 5, n, k), device, **options)
+
+    def plans(self, arguments):
+        (m, k), (groups, _, n) = arguments["a"].shape, arguments["b"].shape
+        problem = _plan.Problem(
+            m, n, k, self.kernel.operands, promoted=self.tile.promoted, groups=groups
+        )
+        device = _plan.Device(tuning.device_clusters())
+        plans = _plan.candidates(problem, device, _plan.Pin(self.index))
+        assert len(plans) >= 2
+        return plans
+
+
+@pytest.fixture(params=GROUPED, ids="kernel{:03}".format)
+def forced(request):
+    with tuning.pinned([request.param]):
+        yield Forced(request.param)
+
+
+def test_the_forced_kernel_is_the_one_that_runs(forced, device):
+    (call,) = qgemm.explain(forced.case.verify, forced.build(144, 272, device)).calls
+    assert call.backend == "hopper"
+    assert call.kernels[0].startswith(f"grouped_gemm #{forced.index}: ")
+
+
+@pytest.mark.parametrize(("tiles", "k"), [(3, 2448), (70, 272)], ids=["long_k", "many_waves"])
+def test_every_schedule_gives_the_exact_result(forced, device, tiles, k):
+    arguments = forced.build(tiles * forced.tile.channels - 8, k, device)
+    first, *others = forced.plans(arguments)
+    with tuning.pinned(first.pin):
+        expected = raw(forced.case.verify(arguments)[0]).clone()
+    for plan in others:
+        arguments["out"].fill_(torch.nan)
+        with tuning.pinned(plan.pin):
+            assert torch.equal(raw(*forced.case.call(**arguments)), expected), str(plan)
+
+
+def test_a_group_of_several_bands(forced, device):
+    forced.case.verify(forced.build(400, 144, device, sizes=[7, 4500, 2049]))
+
+
+@pytest.mark.parametrize(("out", "bias"), [(FP16, None), (FP32, FP32)], ids=str)
+def test_every_output_and_bias_type(forced, device, out, bias):
+    forced.case = replace(forced.case, out=out, bias=bias)
+    forced.case.verify(forced.build(136, 400, device, exact=False))
+
+
+def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
+    for n, layout in ((137, "dense"), (136, "column_slice"), (136, "every_other_row")):
+        verify_in_layout(forced.case, forced.build(n, 144, device), layout, device)
+
+
+def test_a_layer_runs_on_it(forced, device):
+    forced.layer.verify(forced.layer.build((600, 144, 272), device))
+
+
+def test_a_thousand_replays_give_the_same_bits(forced, device):
+    """They go round the kernel's schedules, back to back, so that launches overlap."""
+    arguments = forced.build(8 * forced.tile.channels, 1024, device, exact=False)
+    plans = forced.plans(arguments)
+    outs = arguments["out"].expand(len(plans), -1, -1).clone()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for plan, out in zip(plans, outs, strict=True):
+            with tuning.pinned(plan.pin):
+                forced.case.call(**arguments | {"out": out})
+    graph.replay()
+    first, differs = raw(outs).clone(), torch.zeros_like(outs, dtype=torch.bool)
+    for _ in range(1000):
+        graph.replay()
+        differs |= raw(outs) != first
+    assert not differs.any()
+
+
+@each([GROUPED_FP8, GROUPED_INT8, GROUPED_BLOCK, PROBLEMS, MOE_FP8, MOE_INT8, MOE_BLOCK])
+def test_8_bit_experts_get_native_kernels(case, device):
+    (call,) = qgemm.explain(case.verify, case.build((30, 144, 272), device)).calls
+    assert call.backend == "hopper"
+    assert any(kernel.startswith("grouped_gemm") for kernel in call.kernels)
+
+
+@each([GROUPED_BF16, MOE_BF16])
+def test_other_experts_go_to_triton_and_explain_says_why(case, device):
+    (call,) = qgemm.explain(case.verify, case.build((30, 144, 272), device)).calls
+    assert call.backend == "triton"
+    assert "only E4M3 and INT8" in call.reason
