@@ -35,7 +35,7 @@ def unportable(ir):
     lacking = (
         r"\bf8E|xf8E",  # FP8 types
         r"arith\.rem.i .*i64",
-        r"arith\.(shrui|divui|remui|extui|uitofp|m..ui|cmpi u..,) [^:]*: \S*i(16|32|64)",  # unsigned
+        r"arith\.(\w+ui|uitofp|cmpi u..,) [^:]*: \S*i(16|32|64)",  # unsigned, past a byte
         r"tt\.atomic_rmw \w+, (relaxed|acquire|release)",
     )
     found = [line.strip() for line in ir.splitlines() if re.search("|".join(lacking), line)]

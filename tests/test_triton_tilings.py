@@ -9,7 +9,7 @@ import torch
 import qgemm
 from cases import CORE_PRODUCTS, each, shapes
 from forced_tiling import forced_tiling
-from operands import map_tensors, place, raw
+from operands import map_tensors, raw, verify_in_layout
 
 pytestmark = pytest.mark.triton
 
@@ -35,7 +35,7 @@ def kernels_of(case, arguments):
 def test_every_tiling_gives_the_product(device, case, index, m, n):
     arguments = case.build((m, n, LONG_K), device)
     with forced_tiling(index):
-        case.verify(map_tensors(lambda tensor: place(tensor, "column_slice"), arguments))
+        verify_in_layout(case, arguments, "column_slice", device)
 
 
 @each(CORE_PRODUCTS)
@@ -64,14 +64,19 @@ def test_splitting_changes_no_bit_of_an_int8_product(device, case):
         assert torch.equal(*map(raw, (*case.verify(arguments), whole)))
 
 
+@each(["fp8"])
+@pytest.mark.parametrize("index", [1, 3], ids=["pointers", "descriptors"])
+@pytest.mark.parametrize("layout", ["dense", "column_slice", "offset_by_one", "transposed"])
+def test_rows_need_neither_start_nor_end_on_16_bytes(device, case, index, layout):
+    with forced_tiling(index):
+        verify_in_layout(case, case.build((69, 80, 139), device), layout, device)
+
+
 @each(["int8"])
-@pytest.mark.parametrize("layout", ["offset_by_one", "one_row"])
-def test_operands_that_no_descriptor_takes_are_read_through_pointers(device, case, layout):
-    arguments = case.build((133, 144, 272), device)
-    a = arguments["a"]
-    arguments["a"] = a[:1].expand_as(a) if layout == "one_row" else place(a, layout)
+def test_one_row_may_stand_for_all(device, case):
+    arguments = case.build((69, 80, 144), device)
     with forced_tiling(3):
-        assert "described" not in kernels_of(case, arguments)[0]
+        case.verify(arguments | {"a": arguments["a"][:1].expand(69, -1)})
 
 
 @pytest.mark.gpu

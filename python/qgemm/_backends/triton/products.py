@@ -12,11 +12,12 @@ from qgemm._backends.reduction import Reduction
 from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
 from qgemm._backends.triton.epilogue import activate, load_vector
-from qgemm._backends.triton.launch import adjacent_columns, launch
+from qgemm._backends.triton.launch import launch
 from qgemm._backends.triton.sums import reduce
 
 _BLOCK = tl.constexpr(BLOCK)
 _GROUP = tl.constexpr(8)  # rows of tiles that run together and share columns of b in L2
+_ALIGNMENT = 16  # bytes: of the widest load, and of a descriptor's rows
 _SUMMED_COLUMNS = 512  # by one program of `sum_parts`
 
 
@@ -54,9 +55,19 @@ def _vector(vector: Tensor | None) -> tuple[Tensor | None, int]:
     return vector, 0 if vector is None or len(vector) == 1 else vector.stride(0)
 
 
-def _describable(codes: Tensor) -> bool:
-    (lines, k), stride = codes.shape, codes.stride(0)
-    return lines < 2**31 and 0 < k <= stride < 2**40 and stride % 16 == codes.data_ptr() % 16 == 0
+def _aligned(codes: Tensor, width: int, described: bool) -> Tensor:
+    """`codes` [lines, K], or a copy padded with zeros to `width`, for loads of 16 bytes along K.
+
+    Loads of single bytes would cost far more than the copy. Only a descriptor can stop within 16.
+    """
+    (lines, k), (stride, unit) = codes.shape, codes.stride()
+    apart = unit == 1 and k <= stride < 2**40 and (stride | codes.data_ptr()) % _ALIGNMENT == 0
+    if apart and (k == width or described):
+        return codes
+    copy = codes.new_empty(lines, width, dtype=torch.int8)
+    copy[:, :k].copy_(codes.view(torch.int8))
+    copy[:, k:].zero_()
+    return copy.view(codes.dtype)
 
 
 def _operand(codes: Tensor, lines: int, step: int, described: bool) -> tuple[Any, int]:
@@ -79,14 +90,14 @@ def _multiply(
 ) -> None:
     """`vectors` are those of `_finish`. `blocks` is each operand's scales, stride and step."""
     (m, k), n, device = a.shape, b.shape[1], traits.of(a.device)
-    # 8-bit tensor cores read both operands along K.
-    a, weight = adjacent_columns(a), adjacent_columns(b.t())
     decoding = summing != "integer" and not device.fp8
-    if decoding:
-        a, weight = as_bytes(a), as_bytes(weight)
     promoted = summing in ("promoted", "block_scaled")
     tiling, parts = tilings.choose(device, m, n, k, promoted, decoding)
-    described = tiling.described and _describable(a) and _describable(weight)
+    described = tiling.described and k > 0 and max(m, n) < 2**31
+    steps, width = ceil_div(k, tiling.step), max(ceil_div(k, _ALIGNMENT), 1) * _ALIGNMENT
+    a, weight = _aligned(a, width, described), _aligned(b.t(), width, described)
+    if decoding:
+        a, weight = as_bytes(a), as_bytes(weight)
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
     epilogue = [argument for vector in vectors for argument in _vector(vector)]
 
@@ -101,7 +112,7 @@ def _multiply(
         *(target, *target.stride()),
         *_operand(a, tiling.rows, tiling.step, described),
         *_operand(weight, tiling.columns, tiling.step, described),
-        *(m, n, k, down, across, ceil_div(k, tiling.step), ceil_div(k, tiling.step * parts)),
+        *(m, n, width, down, across, steps, ceil_div(steps, parts)),
         *blocks,
         *((None, 0) * len(vectors) if split else epilogue),
         ROWS=tiling.rows,
@@ -110,7 +121,7 @@ def _multiply(
         STAGES=tiling.stages,
         SWAPPED=tiling.swapped,
         DESCRIBED=described,
-        RAGGED=k % tiling.step != 0 and not described,
+        RAGGED=width % tiling.step != 0 and not described,
         SPLIT=split,
         SUMMING=summing,
         DECODING=decoding,
