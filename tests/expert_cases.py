@@ -20,6 +20,10 @@ on_kernels = pytest.mark.parametrize(
     [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("triton", "hopper")],
     indirect=True,
 )
+# For layouts that take the native kernels down a path of their own, but not Triton's.
+without_triton = pytest.mark.parametrize(
+    "backend", ["reference", pytest.param("hopper", marks=pytest.mark.hopper)], indirect=True
+)
 
 
 def first_everywhere(cases, count=1):

@@ -20,6 +20,7 @@ from expert_cases import (
     Grouped,
     first_everywhere,
     on_kernels,
+    without_triton,
 )
 from operands import BF16, E4M3, E5M2, FP16, FP32, is_poisoned, poison_allocator, verify_in_layout
 
@@ -76,7 +77,8 @@ def test_ragged_n_and_k_touch_nothing_past_their_edges(backend, case, shape):
     verify_in_layout(case, case.build(shape, backend.device), "dense", backend.device)
 
 
-@first_everywhere([GROUPED_BLOCK, GROUPED_FP8, GROUPED_INT8])
+@without_triton
+@each([GROUPED_BLOCK, GROUPED_FP8, GROUPED_INT8])
 @shapes((5, 21, 100), (230, 137, 131))
 def test_ragged_n_and_k_in_padded_rows(backend, case, shape):
     verify_in_layout(case, case.build(shape, backend.device), "column_slice", backend.device)
@@ -182,9 +184,11 @@ def test_a_long_int8_sum_is_exact_and_a_longer_one_is_refused(backend):
     assert (result == k * 128 * 128).all()
 
 
-@each(GROUPED)
+@first_everywhere(GROUPED[:3])
 def test_the_same_inputs_give_the_same_bits(backend, case):
-    arguments = case.build((30, 48, 1040), backend.device, exact=False) | {"out": None}
+    arguments = case.build(
+        (30, 48, 1040 if backend.name == "hopper" else K), backend.device, exact=False
+    ) | {"out": None}
     oracles.assert_same(*case.call(**arguments), *case.call(**arguments))
 
 

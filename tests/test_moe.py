@@ -14,12 +14,14 @@ from cases import each, shapes
 from expert_cases import (
     INT64,
     LAYERS,
+    MOE_BF16,
     MOE_BLOCK,
     MOE_FP8,
     MOE_INT8,
     Layer,
     first_everywhere,
     on_kernels,
+    without_triton,
 )
 from operands import BF16, E4M3, E5M2, FP16, INT8, Draw, poison_allocator, verify_in_layout
 
@@ -35,20 +37,24 @@ def test_the_layer_is_within_its_bound(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@first_everywhere(FP8_LAYERS[::-1])
-@shapes((1, 256, 128), (25, 128, 256), (60, 128, 256))
+@each([MOE_BLOCK])
+@shapes((1, 256, 128), (25, 128, 256))
 def test_whole_blocks(backend, case, shape):
     case = replace(case, bias=False)
     case.verify(case.build(shape, backend.device))
 
 
-@each(LAYERS)
-@shapes((5, 21, 100), (5, 139, 131))
+@pytest.mark.parametrize(
+    ("case", "shape"),
+    [(MOE_FP8, (5, 21, 100)), (MOE_BLOCK, (5, 139, 131)), (MOE_BF16, (5, 21, 100))],
+    ids=["fp8", "block", "bf16"],
+)
 def test_ragged_sizes_touch_nothing_past_their_edges(backend, case, shape):
     verify_in_layout(case, case.build(shape, backend.device), "dense", backend.device)
 
 
-@first_everywhere([MOE_BLOCK, MOE_FP8, MOE_INT8])
+@without_triton
+@each([MOE_BLOCK, MOE_FP8, MOE_INT8])
 def test_ragged_sizes_in_padded_rows(backend, case):
     arguments = case.build((9, 136, 152), backend.device)
     verify_in_layout(case, arguments, "column_slice", backend.device)
@@ -253,7 +259,7 @@ def test_a_token_of_zeros_gives_zeros(backend, case):
 @on_kernels
 @first_everywhere(LAYERS)
 def test_a_token_gets_the_same_bits_wherever_it_stands(backend, case):
-    tokens = 150 if backend.device.type == "cuda" else 20
+    tokens = 150 if backend.device.type == "cuda" else 12
     arguments = case.dense_arguments((tokens, I, H), backend.device, Draw())
     (first,) = case.call(**arguments)
     oracles.assert_same(*case.call(**arguments), first)

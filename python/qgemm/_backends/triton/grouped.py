@@ -86,7 +86,7 @@ def _tiling(projection: Projection, rows: int, slots: int) -> _Tiling:
     (count, n, k), device = weight.shape, traits.of(weight.device)
     steps = ceil_div(k * weight.itemsize, _LINE)
     if _needs_small_tiles(weight):
-        return _Tiling(64, warps=4, stages=2 if rows == 64 else 3)
+        return _Tiling(64, warps=4, stages=3)
     if device.shared_memory < _ROOMY:
         return _Tiling(64, 4, 4) if rows < _FULL_ROWS else _Tiling(128, rows // 16, 3)
     if rows == 128:
