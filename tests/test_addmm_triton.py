@@ -49,7 +49,7 @@ def test_every_tile_gives_the_product(monkeypatch, device, dtype, k, half):
     own = traits.of(device)._replace(processors=2)
     monkeypatch.setattr(traits, "of", lambda device: own)
     case = Affine("tiles", dtype, bias=("n", "mn")[half])
-    for tiling in tiles.candidates(own, dtype.itemsize, own.descriptors and k == 264, half)[
+    for tiling in tiles.candidates(own, dtype.itemsize, own.descriptors and k == 264, 2 * half)[
         half::2
     ]:
         monkeypatch.setattr(tiles, "likely_best", lambda *_, tiling=tiling: tiling)
@@ -59,7 +59,7 @@ def test_every_tile_gives_the_product(monkeypatch, device, dtype, k, half):
 def test_the_heuristic_fills_the_processors_before_it_takes_large_tiles():
     tiles, hopper = module("affine_tiles"), module("traits").TABLE["hopper"]
     picks = [
-        tiles.likely_best(tiles.candidates(hopper, 2, True, False), size, size, 132)[:2]
+        tiles.likely_best(tiles.candidates(hopper, 2, True, 0), size, size, 132)[:2]
         for size in (256, 1024, 8192)
     ]
     assert picks == [(64, 32), (64, 128), (128, 256)]

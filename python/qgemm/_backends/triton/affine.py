@@ -26,13 +26,13 @@ def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, al
         _by_descriptors if described else _by_pointers,
         *((bias, *bias_strides), mat1, mat2, beta, alpha),
     )
-    full_bias = None not in bias_strides
-    tilings = affine_tiles.candidates(device, out.itemsize, described, full_bias)
+    bias_bytes = 0 if None in bias_strides else 2 if _is_tidy(bias) else 4
+    tilings = affine_tiles.candidates(device, out.itemsize, described, bias_bytes)
     tiling = None
     if os.environ.get("QGEMM_AUTOTUNE") == "1":
         bucket = 1 << (m - 1).bit_length()
         layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
-        problem = ("addmm", str(out.dtype), bucket, n, k, described, full_bias, *layouts)
+        problem = ("addmm", str(out.dtype), bucket, n, k, described, bias_bytes, *layouts)
         tiling = autotune.best(problem, tilings, run, out)
     run(out, tiling or affine_tiles.likely_best(tilings, m, n, device.processors))
 
@@ -52,6 +52,12 @@ def _has_aligned_lines(matrix: Tensor, axis: int) -> bool:
         and pitch >= matrix.shape[axis]
         and (matrix.data_ptr() | pitch * matrix.itemsize) % _ALIGNMENT == 0
     )
+
+
+def _is_tidy(bias: Tensor) -> bool:
+    """Whether Triton sees that it can load a matrix in wide runs, and so move it in 16 bits."""
+    down, right = bias.stride()
+    return (bias.itemsize, right) == (2, 1) and (bias.data_ptr() | down | bias.shape[1]) % 16 == 0
 
 
 def _describe(matrix: Tensor, rows: int, columns: int) -> Any:

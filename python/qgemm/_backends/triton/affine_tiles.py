@@ -56,15 +56,18 @@ _BARRIER_BYTES = 2048  # and the rest that the compiler keeps in shared memory
 
 @functools.cache
 def candidates(
-    device: Traits, itemsize: int, descriptors: bool, full_bias: bool
+    device: Traits, itemsize: int, descriptors: bool, bias_bytes: int
 ) -> tuple[Tiling, ...]:
-    """The tiles that fit the device, each with as many stages as there is room for."""
+    """The tiles that fit the device, each with as many stages as there is room for.
+
+    The bias passes through `bias_bytes` of shared memory for each element of the result.
+    """
     fitted = []
     for tiling in _BY_DESCRIPTORS if descriptors else _BY_POINTERS[itemsize]:
         room = device.shared_memory - _BARRIER_BYTES
         if descriptors:
-            # The result, and a bias of its shape, pass through shared memory while loads go on.
-            room -= tiling.rows * tiling.stored_columns * itemsize * (1 + full_bias)
+            # The result and the bias need their room while the next tile's loads go on.
+            room -= tiling.rows * tiling.stored_columns * (itemsize + bias_bytes)
         stage = (tiling.rows + tiling.columns) * tiling.step * itemsize
         stages = min(tiling.stages, room // stage)
         if stages >= 2 and tiling.rows * tiling.columns <= device.largest_tile:
