@@ -29,7 +29,7 @@ def compiled(target, module):
     """For each of the module's calls, what `compile_triton.summary` says of its kernels."""
     run = subprocess.run(
         [sys.executable, compile_triton.__file__, target, module],
-        env=os.environ | {"TRITON_INTERPRET": "0"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"},
         capture_output=True,
         text=True,
     )
