@@ -147,19 +147,19 @@ def grouped_product(
         if SCALING is None or SCALING == "channels":
             total = tl.dot(lhs, rhs, total, out_dtype=SUM)
         else:
-            a_scale = tl.expand_dims(tl.load(a_scales, mask=in_rows, other=0.0), PER_ROW)
+            block = tl.cast(step, tl.int64)
+            a_scale = tl.load(a_scales + block * a_scales_step, mask=in_rows, other=0.0)
+            a_scale, line = tl.expand_dims(a_scale, PER_ROW), b_scales + block * b_scales_step
             if SCALING == "split_blocks":
-                blocks = b_scales + channels // _BLOCK * b_scales_stride
+                blocks = line + channels // _BLOCK * b_scales_stride
                 b_scale = tl.load(blocks, mask=in_columns, other=0.0)
                 scales = a_scale * tl.expand_dims(b_scale, PER_COLUMN)
             else:
-                scales = a_scale * tl.load(b_scales + left // _BLOCK * b_scales_stride)
+                scales = a_scale * tl.load(line + left // _BLOCK * b_scales_stride)
                 if ACTIVATION is not None:
-                    up_scales = a_scale * tl.load(b_scales + (left + n) // _BLOCK * b_scales_stride)
+                    up_scales = a_scale * tl.load(line + (left + n) // _BLOCK * b_scales_stride)
                     scales = tl.where(tl.expand_dims(is_up, PER_COLUMN), up_scales, scales)
             total += tl.dot(lhs, rhs) * scales
-            a_scales += a_scales_step
-            b_scales += b_scales_step
 
     values = total.to(tl.float32)
     if SCALING == "channels":
