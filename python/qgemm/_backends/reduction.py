@@ -30,6 +30,11 @@ class Callback(NamedTuple):
     unspecialised: tuple[int, ...] = ()  # indices into `args`
     shrink: int = 1  # the power of two that it divides the last axis by
 
+    @property
+    def is_jitted(self) -> bool:
+        """Whether `triton.jit` made `fn`, for its compiler or for its interpreter."""
+        return type(self.fn).__module__.startswith("triton.")
+
 
 class Reduction(NamedTuple):
     """`y` = the sum of `x` over `dim`, with the steps of docs/addmm.md that are asked for.

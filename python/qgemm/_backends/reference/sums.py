@@ -1,6 +1,5 @@
 """The fused sum, one step after another in float32."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ _NAN_SCALE = 255
 
 def reduce(job: Reduction) -> None:
     for callback in (job.first, job.second):
-        if callback is not None and _is_triton(callback.fn):
+        if callback is not None and callback.is_jitted:
             raise ValueError(
                 f"{callback.name} holds a @triton.jit function. On the reference backend it must "
                 "hold a plain function of tensors."
@@ -45,10 +44,6 @@ def reduce(job: Reduction) -> None:
         values = _apply(job.second, values, job.y.shape, target_dtype=job.y.dtype)
     _record(job, unscaled, limit)
     job.y.copy_(values.clamp(-limit, limit) if job.y.itemsize == 1 else values)
-
-
-def _is_triton(fn: Any) -> bool:
-    return any(kind.__name__ == "KernelInterface" for kind in inspect.getmro(type(fn)))
 
 
 def _total(job: Reduction) -> Tensor:

@@ -127,7 +127,7 @@ def _by_pointers(
 
 def _constants(tiling: Tiling) -> dict[str, int]:
     names = ("ROWS", "COLUMNS", "STEP", "num_warps", "num_stages")
-    return dict(zip(names, tiling, strict=False))
+    return dict(zip(names, tiling[:5], strict=True))
 
 
 def _layout(matrix: Tensor) -> tuple[str | None, int]:

@@ -22,7 +22,7 @@ def _finish(
 ) -> tl.tensor:
     """alpha * `total` + beta * `bias`. The bias has None for each stride that would be 0."""
     offsets = tl.zeros((1, 1), tl.int64)
-    wanted = (offsets == 0) & (beta != 0)
+    wanted = tl.zeros((1, 1), tl.float32) != beta
     if bias_down is not None:
         offsets, wanted = offsets + rows[:, None] * bias_down, wanted & (rows[:, None] < m)
     if bias_right is not None:

@@ -29,7 +29,6 @@ _BY_DESCRIPTORS = (
     Tiling(64, 64, 128, warps=4, stages=4, speed=0.4),
     Tiling(64, 32, 128, warps=4, stages=6, speed=0.25),
     Tiling(128, 256, 64, warps=8, stages=3),
-    Tiling(256, 128, 64, warps=8, stages=4),
     Tiling(128, 128, 64, warps=4, stages=5),
     Tiling(128, 128, 128, warps=8, stages=3),
     Tiling(64, 128, 128, warps=4, stages=4),

@@ -10,7 +10,6 @@ import linecache
 from typing import Any, NamedTuple
 
 import triton
-from triton.runtime.jit import KernelInterface
 
 from qgemm._backends.reduction import Callback
 from qgemm._backends.triton import sum_kernel
@@ -32,7 +31,7 @@ def kernel_with(first: Callback | None, second: Callback | None) -> Any:
 def _signature(callback: Callback | None) -> _Signature | None:
     if callback is None:
         return None
-    if not isinstance(callback.fn, KernelInterface):
+    if not callback.is_jitted:
         raise ValueError(
             f"{callback.name} holds a plain function. On the Triton backend it must hold a "
             "@triton.jit function."

@@ -48,6 +48,7 @@ def reduce(job: Reduction) -> None:
     mask, scale = _broadcast(job.mask, axes, rows), _broadcast(job.scale, axes, rows)
 
     # `fast` is where the contiguous axis has its stride in `mask` and `scale`.
+    along: str | None
     if right == 1 and (columns > 1 or next_ != 1):
         along, fast, grain = "columns", 3, math.gcd(16, columns, down, next_)
     elif next_ == 1:
