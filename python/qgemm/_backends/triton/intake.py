@@ -25,7 +25,7 @@ class Choices(NamedTuple):
 
     topk_ids: Tensor
     expert_map: Tensor | None
-    count: int  # of local experts
+    local_experts: int
     served: Tensor  # int8: whether a local expert was named
     indices: Tensor  # int32: that expert, or -1; with a `table`, the choice's own index
     table: Tensor | None  # a schedule with a slot for each choice
