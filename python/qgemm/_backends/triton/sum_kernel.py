@@ -232,10 +232,10 @@ def fused_sum(
     if actual_scale is not None:
         peak = tl.minimum(tl.max(magnitude_bits(tile)), _INFINITY_BITS)
         least = tl.div_rn(peak.to(tl.float32, bitcast=True), LIMIT) + _LEAST_ACTUAL_SCALE
-        tl.atomic_max(actual_scale, least.to(tl.int32, bitcast=True), sem="relaxed")
+        tl.atomic_max(actual_scale, least.to(tl.int32, bitcast=True))
     if checksum is not None:
         bits = tl.sum(tile.to(tl.int32, bitcast=True).to(tl.int64))
-        tl.atomic_add(checksum, bits.to(tl.int32), sem="relaxed")
+        tl.atomic_add(checksum, bits.to(tl.int32))
     if expected_scale is not None:
         tile = tl.div_rn(tile, tl.load(expected_scale).to(tl.float32))
         if SATURATE:
