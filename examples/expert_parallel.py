@@ -19,7 +19,7 @@ EXPERTS, TOPK, HIDDEN, INNER = 15, 4, 512, 256
 TOKENS = 32  # on each process
 
 
-def load_experts(ids: range, device: torch.device) -> tuple[Tensor, ...]:
+def load_experts(ids: range, device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """w13, w2 and their scales. Seeded random weights stand in for a checkpoint."""
     w13, w2 = torch.empty(len(ids), 2 * INNER, HIDDEN), torch.empty(len(ids), HIDDEN, INNER)
     for index, expert in enumerate(ids):
@@ -81,11 +81,11 @@ def main() -> None:
     backend = "gloo" if device.type == "cpu" else "nccl"
     dist.init_process_group(backend, args.init_method, rank=rank, world_size=world_size)
 
-    x, *routing = routed_tokens(rank, device)
-    result = ParallelExperts(device)(x, *routing)
+    x, weights, ids = routed_tokens(rank, device)
+    result = ParallelExperts(device)(x, weights, ids)
     dist.destroy_process_group()
 
-    whole = qgemm.fused_moe(x, *load_experts(range(EXPERTS), device), *routing).float()
+    whole = qgemm.fused_moe(x, *load_experts(range(EXPERTS), device), weights, ids).float()
     difference = (result - whole).norm() / whole.norm()
     print(f"rank {rank} on {device}: {difference:.1e} of the norm from the layer in one process")
 

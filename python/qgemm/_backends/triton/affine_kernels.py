@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.triton.products import _grouped_tile
+from qgemm._backends.triton.raster import tile_of
 from qgemm._backends.triton.sum_kernel import in_grains
 
 
@@ -64,7 +64,7 @@ def addmm_by_descriptors(
     # With a count of its own, the store does not tie the loads to the tile that it writes.
     stored = program - programs
     for tile in tl.range(program, down * across, programs, flatten=True):
-        tile_row, tile_column = _grouped_tile(tile, down, across)
+        tile_row, tile_column = tile_of(tile, down, across)
         top, left = tile_row * ROWS, tile_column * COLUMNS
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(steps):
@@ -74,7 +74,7 @@ def addmm_by_descriptors(
             total = tl.dot(a_tile, b_tile, total)
 
         stored += programs
-        out_row, out_column = _grouped_tile(stored, down, across)
+        out_row, out_column = tile_of(stored, down, across)
         out_top, out_left = out_row * ROWS, out_column * COLUMNS
         WIDTH: tl.constexpr = COLUMNS // 2 if HALVES else COLUMNS
         rows = out_top.to(tl.int64) + tl.arange(0, ROWS)
@@ -155,7 +155,7 @@ def addmm_by_pointers(
     PRECISION: tl.constexpr,
 ) -> None:
     """A program computes one tile."""
-    tile_row, tile_column = _grouped_tile(first_program + tl.program_id(0), down, across)
+    tile_row, tile_column = tile_of(first_program + tl.program_id(0), down, across)
     rows = tile_row.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     inner = tl.arange(0, STEP)

@@ -6,7 +6,7 @@ import triton.language as tl
 from qgemm._backends.protocol import BLOCK, SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
 from qgemm._backends.triton.codes import decode
 from qgemm._backends.triton.epilogue import activate
-from qgemm._backends.triton.products import _grouped_tile
+from qgemm._backends.triton.raster import tile_of
 from qgemm._backends.triton.schedule import SLOT
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -85,7 +85,7 @@ def grouped_product(
         blocks        each step, by one scale of `b`, or one each for gate and up
         split_blocks  each step, channel by channel, since the up channels may lie in two blocks
     """
-    slot, place = _grouped_tile(first_program + tl.program_id(0), slots, across)
+    slot, place = tile_of(first_program + tl.program_id(0), slots, across)
     entries = table + slot.to(tl.int64) * SLOT
     group, first, end = tl.load(entries), tl.load(entries + 1), tl.load(entries + 2)
     if first >= end:

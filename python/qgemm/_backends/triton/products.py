@@ -13,10 +13,10 @@ from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
 from qgemm._backends.triton.epilogue import activate, load_vector
 from qgemm._backends.triton.launch import launch
+from qgemm._backends.triton.raster import tile_of
 from qgemm._backends.triton.sums import reduce
 
 _BLOCK = tl.constexpr(BLOCK)
-_GROUP = tl.constexpr(8)  # rows of tiles that run together and share columns of b in L2
 _ALIGNMENT = 16  # bytes: of the widest load, and of a descriptor's rows
 _SUMMED_COLUMNS = 512  # by one program of `sum_parts`
 
@@ -141,17 +141,6 @@ def _multiply(
             MOST_PARTS=tilings.MOST_PARTS,
             ACTIVATION=activation,
         )
-
-
-@triton.jit
-def _grouped_tile(
-    program: tl.tensor, down: tl.tensor, across: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile. Programs walk down _GROUP rows of tiles before they move across."""
-    top = program // (_GROUP * across) * _GROUP
-    height = tl.minimum(down - top, _GROUP)
-    within = program - top * across
-    return top + within % height, within // height
 
 
 @triton.jit
@@ -285,7 +274,7 @@ def product(
         part, program = program // (down * across), program % (down * across)
         begin = part * part_steps
         end = tl.minimum(begin + part_steps, steps)
-    tile_row, tile_column = _grouped_tile(program, down, across)
+    tile_row, tile_column = tile_of(program, down, across)
     top, left = tile_row.to(tl.int64) * ROWS, tile_column.to(tl.int64) * COLUMNS
     rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     if SUMMING == "block_scaled":
