@@ -139,7 +139,6 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
 
 
 def test_scales_may_lie_either_way_with_padding(forced, device):
-    """Padded columns of block scales are read 16 bytes at a time, up to a ragged last token."""
     arguments = forced.case.build((*forced.shape[:2], 1300), device)
     scales = arguments["a_scales"]
     for laid_out in (scales.contiguous(), place(scales.t(), "column_slice").t()):

@@ -83,8 +83,7 @@ std::optional<Gemm> accept(const Arguments& given, bool asymmetric) {
 
 MaybeTensor run(Gemm gemm, const View& x) {
   const bool blocks = gemm.channel_blocks.data, integer = gemm.operands == Operands::kInt8;
-  const int64_t code_bytes = gemm.m * gemm.a.pitch;
-  const int64_t m = round_up(gemm.m, 4);  // so that each column of scales starts on 16 bytes
+  const int64_t m = gemm.m, code_bytes = m * gemm.a.pitch;
   const int64_t words = m * (blocks ? divide_up(gemm.k, kStep) : 2);  // a scale and a zero point
   std::vector<int64_t> sizes = x.sizes();
   sizes.back() = gemm.n;

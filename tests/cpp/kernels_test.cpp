@@ -110,6 +110,7 @@ int main() {
     const int tokens = kernel.tile.tokens(), channels = kernel.tile.channels();
     const int odd = kernel.family == Family::kDense;
     multiplies_exactly(index, tokens + 3, channels + 24, 1040);
+    if (kernel.tile.promoted) multiplies_exactly(index, tokens + 4, channels, 1040);  // in quads
     multiplies_exactly(index, 3, 400 * channels + odd, 48);
     multiplies_exactly(index, 2, 270 * channels, 144);
   }
