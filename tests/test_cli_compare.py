@@ -12,7 +12,7 @@ import tokenizers
 import torch
 import transformers
 
-import qgemm
+import qgemm.hf
 from qgemm._cli import main
 from qgemm._cli.compare import compare
 from qgemm._cli.devices import best_device
@@ -111,6 +111,33 @@ def test_each_quantized_weight_saves_a_byte_and_each_channel_costs_four(folders,
     assert baseline.weight_bytes - int8.weight_bytes == weights - 4 * channels
 
 
+@pytest.mark.parametrize(
+    ("model", "figure", "layers"),
+    [
+        ("llama", "same top token", "7"),
+        ("mixtral", "KL divergence", "5"),
+        ("t5", "mean cosine", "5"),
+    ],
+)
+def test_a_quantized_checkpoint_is_set_beside_its_values(
+    folders, tmp_path, capsys, model, figure, layers
+):
+    shutil.copytree(folders / model, tmp_path, dirs_exist_ok=True, ignore=all_but_the_tokenizer)
+    qgemm.hf.save_pretrained(qgemm.hf.from_pretrained(folders / model, "fp8"), tmp_path)
+    assert main(["compare", str(tmp_path)]) == 0
+    table = table_of(capsys.readouterr().out)
+    assert table[""] == ["bf16", "fp8"]
+    assert table["quantized layers"] == ["0", layers]
+    assert figure in table
+
+    assert main(["compare", str(tmp_path), "--format", "int8"]) == 1
+    assert re.fullmatch(r"qgemm compare: .*quantized already \(fp8\).*\n", capsys.readouterr().err)
+
+
+def all_but_the_tokenizer(folder, names):
+    return [name for name in names if not name.startswith("tokenizer")]
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
@@ -129,8 +156,8 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "JSON"),
         (lambda folder: edit_config(folder, model_type="nonesuch"), "nonesuch"),
         (
-            lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}),
-            "already",
+            lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
+            "awq",
         ),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "header"),

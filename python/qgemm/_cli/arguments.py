@@ -43,7 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         action="extend",
         choices=FORMATS,
         metavar="F",
-        help=f"any of %(choices)s (default: {DEFAULT_FORMAT})",
+        help=f"any of %(choices)s (default: {DEFAULT_FORMAT}, or a quantized model's own)",
     )
 
     bench = command("bench", "time qgemm beside torch's 16-bit and FP8 products")

@@ -13,14 +13,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-import qgemm
-from qgemm._cli.arguments import DEFAULT_FORMAT
 from qgemm._cli.console import CommandError, first_line, table
 from qgemm._cli.devices import backend_summary, best_device, device_name
-from qgemm._cli.subject import Subject, load
+from qgemm._cli.subject import QUANTIZED, Subject, load
 from qgemm._timing import CaptureError, time_eagerly, time_runs, wall_microseconds
 
-_QUANTIZED = (qgemm.nn.Linear, qgemm.nn.Experts)
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _FIGURE_FORMATS = {"same top token": ".1%", "KL divergence": ".4f", "perplexity": ".2f"}
 
@@ -44,11 +41,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
 
-    formats = list(dict.fromkeys(arguments.formats or [DEFAULT_FORMAT]))
     device = best_device()
     subject = load(arguments.model)
+    formats = subject.formats(arguments.formats)
     passages, length = subject.tokens.shape
     print(f"model:   {arguments.model} ({type(subject.model).__name__})")
+    if subject.quantized is not None:
+        print(f"         quantized already, so {_DTYPE_NAMES[subject.dtype]} has its codes' values")
     print(f"input:   {passages} passages of {length} tokens")
     print(f"device:  {device_name(device)}")
     print(f"backend: {backend_summary(device)}\n", flush=True)
@@ -76,7 +75,7 @@ def compare(subject: Subject, formats: Sequence[str], device: torch.device) -> I
         baseline = output if baseline is None else baseline
         return Result(
             name=format or _DTYPE_NAMES[subject.dtype],
-            quantized_layers=sum(isinstance(layer, _QUANTIZED) for layer in model.modules()),
+            quantized_layers=sum(isinstance(layer, QUANTIZED) for layer in model.modules()),
             weight_bytes=_weight_bytes(model),
             agreement=subject.agreement(output, baseline),
             eager_microseconds=eager,

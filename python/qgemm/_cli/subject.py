@@ -13,10 +13,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 import qgemm
+from qgemm._cli.arguments import DEFAULT_FORMAT
 from qgemm._cli.console import CommandError, first_line
 from qgemm._cli.passages import PASSAGES
+from qgemm.hf import _load
 
 MOST_TOKENS = 64  # of each passage
+QUANTIZED = (qgemm.nn.Linear, qgemm.nn.Experts)
 
 
 @dataclass
@@ -27,9 +30,23 @@ class Subject:
     tokens: Tensor  # [passages, length], with no padding
     dtype: torch.dtype
     is_causal: bool
+    quantized: nn.Module | None = None  # a quantized checkpoint, whose values `model` then has
+
+    def formats(self, asked: list[str] | None) -> list[str]:
+        """The formats to compare. A quantized checkpoint has only its own, as one column."""
+        if self.quantized is None:
+            return list(dict.fromkeys(asked or [DEFAULT_FORMAT]))
+        layers = (layer for layer in self.quantized.modules() if isinstance(layer, QUANTIZED))
+        own = list(dict.fromkeys(layer.format for layer in layers))
+        name = "+".join(own) or "as saved"
+        if not set(asked or ()) <= set(own):
+            raise CommandError(f"the model is quantized already ({name}): leave out --format")
+        return [name]
 
     def variant(self, format: str | None, device: torch.device | str) -> nn.Module:
         """A copy of the model on `device`, quantized to `format` unless that is None."""
+        if format is not None and self.quantized is not None:
+            return copy.deepcopy(self.quantized).to(device)
         model = copy.deepcopy(self.model).to(device)
         return model if format is None else qgemm.nn.quantize_model(model, format)
 
@@ -54,7 +71,13 @@ def load(name: str) -> Subject:
         tokens = _tokens(name, config)
         dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
         is_causal = _is_causal(config)
-        return Subject(_model(name, dtype, is_causal), tokens, dtype, is_causal)
+        if not getattr(config, "quantization_config", None):
+            return Subject(_model(name, dtype, is_causal), tokens, dtype, is_causal)
+        quantized, values = (
+            _text_part(_load.load(name, None, "cpu", dtype=dtype, dequantize=wide), is_causal)
+            for wide in (False, True)
+        )
+        return Subject(values, tokens, dtype, is_causal, quantized)
     # A bad checkpoint raises anything from KeyError to safetensors' and tokenizers' own errors.
     except Exception as error:
         raise CommandError(f"cannot load {name}: {first_line(error)}") from error
@@ -71,8 +94,6 @@ def _config(name: str) -> Any:
         if is_local:
             raise
         raise ValueError(f"it is not a folder, and the hub did not give it. {error}") from error
-    if getattr(config, "quantization_config", None):
-        raise ValueError("it is quantized already, and the comparison needs its 16-bit weights")
     return config
 
 
@@ -107,7 +128,14 @@ def _model(name: str, dtype: torch.dtype, is_causal: bool) -> nn.Module:
         if isinstance(layer, Conv1D):
             # The same values in nn.Linear's layout, where a CPU's bf16 product is far faster.
             layer.weight.data = layer.weight.data.t().contiguous().t()
-    return model.get_encoder() if model.config.is_encoder_decoder else model
+    return _text_part(model, is_causal)
+
+
+def _text_part(model: Any, is_causal: bool) -> nn.Module:
+    """All of a language model, and of any other the part that gives the hidden states."""
+    if model.config.is_encoder_decoder:
+        return model.get_encoder()
+    return model if is_causal else model.base_model
 
 
 def _language_agreement(logits: Tensor, baseline: Tensor, tokens: Tensor) -> dict[str, float]:

@@ -44,27 +44,27 @@ def quantize_model(
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
     if is_float_linear(model) or holds_stacked_experts(model):
-        return cast(Model, _quantized(model, format))
+        return cast(Model, quantized(model, format))
 
     sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
-    _log_exemptions(sites)
+    log_exemptions(sites)
     chosen = [site.names for site in sites if site.exemption is None]
     if progress:
         from tqdm.auto import tqdm
 
         chosen = tqdm(chosen, desc=f"quantizing to {format}", unit="layer")
     for names in chosen:
-        layer = _quantized(model.get_submodule(names[0]), format)
+        layer = quantized(model.get_submodule(names[0]), format)
         for name in names:
             model.set_submodule(name, layer)
     return model
 
 
-def _quantized(layer: nn.Module, format: str) -> nn.Module:
+def quantized(layer: nn.Module, format: str) -> nn.Module:
     return (Linear if is_float_linear(layer) else Experts).from_float(layer, format)
 
 
-def _log_exemptions(sites: list[Site]) -> None:
+def log_exemptions(sites: list[Site]) -> None:
     names_by_reason = defaultdict(list)
     for site in sites:
         if site.exemption is not None:

@@ -1,0 +1,40 @@
+"""Loads and saves transformers' models with quantized layers. It needs the `models` extra."""
+
+import os
+
+import torch
+from torch import nn
+
+__all__ = ["from_pretrained", "save_pretrained"]
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    format: str | None = None,
+    device: torch.device | str | int | None = None,
+) -> nn.Module:
+    """Load a model with `qgemm.nn` layers, one layer at a time, ready for inference.
+
+    Args:
+        name_or_path: a name on the Hugging Face hub, or a folder, with safetensors files.
+        format: what a 16-bit checkpoint is quantized to, by default `"fp8"`. A quantized
+            checkpoint loads as it is, so for one this must be None or its own format.
+        device: where the model goes, by default torch's default device.
+    """
+    from qgemm.hf._load import load  # transformers is an extra, and takes seconds to import
+
+    return load(os.fspath(name_or_path), format, device)
+
+
+def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Save a quantized model in the folder `path`, in the compressed-tensors layout.
+
+    A checkpoint that qgemm saved there before is replaced in one step. Other files stay.
+
+    Args:
+        model: a transformers model, from `from_pretrained` or `qgemm.nn.quantize_model`.
+        path: the folder, which is made if it is missing.
+    """
+    from qgemm.hf._save import save
+
+    save(model, os.fspath(path))

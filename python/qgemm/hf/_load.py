@@ -1,0 +1,223 @@
+"""Loads a checkpoint into a model with quantized layers.
+
+transformers builds the model and loads all that stays in floating point. For each weight that
+does not, it is handed a hollow tensor, whose strides are zero, and the layer is then replaced by
+one made from the files. So the model's weights never exist in 16 bits.
+"""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from qgemm.hf import _files, _layers
+from qgemm.hf._layers import COMPANIONS, FLOATS, Stored
+from qgemm.hf._names import Skeleton
+from qgemm.hf._schemes import Scheme, Schemes, take_schemes
+from qgemm.nn._formats import layer_format
+from qgemm.nn._survey import Site, survey
+from qgemm.nn._swap import log_exemptions, quantized
+
+_DEFAULT_FORMAT = "fp8"
+_CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
+
+logger = logging.getLogger("qgemm.hf")
+
+
+def load(
+    name: str,
+    format: str | None,
+    device: torch.device | str | int | None,
+    *,
+    dtype: torch.dtype | None = None,
+    dequantize: bool = False,
+) -> Any:
+    """`from_pretrained`. With `dequantize`, the model has the codes' values, and float layers."""
+    if format is not None:
+        layer_format(format)
+    # A device that this machine lacks fails here, before a download.
+    device = torch.empty(0, device=device).device
+    folder = _files.folder_with(name, _files.CONFIG, _files.GENERATION_CONFIG)
+    settings = _files.read_json(folder / _files.CONFIG)
+    schemes = take_schemes(settings)
+    if schemes is not None and format is not None:
+        own = sorted({scheme.format for scheme in schemes.by_target.values()})
+        if format not in own:
+            raise ValueError(f"format is {format!r}, but {name} is quantized already, to {own}.")
+    pointer = settings.pop(_files.POINTER, None)
+    model_class = _model_class(settings)
+    config = model_class.config_class.from_dict(settings)
+    tensors = _files.read_tensors(name, pointer)
+
+    skeleton = Skeleton(model_class, config)
+    sites = [] if dequantize else survey(skeleton.model, () if schemes else ("lm_head",))
+    plan = _Plan(skeleton, tensors, dtype or _dtype(config, tensors), device, dequantize)
+    if schemes is None:
+        log_exemptions(sites)
+        plan.quantize(sites, format or _DEFAULT_FORMAT)
+    else:
+        plan.keep_codes(sites, schemes)
+
+    generation = folder / _files.GENERATION_CONFIG
+    model = plan.float_model(config, _files.read_json(generation) if generation.exists() else None)
+    model.name_or_path = model.config.name_or_path = name
+    chosen = [site.names for site in sites if site.names[0] in plan.builders]
+    for names in tqdm(chosen, desc="Loading 8-bit layers", disable=None if chosen else True):
+        layer = plan.builders[names[0]](model.get_submodule(names[0]))
+        for alias in names:
+            model.set_submodule(alias, layer)
+    return model.to(device).eval()
+
+
+class _Plan:
+    """Divides a checkpoint between transformers and the functions that build quantized layers."""
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        tensors: dict[str, Tensor],
+        dtype: torch.dtype,
+        device: torch.device,
+        dequantize: bool,
+    ) -> None:
+        self.skeleton, self.tensors = skeleton, tensors
+        self.dtype, self.device, self.dequantize = dtype, device, dequantize
+        self.builders: dict[str, Callable[[nn.Module], nn.Module]] = {}  # by a site's first name
+        self.floats = dict(tensors)  # what transformers gets
+
+    def quantize(self, sites: list[Site], format: str) -> None:
+        """Plan for a 16-bit checkpoint."""
+        replaceable, stacks = _replaceable(sites), {}
+        for name in replaceable.values():
+            self.builders[name] = lambda layer: quantized(layer.to(self.device), format)
+        # transformers maps other weights from their files, but would stack experts in memory.
+        for layer in self._stored_layers():
+            found = self.skeleton.experts_of(layer)
+            if found and found[0] in replaceable:
+                stacks[found[0]] = found
+        for name, stack, spelling in stacks.values():
+            self._take_experts(replaceable[name], stack, spelling, format, is_quantized=False)
+
+    def keep_codes(self, sites: list[Site], schemes: Schemes) -> None:
+        """Plan for a quantized checkpoint."""
+        replaceable, widened = _replaceable(sites), []
+        for layer in self._stored_layers():
+            if f"{layer}.weight" not in self.floats or not self._is_quantized(layer):
+                continue
+            if (found := self.skeleton.experts_of(layer)) and found[0] in replaceable:
+                name, stack, spelling = found
+                format = _scheme(schemes, layer, name + layer.removeprefix(stack)).format
+                self._take_experts(replaceable[name], stack, spelling, format, is_quantized=True)
+                continue
+            key, is_direct = self.skeleton.destination(f"{layer}.weight")
+            if key is None:  # such as DeepSeek's layer for speculative decoding
+                continue
+            name, stored = key.rpartition(".")[0], Stored(self.tensors, layer)
+            scheme, module = _scheme(schemes, layer, name), self.skeleton.model.get_submodule(name)
+            if is_direct and name in replaceable and isinstance(module, nn.Linear):
+                weight = self._hollow(key)
+                build = functools.partial(_layers.linear, stored, scheme, self.device)
+                self.builders[replaceable[name]] = build
+            elif self.skeleton.state[key].dim() == 2 or self.dequantize:
+                weight = stored.values(scheme.format, self.dtype)
+                widened.append(layer)
+            else:
+                raise ValueError(f"{layer} is among experts that qgemm.nn.Experts cannot run.")
+            self._withhold(layer, *COMPANIONS)
+            self.floats[f"{layer}.weight"] = weight
+        if widened and not self.dequantize:
+            logger.warning("Dequantized, as the model needs their weights: %s", ", ".join(widened))
+
+    def float_model(self, config: Any, generation: dict[str, Any] | None) -> Any:
+        """The model on the CPU, with its hollow layers."""
+        state = {k: tensor for k, tensor in self.floats.items() if not k.endswith(_CACHE_SCALES)}
+        for key, tensor in state.items():
+            name = self.skeleton.destination(key)[0] if tensor.itemsize == 1 else None
+            if name and self.skeleton.state[name].is_floating_point():
+                raise ValueError(
+                    f"{key} has dtype {tensor.dtype}, but it is not the weight of a linear layer "
+                    "or of one expert under a quantization_config."
+                )
+        defaults = transformers.GenerationConfig
+        model, report = type(self.skeleton.model).from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=self.dtype,
+            generation_config=(
+                defaults.from_dict(generation) if generation else defaults.from_model_config(config)
+            ),
+            ignore_mismatched_sizes=True,  # they are reported below, by name
+            output_loading_info=True,
+        )
+        if missing := sorted(report["missing_keys"]):
+            more = f", nor {len(missing) - 1} more tensors" if missing[1:] else ""
+            raise ValueError(f"The checkpoint has no {missing[0]}{more}.")
+        if report["mismatched_keys"]:
+            key, found, wanted = min(report["mismatched_keys"])
+            raise ValueError(f"{key} has shape {tuple(found)}. It must be {tuple(wanted)}.")
+        return model
+
+    def _stored_layers(self) -> list[str]:
+        return [key.removesuffix(".weight") for key in self.tensors if key.endswith(".weight")]
+
+    def _is_quantized(self, layer: str) -> bool:
+        has_scale = any(f"{layer}.weight_scale{end}" in self.tensors for end in ("", "_inv"))
+        return has_scale or self.tensors[f"{layer}.weight"].itemsize == 1
+
+    def _take_experts(
+        self, name: str, stack: str, spelling: tuple[str, ...], format: str, is_quantized: bool
+    ) -> None:
+        def projections(expert: int) -> list[Stored]:
+            return [Stored(self.tensors, f"{stack}.{expert}.{part}") for part in spelling]
+
+        module = self.skeleton.model.get_submodule(name)
+        for expert in range(len(module.down_proj)):
+            for stored in projections(expert):
+                self._withhold(stored.name, "weight", "bias", *COMPANIONS)
+        for key, _ in module.named_parameters(prefix=name):
+            self.floats[key] = self._hollow(key)
+        options = format, is_quantized, self.device
+        self.builders[name] = functools.partial(_layers.experts, projections, *options)
+
+    def _withhold(self, layer: str, *keys: str) -> None:
+        for key in keys:
+            self.floats.pop(f"{layer}.{key}", None)
+
+    def _hollow(self, key: str) -> Tensor:
+        return torch.zeros((), dtype=self.dtype, device="cpu").expand(
+            self.skeleton.state[key].shape
+        )
+
+
+def _replaceable(sites: list[Site]) -> dict[str, str]:
+    """The first name of each layer that may be replaced, by any of its names."""
+    return {name: site.names[0] for site in sites if site.exemption is None for name in site.names}
+
+
+def _scheme(schemes: Schemes, in_file: str, in_model: str) -> Scheme:
+    scheme = schemes.of(in_file, in_model)
+    if scheme is None:
+        raise ValueError(f"{in_file} is quantized, but config.json ignores it or has no scheme.")
+    return scheme
+
+
+def _model_class(settings: dict[str, Any]) -> Any:
+    names = settings.get("architectures")
+    found = getattr(transformers, str(names[0]), None) if names else None
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise ValueError(
+            f"config.json has architectures {names!r}. It must list a model class of "
+            f"transformers {transformers.__version__}: qgemm runs no code from a checkpoint."
+        )
+    return found
+
+
+def _dtype(config: Any, tensors: dict[str, Tensor]) -> torch.dtype:
+    weights = (tensor.dtype for key, tensor in tensors.items() if key.endswith(".weight"))
+    return next((dtype for dtype in (config.dtype, *weights) if dtype in FLOATS), torch.bfloat16)

@@ -1,0 +1,101 @@
+"""Puts a checkpoint into a folder so that, whenever the process dies, the folder holds a whole one.
+
+A checkpoint is several files, and the folder may hold others, so no rename can swap it. But a
+config can name its weights' index, and one rename swaps a config:
+
+    step                                       the folder loads as
+    write the files in a hidden subfolder      the old checkpoint
+    swap in a config that points at them       the new one, from the subfolder
+    delete the old files, link the new ones    the same
+    swap in the config without the pointer     the new one, by the usual names
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from qgemm.hf._files import CONFIG, GENERATION_CONFIG, INDEX, POINTER, WEIGHTS, read_json, shards
+from qgemm.hf._schemes import PRODUCER
+
+_STAGING = ".qgemm-save-"
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+@contextlib.contextmanager
+def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) -> Iterator[Path]:
+    """Yield a folder to write the files of `keys` in, and then make them `folder`'s checkpoint."""
+    old = _own_files(folder)
+    for file in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *keys):
+        if file not in old and os.path.lexists(folder / file):
+            raise FileExistsError(
+                f"{folder / file} is not part of a checkpoint that qgemm saved, so it is not "
+                "replaced. Move it away, or save to another folder."
+            )
+    staging = folder / f"{_STAGING}{uuid.uuid4().hex}"
+    staging.mkdir(parents=True)
+    pending = f"{staging.name}/pending.safetensors.index.json"
+    try:
+        yield staging
+        if WEIGHTS not in keys:
+            _write_index(staging / INDEX, keys, "")
+        # The index comes first, so that no shard is ever in the folder without a record of it.
+        new = sorted(os.listdir(staging), key=lambda file: file != INDEX)
+        _write_index(folder / pending, keys, f"{staging.name}/")
+        _write_json(staging / "pending.json", config | {POINTER: pending})
+        _write_json(staging / CONFIG, config)
+        for file in staging.iterdir():
+            _flush(file)
+    except BaseException:
+        shutil.rmtree(staging)
+        raise
+
+    os.replace(staging / "pending.json", folder / CONFIG)
+    for file in sorted(old - {CONFIG}, key=lambda file: file == INDEX):
+        (folder / file).unlink(missing_ok=True)
+    for file in new:
+        _link(staging / file, folder / file)
+    os.replace(staging / CONFIG, folder / CONFIG)
+    for leftover in folder.glob(_STAGING + "[0-9a-f]" * 32):
+        shutil.rmtree(leftover)
+
+
+def _own_files(folder: Path) -> set[str]:
+    """The names of the files of the checkpoint in `folder`, if qgemm saved it."""
+    try:
+        is_own = PRODUCER.items() <= read_json(folder / CONFIG)["quantization_config"].items()
+    except (AttributeError, FileNotFoundError, KeyError, ValueError):
+        is_own = False
+    if not is_own:
+        return set()
+    listed = shards(folder / INDEX) if (folder / INDEX).exists() else []
+    return {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *filter(_SHARD.fullmatch, listed)}
+
+
+def _write_index(path: Path, keys: dict[str, list[str]], prefix: str) -> None:
+    weight_map = {key: prefix + file for file in keys for key in keys[file]}
+    size = sum((path.parent / file).stat().st_size for file in keys)
+    _write_json(path, {"metadata": {"total_size": size}, "weight_map": weight_map})
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", "utf-8")
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # exFAT and mounted buckets have no hard links
+        copy = shutil.copyfile(source, source.with_suffix(".copy"))
+        _flush(copy)
+        os.replace(copy, target)

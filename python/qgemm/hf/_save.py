@@ -1,0 +1,147 @@
+"""Writes a quantized model's tensors and config in the compressed-tensors layout."""
+
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+from transformers.core_model_loading import revert_weight_conversion
+
+from qgemm.hf import _files
+from qgemm.hf._names import Skeleton, names_in_files
+from qgemm.hf._publish import replacing
+from qgemm.hf._schemes import Scheme, describe
+from qgemm.nn import Experts, Linear
+from qgemm.nn._formats import layer_format
+from qgemm.nn._static import StaticLinear
+
+SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
+
+
+def save(model: Any, path: str) -> None:
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise ValueError(f"model is a {type(model).__name__}. It must be a transformers model.")
+    tensors, quantization = _contents(model)
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
+    settings.pop(_files.POINTER, None)
+
+    shards = _shards(tensors)
+    with replacing(Path(path).expanduser(), settings, shards) as staging:
+        if model.can_generate():
+            model.generation_config.to_json_file(staging / _files.GENERATION_CONFIG)
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        with tqdm(total=total, desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
+            for file, keys in shards.items():
+                shard = {key: _own_copy(tensors[key]) for key in keys}
+                safetensors.torch.save_file(shard, staging / file, {"format": "pt"})
+                bar.update(sum(tensor.nbytes for tensor in shard.values()))
+                del shard
+
+
+def _contents(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors by their names in the files, and the `quantization_config`."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))}
+    if not layers:
+        raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
+    plain = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+    skeleton, in_files = (
+        Skeleton(type(model), model.config),
+        names_in_files(model, [*layers, *plain]),
+    )
+
+    tensors = revert_weight_conversion(model, _float_state(model, layers))
+    # Routers and experts are linear layers to vLLM, whatever they are here.
+    matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
+    ignore = {*plain, *map(in_files.get, plain), *(key.removesuffix(".weight") for key in matrices)}
+
+    schemes = {}
+    for name, layer in layers.items():
+        scheme = Scheme(layer.format, isinstance(layer, StaticLinear))
+        if isinstance(layer, Experts):
+            parts = dict(_projections(layer, in_files[name], skeleton))
+        elif isinstance(skeleton.model.get_submodule(name), nn.Linear):
+            parts = {in_files[name]: layer.state_dict(keep_vars=True)}
+            schemes[name] = scheme
+        else:
+            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
+        for part, state in parts.items():
+            schemes[part] = scheme
+            for key, tensor in state.items():
+                tensors[f"{part}.{key}"] = tensor.char() if key == "input_zero_point" else tensor
+    return tensors, describe(schemes, sorted(ignore))
+
+
+def _float_state(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
+    """What lies outside the quantized layers, with each tied tensor once."""
+    state = model.state_dict(keep_vars=True)
+    for name, layer in layers.items():
+        for key in layer.state_dict(prefix=f"{name}.", keep_vars=True):
+            del state[key]
+    for alias, source in model.all_tied_weights_keys.items():
+        if alias in state and state[alias] is state.get(source):
+            del state[alias]
+    return {key: tensor.detach() for key, tensor in state.items()}
+
+
+def _projections(
+    layer: Experts, stack: str, skeleton: Skeleton
+) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """The name and the state of each expert's gate, up and down, as of linear layers."""
+    spelling = skeleton.spelling(stack)
+    if spelling is None:
+        raise ValueError(
+            f"{type(skeleton.model).__name__}'s files hold {stack} as one stack, which "
+            "compressed-tensors has no layout for. To save it, quantize with 'experts' in skip."
+        )
+    block, inner = layer_format(layer.format).block, layer.intermediate_size
+    step, half = block[0] if block else 1, layer.gate_up_proj.weight.shape[1] // 2
+    if half % step:
+        raise ValueError(
+            f"{stack} has {inner} channels, so a block of scales spans gate and up, which files "
+            "hold apart. qgemm.hf.from_pretrained(..., 'fp8_block') gives experts that save."
+        )
+    places = (
+        (layer.gate_up_proj, 0, inner, layer.hidden_size),
+        (layer.gate_up_proj, half, inner, layer.hidden_size),
+        (layer.down_proj, 0, layer.hidden_size, inner),
+    )
+    for expert in range(layer.num_experts):
+        for part, (weights, first, rows, columns) in zip(spelling, places, strict=True):
+            state = {
+                "weight": weights.weight[expert, first : first + rows, :columns],
+                "weight_scale": weights.weight_scale[expert, first // step :][: -(-rows // step)],
+            }
+            if weights.bias is not None:
+                state["bias"] = weights.bias[expert, first : first + rows]
+            yield f"{stack}.{expert}.{part}", state
+
+
+def _shards(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+    """The keys that go into each file."""
+    groups: list[list[str]] = []
+    room = -1
+    for key in sorted(tensors):
+        if tensors[key].nbytes > room:
+            groups.append([])
+            room = SHARD_BYTES
+        groups[-1].append(key)
+        room -= tensors[key].nbytes
+    if len(groups) == 1:
+        return {_files.WEIGHTS: groups[0]}
+    name = "model-{:05}-of-{:05}.safetensors".format
+    return {name(number, len(groups)): keys for number, keys in enumerate(groups, 1)}
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """safetensors refuses views, and tensors that share memory."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())

@@ -1,0 +1,39 @@
+"""The linear layer of a checkpoint whose activations were calibrated."""
+
+import torch
+from torch import Tensor
+
+from qgemm.nn._linear import Linear
+
+
+class StaticLinear(Linear):
+    """A `Linear` that quantizes every input with the same scale.
+
+    Attributes:
+        input_scale: float32, [1].
+        input_zero_point: int32 [1] for the format `"int8_azp"`, and otherwise None.
+    """
+
+    input_scale: Tensor
+    input_zero_point: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        format: str = "fp8",
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, format, device=device, dtype=dtype)
+        zero = torch.zeros(1, dtype=torch.int32, device=device)
+        self.register_buffer("input_scale", torch.ones(1, dtype=torch.float32, device=device))
+        self.register_buffer("input_zero_point", None if self._column_sums is None else zero)
+
+    def forward(self, x: Tensor) -> Tensor:
+        sums = self._column_sums
+        static = self.input_scale, self.input_zero_point
+        weights = self.weight, self.weight_scale, self.bias
+        return torch.ops.qgemm._linear(x.detach(), *weights, None, sums is not None, *static, sums)

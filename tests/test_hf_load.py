@@ -1,0 +1,217 @@
+"""`qgemm.hf.from_pretrained` on 16-bit checkpoints, and on quantized ones from other code."""
+
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qgemm.hf
+from checkpoints import (
+    FP8_ERROR,
+    INT8_ERROR,
+    assert_same_bits,
+    assert_same_weights,
+    build,
+    edit_config,
+    edit_tensors,
+    error,
+    group,
+    logits,
+    write_compressed_tensors,
+    write_fp8,
+)
+from qgemm.nn import Experts, Linear, quantize_model
+
+theirs = transformers.AutoModelForCausalLM.from_pretrained
+RAGGED = {"hidden_size": 200, "intermediate_size": 136}
+
+
+def formats(model):
+    return [layer.format for layer in model.modules() if isinstance(layer, (Linear, Experts))]
+
+
+@pytest.mark.parametrize(
+    ("name", "format", "dtype"),
+    [
+        ("llama", None, torch.bfloat16),
+        ("llama", "int8_azp", torch.float16),
+        ("gpt2", "fp8_block", torch.float32),
+        ("mixtral", "int8_azp", torch.bfloat16),
+        ("qwen3_moe", "fp8_block", torch.bfloat16),
+        ("deepseek_v3", "fp8", torch.bfloat16),
+        ("gpt_oss", "int8", torch.bfloat16),
+    ],
+)
+def test_a_float_checkpoint_loads_as_quantize_model_makes_it(tmp_path, device, name, format, dtype):
+    build(name, dtype).save_pretrained(tmp_path, max_shard_size="300KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    model = qgemm.hf.from_pretrained(tmp_path, format, device)
+    expected = quantize_model(theirs(tmp_path).to(device), format or "fp8")
+    assert_same_bits(model, expected)
+    assert torch.equal(logits(model), logits(expected))
+    assert not any(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "format"),
+    [
+        (("float", "channel", "token"), "fp8"),
+        (("float", "tensor", "tensor"), "fp8"),
+        (("float", "block", "group"), "fp8_block"),
+        (("int", "channel", "token"), "int8"),
+        (("int", "channel", "token", False), "int8_azp"),
+        (("int", "tensor", "tensor"), "int8"),
+        (("int", "channel", "tensor", False), "int8_azp"),
+    ],
+    ids=str,
+)
+def test_compressed_tensors_files_give_that_packages_logits(tmp_path, device, scheme, format):
+    groups = {"all": group(*scheme)}
+    write_compressed_tensors(build("llama"), tmp_path, groups, ["lm_head"], max_shard_size="200KB")
+    model, expected = qgemm.hf.from_pretrained(tmp_path, device=device), theirs(tmp_path)
+    assert formats(model) == [format] * 7
+    assert error(model, expected) < (FP8_ERROR if scheme[0] == "float" else INT8_ERROR)
+    assert_same_weights(model, expected)  # its first pass has dequantized it
+
+
+@pytest.mark.parametrize("scheme", [("float", True), ("int", True), ("int", False)], ids=str)
+@torch.no_grad()
+def test_static_scales_and_zero_points_clip_as_that_packages_do(tmp_path, device, scheme):
+    groups = {"all": group(scheme[0], "channel", "tensor", scheme[1])}
+    write_compressed_tensors(build("llama"), tmp_path, groups, ["lm_head"])
+    expected = theirs(tmp_path)
+    logits(expected)
+    model = qgemm.hf.from_pretrained(tmp_path, device=device).half().float()
+    layer, oracle = (m.model.layers[0].mlp.down_proj for m in (model, expected))
+    x = 1e6 * torch.eye(128)  # far past the calibrated range, and each output is one product
+    x = torch.cat([x, -x])
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for run in (layer, compiled):
+        torch.testing.assert_close(run(x.to(device)).cpu(), oracle(x), rtol=2**-21, atol=0)
+
+
+def test_ragged_blocks_with_bf16_scales_load(tmp_path):
+    groups = {"all": group("float", "block", "token")}
+    write_compressed_tensors(
+        build("llama", torch.bfloat16, **RAGGED), tmp_path, groups, ["lm_head"]
+    )
+    model = qgemm.hf.from_pretrained(tmp_path)
+    layer = model.model.layers[0].mlp.up_proj
+    stored = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    scales = stored["model.layers.0.mlp.up_proj.weight_scale"]
+    assert (scales.dtype, scales.shape) == (torch.bfloat16, (2, 2))
+    assert torch.equal(layer.weight_scale, scales.float())
+    options = transformers.CompressedTensorsConfig(dequantize=True)
+    assert error(model, theirs(tmp_path, quantization_config=options)) < FP8_ERROR
+
+
+def test_each_group_takes_its_targets_and_ignored_layers_stay(tmp_path):
+    groups = {
+        "rest": group("float", "channel", "token"),
+        "pattern": group("int", "channel", "token", targets=["re:.*[qk]_proj"]),
+        "name": group("int", "channel", "token", False, ["model.layers.0.self_attn.k_proj"]),
+    }
+    ignore = ["lm_head", r"re:.*mlp\.(gate|up)"]
+    write_compressed_tensors(build("llama"), tmp_path, groups, ignore)
+    edit_config(tmp_path, lambda config: config["quantization_config"].update(ignore=ignore))
+    model = qgemm.hf.from_pretrained(tmp_path)
+    assert formats(model) == ["int8", "int8_azp", "fp8", "fp8", "fp8"]
+    assert error(model, theirs(tmp_path)) < FP8_ERROR
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral", "qwen3_moe", "deepseek_v3"])
+def test_fp8_blocks_are_what_transformers_dequantizes_them_to(tmp_path, device, name):
+    write_fp8(build(name), tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path, device=device)
+    options = transformers.FineGrainedFP8Config(dequantize=True)
+    expected = theirs(tmp_path, quantization_config=options)
+    assert_same_weights(model, expected)
+    assert error(model, expected) < FP8_ERROR
+
+
+@pytest.mark.parametrize(
+    "keys", [("weight_scale", "input_scale"), ("weight_scale_inv", "activation_scale")]
+)
+def test_fp8_by_tensor_loads_under_both_spellings(tmp_path, keys):
+    expected = write_fp8(build("mixtral"), tmp_path, "tensor", *keys)
+    model = qgemm.hf.from_pretrained(tmp_path)
+    assert_same_weights(model, expected)
+    assert model.model.layers[0].self_attn.q_proj.input_scale == 2**-4
+    assert error(model, expected) < FP8_ERROR
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8])
+def test_e8m0_scales_are_powers_of_two(tmp_path, dtype):
+    def narrow(tensors):
+        for key in [key for key in tensors if key.endswith("scale_inv")]:
+            tensors[key] = (tensors[key].log2().round() + 127).byte().view(dtype)
+
+    expected = write_fp8(build("llama", **RAGGED), tmp_path)
+    edit_tensors(tmp_path, narrow)
+    assert_same_weights(qgemm.hf.from_pretrained(tmp_path), expected)
+
+
+def test_experts_whose_gate_ends_inside_a_block_keep_their_scales(tmp_path, device):
+    expected = write_fp8(build("mixtral", **RAGGED), tmp_path)
+    assert error(qgemm.hf.from_pretrained(tmp_path, device=device), expected) < FP8_ERROR
+
+
+def test_layers_that_the_model_needs_as_floats_are_dequantized(tmp_path, caplog):
+    expected = write_fp8(build("falcon"), tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), expected)
+    assert "transformer.h.0.mlp.dense_h_to_4h" in caplog.text
+
+
+def test_cache_scales_and_layers_that_the_model_lacks_are_passed_over(tmp_path):
+    def add(tensors):
+        tensors.update({k.replace("s.0.", "s.1.", 1): t.clone() for k, t in tensors.items()})
+        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(())
+
+    expected = write_fp8(build("qwen3_moe"), tmp_path)
+    edit_tensors(tmp_path, add)
+    assert_same_weights(qgemm.hf.from_pretrained(tmp_path), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_no_quantized_weight_passes_through_floats(tmp_path, monkeypatch, name):
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            out = op(*args, **(kwargs or {}))
+            is_new = isinstance(out, torch.Tensor) and not op.is_view and "set_" not in str(op)
+            if is_new and out.is_cpu and out.is_floating_point() and out.itemsize > 1:
+                sizes.append(out.numel())
+            return out
+
+    write_fp8(build(name), tmp_path)
+    monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a mode sees only its own thread
+    with Watch():
+        qgemm.hf.from_pretrained(tmp_path)
+    assert 0 < max(sizes) < 128 * 256  # the smallest weight
+
+
+@pytest.mark.gpu
+def test_loading_takes_little_more_device_memory_than_the_model(tmp_path, device):
+    write_fp8(build("mixtral", num_hidden_layers=4), tmp_path)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    model = qgemm.hf.from_pretrained(tmp_path, device=device)
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    assert torch.cuda.max_memory_allocated(device) - before <= 1.2 * size
+
+
+def test_importing_the_module_leaves_transformers_alone():
+    code = "import sys, qgemm.hf; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.hub
+def test_a_model_loads_by_its_name_on_the_hub():
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = quantize_model(transformers.AutoModel.from_pretrained(name), "int8")
+    assert_same_bits(qgemm.hf.from_pretrained(name, "int8"), expected)
