@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -184,6 +186,20 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "qgemm._cli.compare")
     assert main(["compare"]) == 1
     assert re.fullmatch(r"qgemm compare: .*pip install transformers\n", capsys.readouterr().err)
+
+
+def test_the_perplexity_script_agrees_with_torch(folders, tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_text(PASSAGES[0])
+    options = ["--model", str(folders / "llama"), "--windows", "2", "--length", "9"]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "text"), *options, "--formats", "int8"])
+    runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "perplexity.py"))["main"]()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+
+    tokens = torch.tensor([WORDS.index(word) for word in PASSAGES[0].split()[:18]]).view(2, 9)
+    logits = transformers.LlamaForCausalLM.from_pretrained(folders / "llama")(tokens).logits
+    loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:])
+    assert [row[0] for row in rows] == ["float32", "int8"]
+    assert float(rows[0][1]) == pytest.approx(loss.exp().item(), abs=0.01)
 
 
 @pytest.mark.gpu

@@ -70,6 +70,8 @@ def test_another_scheme_is_named_beside_those_that_load(folder, quantization, ca
         ({"quantization_config": compressed(ignore=["re:("])}, "malformed"),
         ({"quantization_config": compressed(ignore=["re:.*q_proj"])}, f"{QUERY}.*ignores"),
         ({"architectures": ["Nonesuch"]}, "Nonesuch"),
+        ({"hidden_act": "SILU"}, "config.json.*SILU"),
+        ({"vocab_size": 64.0}, "config.json.*vocab_size"),
         ({"num_hidden_layers": 2}, r"no model\.layers\.1\."),
     ],
 )

@@ -51,10 +51,14 @@ def load(
             raise ValueError(f"format is {format!r}, but {name} is quantized already, to {own}.")
     pointer = settings.pop(_files.POINTER, None)
     model_class = _model_class(settings)
-    config = model_class.config_class.from_dict(settings)
+    try:
+        config = model_class.config_class.from_dict(settings)
+        skeleton = Skeleton(model_class, config)
+    except Exception as error:  # a model's own code may fail in any way on a bad value
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        raise ValueError(f"config.json does not make a {model_class.__name__}. {cause}") from error
     tensors = _files.read_tensors(name, pointer)
 
-    skeleton = Skeleton(model_class, config)
     sites = [] if dequantize else survey(skeleton.model, () if schemes else ("lm_head",))
     plan = _Plan(skeleton, tensors, dtype or _dtype(config, tensors), device, dequantize)
     if schemes is None:
