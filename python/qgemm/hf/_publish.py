@@ -49,8 +49,8 @@ def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) 
         _write_index(folder / pending, keys, f"{staging.name}/")
         _write_json(staging / "pending.json", config | {POINTER: pending})
         _write_json(staging / CONFIG, config)
-        for file in staging.iterdir():
-            _flush(file)
+        for path in staging.iterdir():
+            _flush(path)
     except BaseException:
         shutil.rmtree(staging)
         raise

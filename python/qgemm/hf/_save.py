@@ -62,7 +62,8 @@ def _contents(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors = revert_weight_conversion(model, _float_state(model, layers))
     # Routers and experts are linear layers to vLLM, whatever they are here.
     matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
-    ignore = {*plain, *map(in_files.get, plain), *(key.removesuffix(".weight") for key in matrices)}
+    ignore = {*plain, *(in_files[name] for name in plain)}
+    ignore.update(key.removesuffix(".weight") for key in matrices)
 
     schemes = {}
     for name, layer in layers.items():
