@@ -3,8 +3,10 @@
 import json
 import math
 import re
+import runpy
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -12,7 +14,7 @@ import tokenizers
 import torch
 import transformers
 
-import qgemm
+import qgemm.hf
 from qgemm._cli import main
 from qgemm._cli.compare import compare
 from qgemm._cli.devices import best_device
@@ -111,6 +113,33 @@ def test_each_quantized_weight_saves_a_byte_and_each_channel_costs_four(folders,
     assert baseline.weight_bytes - int8.weight_bytes == weights - 4 * channels
 
 
+@pytest.mark.parametrize(
+    ("model", "figure", "layers"),
+    [
+        ("llama", "same top token", "7"),
+        ("mixtral", "KL divergence", "5"),
+        ("t5", "mean cosine", "5"),
+    ],
+)
+def test_a_quantized_checkpoint_is_set_beside_its_values(
+    folders, tmp_path, capsys, model, figure, layers
+):
+    shutil.copytree(folders / model, tmp_path, dirs_exist_ok=True, ignore=all_but_the_tokenizer)
+    qgemm.hf.save_pretrained(qgemm.hf.from_pretrained(folders / model, "fp8"), tmp_path)
+    assert main(["compare", str(tmp_path)]) == 0
+    table = table_of(capsys.readouterr().out)
+    assert table[""] == ["bf16", "fp8"]
+    assert table["quantized layers"] == ["0", layers]
+    assert figure in table
+
+    assert main(["compare", str(tmp_path), "--format", "int8"]) == 1
+    assert re.fullmatch(r"qgemm compare: .*quantized already \(fp8\).*\n", capsys.readouterr().err)
+
+
+def all_but_the_tokenizer(folder, names):
+    return [name for name in names if not name.startswith("tokenizer")]
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
@@ -129,8 +158,8 @@ def drop_a_tensor(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "JSON"),
         (lambda folder: edit_config(folder, model_type="nonesuch"), "nonesuch"),
         (
-            lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}),
-            "already",
+            lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
+            "awq",
         ),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut short"), "header"),
@@ -157,6 +186,20 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "qgemm._cli.compare")
     assert main(["compare"]) == 1
     assert re.fullmatch(r"qgemm compare: .*pip install transformers\n", capsys.readouterr().err)
+
+
+def test_the_perplexity_script_agrees_with_torch(folders, tmp_path, monkeypatch, capsys):
+    (tmp_path / "text").write_text(PASSAGES[0])
+    options = ["--model", str(folders / "llama"), "--windows", "2", "--length", "9"]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "text"), *options, "--formats", "int8"])
+    runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "perplexity.py"))["main"]()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+
+    tokens = torch.tensor([WORDS.index(word) for word in PASSAGES[0].split()[:18]]).view(2, 9)
+    logits = transformers.LlamaForCausalLM.from_pretrained(folders / "llama")(tokens).logits
+    loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:])
+    assert [row[0] for row in rows] == ["float32", "int8"]
+    assert float(rows[0][1]) == pytest.approx(loss.exp().item(), abs=0.01)
 
 
 @pytest.mark.gpu
