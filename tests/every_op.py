@@ -8,6 +8,14 @@ import oracles
 import qgemm
 from cases import BY_NAME, CORE_LINEARS, CORE_PRODUCTS, CORE_QUANTIZERS, OPS, Case
 from expert_cases import GROUPED_BLOCK, GROUPED_INT8, MOE_BLOCK, MOE_FP8, PROBLEMS
+from format_cases import (
+    BLOCK_GRADIENT,
+    DUAL_BLOCK,
+    DUAL_HIFLOAT8,
+    DUAL_MXFP4,
+    MXFP4_WEIGHTS,
+    MXFP8_GRADIENT,
+)
 from operands import BF16, E4M3, E5M2, FP32, poisoned
 
 SMALL = (7, 144, 272)
@@ -84,8 +92,10 @@ BY_TRAITS = [
     *(*CORE_PRODUCTS, BY_NAME["e4m3_e5m2"]),
     *(GROUPED_INT8, GROUPED_BLOCK, MOE_FP8),
     *(Addmm("addmm"), Combine("reduce_e4m3"), Combine("reduce_e5m2", E5M2)),
+    *(DUAL_BLOCK, MXFP8_GRADIENT, BLOCK_GRADIENT),
 ]
 EVERY_OP = [
     *(*BY_TRAITS, BY_NAME["fp8_promoted"], *CORE_LINEARS, *CORE_QUANTIZERS),
     *(PROBLEMS, MOE_BLOCK, Preparation("preparation")),
+    *(DUAL_MXFP4, DUAL_HIFLOAT8, MXFP4_WEIGHTS),
 ]

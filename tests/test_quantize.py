@@ -120,7 +120,7 @@ def test_it_passes_into_and_out_of_a_compiled_function(device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "mxfp4"}, "format is 'mxfp4'.*'fp8', 'fp8_e5m2', 'int8' or 'fp8_block'"),
+        ({"format": "fp6"}, "format is 'fp6'.*'fp8', 'fp8_e5m2', .*'mxfp4' or 'hifloat8'"),
         ({"format": "fp8", "axis": 3}, "axis is 3.*from -3 to 2"),
         ({"format": "fp8", "block": (1, 128)}, "block is .* must be None"),
         ({"format": "fp8", "rounding": "down"}, "rounding is 'down'"),

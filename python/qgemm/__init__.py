@@ -8,8 +8,8 @@ from qgemm._addmm import addmm
 from qgemm._backends import backend
 from qgemm._explain import explain
 from qgemm._grouped import fused_moe, grouped_mm
-from qgemm._products import linear, scaled_mm
-from qgemm._quantized import QuantizedTensor, quantize
+from qgemm._products import linear, matmul, scaled_mm
+from qgemm._quantized import QuantizedTensor, quantize, quantize_dual
 from qgemm._reduce import FnSpecs, InFlexData, OutFlexData, PostprocessFn, reduce
 
 __version__ = "0.1.0"
@@ -27,8 +27,10 @@ __all__ = [
     "fused_moe",
     "grouped_mm",
     "linear",
+    "matmul",
     "nn",
     "quantize",
+    "quantize_dual",
     "reduce",
     "scaled_mm",
 ]

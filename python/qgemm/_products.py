@@ -1,9 +1,11 @@
-"""The public products: `scaled_mm` on codes, and `linear` on activations."""
+"""The public products: `scaled_mm` on codes, `linear` on activations, and `matmul` on either."""
 
 import torch
 from torch import Tensor
 
 from qgemm import _ops
+from qgemm._ops.matmul import Side
+from qgemm._quantized import QuantizedTensor
 
 
 def scaled_mm(
@@ -70,3 +72,41 @@ def linear(
     return _ops.LINEAR(
         x, weight, weight_scales, bias, activation, asymmetric, input_scale, input_zero_point, None
     )
+
+
+def matmul(
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor,
+    out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """Compute `a @ b + bias` of the dequantized values, summed in float32 and rounded once.
+
+    Args:
+        a: [..., K], quantized along K in any format, or a bfloat16 or float16 tensor.
+        b: [K, N], likewise. Column-major (`weight.t()`) needs no copy.
+        out_dtype: bfloat16, float16 or float32. `out`, if given, keeps its own dtype.
+        bias: [N], of any float dtype.
+        out: Where to write the result, [..., N].
+        accumulate: Add to what `out` holds, before the rounding.
+    """
+    inputs = (*_side("a", a), *_side("b", b), bias)
+    if out is not None:
+        _ops.MATMUL_OUT(out, accumulate, *inputs)
+        return out
+    if accumulate:
+        raise ValueError("accumulate is True, but out is None. It must be the tensor to add to.")
+    return _ops.MATMUL(out_dtype, *inputs)
+
+
+def _side(name: str, given: Tensor | QuantizedTensor) -> Side:
+    if isinstance(given, Tensor):
+        return Side(given, None, None, None, given.shape, None)
+    if not isinstance(given, QuantizedTensor):
+        raise ValueError(
+            f"{name} is a {type(given).__name__}. It must be a tensor or a QuantizedTensor."
+        )
+    return Side(given.data, given.scales, given.format, given.axis, given.shape, given.block)

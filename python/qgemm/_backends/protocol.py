@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from qgemm._backends.encodings import Coded, Operand
 from qgemm._backends.reduction import Reduction
 from qgemm._backends.rule import ScaleRule
 
@@ -66,6 +67,14 @@ class Backend(Protocol):
         /,
     ) -> None:
         """The same for FP8, with scales [M, ceil(K/128)] and [ceil(K/128), ceil(N/128)]."""
+
+    def matmul(
+        self, out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool, /
+    ) -> None:
+        """`out` [M, N] from the M lines of `a` and the N of `b`, each of `k` values.
+
+        `bias` is 1-D. With `accumulate`, what `out` holds is added before the one rounding.
+        """
 
     def grouped_mm(
         self,
@@ -180,3 +189,20 @@ class Backend(Protocol):
 
         `tile` is (1, columns) or (128, 128), and the last tiles may be ragged.
         """
+
+    def quantize_mx(self, x: Tensor, rows: Coded, columns: Coded | None, round_up: bool, /) -> None:
+        """Write the stack `x` [B, M, K] to `rows`, and `x.mT` to `columns`.
+
+        The codes' dtype names the format, as in `MX_ELEMENTS`. In a block that is not finite, each
+        code has every bit set but its sign. The spare nibble of an odd line of E2M1 is 0.
+        """
+
+    def quantize_hifloat8(
+        self, x: Tensor, rows: Coded, columns: Coded | None, rule: ScaleRule, /
+    ) -> None:
+        """The same, dividing by one scale, which puts amax at `rule.highest`. Both get it."""
+
+    def quantize_blocks(
+        self, x: Tensor, rows: Coded, columns: Coded, tile: Tile, rule: ScaleRule, /
+    ) -> None:
+        """The same, as `quantize_tiles` would write E4M3 with a `tile` 128 long."""

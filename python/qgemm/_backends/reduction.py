@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-MX_BLOCK = 32  # elements of the last axis that share an MX scale
 LEAST_ACTUAL_SCALE = 1e-30
 # Flexpoint's limit is a type's largest value, but for float16, where it is the one below.
 FLEX_LIMITS = {
@@ -16,9 +15,6 @@ FLEX_LIMITS = {
     torch.float8_e5m2: 57344.0,
     torch.float8_e4m3fn: 448.0,
 }
-# An MX scale goes up by one where the fraction bits of its block's amax pass those of 448.
-MX_FRACTION = 0x600000
-MX_LARGEST_EXPONENT = {torch.float8_e4m3fn: 8, torch.float8_e5m2: 15}
 
 
 class Callback(NamedTuple):

@@ -13,6 +13,7 @@ from qgemm._ops import (
     fused_moe,
     grouped_mm,
     linear,
+    matmul,
     quantize,
     quantizers,
     reduce,
@@ -26,6 +27,7 @@ __all__ = [
     "fused_moe",
     "grouped_mm",
     "linear",
+    "matmul",
     "quantize",
     "quantizers",
     "reduce",
@@ -37,7 +39,10 @@ FUSED_MOE = torch.ops.qgemm._fused_moe.default
 GROUPED_MM = torch.ops.qgemm._grouped_mm.default
 GROUPED_MM_OUT = torch.ops.qgemm._grouped_mm_out.default
 LINEAR = torch.ops.qgemm._linear.default
+MATMUL = torch.ops.qgemm._matmul.default
+MATMUL_OUT = torch.ops.qgemm._matmul_out.default
 QUANTIZE = torch.ops.qgemm._quantize.default
+QUANTIZE_DUAL = torch.ops.qgemm._quantize_dual.default
 SCALED_MM = torch.ops.qgemm._scaled_mm.default
 SCALED_MM_OUT = torch.ops.qgemm._scaled_mm_out.default
 

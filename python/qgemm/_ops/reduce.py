@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
+from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.protocol import ceil_div
-from qgemm._backends.reduction import MX_BLOCK, Reduction
+from qgemm._backends.reduction import Reduction
 from qgemm._ops import checks, outputs
 from qgemm._ops.library import op
 
@@ -21,7 +22,6 @@ _MASKS = (
     torch.int64,
     *checks.FLOATS,
 )
-_MX_SCALES = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def new_results(
@@ -169,7 +169,7 @@ def _broadcast(
 def _mx_scales(scales: Tensor | None, x: Tensor, dim: int) -> Tensor | None:
     if scales is None:
         return None
-    checks.dtype("x_mxscale", scales, _MX_SCALES)
+    checks.dtype("x_mxscale", scales, MX_SCALES)
     if dim == 2:
         raise ValueError("dim is the last axis, along which x_mxscale lies. It must be 0 or 1.")
     shape = (*x.shape[:2], ceil_div(x.shape[2], MX_BLOCK))

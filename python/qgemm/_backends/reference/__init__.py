@@ -3,10 +3,11 @@
 from qgemm._backends.reference.affine import addmm
 from qgemm._backends.reference.grouped import grouped_mm, problems_mm
 from qgemm._backends.reference.moe import fused_moe
-from qgemm._backends.reference.products import block_scaled_mm, scaled_mm
+from qgemm._backends.reference.products import block_scaled_mm, matmul, scaled_mm
 from qgemm._backends.reference.quantizers import quantize_static, quantize_tensor, quantize_tiles
 from qgemm._backends.reference.routing import describe_problems, sort_choices
 from qgemm._backends.reference.sums import reduce
+from qgemm._backends.reference.two_way import quantize_blocks, quantize_hifloat8, quantize_mx
 
 __all__ = [
     "addmm",
@@ -14,7 +15,11 @@ __all__ = [
     "describe_problems",
     "fused_moe",
     "grouped_mm",
+    "matmul",
     "problems_mm",
+    "quantize_blocks",
+    "quantize_hifloat8",
+    "quantize_mx",
     "quantize_static",
     "quantize_tensor",
     "quantize_tiles",

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from qgemm import _trace
+from qgemm._backends.encodings import MX_BLOCK, Operand
 from qgemm._backends.protocol import BLOCK
+from qgemm._backends.reference.codes import e2m1_values, hifloat8_values, mx_values
 from qgemm._backends.reference.strips import strips
 
 # This many INT8 products sum to at most 2^24, so float32 holds every partial sum exactly.
@@ -66,6 +68,37 @@ def block_scaled_mm(
             scales = a_scales[rows, block, None] * column_scales[block, columns]
             total.addcmul_(_mm(a_strip[:, inner], b_strip[inner]), scales)
         out[rows, columns] = _finish(total, bias, columns, activation)
+
+
+def matmul(
+    out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool
+) -> None:
+    _trace.kernel("torch.mm on the decoded values, then the epilogue")
+    m, n = out.shape
+    product = _int8_mm if a.element == b.element == "int8" else _mm
+    for columns in strips(n, k):
+        b_strip, b_scales = _decoded(b, columns, k)
+        for rows in strips(m, max(b_strip.shape)):
+            a_strip, a_scales = _decoded(a, rows, k)
+            values = product(a_strip, b_strip.t()).float().mul_(b_scales.t()).mul_(a_scales)
+            values = _finish(values, bias, columns, None)
+            out[rows, columns] = values.add_(out[rows, columns]) if accumulate else values
+
+
+def _decoded(side: Operand, lines: slice, k: int) -> tuple[Tensor, Tensor]:
+    """Some lines in float32, and a column of the scales that are left for the epilogue."""
+    data = side.data[lines]
+    if side.element == "e2m1":
+        values = e2m1_values(data, k)
+    else:
+        values = hifloat8_values(data) if side.element == "hifloat8" else _widen(data)
+    if side.scales is None:
+        return values, values.new_ones(1, 1)
+    scales = side.scales[torch.arange(lines.start, lines.stop, device=data.device) // side.sharing]
+    if side.scaling == "line":
+        return values, scales
+    scales, block = (mx_values(scales), MX_BLOCK) if side.scaling == "mx" else (scales, BLOCK)
+    return values * scales.repeat_interleave(block, 1)[:, :k], values.new_ones(1, 1)
 
 
 def _pieces(a: Tensor, b: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:

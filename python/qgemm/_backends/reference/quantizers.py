@@ -26,10 +26,14 @@ def quantize_static(
 
 
 def quantize_tensor(codes: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
+    find_tensor_scale(scale, x, rule)
+    quantize_static(codes, x, scale.view(1, 1), (x.shape[0], x.shape[1]), None)
+
+
+def find_tensor_scale(scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
     _trace.kernel("torch ops: the tensor's largest magnitude")
     amax = torch.stack([x[rows].abs().amax() for rows in strips(*x.shape)]).amax()
     scale.copy_(_symmetric_scales(amax.float(), rule, None))
-    quantize_static(codes, x, scale.view(1, 1), (x.shape[0], x.shape[1]), None)
 
 
 def quantize_tiles(

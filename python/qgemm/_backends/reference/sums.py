@@ -5,21 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from qgemm import _trace
-from qgemm._backends.reduction import (
-    FLEX_LIMITS,
-    LEAST_ACTUAL_SCALE,
-    MX_BLOCK,
-    MX_FRACTION,
-    MX_LARGEST_EXPONENT,
-    Callback,
-    Reduction,
-)
+from qgemm._backends.encodings import MX_BLOCK, MX_ELEMENTS
+from qgemm._backends.reduction import FLEX_LIMITS, LEAST_ACTUAL_SCALE, Callback, Reduction
+from qgemm._backends.reference.codes import mx_divide, mx_values
 from qgemm._backends.reference.strips import strips
-
-_NAN_SCALE = 255
 
 
 def reduce(job: Reduction) -> None:
@@ -40,7 +31,7 @@ def reduce(job: Reduction) -> None:
         if job.saturate_inf:
             values = values.clamp(-limit, limit)
     if job.y_mxscale is not None:
-        values = _quantize_mx(values, job.y_mxscale, job.y.dtype)
+        values = mx_divide(values, job.y_mxscale, MX_ELEMENTS[job.y.dtype], round_up=True)
     elif job.second is not None:
         values = _apply(job.second, values, job.y.shape, target_dtype=job.y.dtype)
     _record(job, unscaled, limit)
@@ -61,7 +52,7 @@ def _total(job: Reduction) -> Tensor:
     for rows in strips(len(x), x.shape[1] * x.shape[2]):
         terms = x[rows].to(torch.float32, copy=True)
         if job.x_mxscale is not None:
-            scales = _mx_values(as_terms(job.x_mxscale)[rows])
+            scales = mx_values(as_terms(job.x_mxscale)[rows])
             terms *= scales.repeat_interleave(MX_BLOCK, 2)[:, :, : x.shape[2]]
         if job.x_scale is not None:
             terms *= job.x_scale.view(1)
@@ -71,11 +62,6 @@ def _total(job: Reduction) -> Tensor:
             terms.masked_fill_(as_terms(job.mask).expand(x.shape)[rows] == 0, 0)
         total[rows] = terms.sum(1)
     return total.add_(0.0)  # so that no sum is -0, whose bits would show in the checksum
-
-
-def _mx_values(codes: Tensor) -> Tensor:
-    bits = (codes.int() << 23).clamp(min=1 << 22)  # byte 0 is the denormal 2^-127
-    return bits.view(torch.float32).masked_fill(codes == _NAN_SCALE, torch.nan)
 
 
 def _apply(callback: Callback, values: Tensor, shape: torch.Size, **keywords: Any) -> Tensor:
@@ -95,14 +81,3 @@ def _record(job: Reduction, values: Tensor, limit: float) -> None:
         job.actual_scale.clamp_(min=amax / torch.full_like(amax, limit) + LEAST_ACTUAL_SCALE)
     if job.checksum_scale is not None:
         job.checksum_scale.add_(values.view(torch.int32).sum().int())
-
-
-def _quantize_mx(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """Write the scale of each block of `values`, and return them divided by it."""
-    columns = values.shape[1]
-    blocks = functional.pad(values, (0, -columns % MX_BLOCK)).unflatten(1, (-1, MX_BLOCK))
-    amax = blocks.abs().amax(2)
-    bits = amax.view(torch.int32)
-    codes = (bits >> 23) - MX_LARGEST_EXPONENT[dtype] + ((bits & 0x7FFFFF) > MX_FRACTION)
-    scales.copy_(torch.where(amax.isfinite(), codes.clamp(min=0), _NAN_SCALE))
-    return (blocks / _mx_values(scales)[:, :, None]).flatten(1)[:, :columns]

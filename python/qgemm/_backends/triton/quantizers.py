@@ -37,12 +37,16 @@ def quantize_static(
 
 
 def quantize_tensor(codes: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
+    find_tensor_scale(scale, x, rule)
+    quantize_static(codes, x, scale.view(1, 1), (x.shape[0], x.shape[1]), None)
+
+
+def find_tensor_scale(scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
     programs, across = _wide_grid(x)
     peak = x.new_zeros(1, dtype=torch.int32)
     launch(tensor_peak, programs, *_matrix(x), *x.shape, across, peak, **_WIDE)
     limits = (rule.highest, rule.least_amax, rule.least_scale)
     launch(tensor_scale, 1, peak, scale, *limits, POWER_OF_TWO=rule.power_of_two, num_warps=1)
-    quantize_static(codes, x, scale.view(1, 1), (x.shape[0], x.shape[1]), None)
 
 
 def quantize_tiles(

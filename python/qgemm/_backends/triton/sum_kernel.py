@@ -7,18 +7,20 @@ after the loop. DEPTH comes last because Triton spreads threads over the earlier
 A tensor's `down`, `next` and `right` are its strides to the next row, term and column.
 """
 
+import torch
 import triton
 import triton.language as tl
 
-from qgemm._backends.reduction import LEAST_ACTUAL_SCALE, MX_BLOCK, MX_FRACTION
+from qgemm._backends.encodings import MX_BLOCK, MX_ELEMENTS
+from qgemm._backends.reduction import LEAST_ACTUAL_SCALE
 from qgemm._backends.triton.codes import decode, encode
+from qgemm._backends.triton.mx import mx_values, store_mx_scales
 from qgemm._backends.triton.scales import magnitude_bits
 
 _BLOCK = tl.constexpr(MX_BLOCK)
-_MX_CARRY = tl.constexpr(0x7FFFFF - MX_FRACTION)  # carries a larger fraction into the exponent
+_MX_CARRY = tl.constexpr(MX_ELEMENTS[torch.float8_e4m3fn].carry(round_up=True))  # and E5M2's
 _LEAST_ACTUAL_SCALE = tl.constexpr(LEAST_ACTUAL_SCALE)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
-_NAN_BITS = tl.constexpr(0x7FC00000)
 
 UNSPECIALISED = (
     *("x_down", "x_next", "x_right", "rows", "terms", "across", "steps", "parts"),
@@ -70,12 +72,6 @@ def _load_broadcast(
 
 
 @triton.jit
-def _mx_values(codes: tl.tensor) -> tl.tensor:
-    bits = tl.maximum(codes.to(tl.int32) << 23, 1 << 22)  # byte 0 is the denormal 2^-127
-    return tl.where(bits == _INFINITY_BITS, _NAN_BITS, bits).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def _quantize_mx(
     tile: tl.tensor,
     scales: tl.tensor,
@@ -88,10 +84,7 @@ def _quantize_mx(
     LARGEST_EXPONENT: tl.constexpr = 8 if FRACTION_BITS == 3 else 15
     blocks = tl.reshape(tile, (ROWS, BLOCKS, _BLOCK))
     peak = tl.max(magnitude_bits(blocks), 2)
-    finite = peak < _INFINITY_BITS
-    codes = tl.maximum(((peak + _MX_CARRY) >> 23) - LARGEST_EXPONENT, 0)
-    tl.store(scales, tl.where(finite, codes, 255).to(tl.uint8), mask=inside)
-    inverse = tl.where(finite, (254 - codes) << 23, _NAN_BITS).to(tl.float32, bitcast=True)
+    inverse = store_mx_scales(scales, inside, peak, _MX_CARRY, LARGEST_EXPONENT)
     return tl.reshape(blocks * inverse[:, :, None], (ROWS, BLOCKS * _BLOCK))
 
 
@@ -210,7 +203,7 @@ def fused_sum(
                 values = codes.to(tl.float32)
             if x_mx is not None:
                 blocks = tl.reshape(values, (ROWS, LANES, COLUMNS // _BLOCK, _BLOCK, DEPTH))
-                blocks *= _mx_values(exponents)[:, :, :, None, :]
+                blocks *= mx_values(exponents)[:, :, :, None, :]
                 values = tl.reshape(blocks, (ROWS, LANES, COLUMNS, DEPTH))
             # What is not kept was loaded as 0, but 0 * inf is a NaN.
             if x_scale is not None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qgemm._backends.encodings import MX_BLOCK
 from qgemm._backends.protocol import ceil_div
-from qgemm._backends.reduction import FLEX_LIMITS, MX_BLOCK, Reduction
+from qgemm._backends.reduction import FLEX_LIMITS, Reduction
 from qgemm._backends.triton import callbacks, traits
 from qgemm._backends.triton.codes import as_bytes
 from qgemm._backends.triton.launch import launch

@@ -1,0 +1,113 @@
+"""`matmul` for any pair of formats: chooses how to multiply them and a tile, and launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgemm._backends.encodings import Operand
+from qgemm._backends.protocol import ceil_div
+from qgemm._backends.reduction import Reduction
+from qgemm._backends.triton import traits
+from qgemm._backends.triton.codes import as_bytes
+from qgemm._backends.triton.launch import launch
+from qgemm._backends.triton.mixed_kernel import mixed_product
+from qgemm._backends.triton.sums import reduce
+from qgemm._backends.triton.tilings import MOST_PARTS, Tiling
+
+_GRAIN = 16  # elements: the multiple that Triton needs to see in a size before it widens loads
+_LEAST_PART = 512  # of K: a shorter part would not pay for the launch that sums them
+_FP8 = ("e4m3", "e5m2")
+
+_FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
+_SOME_TOKENS = Tiling(64, 64, warps=4, stages=4, step=64, swapped=True)
+_MANY_TOKENS = Tiling(128, 128, warps=8, stages=4, step=64)
+
+
+def matmul(
+    out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool
+) -> None:
+    (m, n), device = out.shape, traits.of(out.device)
+    multiplied = _multiplied_as(a, b, device)
+    tiling, parts = plan(device, m, n, k)
+    if multiplied in ("fp8", "int8"):
+        tiling = tiling._replace(step=128)
+    if multiplied == "int8":
+        parts = 1  # they are summed as floats, which would not be exact
+    down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
+    steps, stages = ceil_div(k, tiling.step), _stages(tiling, a, b, device)
+    target = out.new_empty(parts * m, n, dtype=torch.float32) if parts > 1 else out
+    launch(
+        mixed_product,
+        down * across * parts,
+        *(target, *target.stride(), *_arguments(a, k, device), *_arguments(b, k, device)),
+        *((bias, bias.stride(0)) if bias is not None else (None, 0)),
+        *((out, *out.stride()) if accumulate else (None, 0, 0)),
+        *(m, n, k, down, across, ceil_div(steps, parts)),
+        A_ELEMENT=a.element,
+        A_SCALING=a.scaling,
+        B_ELEMENT=b.element,
+        B_SCALING=b.scaling,
+        MULTIPLIED=multiplied,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        STEP=tiling.step,
+        # Hopper takes only its left operand from registers, which is where decoding leaves one.
+        SWAPPED=tiling.swapped or a.scaling is None,
+        num_warps=tiling.warps,
+        num_stages=stages,
+    )
+    if parts > 1:
+        reduce(Reduction(out, target.view(parts, m, n), 0))
+
+
+def plan(device: traits.Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
+    """The largest tile that still fills the device, and the parts of K that a small one needs."""
+
+    def tiles(tiling: Tiling) -> int:
+        return ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
+
+    fits = _MANY_TOKENS.rows * _MANY_TOKENS.columns <= device.largest_tile
+    if fits and m > _SOME_TOKENS.rows and tiles(_MANY_TOKENS) >= device.processors:
+        return _MANY_TOKENS, 1
+    tiling = _FEW_TOKENS if m <= _FEW_TOKENS.rows else _SOME_TOKENS
+    # Decoding is slow to wait for, so each processor gets several programs.
+    return tiling, max(min(4 * device.processors // tiles(tiling), k // _LEAST_PART, MOST_PARTS), 1)
+
+
+def _multiplied_as(a: Operand, b: Operand, device: traits.Traits) -> str:
+    """The narrowest type that the tensor cores take and that holds both sides."""
+    if "mx" in (a.scaling, b.scaling) or "bfloat16" in (a.element, b.element):
+        return "bfloat16"
+    if a.element == b.element == "int8":
+        return "int8"
+    return "fp8" if device.fp8 and a.element in _FP8 and b.element in _FP8 else "float16"
+
+
+def _stages(tiling: Tiling, a: Operand, b: Operand, device: traits.Traits) -> int:
+    """As many as fit beside the decoded tiles, of which a float16 side may make two."""
+    stage = (tiling.rows * a.data.itemsize + tiling.columns * b.data.itemsize) * tiling.step
+    decoded = 3 * (tiling.rows + tiling.columns) * tiling.step
+    return max(min((device.shared_memory - decoded) // stage, tiling.stages), 1)
+
+
+def _arguments(side: Operand, k: int, device: traits.Traits) -> tuple[Any, ...]:
+    data = _padded(side.data, has_spare_nibble=side.element == "e2m1" and k % 2 == 1)
+    if side.element in _FP8 and not device.fp8:
+        data = as_bytes(data)
+    strides = (0, 0) if side.scales is None else side.scales.stride()
+    return data, data.stride(0), data.shape[1], side.scales, *strides, side.sharing
+
+
+def _padded(data: Tensor, has_spare_nibble: bool) -> Tensor:
+    """`data`, or a copy padded with zeros, whose lines suit the widest loads."""
+    (lines, length), (stride, unit) = data.shape, data.stride()
+    aligned = unit == 1 and (stride | length | data.data_ptr()) % _GRAIN == 0
+    if aligned and length and not has_spare_nibble:
+        return data
+    bits = data.view(torch.int8 if data.itemsize == 1 else torch.int16)
+    copy = bits.new_zeros(lines, max(ceil_div(length, _GRAIN), 1) * _GRAIN)
+    copy[:, :length].copy_(bits)
+    if has_spare_nibble:
+        copy[:, length - 1].bitwise_and_(0x0F)
+    return copy.view(data.dtype)
