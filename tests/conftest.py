@@ -48,6 +48,7 @@ def pytest_configure(config):
         own = traits.of(DEVICE)
         given = traits.TABLE[row]._replace(processors=own.processors)
         given = given._replace(descriptors=given.descriptors and own.descriptors)
+        given = given._replace(fp8_casts=given.fp8_casts and own.fp8_casts)
         traits.of = lambda device: given
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)

@@ -89,9 +89,9 @@ def assert_quantized(q, x, rounding="up"):
     """`q` is `x` in an MX format or HiFloat8, bit for bit."""
     moved = x.movedim(q.axis, -1)
     codes, scales = mx_codes(moved, q.format, rounding) if q.format in MX else hifloat8_codes(moved)
-    assert (q.shape, q.data.dtype) == (x.shape, codes.dtype)
+    assert q.shape == x.shape
     oracles.assert_same(q.scales, scales.movedim(-1, q.axis))
-    oracles.assert_same(raw(q.data), raw(codes).movedim(-1, q.axis))
+    oracles.assert_same(q.data, codes.movedim(-1, q.axis))
 
 
 def values(q):

@@ -20,9 +20,19 @@ each_new = pytest.mark.parametrize("format", NEW)
 each_rounding = pytest.mark.parametrize("rounding", ["up", "floor"])
 
 
+@pytest.fixture(params=["own", "bits"])
+def encoder(request, monkeypatch, backend):
+    """Triton makes FP8 by a cast where the device has a good one, and elsewhere from the bits."""
+    if request.param == "bits" and backend.name != "reference":
+        from qgemm._backends.triton import traits
+
+        lacking = traits.of(backend.device)._replace(fp8_casts=False)
+        monkeypatch.setattr(traits, "of", lambda device: lacking)
+
+
 @each_mx
 @each_rounding
-def test_every_bfloat16_value_gets_the_oracles_code(backend, format, rounding):
+def test_every_bfloat16_value_gets_the_oracles_code(backend, encoder, format, rounding):
     """Once among its neighbours, and once among values 2^16 times apart at most."""
     ordered = every_value(BF16)
     x = torch.cat((ordered, ordered.view(-1, 32, 64).mT.flatten())).view(-1, 256)
@@ -32,7 +42,7 @@ def test_every_bfloat16_value_gets_the_oracles_code(backend, format, rounding):
 
 @each_mx
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_every_value_in_range_rounds_to_nearest_even(backend, format, dtype):
+def test_every_value_in_range_rounds_to_nearest_even(backend, encoder, format, dtype):
     largest = {"mxfp8_e4m3": 448, "mxfp8_e5m2": 57344, "mxfp4": 6}[format]
     x = every_value(dtype)
     x = x[x.abs() <= largest]
@@ -58,7 +68,7 @@ def test_the_scale_goes_up_one_ulp_past_the_largest_value(backend, format, large
 
 @each_mx
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_bad_value_spoils_only_its_own_blocks(backend, format, bad):
+def test_a_bad_value_spoils_only_its_own_blocks(backend, encoder, format, bad):
     x = values(40, 71, device=backend.device)
     x[35, 66] = bad
     rows, columns = qgemm.quantize_dual(x, format)

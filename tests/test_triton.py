@@ -40,6 +40,7 @@ def pretend(monkeypatch, traits, device):
         given = traits.TABLE[row]._replace(processors=4, **changes)
         given = given._replace(
             fp8=given.fp8 and own.fp8,
+            fp8_casts=given.fp8_casts and own.fp8_casts,
             descriptors=given.descriptors and own.descriptors,
             shared_memory=min(given.shared_memory, own.shared_memory),
         )

@@ -194,7 +194,7 @@ class Backend(Protocol):
         """Write the stack `x` [B, M, K] to `rows`, and `x.mT` to `columns`.
 
         The codes' dtype names the format, as in `MX_ELEMENTS`. In a block that is not finite, each
-        code has every bit set but its sign. The spare nibble of an odd line of E2M1 is 0.
+        code is NaN, or 6 in E2M1. The spare nibble of an odd line of E2M1 is 0.
         """
 
     def quantize_hifloat8(

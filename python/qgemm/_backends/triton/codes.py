@@ -1,7 +1,7 @@
 """Device functions between values and codes.
 
-FP8 is encoded by its bits on every target, since Triton's own cast is missing, or does not round
-to nearest even, on those before Hopper.
+`encode` makes FP8 by its bits on every target, since Triton's own cast is missing, or does not
+round to nearest even, on those before Hopper.
 """
 
 import torch
@@ -52,6 +52,15 @@ def _fp8_bits(x: tl.tensor, FRACTION_BITS: tl.constexpr) -> tl.tensor:
     subnormal = round_to_even(magnitude * 2.0 ** (BIAS - 1 + FRACTION_BITS)).to(tl.int32)
     sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
     return sign | tl.where(magnitude < 2.0 ** (1 - BIAS), subnormal, normal)
+
+
+@triton.jit
+def cast_to_fp8(scaled: tl.tensor, highest: tl.tensor, FRACTION_BITS: tl.constexpr) -> tl.tensor:
+    """What `encode` gives, in a few instructions, on a device that has `fp8_casts`."""
+    KEEP_NAN: tl.constexpr = tl.PropagateNan.ALL
+    scaled = tl.minimum(tl.maximum(scaled, -highest, KEEP_NAN), highest, KEEP_NAN)
+    codes = scaled.to(tl.float8e4nv) if FRACTION_BITS == 3 else scaled.to(tl.float8e5)
+    return codes.to(tl.int8, bitcast=True)
 
 
 def as_bytes(codes: Tensor) -> Tensor:

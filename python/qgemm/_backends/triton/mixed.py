@@ -31,7 +31,8 @@ def matmul(
     multiplied = _multiplied_as(a, b, device)
     tiling, parts = plan(device, m, n, k)
     if multiplied in ("fp8", "int8"):
-        tiling = tiling._replace(step=128)
+        # FP8 sums hold two tiles. Halved, two programs share a processor and take turns.
+        tiling = tiling._replace(rows=min(tiling.rows, 64), warps=4, step=128)
     if multiplied == "int8":
         parts = 1  # they are summed as floats, which would not be exact
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
@@ -52,6 +53,7 @@ def matmul(
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         STEP=tiling.step,
+        STAGES=stages,
         # Hopper takes only its left operand from registers, which is where decoding leaves one.
         SWAPPED=tiling.swapped or a.scaling is None,
         num_warps=tiling.warps,

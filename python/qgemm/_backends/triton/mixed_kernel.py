@@ -20,7 +20,7 @@ _MX_BLOCK = tl.constexpr(MX_BLOCK)
 
 
 @triton.jit
-def _load_scales(
+def _load_mx_scales(
     scales: tl.tensor,
     right: tl.tensor,
     step: tl.tensor,
@@ -28,15 +28,13 @@ def _load_scales(
     SCALING: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """One step's scales, of the lines whose first scales are at `scales`."""
-    start = tl.cast(step, tl.int64) * STEP
+    """One step's bytes, of the lines whose first are at `scales`; or 0 if the side has none."""
     if SCALING == "mx":
-        blocks = start // _MX_BLOCK + tl.arange(0, STEP // _MX_BLOCK)[None, :]
-        loaded = tl.load(scales[:, None] + blocks * right, mask=blocks * _MX_BLOCK < k, other=0)
-    elif SCALING == "block":
-        loaded = tl.load(scales + start // _BLOCK * right, mask=start < k, other=0.0)
+        blocks = step * (STEP // _MX_BLOCK) + tl.arange(0, STEP // _MX_BLOCK)[None, :]
+        addresses = scales[:, None] + blocks.to(tl.int64) * right
+        loaded = tl.load(addresses, mask=blocks * _MX_BLOCK < k, other=0)
     else:
-        loaded = tl.full((), 1.0, tl.float32)
+        loaded = tl.zeros((), tl.int32)
     return loaded
 
 
@@ -142,6 +140,7 @@ def mixed_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
     SWAPPED: tl.constexpr,
 ) -> None:
     """Each side is an `Operand`, whose lines are `width` long and end in zeros past `k`.
@@ -164,13 +163,14 @@ def mixed_product(
     SUM: tl.constexpr = tl.int32 if MULTIPLIED == "int8" else tl.float32
     total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), SUM)
     begin = part * part_steps
-    # Scales are too narrow for the compiler's pipeline, so each step loads those of the next.
-    a_next = _load_scales(a_scales, a_scales_right, begin, k, A_SCALING, STEP)
-    b_next = _load_scales(b_scales, b_scales_right, begin, k, B_SCALING, STEP)
-    for step in range(begin, tl.minimum(begin + part_steps, tl.cdiv(k, STEP))):
+    # Bytes are too narrow for the compiler's pipeline, so each step loads the next one's scales.
+    a_next = _load_mx_scales(a_scales, a_scales_right, begin, k, A_SCALING, STEP)
+    b_next = _load_mx_scales(b_scales, b_scales_right, begin, k, B_SCALING, STEP)
+    end = tl.minimum(begin + part_steps, tl.cdiv(k, STEP))
+    for step in tl.range(begin, end, num_stages=STAGES):
         a_now, b_now = a_next, b_next
-        a_next = _load_scales(a_scales, a_scales_right, step + 1, k, A_SCALING, STEP)
-        b_next = _load_scales(b_scales, b_scales_right, step + 1, k, B_SCALING, STEP)
+        a_next = _load_mx_scales(a_scales, a_scales_right, step + 1, k, A_SCALING, STEP)
+        b_next = _load_mx_scales(b_scales, b_scales_right, step + 1, k, B_SCALING, STEP)
         x = _load_values(
             a_starts, a_width, a_now, step, A_ELEMENT, A_SCALING, MULTIPLIED, ROWS, STEP
         )
@@ -180,12 +180,15 @@ def mixed_product(
         if SWAPPED:
             x, y = y, x
         if A_SCALING == "block" or B_SCALING == "block":
-            factors = 1.0
-            if A_SCALING == "block":
-                factors *= a_now[None, :] if SWAPPED else a_now[:, None]
+            block = tl.cast(step * STEP // _BLOCK, tl.int64)
+            term = _dot(x, y, tl.zeros_like(total))
             if B_SCALING == "block":
-                factors *= b_now[:, None] if SWAPPED else b_now[None, :]
-            total += _dot(x, y, tl.zeros_like(total)) * factors
+                of_columns = tl.load(b_scales + block * b_scales_right)
+                term *= of_columns[:, None] if SWAPPED else of_columns[None, :]
+            if A_SCALING == "block":
+                of_rows = tl.load(a_scales + block * a_scales_right)
+                term *= of_rows[None, :] if SWAPPED else of_rows[:, None]
+            total += term
         elif MULTIPLIED == "fp8":
             # The tensor cores keep few bits of an FP8 sum, so each step's is added in float32.
             total += tl.dot(x, tl.trans(y), max_num_imprecise_acc=STEP)

@@ -11,7 +11,7 @@ from qgemm._backends.encodings import MX_BLOCK, MX_ELEMENTS, Coded
 from qgemm._backends.protocol import BLOCK, Tile, ceil_div
 from qgemm._backends.rule import ScaleRule
 from qgemm._backends.triton import traits
-from qgemm._backends.triton.codes import encode
+from qgemm._backends.triton.codes import cast_to_fp8, encode
 from qgemm._backends.triton.hifloat8 import hifloat8_codes
 from qgemm._backends.triton.launch import launch
 from qgemm._backends.triton.mx import element_codes, store_mx_scales
@@ -20,8 +20,8 @@ from qgemm._backends.triton.scales import magnitude_bits, symmetric_scale
 from qgemm._backends.triton.sum_kernel import in_grains
 
 _MX_BLOCK = tl.constexpr(MX_BLOCK)
-# Rows, columns and warps. Each thread has 32 values, and no run of codes is under 32 bytes.
-_ALONG_ROWS, _BOTH_WAYS, _WHOLE_BLOCK = (16, 256, 4), (64, 128, 8), (BLOCK, BLOCK, 16)
+# Rows, columns and warps. Each thread has 32 values.
+_ALONG_ROWS, _BOTH_WAYS, _WHOLE_BLOCK = (16, 256, 4), (32, 128, 4), (BLOCK, BLOCK, 16)
 
 
 def quantize_mx(x: Tensor, rows: Coded, columns: Coded | None, round_up: bool) -> None:
@@ -68,14 +68,16 @@ def _launch(
     height, width, warps = _ALONG_ROWS if columns is None else _BOTH_WAYS
     if kind in ("block", "square"):
         height, width, warps = _WHOLE_BLOCK
-    count, m, k = x.shape
+    (count, m, k), device = x.shape, traits.of(x.device)
+    row_bytes = 0 if rows is None else rows.codes.shape[2]
     down, across = ceil_div(m, height), ceil_div(k, width)
     launch(
         two_way_codes,
         count * down * across,
-        *(x, x.stride(0) if count > 1 else 0, *x.stride()[1:], m, k, down, across),
+        *(x, x.stride(0) if count > 1 else 0, *x.stride()[1:], m, k, row_bytes, down, across),
         *(*_outputs(rows), *_outputs(columns), highest, least_scale, carry),
         KIND=kind,
+        CASTS=device.fp8 and device.fp8_casts,
         ROWS=height,
         COLUMNS=width,
         num_warps=warps,
@@ -99,23 +101,29 @@ def _places(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's offsets in a contiguous stack of [lines, length], and which of them are inside."""
     line, place = top + tl.arange(0, LINES)[:, None], left + tl.arange(0, LENGTH)[None, :]
-    return (matrix * lines + line) * length + place, (line < lines) & (place < length)
+    offsets = matrix * lines * length + line.to(tl.int64) * length + place
+    return offsets, (line < lines) & (place < length)
 
 
 @triton.jit
 def _block_codes(
-    tile: tl.tensor, peak: tl.tensor, highest: tl.tensor, least_scale: tl.tensor
+    tile: tl.tensor,
+    peak: tl.tensor,
+    highest: tl.tensor,
+    least_scale: tl.tensor,
+    CASTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     amax = peak.to(tl.float32, bitcast=True)
     scale = symmetric_scale(amax, None, highest, 0.0, least_scale, False)
-    return encode(tl.div_rn(tile, scale), 0.0, -highest, highest, 3), scale
+    scaled = tl.div_rn(tile, scale)
+    codes = cast_to_fp8(scaled, highest, 3) if CASTS else encode(scaled, 0.0, -highest, highest, 3)
+    return codes, scale
 
 
 @triton.jit
-def _write(
+def _line_bytes(
     tile: tl.tensor,
     scale: tl.tensor,
-    codes: tl.tensor,
     scales: tl.tensor,
     matrix: tl.tensor,
     top: tl.tensor,
@@ -129,11 +137,14 @@ def _write(
     FRACTION_BITS: tl.constexpr,
     LEAST_EXPONENT: tl.constexpr,
     LARGEST_EXPONENT: tl.constexpr,
+    CASTS: tl.constexpr,
     LINES: tl.constexpr,
     LENGTH: tl.constexpr,
-) -> None:
-    """Write `tile` along its last axis. If it has one `scale`, it holds codes already."""
-    BYTES: tl.constexpr = LENGTH // 2 if FRACTION_BITS == 1 else LENGTH
+) -> tl.tensor:
+    """Store the scales along the last axis of `tile`, and return its codes' bytes.
+
+    A tile that has one `scale` holds codes already.
+    """
     if KIND == "mx":
         BLOCKS: tl.constexpr = LENGTH // _MX_BLOCK
         count = tl.cdiv(length, _MX_BLOCK)
@@ -141,29 +152,25 @@ def _write(
         blocks = tl.reshape(tile, (LINES, BLOCKS, _MX_BLOCK))
         peak = tl.max(magnitude_bits(blocks), 2)
         inverse = store_mx_scales(scales + at, within, peak, carry, LARGEST_EXPONENT)
-        blocks = element_codes(blocks, inverse[:, :, None], highest, FRACTION_BITS, LEAST_EXPONENT)
+        inverse = inverse[:, :, None]
+        if CASTS and FRACTION_BITS > 1:
+            blocks = cast_to_fp8(blocks * inverse, highest, FRACTION_BITS)
+        else:
+            blocks = element_codes(blocks, inverse, highest, FRACTION_BITS, LEAST_EXPONENT)
         tile = tl.reshape(blocks, (LINES, LENGTH))
     elif KIND == "block":
         at, within = _places(matrix, top, left // LENGTH, lines, tl.cdiv(length, LENGTH), LINES, 1)
         peak = tl.max(magnitude_bits(tile), 1, keep_dims=True)
-        tile, line_scales = _block_codes(tile, peak, highest, least_scale)
+        tile, line_scales = _block_codes(tile, peak, highest, least_scale, CASTS)
         tl.store(scales + at, line_scales, mask=within)
     elif KIND == "square":
         band = matrix * tl.cdiv(lines, LINES) + top // LINES
         tl.store(scales + band * tl.cdiv(length, LENGTH) + left // LENGTH, scale)
     if FRACTION_BITS == 1:
-        first, second = tl.split(tl.reshape(tile, (LINES, BYTES, 2)))
-        has_second = left + 2 * tl.arange(0, BYTES)[None, :] + 1 < length
+        first, second = tl.split(tl.reshape(tile, (LINES, LENGTH // 2, 2)))
+        has_second = left + 2 * tl.arange(0, LENGTH // 2)[None, :] + 1 < length
         tile = first | tl.where(has_second, second << 4, 0).to(tl.int8)
-        left, length = tl.multiple_of(left // 2, BYTES), tl.cdiv(length, 2)
-
-    # Along columns the length is M, which no kernel is specialised for. So the test is made here.
-    if length % 16 == 0:
-        offsets, inside = _places(matrix, top, left, lines, in_grains(length, 16), LINES, BYTES)
-        tl.store(codes + offsets, tile, mask=inside)
-    else:
-        offsets, inside = _places(matrix, top, left, lines, length, LINES, BYTES)
-        tl.store(codes + offsets, tile, mask=inside)
+    return tile
 
 
 @triton.jit(do_not_specialize=["m", "down", "across", "carry", "first_program"])
@@ -174,6 +181,7 @@ def two_way_codes(
     x_right: tl.tensor,
     m: tl.tensor,
     k: tl.tensor,
+    row_bytes: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
     row_codes: tl.tensor,
@@ -188,6 +196,7 @@ def two_way_codes(
     FRACTION_BITS: tl.constexpr,
     LEAST_EXPONENT: tl.constexpr,
     LARGEST_EXPONENT: tl.constexpr,
+    CASTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -199,27 +208,38 @@ def two_way_codes(
     hifloat8  a float for the tensor, which is already written
     """
     program = first_program + tl.program_id(0)
-    band, left = program // across, (program % across).to(tl.int64) * COLUMNS
-    matrix, top = (band // down).to(tl.int64), (band % down).to(tl.int64) * ROWS
+    band, left = program // across, program % across * COLUMNS
+    matrix, top = (band // down).to(tl.int64), band % down * ROWS
     rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
-    addresses = x + matrix * x_next + rows * x_down + columns * x_right
+    addresses = x + matrix * x_next + rows.to(tl.int64) * x_down + columns.to(tl.int64) * x_right
     tile = tl.load(addresses, mask=(rows < m) & (columns < k), other=0.0).to(tl.float32)
 
     scale = 1.0
     if KIND == "square":
-        tile, scale = _block_codes(tile, tl.max(magnitude_bits(tile)), highest, least_scale)
+        tile, scale = _block_codes(tile, tl.max(magnitude_bits(tile)), highest, least_scale, CASTS)
     elif KIND == "hifloat8":
         scale = tl.load(column_scales if row_scales is None else row_scales)
         tile = hifloat8_codes(tl.div_rn(tile, scale))
+
+    PACKED: tl.constexpr = 2 if FRACTION_BITS == 1 else 1
     if row_codes is not None:
-        _write(
-            tile, scale, row_codes, row_scales, matrix, top, left, m, k,
-            highest, least_scale, carry,
-            KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, ROWS, COLUMNS,
+        codes = _line_bytes(
+            tile, scale, row_scales, matrix, top, left, m, k, highest, least_scale, carry,
+            KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, ROWS, COLUMNS,
         )  # fmt: skip
+        at, inside = _places(matrix, top, left // PACKED, m, row_bytes, ROWS, COLUMNS // PACKED)
+        tl.store(row_codes + at, codes, mask=inside)
     if column_codes is not None:
-        _write(
-            tl.trans(tile), scale, column_codes, column_scales, matrix, left, top, k, m,
-            highest, least_scale, carry,
-            KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, COLUMNS, ROWS,
+        codes = _line_bytes(
+            tl.trans(tile), scale, column_scales, matrix, left, top, k, m, highest, least_scale,
+            carry, KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, COLUMNS, ROWS,
         )  # fmt: skip
+        # No kernel is specialised for M, so wide stores along it are chosen here.
+        start, length = top // PACKED, tl.cdiv(m, PACKED)
+        if length % 16 == 0:
+            whole = in_grains(length, 16)
+            wide, within = _places(matrix, left, start, k, whole, COLUMNS, ROWS // PACKED)
+            tl.store(column_codes + wide, codes, mask=within)
+        else:
+            narrow, within = _places(matrix, left, start, k, length, COLUMNS, ROWS // PACKED)
+            tl.store(column_codes + narrow, codes, mask=within)
