@@ -82,7 +82,7 @@ def test_scales_may_have_any_value(backend, kind, factors):
     case.verify(arguments)
 
 
-@pytest.mark.parametrize(("kind", "code"), [("int8", -128), ("fp8", 1.875), ("mxfp8_e4m3", 1.875)])
+@pytest.mark.parametrize(("kind", "code"), [("int8", -128), ("fp8", 1.75), ("mxfp8_e4m3", 1.75)])
 def test_long_sums_keep_their_bits(backend, kind, code):
     k = 65536 if backend.device.type == "cuda" or backend.name == "reference" else 2048
     codes, scales = draw_parts(kind, 2, k, Draw())

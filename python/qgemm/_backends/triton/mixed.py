@@ -17,6 +17,7 @@ from qgemm._backends.triton.tilings import MOST_PARTS, Tiling
 
 _GRAIN = 16  # elements: the multiple that Triton needs to see in a size before it widens loads
 _LEAST_PART = 512  # of K: a shorter part would not pay for the launch that sums them
+_BLOCK_SCALES = 1024  # bytes of shared memory in a stage, beside the codes
 _FP8 = ("e4m3", "e5m2")
 
 _FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
@@ -36,7 +37,7 @@ def matmul(
     if multiplied == "int8":
         parts = 1  # they are summed as floats, which would not be exact
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
-    steps, stages = ceil_div(k, tiling.step), _stages(tiling, a, b, device)
+    steps, stages = ceil_div(k, tiling.step), _stages(tiling, a, b, multiplied, device)
     target = out.new_empty(parts * m, n, dtype=torch.float32) if parts > 1 else out
     launch(
         mixed_product,
@@ -86,11 +87,15 @@ def _multiplied_as(a: Operand, b: Operand, device: traits.Traits) -> str:
     return "fp8" if device.fp8 and a.element in _FP8 and b.element in _FP8 else "float16"
 
 
-def _stages(tiling: Tiling, a: Operand, b: Operand, device: traits.Traits) -> int:
-    """As many as fit beside the decoded tiles, of which a float16 side may make two."""
-    stage = (tiling.rows * a.data.itemsize + tiling.columns * b.data.itemsize) * tiling.step
-    decoded = 3 * (tiling.rows + tiling.columns) * tiling.step
-    return max(min((device.shared_memory - decoded) // stage, tiling.stages), 1)
+def _stages(tiling: Tiling, a: Operand, b: Operand, multiplied: str, device: traits.Traits) -> int:
+    """As many as fit beside the decoded tiles, which may pass through shared memory too."""
+    stage, room = _BLOCK_SCALES, device.shared_memory
+    for side, lines in ((a, tiling.rows), (b, tiling.columns)):
+        size = lines * tiling.step * side.data.itemsize
+        stage += size
+        if multiplied not in ("fp8", side.element):
+            room -= 2 * size  # codes widen to 16 bits, and float16 splits in two
+    return max(min(room // stage, tiling.stages), 1)
 
 
 def _arguments(side: Operand, k: int, device: traits.Traits) -> tuple[Any, ...]:
