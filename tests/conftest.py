@@ -34,7 +34,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ahead_of_time: compiles for other GPUs, and needs none")
     if HAS_TRITON and not HAS_GPU:
         import interpreter
 
@@ -64,6 +63,7 @@ def pytest_collection_modifyitems(config, items):
         "planner": native._LIBRARY.exists(),
         "triton": HAS_TRITON,
         "vllm": importlib.util.find_spec("vllm") is not None,
+        "format_peers": all(map(importlib.util.find_spec, ("torchao", "en_dtypes"))),
         "hub": os.environ.get("HF_HUB_OFFLINE") != "1",
     }
     kept, dropped = [], []

@@ -1,6 +1,7 @@
-"""The same bits as torchao's MX formats and en-dtypes' HiFloat8."""
+"""The same bits as torchao's MX formats and en-dtypes' HiFloat8. They run where both are."""
 
-import en_dtypes
+import importlib
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +13,8 @@ from operands import BF16, raw
 from qgemm import _backends
 from qgemm._backends.encodings import Coded
 from qgemm._backends.rule import ScaleRule
+
+pytestmark = pytest.mark.format_peers
 
 
 @pytest.mark.parametrize("format", MX)
@@ -32,14 +35,18 @@ def test_every_bfloat16_value_gets_torchaos_code(backend, format, rounding, mode
     oracles.assert_same(ours, theirs)
 
 
+def hifloat8_dtype():
+    return importlib.import_module("en_dtypes").hifloat8
+
+
 def en_dtypes_codes(x):
     x = x.float().clamp(-32768, 32768).numpy()
-    return torch.from_numpy(x.astype(en_dtypes.hifloat8).view(np.uint8))
+    return torch.from_numpy(x.astype(hifloat8_dtype()).view(np.uint8))
 
 
 def test_every_hifloat8_code_has_en_dtypes_value(device):
     codes = torch.arange(256).to(torch.uint8)
-    expected = torch.from_numpy(codes.numpy().view(en_dtypes.hifloat8).astype(np.float32))
+    expected = torch.from_numpy(codes.numpy().view(hifloat8_dtype()).astype(np.float32))
     q = qgemm.QuantizedTensor(codes, torch.ones(1), "hifloat8", None, (256,)).to(device)
     oracles.assert_same(q.dequantize(), expected)
     oracles.assert_same(torch.from_numpy(HIFLOAT8).float(), expected)

@@ -3,7 +3,7 @@
 Importing qgemm also registers its ops under `torch.ops.qgemm`.
 """
 
-from qgemm import nn
+from qgemm import hf, nn
 from qgemm._addmm import addmm
 from qgemm._backends import backend
 from qgemm._explain import explain
@@ -26,6 +26,7 @@ __all__ = [
     "explain",
     "fused_moe",
     "grouped_mm",
+    "hf",
     "linear",
     "matmul",
     "nn",
