@@ -13,7 +13,7 @@ from qgemm._backends.triton.codes import decode
 from qgemm._backends.triton.epilogue import load_vector
 from qgemm._backends.triton.hifloat8 import hifloat8_values
 from qgemm._backends.triton.mx import e2m1_values, mx_values
-from qgemm._backends.triton.products import _grouped_tile
+from qgemm._backends.triton.raster import tile_of
 
 _BLOCK = tl.constexpr(BLOCK)
 _MX_BLOCK = tl.constexpr(MX_BLOCK)
@@ -149,7 +149,7 @@ def mixed_product(
     """
     program = first_program + tl.program_id(0)
     part = program // (down * across)
-    tile_row, tile_column = _grouped_tile(program % (down * across), down, across)
+    tile_row, tile_column = tile_of(program % (down * across), down, across)
     rows = tile_row.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     # Lines past the edge repeat the last one, so that only K needs a mask.
