@@ -37,7 +37,17 @@ def enable():
         product = numbers(a).astype(np.float32) @ numbers(b).astype(np.float32)
         return interpreter.TensorHandle(total.data + product.astype(wide), total.dtype.scalar)
 
+    def splat(builder, *args):
+        # A scalar comparison keeps its operands' type, so its mask would become integers.
+        result = plain_splat(builder, *args)
+        if any(
+            isinstance(arg, interpreter.TensorHandle) and arg.data.dtype == bool for arg in args
+        ):
+            return interpreter.TensorHandle(result.data.astype(bool), interpreter.tl.int1)
+        return result
+
     builder = interpreter.InterpreterBuilder
+    plain_splat, builder.create_splat = builder.create_splat, splat
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.create_dot = dot
     # It works out whether each int32 sum overflows, and then ignores the answer.
