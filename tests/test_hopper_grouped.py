@@ -20,7 +20,7 @@ from expert_cases import (
 )
 from operands import FP16, FP32, raw, verify_in_layout
 from qgemm._backends.hopper import tuning
-from test_hopper_kernels import CATALOGUE, _plan
+from test_hopper_kernels import CATALOGUE, _plan, verify_a_thousand_replays
 
 pytestmark = pytest.mark.hopper
 
@@ -104,17 +104,7 @@ def test_a_thousand_replays_give_the_same_bits(forced, device):
     arguments = forced.build(8 * forced.tile.channels, 1024, device, exact=False)
     plans = forced.plans(arguments)
     outs = arguments["out"].expand(len(plans), -1, -1).clone()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for plan, out in zip(plans, outs, strict=True):
-            with tuning.pinned(plan.pin):
-                forced.case.call(**arguments | {"out": out})
-    graph.replay()
-    first, differs = raw(outs).clone(), torch.zeros_like(outs, dtype=torch.bool)
-    for _ in range(1000):
-        graph.replay()
-        differs |= raw(outs) != first
-    assert not differs.any()
+    verify_a_thousand_replays(forced.case, arguments, plans, outs)
 
 
 @each([GROUPED_FP8, GROUPED_INT8, GROUPED_BLOCK, PROBLEMS, MOE_FP8, MOE_INT8, MOE_BLOCK])

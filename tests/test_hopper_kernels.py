@@ -189,6 +189,10 @@ def test_a_thousand_replays_give_the_same_bits(forced, device):
     arguments = case.build(shape, device, exact=False)
     plans = forced.plans(shape)
     outs = torch.empty(len(plans), *shape[:2], dtype=case.out, device=device)
+    verify_a_thousand_replays(case, arguments, plans, outs)
+
+
+def verify_a_thousand_replays(case, arguments, plans, outs):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for plan, out in zip(plans, outs, strict=True):

@@ -11,6 +11,7 @@ from qgemm._backends.protocol import ceil_div
 from qgemm._backends.triton import affine_tiles, autotune, sqmma, traits
 from qgemm._backends.triton.affine_kernels import addmm_by_descriptors, addmm_by_pointers
 from qgemm._backends.triton.affine_tiles import Tiling
+from qgemm._backends.triton.launch import power_of_two
 
 _ALIGNMENT = 16  # bytes: of a descriptor's address and strides, and of the widest load
 
@@ -30,7 +31,7 @@ def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, al
     tilings = affine_tiles.candidates(device, out.itemsize, described, bias_bytes)
     tiling = None
     if os.environ.get("QGEMM_AUTOTUNE") == "1":
-        bucket = 1 << (m - 1).bit_length()
+        bucket = power_of_two(m)
         layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
         problem = ("addmm", str(out.dtype), bucket, n, k, described, bias_bytes, *layouts)
         tiling = autotune.best(problem, tilings, run, out)

@@ -11,7 +11,7 @@ from qgemm._backends.activations import RULES, empty_codes
 from qgemm._backends.protocol import BLOCK, Projection, ceil_div
 from qgemm._backends.triton import traits
 from qgemm._backends.triton.codes import encode
-from qgemm._backends.triton.launch import adjacent_columns, launch
+from qgemm._backends.triton.launch import adjacent_columns, launch, power_of_two
 from qgemm._backends.triton.scales import magnitude_bits, symmetric_scale
 from qgemm._backends.triton.schedule import write_slots
 
@@ -42,7 +42,7 @@ def take_in(
         return x, None
     codes, scales, width = empty_codes(projection, m, k)
     rule, across = RULES[codes.dtype], scales.shape[1]
-    columns = min(max(1 << (width - 1).bit_length(), BLOCK), _WIDEST)
+    columns = min(max(power_of_two(width), BLOCK), _WIDEST)
     rows = max(_ELEMENTS // columns, 1)
     by_bits = codes.dtype == torch.int8 or not traits.of(x.device).fp8
     target = (codes.view(torch.int8) if by_bits else codes, codes.stride(0), scales)

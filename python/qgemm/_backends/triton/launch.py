@@ -20,6 +20,23 @@ def adjacent_columns(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
+def zero_padded(matrix: Tensor, width: int) -> Tensor:
+    """A contiguous copy of an 8- or 16-bit `matrix`, with zeros up to `width` columns."""
+    bits, columns = (
+        matrix.view(torch.int8 if matrix.itemsize == 1 else torch.int16),
+        matrix.shape[1],
+    )
+    copy = bits.new_empty(len(bits), width)
+    copy[:, :columns].copy_(bits)
+    copy[:, columns:].zero_()
+    return copy.view(matrix.dtype)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is no smaller than `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     """Run `programs` instances of `kernel` on the device of its first argument.
 

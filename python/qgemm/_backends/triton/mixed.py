@@ -10,7 +10,7 @@ from qgemm._backends.protocol import ceil_div
 from qgemm._backends.reduction import Reduction
 from qgemm._backends.triton import traits
 from qgemm._backends.triton.codes import as_bytes
-from qgemm._backends.triton.launch import launch
+from qgemm._backends.triton.launch import launch, zero_padded
 from qgemm._backends.triton.mixed_kernel import mixed_product
 from qgemm._backends.triton.sums import reduce
 from qgemm._backends.triton.tilings import MOST_PARTS, Tiling
@@ -108,13 +108,11 @@ def _arguments(side: Operand, k: int, device: traits.Traits) -> tuple[Any, ...]:
 
 def _padded(data: Tensor, has_spare_nibble: bool) -> Tensor:
     """`data`, or a copy padded with zeros, whose lines suit the widest loads."""
-    (lines, length), (stride, unit) = data.shape, data.stride()
+    length, (stride, unit) = data.shape[1], data.stride()
     aligned = unit == 1 and (stride | length | data.data_ptr()) % _GRAIN == 0
     if aligned and length and not has_spare_nibble:
         return data
-    bits = data.view(torch.int8 if data.itemsize == 1 else torch.int16)
-    copy = bits.new_zeros(lines, max(ceil_div(length, _GRAIN), 1) * _GRAIN)
-    copy[:, :length].copy_(bits)
+    copy = zero_padded(data, max(ceil_div(length, _GRAIN), 1) * _GRAIN)
     if has_spare_nibble:
         copy[:, length - 1].bitwise_and_(0x0F)
-    return copy.view(data.dtype)
+    return copy

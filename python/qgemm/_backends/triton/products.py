@@ -12,7 +12,7 @@ from qgemm._backends.reduction import Reduction
 from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
 from qgemm._backends.triton.epilogue import activate, load_vector
-from qgemm._backends.triton.launch import launch
+from qgemm._backends.triton.launch import launch, zero_padded
 from qgemm._backends.triton.raster import tile_of
 from qgemm._backends.triton.sums import reduce
 
@@ -60,14 +60,9 @@ def _aligned(codes: Tensor, width: int, described: bool) -> Tensor:
 
     Loads of single bytes would cost far more than the copy. Only a descriptor can stop within 16.
     """
-    (lines, k), (stride, unit) = codes.shape, codes.stride()
+    k, (stride, unit) = codes.shape[1], codes.stride()
     apart = unit == 1 and k <= stride < 2**40 and (stride | codes.data_ptr()) % _ALIGNMENT == 0
-    if apart and (k == width or described):
-        return codes
-    copy = codes.new_empty(lines, width, dtype=torch.int8)
-    copy[:, :k].copy_(codes.view(torch.int8))
-    copy[:, k:].zero_()
-    return copy.view(codes.dtype)
+    return codes if apart and (k == width or described) else zero_padded(codes, width)
 
 
 def _operand(codes: Tensor, lines: int, step: int, described: bool) -> tuple[Any, int]:

@@ -12,7 +12,7 @@ from qgemm._backends.protocol import ceil_div
 from qgemm._backends.reduction import FLEX_LIMITS, Reduction
 from qgemm._backends.triton import callbacks, traits
 from qgemm._backends.triton.codes import as_bytes
-from qgemm._backends.triton.launch import launch
+from qgemm._backends.triton.launch import launch, power_of_two
 from qgemm._backends.triton.sum_kernel import fused_sum
 
 _AXES = ((1, 0, 2), (0, 1, 2), (0, 2, 1))  # for each `dim`, those of the rows, terms and columns
@@ -61,7 +61,7 @@ def reduce(job: Reduction) -> None:
     if job.x_mxscale is not None:
         least = max(least, MX_BLOCK)
     device = traits.of(x.device)
-    sizes = (_power_of_two(terms), _power_of_two(columns))
+    sizes = (power_of_two(terms), power_of_two(columns))
     tiling = _tiling(along, *sizes, least, widths, device.largest_tile)
     across = ceil_div(columns, tiling.columns)
     programs = ceil_div(rows, tiling.rows) * across
@@ -109,10 +109,6 @@ def reduce(job: Reduction) -> None:
         reduce(rest)
 
 
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def _broadcast(tensor: Tensor | None, axes: tuple[int, int, int], rows: int) -> tuple[Any, ...]:
     """A tensor and its strides, with None for each axis that it is the same along.
 
@@ -140,7 +136,7 @@ def _tiling(
     """
     load = _LOAD_BYTES // min(widths)
     warps, size = 4, 128 * load
-    in_flight = _power_of_two(_BYTES_IN_FLIGHT // (load * sum(widths)) + 1) // 2
+    in_flight = power_of_two(_BYTES_IN_FLIGHT // (load * sum(widths)) + 1) // 2
     deepest = min(in_flight, _DEPTH, largest_tile // size)
     if along == "terms":
         lanes = min(terms, 32 * load)
