@@ -56,12 +56,19 @@ def load(path: Path) -> list[Shape]:
     return shapes
 
 
-def fit(shapes: list[Shape], start: np.ndarray) -> np.ndarray:
+def fit(shapes: list[Shape], start: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """`free` says which constants may move."""
+
+    def constants(logs: np.ndarray) -> np.ndarray:
+        moved = start.copy()
+        moved[free] *= np.exp(logs)
+        return moved
+
     def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = [shape.residuals(start * np.exp(logs)) for shape in shapes]
+        errors = [shape.residuals(constants(logs)) for shape in shapes]
         return np.concatenate([*errors, PRIOR_WEIGHT * logs])
 
-    return start * np.exp(least_squares(residuals, np.zeros_like(start), max_nfev=30).x)
+    return constants(least_squares(residuals, np.zeros(free.sum()), max_nfev=30).x)
 
 
 def report(title: str, shapes: list[Shape], constants: np.ndarray) -> None:
@@ -77,6 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sweeps", nargs="+", type=Path, help="files that sweep.py wrote")
     parser.add_argument("--write", action="store_true", help=f"fit, and rewrite {CONSTANTS.name}")
+    parser.add_argument("--only", default="", help="fit only constants whose names start so")
     args = parser.parse_args()
 
     values, names = zip(
@@ -86,8 +94,9 @@ def main() -> None:
     shapes = [shape for path in args.sweeps for shape in load(path)]
     report("now", shapes, constants)
     if args.write:
-        report("held out", shapes[1::2], fit(shapes[::2], constants))
-        constants = fit(shapes, constants)
+        free = np.array([name.startswith(args.only) for name in names])
+        report("held out", shapes[1::2], fit(shapes[::2], constants, free))
+        constants = fit(shapes, constants, free)
         report("fitted", shapes, constants)
         lines = [f"{value:.4g},  // {name}\n" for value, name in zip(constants, names, strict=True)]
         CONSTANTS.write_text("".join(["// Written by benchmarks/fit.py.\n", *lines]))

@@ -12,7 +12,8 @@ set(shards 12)
 add_library(qgemm_kernels STATIC
   kernels/common/device.cu kernels/common/launch.cpp kernels/common/tensor_map.cpp
   kernels/dense/launch.cpp kernels/grouped/launch.cpp kernels/instances.cpp
-  kernels/moe/layer.cpp kernels/moe/passes.cu kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
+  kernels/moe/direct.cu kernels/moe/layer.cpp kernels/moe/passes.cu kernels/quantize/quantize.cu
+  kernels/scaled_mm.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 set_source_files_properties(kernels/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
 

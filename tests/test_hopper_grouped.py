@@ -95,8 +95,43 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
         verify_in_layout(forced.case, forced.build(n, 144, device), layout, device)
 
 
-def test_a_layer_runs_on_it(forced, device):
-    forced.layer.verify(forced.layer.build((600, 144, 272), device))
+@pytest.mark.parametrize(
+    ("shape", "gathers"), [((600, 144, 272), False), ((420, 48, 1152), True)], ids=str
+)
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_a_layer_runs_on_it(forced, device, shape, gathers, cluster):
+    with tuning.pinned([forced.index, 1, cluster]):
+        (call,) = qgemm.explain(forced.layer.verify, forced.layer.build(shape, device)).calls
+    assert ("gathering" in call.kernels[1]) == gathers
+    assert ("then silu" in call.kernels[1]) != forced.tile.promoted
+
+
+@each([MOE_FP8, MOE_INT8, MOE_BLOCK])
+@pytest.mark.parametrize(
+    ("changes", "shape"),
+    [
+        ({}, (1, 16, 16)),
+        ({"experts": 40, "topk": 33, "x": FP16, "activation": "gelu"}, (1, 144, 272)),
+        ({"experts": 16, "topk": 3, "activation": "swiglu_oai"}, (3, 2320, 2064)),
+        ({"topk": 1, "bias": False, "activation": "gelu_tanh"}, (1, 64, 32768)),
+    ],
+    ids=["least", "many_choices", "three_tokens", "longest_row"],
+)
+def test_few_tokens_take_the_direct_kernels(case, device, changes, shape):
+    case = replace(case, **changes)
+    arguments = case.build(shape, device)
+    verify_in_layout(case, arguments, "column_slice", device)
+    (call,) = qgemm.explain(case.verify, arguments).calls
+    assert [kernel.partition(",")[0] for kernel in call.kernels] == ["direct_moe"] * 2
+
+
+@pytest.mark.parametrize("topk", [2, 3, 9])
+@pytest.mark.parametrize("choices", [1020, 1030, 8200, 70000])
+def test_every_way_to_sort_and_to_sum_choices(device, topk, choices):
+    case = replace(MOE_FP8, experts=11, topk=topk)
+    arguments = case.build((choices // topk, 16, 128 if choices > 2000 else 4224), device)
+    arguments["topk_ids"][::7, 1] = -1
+    case.verify(arguments)
 
 
 def test_a_thousand_replays_give_the_same_bits(forced, device):

@@ -75,6 +75,13 @@ struct GroupedGemm {
   const int32_t* problem_sizes;
   bool clears_rest;   // whether the rows past the last end become zero
   int expected_rows;  // in all groups, for the planner
+
+  // These serve the first product of an MoE layer, whose `clears_rest` is false.
+  // If given, a token's codes are row `sources[token]` of `a`. It needs a k that 128 divides.
+  const int* sources = nullptr;
+  // Whether `out` has n / 2 columns: SiLU of the first half of the channels, times the second half.
+  // It needs an aligned 16-bit output, and no block scales.
+  bool gated = false;
 };
 
 }  // namespace qgemm

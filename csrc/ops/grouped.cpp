@@ -65,9 +65,11 @@ int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t 
   return moe::workspace_bytes(choices, experts, hidden, inner);
 }
 
-void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13, Tensor w13_scales,
-               MaybeTensor w13_bias, Tensor w2, Tensor w2_scales, MaybeTensor w2_bias,
-               Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map, int64_t gate) {
+// Returns the moe::Route that it took.
+int64_t fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13,
+                  Tensor w13_scales, MaybeTensor w13_bias, Tensor w2, Tensor w2_scales,
+                  MaybeTensor w2_bias, Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map,
+                  int64_t gate) {
   const View out(out_tensor), x(x_tensor), ids(topk_ids), map(expert_map);
   const Float type = x.float_type().value();
   moe::Layer layer{};
@@ -85,7 +87,7 @@ void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13,
                    static_cast<const float*>(topk_weights.data_ptr())};
 
   const OnDevice device(out.device);
-  moe::run(layer, workspace.data_ptr(), plan_for, device.index(), device.stream());
+  return moe::run(layer, workspace.data_ptr(), plan_for, device.index(), device.stream());
 }
 
 }  // namespace
@@ -98,7 +100,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "fused_moe(Tensor(a!) out, Tensor(b!) workspace, Tensor x, Tensor w13, Tensor w13_scales, "
       "Tensor? w13_bias, Tensor w2, Tensor w2_scales, Tensor? w2_bias, Tensor topk_weights, "
-      "Tensor topk_ids, Tensor? expert_map, int gate) -> ()");
+      "Tensor topk_ids, Tensor? expert_map, int gate) -> int");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

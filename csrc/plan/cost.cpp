@@ -26,7 +26,7 @@ class Estimate {
 
   double total() const {
     const double loop = work_.waves * work_.steps * step() + (work_.waves - 1) * between_tiles();
-    return start() + slowest({loop, dram()}) + exchange() + last_write();
+    return start() + slowest({loop * (1 + drift()), dram()}) + exchange() + last_write();
   }
 
  private:
@@ -51,7 +51,18 @@ class Estimate {
   double rivalry() const { return std::min(work_.weight_readers - 1, 1.0); }
 
   double dram() const {
-    return work_.dram_bytes / 1e6 * costs_.dram_megabyte * (1 + costs_.rival_reads * rivalry());
+    const double grouped = costs_.grouped_shallow / plan_.stages +
+                           costs_.grouped_promoted * partners() * tile_.promoted;
+    const double more = tile_.grouped ? grouped : costs_.rival_reads * rivalry();
+    return work_.dram_bytes / 1e6 * costs_.dram_megabyte * (1 + more);
+  }
+
+  // A grouped kernel's blocks drift apart, so that L2 merges fewer of their reads.
+  double drift() const {
+    if (!tile_.grouped) return 0;
+    const bool unshared = !tile_.promoted && partners() == 0;
+    return kilovalues() *
+           (costs_.grouped_unshared * unshared + costs_.grouped_pair * (residents_ - 1));
   }
 
   // What a step of an operand's tile costs L2, for each block that uses it.

@@ -41,6 +41,10 @@ struct Costs {
   double split;              // exchanging split-K parts
   double split_kilovalue;    // more, for each thousand values that a warpgroup receives
   double stock;              // more, for a stock kernel
+  double grouped_shallow;    // more time for DRAM, as a share, over a grouped kernel's stages
+  double grouped_promoted;   // and more again, for multicast among promoted tiles
+  double grouped_unshared;   // more, as a share for each thousand values, for other tiles without
+  double grouped_pair;       // the same, where two blocks share an SM
   double overlap;            // the power of the norm that joins resources: 1 adds them
 };
 

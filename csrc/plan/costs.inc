@@ -33,4 +33,8 @@
 0.2669,  // split
 0.1808,  // split_kilovalue
 1.633,  // stock
+0.2915,  // grouped_shallow
+0.0132,  // grouped_promoted
+0.0002,  // grouped_unshared
+0.0114,  // grouped_pair
 4.377,  // overlap

@@ -124,9 +124,10 @@ const Plan& best_plan(const Problem& problem, int device) {
 }
 
 // Tokens of -1, 0 and 1 quantize exactly. That leaves half a code for each gated value, and the
-// roundings to bfloat16.
-void computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
-  constexpr int kExperts = 5, kTopk = 3, kHidden = 144, kInner = 160;
+// roundings to bfloat16. Returns the moe::Route.
+template <int kHidden>
+int computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
+  constexpr int kExperts = 5, kTopk = 3, kInner = 160;
   const Stack w13(kExperts, 2 * kInner, kHidden, operands, blocks),
       w2(kExperts, kHidden, kInner, operands, blocks);
   const std::vector<int> map{4, -1, 0, 2, 77, 1, 3}, values = signs(tokens * kHidden);
@@ -152,13 +153,13 @@ void computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
                              {mapped ? device_map.data : nullptr, 1},
                              int(map.size()),
                              device_weights.data};
-  moe::run({routing,
-            {device_x.data, kHidden},
-            {out.data, kHidden},
-            w13.product,
-            w2.product,
-            moe::Gate::kSilu},
-           workspace.data, best_plan, 0, nullptr);
+  const int route = moe::run({routing,
+                              {device_x.data, kHidden},
+                              {out.data, kHidden},
+                              w13.product,
+                              w2.product,
+                              moe::Gate::kSilu},
+                             workspace.data, best_plan, 0, nullptr);
   const std::vector<uint8_t> result = out.download();
 
   int wrong = 0;
@@ -187,6 +188,7 @@ void computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
     }
   }
   EXPECT(wrong == 0, std::to_string(wrong) + " values of " + std::to_string(tokens) + " tokens");
+  return route;
 }
 
 }  // namespace
@@ -199,12 +201,16 @@ int main() {
   for (int index = 0; index < kKernelCount; ++index) {
     if (kCatalogue[index].family == Family::kGrouped) takes_every_kind_of_group(index);
   }
-  for (int tokens : {1, 50, 341, 342}) {
+  int routes = 0;
+  for (int tokens : {1, 3, 50, 341, 342, 3000}) {
     for (bool mapped : {false, true}) {
-      computes_a_layer(tokens, Operands::kE4M3, false, mapped);
-      computes_a_layer(tokens, Operands::kE4M3, true, mapped);
-      computes_a_layer(tokens, Operands::kInt8, false, mapped);
+      for (auto compute : {computes_a_layer<144>, computes_a_layer<128>}) {
+        routes |= compute(tokens, Operands::kE4M3, false, mapped);
+        routes |= compute(tokens, Operands::kE4M3, true, mapped);
+        routes |= compute(tokens, Operands::kInt8, false, mapped);
+      }
     }
   }
+  EXPECT(routes == (moe::kDirect | moe::kGathers | moe::kGates), std::to_string(routes));
   return testing::finish();
 }

@@ -95,11 +95,19 @@ __device__ __forceinline__ void copy_word(void* to, const void* from) {
                : "memory");
 }
 
-// The same for `count` of the four words that start on 16 bytes at `from`. The rest become zero.
-__device__ __forceinline__ void copy_words(void* to, const void* from, int count) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(4 * count)
+// The same for four words, which start on 16 bytes.
+__device__ __forceinline__ void copy_words(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
+}
+
+// The same if `needed`, past L1, for a row that goes on. `to` is a shared address.
+__device__ __forceinline__ void stream_words(bool needed, uint32_t to, const void* from) {
+  asm volatile(
+      "{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n"
+      "@p cp.async.cg.shared.global.L2::256B [%1], [%2], 16;\n}" ::"r"(int(needed)),
+      "r"(to), "l"(from)
+      : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() {

@@ -19,4 +19,10 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
 CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
                            Box box);
 
+// The same, but a box takes kZippedRows rows from each half of a matrix in turn. Its coordinates
+// are (column, 0, 0, turn, matrix).
+constexpr int kZippedRows = 8;
+CUtensorMap describe_zipped_stack(const void* data, int count, int64_t stride, Box shape,
+                                  int64_t pitch, Box box);
+
 }  // namespace qgemm

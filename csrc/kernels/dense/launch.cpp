@@ -30,6 +30,10 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   params.weight_shares = describe_operand(gemm.b, {gemm.n, gemm.k},
                                           tile.channels() / plan.cluster_tokens, params.weights);
   tiled::fill_common(params, gemm, plan);
+  const BlockScales& scales = gemm.token_blocks;
+  // A ragged last quad would be read whole, past the end of the last column.
+  params.scales_in_quads = scales.stride == 1 && (gemm.m | scales.k_stride) % 4 == 0 &&
+                           reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
   params.raster = plan.raster;
   params.slice_steps = steps / plan.split;
   params.longer_slices = steps % plan.split;

@@ -24,23 +24,12 @@ struct Share {
     smem_offset = place * shares.rows * kStep;
     tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kStep;
   }
-
-  __device__ __forceinline__ void load(uint8_t* tile, int k, Barrier& full, int sharers,
-                                       uint16_t blocks, cute::TMA::CacheHintSm90 hint) const {
-    if (sharers > 1) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, blocks, uint64_t(hint),
-                                             tile + smem_offset, k, row);
-    } else {
-      cute::SM90_TMA_LOAD_2D::copy(map, &full.state, uint64_t(hint), tile + smem_offset, k, row);
-    }
-  }
 };
 
 template <class C>
 __device__ __forceinline__ void load_operands(const Block<C>& block) {
   using Hint = cute::TMA::CacheHintSm90;
   const Params& params = block.params;
-  Header<C>& header = block.header();
   const dim3 cluster = block.cluster, place = block.place;
   const uint16_t same_tokens = params.same_tokens << block.rank(place.x, 0, place.z);
   const uint16_t same_weights = (1 << cluster.x) - 1 << block.rank(0, place.y, place.z);
@@ -53,26 +42,25 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
                                    place.y);
     const Share<C::kChannels> weights(params.weight_shares, params.weights, origin.channel,
                                       cluster.x, place.x);
-#pragma unroll 1
-    for (int step = 0; step < block.steps; ++step, cursor.advance(params.stages)) {
-      // Anywhere before the loop, ptxas would put these waits ahead of all the arithmetic above.
-      if (started) {
-        header.empty[cursor.stage].wait(cursor.parity);
-      } else {
-        block.wait_for_barriers();
-        wait_for_predecessor();
-        started = true;
-      }
-      if (cute::elect_one_sync()) {
-        const int k = (block.first_step + step) * kStep;
-        Barrier& full = header.full[cursor.stage];
-        full.arrive_and_expect(tokens.tile_bytes + weights.tile_bytes);
-        weights.load(block.weight_tile(cursor.stage), k, full, cluster.x, same_weights,
-                     weight_hint);
-        tokens.load(block.token_tile(cursor.stage), k, full, cluster.y, same_tokens,
-                    Hint::EVICT_NORMAL);
-      }
+    const int bytes = tokens.tile_bytes + weights.tile_bytes;
+    // Nothing is negative, but ptxas would otherwise put these waits ahead of the arithmetic above.
+    if (!started || (bytes | tokens.row | weights.row) < 0) {
+      block.wait_for_barriers();
+      wait_for_predecessor();
+      started = true;
     }
+    with_constant(cluster.x > 1, [&](auto shares_weights) {
+      with_constant(cluster.y > 1, [&](auto shares_tokens) {
+        fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
+          load_box<decltype(shares_weights)::value>(
+              weights.map, block.weight_tile(stage) + weights.smem_offset, k, weights.row, full,
+              same_weights, weight_hint);
+          load_box<decltype(shares_tokens)::value>(
+              tokens.map, block.token_tile(stage) + tokens.smem_offset, k, tokens.row, full,
+              same_tokens, Hint::EVICT_NORMAL);
+        });
+      });
+    });
   });
   close_stages(block, cursor);
 }

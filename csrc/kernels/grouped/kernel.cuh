@@ -1,7 +1,7 @@
 // The grouped product. One descriptor spans all tokens, so groups need no padding, and a tile's
 // load may run on into the next group, whose results it does not write. Blocks of a cluster differ
-// in channels, and share their tokens. roles.cuh has the roles; the spare warp clears the rows that
-// lie in no group.
+// in channels, and share their tokens. roles.cuh has the roles; spare warps gather tokens that lie
+// apart, or else clear the rows that lie in no group.
 #pragma once
 
 #include "kernels/grouped/schedule.cuh"
@@ -13,8 +13,6 @@ template <class C>
 __device__ __forceinline__ void load_operands(const Block<C>& block) {
   using Hint = cute::TMA::CacheHintSm90;
   const Params& params = block.params;
-  Header<C>& header = block.header();
-  const bool shared = block.cluster.y > 1;
 
   Cursor cursor{0, 1};
   for_each_tile(block, [&](Schedule::Origin origin) {
@@ -23,28 +21,84 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
     const CUtensorMap* const map = &params.tokens[granules - 1];
     const bool read_once = block.schedule.rows_in(origin.group) <= C::kTokens;
     const auto weight_hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-    const auto token_hint = uint64_t(Hint::EVICT_NORMAL);
-#pragma unroll 1
-    for (int k = 0; k < block.steps * kStep; k += kStep, cursor.advance(params.stages)) {
-      header.empty[cursor.stage].wait(cursor.parity);
-      if (cute::elect_one_sync()) {
-        Barrier& full = header.full[cursor.stage];
-        if (C::kNarrows && k == 0) block.schedule.tokens_in(cursor.stage) = tokens;
-        full.arrive_and_expect((tokens + C::kChannels) * kStep);
-        cute::SM90_TMA_LOAD_3D::copy(&params.weights, &full.state, weight_hint,
-                                     block.weight_tile(cursor.stage), k, origin.channel,
-                                     origin.group);
-        uint8_t* const to = block.token_tile(cursor.stage) + offset * kStep;
-        if (shared) {
-          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, 0b11, token_hint, to, k,
-                                                 origin.token + offset);
-        } else {
-          cute::SM90_TMA_LOAD_2D::copy(map, &full.state, token_hint, to, k, origin.token);
-        }
-      }
+    const int bytes = ((params.sources ? 0 : tokens) + C::kChannels) * kStep;
+    if constexpr (C::kNarrows) {
+      block.header().empty[cursor.stage].wait(cursor.parity);
+      block.schedule.tokens_in(cursor.stage) = tokens;
+      __syncwarp();
     }
+
+    const auto load = [&](auto gated, auto gathered, auto shared) {
+      fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
+        uint8_t* const weights = block.weight_tile(stage);
+        if constexpr (gated) {
+          cute::SM90_TMA_LOAD_5D::copy(&params.weights, &full.state, weight_hint, weights, k, 0, 0,
+                                       origin.channel / (2 * kZippedRows), origin.group);
+        } else {
+          cute::SM90_TMA_LOAD_3D::copy(&params.weights, &full.state, weight_hint, weights, k,
+                                       origin.channel, origin.group);
+        }
+        if constexpr (!gathered) {
+          load_box<shared>(map, block.token_tile(stage) + offset * kStep, k, origin.token + offset,
+                           full, 0b11, Hint::EVICT_NORMAL);
+        }
+      });
+    };
+    with_constant(block.gated(), [&](auto gated) {
+      if (params.sources) return load(gated, std::true_type{}, std::false_type{});
+      with_constant(block.cluster.y > 1,
+                    [&](auto shared) { load(gated, std::false_type{}, shared); });
+    });
   });
   close_stages(block, cursor);
+}
+
+// TMA cannot gather. Eight lanes copy eight rows in turn, to where TMA's swizzle would put them.
+template <class C>
+__device__ __forceinline__ void gather_tokens(const Block<C>& block) {
+  constexpr int kUnit = 16, kLanes = kStep / kUnit, kBatchRows = 32 * gathering_warps(C::kPromoted);
+  constexpr int kBatches = divide_up(C::kTokens, kBatchRows);
+  const Params& params = block.params;
+  Header<C>& header = block.header();
+  const int thread = 32 * (kSpareLoader - block.warp) + block.lane;
+  const int my_row = thread / kLanes * kLanes, my_unit = thread % kLanes;
+
+  Cursor cursor{0, 1};
+  for_each_tile(block, [&](Schedule::Origin origin) {
+    const int tokens = origin.token_end - origin.token;
+    uint32_t sources[kBatches];
+#pragma unroll
+    for (int i = 0; i < kBatches; ++i) {
+      sources[i] = params.sources[origin.token + min(kBatchRows * i + thread, tokens - 1)];
+    }
+    const uint8_t* from = static_cast<const uint8_t*>(params.gemm.a.data) + my_unit * kUnit;
+#pragma unroll 1
+    for (int step = 0; step < block.steps; ++step, from += kStep, cursor.advance(params.stages)) {
+      uint32_t to =
+          shared_address(block.token_tile(cursor.stage)) + my_row * kStep + my_unit * kUnit;
+      header.empty[cursor.stage].wait(cursor.parity);
+      // Unrolled, this would spill. So `sources` goes round instead.
+#pragma unroll 1
+      for (int first = 0; first < C::kTokens; first += kBatchRows, to += kBatchRows * kStep) {
+        const uint32_t own = sources[0];
+#pragma unroll
+        for (int i = 0; i < kBatches; ++i) sources[i] = i + 1 < kBatches ? sources[i + 1] : own;
+        if (first >= tokens) continue;
+#pragma unroll
+        for (int row = 0; row < kLanes; ++row) {
+          const uint64_t source = __shfl_sync(~0u, own, row, kLanes);
+          stream_words(first + my_row < tokens, (to ^ row * kUnit) + row * kStep,
+                       from + source * uint32_t(params.gemm.a.pitch));
+        }
+      }
+      header.full[cursor.stage].arrive_after_copies();
+    }
+  });
+  if constexpr (C::kPromoted) {  // as in close_stages
+    header.empty[cursor.stage].wait(cursor.parity);
+    header.full[cursor.stage].arrive();
+  }
+  wait_for_copies();
 }
 
 template <class Unit>
@@ -89,6 +143,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
   }
   if (!has_work) return;
   if (block.warp == kOperandLoader) load_operands(block);
+  if (block.warp > kSpareLoader - gathering_warps(C::kPromoted) && params.sources)
+    gather_tokens(block);
   if (block.warp == kVectorLoader) load_vectors(block);
   if constexpr (C::kPromoted) {
     if (block.warp == kScaleLoader) load_block_scales(block);

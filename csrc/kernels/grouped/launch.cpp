@@ -22,17 +22,20 @@ void launch(const GroupedGemm& product, const Plan& plan, int device, cudaStream
   const Tile& tile = kCatalogue[plan.kernel].tile;
   Params params;
   tiled::fill_common(params, gemm, plan);
-  params.scales_in_quads = false;
   params.bounds = product.bounds;
   params.problem_sizes = product.problem_sizes;
   params.groups = product.groups;
   params.channel_patches = plan.raster.channel_patches();
   params.all_steps = divide_up(gemm.k, kStep);
   params.clears_rest = product.clears_rest;
+  params.sources = product.sources;
+  params.stage_arrivals = 1 + (product.sources ? 32 * gathering_warps(tile.promoted) : 0);
+  params.gated = product.gated;
   params.scales_stride = product.scales_stride;
   params.bias_bytes = product.bias_stride * bytes_of(gemm.bias_type);
-  params.weights = describe_stack(gemm.b.data, product.groups, product.weights_stride,
-                                  {gemm.n, gemm.k}, gemm.b.pitch, {tile.channels(), kStep});
+  params.weights = (product.gated ? describe_zipped_stack : describe_stack)(
+      gemm.b.data, product.groups, product.weights_stride, {gemm.n, gemm.k}, gemm.b.pitch,
+      {tile.channels(), kStep});
   for (int i = 0; i < tile.tokens() / tile.granule(); ++i) {
     const Box share{(i + 1) * tile.granule() / plan.cluster_channels, kStep};
     params.tokens[i] = describe_matrix(gemm.a.data, 1, {gemm.m, gemm.k}, gemm.a.pitch, share);

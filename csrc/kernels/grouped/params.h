@@ -8,14 +8,18 @@
 
 namespace qgemm::grouped {
 
+// The loaders' warps that are free to gather tokens.
+QGEMM_PORTABLE constexpr int gathering_warps(bool promoted) { return promoted ? 1 : 2; }
+
 struct Params {
   Indices bounds;
   const int32_t* problem_sizes;
   int groups, channel_patches;
   int stages, all_steps;
-  bool clears_rest;
-  bool aligned_output;   // and 16-bit
-  bool scales_in_quads;  // never: a group's first token may be any
+  int stage_arrivals;
+  const int* sources;
+  bool clears_rest, gated;
+  bool aligned_output;  // and 16-bit
   int warp_scratch_bytes;
   Gemm gemm;
   int64_t scales_stride, bias_bytes;  // from one group to the next

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/scan.cuh"
+#include "kernels/common/tensor_map.h"
 #include "kernels/grouped/params.h"
 #include "kernels/tiled/block.cuh"
 #include "plan/dealing.h"
@@ -59,6 +60,8 @@ class Schedule {
     patches_ = settle(entries[params_.groups - 1].patches);
   }
 
+  __device__ int stage_arrivals() const { return params_.stage_arrivals; }
+  __device__ bool scales_in_quads() const { return false; }  // a group may start at any token
   __device__ int patches() const { return patches_; }
   __device__ int last_end() const { return entries()[params_.groups - 1].end; }
   __device__ int rows_in(int group) const { return entries()[group].end - entries()[group].start; }

@@ -4,7 +4,10 @@
 #include <cfloat>
 #include <utility>
 
+#include "kernels/common/device.h"
 #include "kernels/grouped/launch.h"
+#include "kernels/grouped/params.h"
+#include "kernels/moe/direct.h"
 #include "plan/tile.h"
 
 namespace qgemm::moe {
@@ -21,7 +24,7 @@ struct Input {
 
 // Offsets in bytes. The second product's result takes the place of the first's tokens and result.
 struct Workspace {
-  int64_t ends, rows, projected, result, bytes = 0;
+  int64_t ends, rows, sources, projected, result, bytes = 0;
   Input gated, scattered;
 
   Workspace(int choices, int experts, int64_t hidden, int64_t inner) {
@@ -36,6 +39,7 @@ struct Workspace {
     };
     ends = take(4 * experts);
     rows = take(4 * height);
+    sources = take(4 * height);
     gated = input(inner);
     result = bytes;
     scattered = input(hidden);
@@ -73,13 +77,28 @@ Quantization feed(GroupedGemm& product, char* base, const Input& input, Rows<con
           {-highest, highest, 0, FLT_MIN, false, false}};
 }
 
+// Whether the first product should gather each token's one row of codes. That spares writing and
+// reading a copy for each choice, but warps copy rows far more slowly than TMA does.
+bool gathers(const Routing& routing, const Gemm& gemm) {
+  // The rows that one warp copies in the time that a tile's weights take to come from DRAM.
+  constexpr double kRowsAWarp = 100, kLeastSaving = 0.02;
+  const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
+  const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
+  const int warps = grouped::gathering_warps(gemm.channel_blocks.data);
+  return gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
+}
+
 }  // namespace
 
 int64_t workspace_bytes(int choices, int experts, int hidden, int inner) {
   return Workspace(choices, experts, hidden, inner).bytes;
 }
 
-void run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream) {
+int run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream) {
+  if (suits_direct(layer)) {
+    run_direct(layer, workspace, traits_of(device).sms(), stream);
+    return kDirect;
+  }
   Routing routing = layer.routing;
   GroupedGemm w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.gemm.k, inner = w2.gemm.k;
@@ -88,21 +107,27 @@ void run(const Layer& layer, void* workspace, Planner planner, int device, cudaS
   routing.ends = reinterpret_cast<int*>(base + at.ends);
   routing.rows = reinterpret_cast<int*>(base + at.rows);
 
-  const auto multiply = [&](GroupedGemm& product, int64_t result) {
-    const int all_experts = std::max(routing.experts, routing.map.data ? routing.map_size : 0);
+  const auto multiply = [&](GroupedGemm& product, Rows<void> result) {
     product.gemm.m = choices + kSpareRows;
-    product.gemm.out = {base + result, product.gemm.n};
+    product.gemm.out = result;
     product.bounds = {routing.ends, 1};
     product.clears_rest = false;
-    product.expected_rows = int64_t(choices) * routing.experts / all_experts;
+    product.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
     grouped::launch(product, planner(grouped::problem_of(product), device), device, stream);
   };
-  scatter(routing, feed(w13, base, at.scattered, layer.x, routing.tokens), stream);
-  multiply(w13, at.projected);
-  activate_rows(routing, layer.gate,
-                feed(w2, base, at.gated, {base + at.projected, 2 * inner}, choices), stream);
-  multiply(w2, at.result);
+  int* const sources =
+      gathers(routing, w13.gemm) ? reinterpret_cast<int*>(base + at.sources) : nullptr;
+  w13.sources = sources;
+  w13.gated = layer.gate == Gate::kSilu && !w13.gemm.channel_blocks.data;
+  const int64_t projected_pitch = w13.gated ? inner : 2 * inner;
+
+  scatter(routing, feed(w13, base, at.scattered, layer.x, routing.tokens), sources, stream);
+  multiply(w13, {base + at.projected, projected_pitch});
+  activate_rows(routing, w13.gated ? Gate::kApplied : layer.gate,
+                feed(w2, base, at.gated, {base + at.projected, projected_pitch}, choices), stream);
+  multiply(w2, {base + at.result, hidden});
   combine(routing, {base + at.result, hidden}, layer.out, hidden, w2.gemm.output, stream);
+  return (sources ? kGathers : 0) | (w13.gated ? kGates : 0);
 }
 
 }  // namespace qgemm::moe

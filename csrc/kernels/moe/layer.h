@@ -19,7 +19,10 @@ int64_t workspace_bytes(int choices, int experts, int hidden, int inner);
 
 using Planner = const Plan& (*)(const Problem& problem, int device);
 
-// `workspace` starts on 16 bytes, and `device` is current.
-void run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream);
+// What a run did, as bits: two direct kernels, or else what its first product took on.
+enum Route { kDirect = 1, kGathers = 2, kGates = 4 };
+
+// `workspace` starts on 16 bytes, and `device` is current. Returns the Route.
+int run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream);
 
 }  // namespace qgemm::moe

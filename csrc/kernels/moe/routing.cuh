@@ -1,9 +1,11 @@
 // Sorts choices by expert. No result depends on the order of one expert's rows.
 #pragma once
 
+#include <cooperative_groups.h>
+
 #include "kernels/common/dependent.cuh"
 #include "kernels/common/scan.cuh"
-#include "kernels/moe/passes.h"
+#include "kernels/moe/choices.cuh"
 #include "plan/plan.h"
 
 namespace qgemm::moe {
@@ -12,93 +14,114 @@ namespace qgemm::moe {
 constexpr int kFewChoices = 1024;
 constexpr int kRankThreads = 1024, kBatch = 8;
 
-// indices[i] if that lies in [0, limit), and else limit. A branch on the type would make each load
-// wait for the one before.
-__device__ __forceinline__ int bounded(const Indices& indices, int i, int limit) {
-  const auto* words =
-      static_cast<const uint32_t*>(indices.data) + (i * indices.stride << indices.wide);
-  const uint32_t low = words[0], high = words[indices.wide];
-  return indices.wide && high ? limit : min(low, uint32_t(limit));
-}
+// Every choice's expert, in shared memory.
+struct FewChoices {
+  int16_t experts[kFewChoices];
 
-// The experts of kCount choices, `stride` apart. `routing.experts` stands for none, and sorts last.
-template <int kCount>
-__device__ __forceinline__ void find_experts(const Routing& routing, int first, int stride,
-                                             int (&experts)[kCount]) {
-  const int choices = routing.tokens * routing.topk;
-  const int limit = routing.map.data ? routing.map_size : routing.experts;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const int choice = first + i * stride;
-    const int id = bounded(routing.ids, min(choice, choices - 1), limit);
-    experts[i] = choice < choices ? id : limit;
-  }
-  if (!routing.map.data) return;
-#pragma unroll
-  for (int& expert : experts) {
-    const int local = bounded(routing.map, min(expert, limit - 1), routing.experts);
-    expert = expert < limit ? local : routing.experts;
-  }
-}
-
-// A whole warp counts the choices of lower experts, and those of `expert` before `choice`.
-__device__ __forceinline__ int count_before(const Routing& routing, int expert, int choice) {
-  int count = 0;
+  // The whole block calls this.
+  __device__ __forceinline__ void load(const Routing& routing) {
+    constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (int done = 0; done < routing.tokens * routing.topk; done += 32 * kBatch) {
-    const int first = done + threadIdx.x % 32;
-    int others[kBatch];
-    find_experts(routing, first, 32, others);
+    for (int first = threadIdx.x; first < routing.tokens * routing.topk;
+         first += kAtOnce * blockDim.x) {
+      int found[kAtOnce];
+      find_experts(routing, first, blockDim.x, found);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) count += others[i] < expert + (first + 32 * i < choice);
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * blockDim.x < kFewChoices) experts[first + i * blockDim.x] = found[i];
+      }
+    }
+    __syncthreads();
   }
-  return __reduce_add_sync(~0u, count);
-}
 
-// For more than a few choices: writes `ends`, and into `rows` each choice's place in its expert.
+  // A whole warp counts the choices of lower experts, and those of `expert` before `choice`.
+  __device__ __forceinline__ int count_before(const Routing& routing, int expert,
+                                              int choice) const {
+    int count = 0;
+#pragma unroll 4
+    for (int other = threadIdx.x % 32; other < routing.tokens * routing.topk; other += 32) {
+      count += experts[other] < expert + (other < choice);
+    }
+    return __reduce_add_sync(~0u, count);
+  }
+};
+
+// For more than a few choices, one cluster writes `ends` and `rows`. Each block counts its share of
+// the choices, learns from all the counts where that share starts in each expert, and deals it out.
 __global__ void __launch_bounds__(kRankThreads)
     rank_choices(const __grid_constant__ Routing routing) {
   constexpr int kRun = kMostGroups / kRankThreads;
-  __shared__ int counts[kMostGroups], totals[32];
-  for (int i = threadIdx.x; i < kMostGroups; i += kRankThreads) counts[i] = 0;
+  __shared__ int4 counts[kRankThreads], starts[kRankThreads];
+  __shared__ int totals[32];
+  static_assert(kRun == 4);
+  const auto cluster = cooperative_groups::this_cluster();
+  counts[threadIdx.x] = {};
   __syncthreads();
 
   wait_for_predecessor();
+  const int choices = routing.tokens * routing.topk, stride = gridDim.x * kRankThreads;
+  int first = blockIdx.x * kRankThreads + threadIdx.x, experts[kBatch];
 #pragma unroll 1
-  for (int first = threadIdx.x; first < routing.tokens * routing.topk;
-       first += kBatch * kRankThreads) {
-    int experts[kBatch];
-    find_experts(routing, first, kRankThreads, experts);
+  for (;; first += kBatch * stride) {
+    find_experts(routing, first, stride, experts);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (experts[i] == routing.experts) continue;
-      routing.rows[first + i * kRankThreads] = atomicAdd(&counts[experts[i]], 1);
+    for (int expert : experts) {
+      if (expert < routing.experts) atomicAdd(&counts->x + expert, 1);
     }
+    if (first + kBatch * stride >= choices) break;
+  }
+  cluster.sync();
+
+  int all[kRun] = {}, earlier[kRun] = {};
+  if (threadIdx.x * kRun < routing.experts) {
+#pragma unroll
+    for (int block = 0; block < kLargestCluster; ++block) {
+      if (block >= gridDim.x) continue;
+      const int4 run = cluster.map_shared_rank(counts, block)[threadIdx.x];
+      const int each[] = {run.x, run.y, run.z, run.w};
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        all[i] += each[i], earlier[i] += block < blockIdx.x ? each[i] : 0;
+    }
+  }
+  auto read = cluster.barrier_arrive();
+  int end = scan_block<Join::kSum>(all[0] + all[1] + all[2] + all[3], totals);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    const int expert = threadIdx.x * kRun + i;
+    (&starts->x)[expert] = end + earlier[i];
+    end += all[i];
+    if (blockIdx.x == 0 && expert < routing.experts) routing.ends[expert] = end;
   }
   __syncthreads();
 
-  const int first = threadIdx.x * kRun;
-  int sum = 0;
-  for (int i = first; i < first + kRun; ++i) sum += counts[i];
-  int end = scan_block<Join::kSum>(sum, totals);
-  for (int i = first; i < min(first + kRun, routing.experts); ++i)
-    routing.ends[i] = end += counts[i];
+#pragma unroll 1
+  for (;;) {  // backwards, since the last batch is at hand
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = experts[i] < routing.experts ? atomicAdd(&starts->x + experts[i], 1) : -1;
+      if (first + i * stride < choices) routing.rows[first + i * stride] = row;
+    }
+    if ((first -= kBatch * stride) < 0) break;
+    find_experts(routing, first, stride, experts);
+  }
+  cluster.barrier_wait(std::move(read));  // the others may still be reading this block's counts
 }
 
-// Finds the rows of `token`'s choices, for `routing.rows` and for the block's own `rows`.
-__device__ __forceinline__ void place_choices(const Routing& routing, int token, int* rows) {
-  const bool few = routing.tokens * routing.topk <= kFewChoices;
-  const int shift = few ? 5 : 0;  // a warp for each choice, or a thread
+// Finds the rows of `token`'s choices, for the block's own `rows` and, if few, for `routing.rows`.
+__device__ __forceinline__ void place_choices(const Routing& routing, int token, FewChoices& few,
+                                              int* rows) {
+  const int first = token * routing.topk;
+  if (routing.tokens * routing.topk > kFewChoices) {
+    for (int j = threadIdx.x; j < routing.topk; j += blockDim.x) rows[j] = routing.rows[first + j];
+  } else {
+    few.load(routing);
 #pragma unroll 1
-  for (int j = threadIdx.x >> shift; j < routing.topk; j += blockDim.x >> shift) {
-    const int choice = token * routing.topk + j;
-    int experts[1], row = -1;
-    find_experts(routing, choice, 0, experts);
-    if (const int expert = experts[0]; expert < routing.experts) {
-      row = few ? count_before(routing, expert, choice)
-                : routing.rows[choice] + (expert ? routing.ends[expert - 1] : 0);
+    for (int j = threadIdx.x / 32; j < routing.topk; j += blockDim.x / 32) {
+      const int expert = few.experts[first + j];
+      const int row = expert < routing.experts ? few.count_before(routing, expert, first + j) : -1;
+      if (threadIdx.x % 32 == 0) routing.rows[first + j] = rows[j] = row;
     }
-    if (!few || threadIdx.x % 32 == 0) routing.rows[choice] = rows[j] = row;
   }
   __syncthreads();
 }

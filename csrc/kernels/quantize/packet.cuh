@@ -66,6 +66,18 @@ __device__ __forceinline__ uint32_t encode_tame_int8(const float* quotients, int
   return word;
 }
 
+// As INT8 or E4M3. The reciprocal is off by a rounding at most, and the conversions saturate.
+template <class T>
+__device__ __forceinline__ uint2 encode_by_reciprocal(const Packet<T>& packet, float scale,
+                                                      bool integer) {
+  const float factor = __frcp_rn(scale);
+  float quotients[kPacket];
+#pragma unroll
+  for (int i = 0; i < kPacket; ++i) quotients[i] = packet[i] * factor;
+  return integer ? uint2{encode_tame_int8(quotients, 0), encode_tame_int8(quotients + 4, 0)}
+                 : uint2{encode_e4m3(quotients), encode_e4m3(quotients + 4)};
+}
+
 __device__ __forceinline__ uint32_t encode(const Quantization& job, const float* quotients,
                                            int32_t zero_point) {
   if (job.code == Code::kInt8) {

@@ -21,6 +21,8 @@ __device__ __forceinline__ int settle(int value, int from = 0) {
 // The catalogue's kernel at kIndex. Its family's Schedule says what lies where:
 //
 //   Params, Origin           what the host hands over, and a tile's place, which is a Position
+//   stage_arrivals()         how many fill a stage
+//   scales_in_quads()        whether tokens' block scales can be read 16 bytes at a time
 //   patches()                how many there are in all
 //   origin_of(block, patch)  where a block's tile of one starts; a whole warp asks
 //   token_end(origin)        the first token that the tile must not write
@@ -124,6 +126,17 @@ struct Block {
   __device__ void wait_for_barriers() const {
     meet<C::kThreads>(kSetUpBarrier);
     if (partners() > 1) cute::cluster_wait();
+  }
+
+  // Whether a strip's channels are 8 gates and then their 8 ups, and become 8 results.
+  __device__ bool gated() const {
+    if constexpr (C::kNarrows) return params.gated;
+    return false;
+  }
+  // The row of the weights that a channel has. Past the edge, the last one repeats.
+  __device__ int weight_row(int channel) const {
+    const int n = params.gemm.n, last = min(channel, n - 1);
+    return gated() ? last / 16 * 8 + last % 8 + (last & 8 ? n / 2 : 0) : last;
   }
 
   __device__ int group() const { return C::kWarps == 4 ? 0 : warp >> 2; }

@@ -49,6 +49,18 @@ __device__ __forceinline__ float dequantize_sum(const Block<C>& block, const Vec
                     (vectors.bias + first.channel)[at.channel]);
 }
 
+// silu(gate) * up, for eight 16-bit values of each.
+template <class Pair>
+__device__ __forceinline__ uint4 gate_unit(uint4 gates, uint4 ups) {
+  const auto two = [](uint32_t gate_bits, uint32_t up_bits) {
+    const Pair gate = reinterpret_cast<Pair&>(gate_bits), up = reinterpret_cast<Pair&>(up_bits);
+    const Pair result(activate<Activation::kSilu>(gate.x) * float(up.x),
+                      activate<Activation::kSilu>(gate.y) * float(up.y));
+    return reinterpret_cast<const uint32_t&>(result);
+  };
+  return {two(gates.x, ups.x), two(gates.y, ups.y), two(gates.z, ups.z), two(gates.w, ups.w)};
+}
+
 template <Activation kKind, int kCount>
 __device__ __forceinline__ void activate_each(float (&values)[kCount]) {
 #pragma unroll

@@ -15,10 +15,6 @@ void fill_common(Params& params, const Gemm& gemm, const Plan& plan) {
   params.stages = plan.stages;
   params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
   params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
-  const BlockScales& scales = gemm.token_blocks;
-  // A ragged last quad would be read whole, past the end of the last column.
-  params.scales_in_quads = scales.stride == 1 && (gemm.m | scales.k_stride) % 4 == 0 &&
-                           reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
   if (tile.promoted && params.aligned_output) {
     const Box chunk =
         tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};

@@ -57,7 +57,7 @@ __device__ __forceinline__ void make_barriers(const Block<C>& block) {
   };
   if (block.warp > -kLoaderWarps && block.warp < 0) {
     if (threadIdx.x == 32) {
-      init(header.full, 1);
+      init(header.full, block.schedule.stage_arrivals());
     } else if (threadIdx.x == 64) {
       init(header.empty, C::kWarps * block.partners());
     } else if (threadIdx.x == 96) {
@@ -81,7 +81,7 @@ __device__ __forceinline__ void consume(const Block<C>& block) {
   const Owner owner = C::kGrouped ? Owner{0, block.warp} : prepare_to_sum(block);
   Writer<C> writer(block, block.scratch(owner.scratch));
   const bool usual_output =
-      settle(gemm.output != Float::kFP32 && gemm.activation == Activation::kNone);
+      settle(gemm.output != Float::kFP32 && gemm.activation == Activation::kNone && !block.gated());
   // Only a mainloop that leaves its warps idle has time to write the tile before.
   constexpr bool kWritesLater = !C::kPromoted && C::kTeams == 1;
   const bool has_vectors = gemm.token_scale.data || gemm.bias.data;

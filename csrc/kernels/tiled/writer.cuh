@@ -165,7 +165,8 @@ class Writer {
       for (int held = kSlots; held < kChunks; ++held) {
         if (chunk == held) fill_slot(0, held);
       }
-      write_slot(chunk < kSlots ? chunk : 0, chunk);
+      const int slot = chunk < kSlots ? chunk : 0;
+      block_.gated() ? write_gated(slot, chunk) : write_slot(slot, chunk);
       __syncwarp();
     }
   }
@@ -175,6 +176,24 @@ class Writer {
     const Extent extent = extent_of(chunk);
     __syncwarp();
     block_.params.aligned_output ? write_units(units, extent) : write_values(units, extent);
+  }
+
+  // A token's line is a unit of gates and a unit of ups. In the epilogue their arithmetic would
+  // leave the tensor cores idle for longer than a pass of its own takes; here it is hidden.
+  __device__ __forceinline__ void write_gated(int slot, int chunk) const {
+    const Gemm& gemm = block_.params.gemm;
+    const uint4* units = slots_ + slot * kChunkBytes / 16;
+    const Extent extent = extent_of(chunk);
+    uint16_t* const out = extent.out - position_of_chunk(chunk).channel / 2;
+    __syncwarp();
+#pragma unroll 1
+    for (int first = 0; first < extent.lines && extent.span > 0; first += 32) {
+      const int line = first + block_.lane;
+      const uint4 gates = units[swizzle(2 * line)], ups = units[swizzle(2 * line + 1)];
+      store_if(line < extent.lines, out + line * gemm.out.pitch,
+               gemm.output == Float::kBF16 ? gate_unit<__nv_bfloat162>(gates, ups)
+                                           : gate_unit<__half2>(gates, ups));
+    }
   }
 
   __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {

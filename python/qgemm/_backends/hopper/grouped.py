@@ -7,11 +7,12 @@ from qgemm import _trace
 from qgemm._backends.hopper import layouts, portable
 from qgemm._backends.protocol import Projection
 
-# As csrc/plan/plan.h and csrc/kernels/moe/passes.h have them.
+# As csrc/plan/plan.h and the headers in csrc/kernels/moe have them.
 _MOST_GROUPS = 4096
 _MOST_TOPK = 128
 _LONGEST_ROW = 32768
 _GATES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "swiglu_oai": 3}
+_DIRECT, _FIRST_GATHERS, _FIRST_GATES = 1, 2, 4
 
 
 def grouped_mm(
@@ -75,13 +76,28 @@ def fused_moe(
     workspace = x.new_empty(size, dtype=torch.uint8)
     routing = (topk_weights.contiguous(), topk_ids.contiguous(), expert_map)
     x = layouts.for_packets(x)
-    ops.fused_moe.default(out, workspace, x, *w13, *w2, *routing, _GATES[activation])
+    route = ops.fused_moe.default(out, workspace, x, *w13, *w2, *routing, _GATES[activation])
     if _trace.active():
-        _trace.kernel("scatter: sort the choices, and quantize each token into its experts' rows")
-        _trace.kernel(ops.last_plan(True))
-        _trace.kernel(f"gate: {activation}, then quantize")
-        _trace.kernel(ops.last_plan())
-        _trace.kernel("combine: sum each token's rows by the router's weights")
+        for kernel in _layer_kernels(route, activation):
+            _trace.kernel(kernel)
+
+
+def _layer_kernels(route: int, activation: str) -> list[str]:
+    if route & _DIRECT:
+        return [
+            f"direct_moe, up: quantize, multiply, then {activation}",
+            "direct_moe, down: quantize, multiply, and sum by the router's weights",
+        ]
+    first, second = (torch.ops.qgemm_hopper.last_plan(before) for before in (True, False))
+    gathers, gates = route & _FIRST_GATHERS, route & _FIRST_GATES
+    return [
+        "scatter: sort the choices, and quantize each token"
+        + ("" if gathers else " into its experts' rows"),
+        first + (", gathering" if gathers else "") + (f", then {activation}" if gates else ""),
+        "gate: quantize" if gates else f"gate: {activation}, then quantize",
+        second,
+        "combine: sum each token's rows by the router's weights",
+    ]
 
 
 def _obstacle(tokens_dtype: torch.dtype, weights: Tensor) -> str | None:

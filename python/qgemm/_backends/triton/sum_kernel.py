@@ -13,7 +13,7 @@ import triton.language as tl
 
 from qgemm._backends.encodings import MX_BLOCK, MX_ELEMENTS
 from qgemm._backends.reduction import LEAST_ACTUAL_SCALE
-from qgemm._backends.triton.codes import decode, encode
+from qgemm._backends.triton.codes import cast_to_fp8, decode, encode
 from qgemm._backends.triton.mx import mx_values, store_mx_scales
 from qgemm._backends.triton.scales import magnitude_bits
 
@@ -135,6 +135,7 @@ def fused_sum(
     SATURATE: tl.constexpr,
     LIMIT: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
+    CASTS: tl.constexpr,
 ) -> None:
     """`x` has a unit stride ALONG one axis, whose size and the other strides GRAIN divides.
 
@@ -250,5 +251,8 @@ def fused_sum(
             tile = second_callback(tile, target_dtype=tl.float8e4nv)
         else:
             tile = second_callback(tile, target_dtype=tl.float8e5)
-        result = encode(tile.to(tl.float32), 0.0, -LIMIT, LIMIT, FRACTION_BITS)
+        if CASTS:
+            result = cast_to_fp8(tile.to(tl.float32), LIMIT, FRACTION_BITS)
+        else:
+            result = encode(tile.to(tl.float32), 0.0, -LIMIT, LIMIT, FRACTION_BITS)
     tl.store(y + y_row * y_down + y_column * y_right, result, mask=inside)

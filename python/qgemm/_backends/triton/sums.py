@@ -21,6 +21,7 @@ _ABSENT = (None, None, None, None)
 
 _LOAD_BYTES = 16  # the widest load of one thread
 _DEPTH = 8  # loads that a thread has in flight
+_MASKED_MX_DEPTH = 2  # each term then takes so many registers that more threads do better
 _BYTES_IN_FLIGHT = 208  # of one thread: a quarter of the registers that it may have
 _FEW_TERMS = 32  # up to here, one thread adds up all of a column
 _RUN_LOADS = 16  # side by side in a row of a long sum: 256 bytes, which DRAM serves at full rate
@@ -62,7 +63,8 @@ def reduce(job: Reduction) -> None:
         least = max(least, MX_BLOCK)
     device = traits.of(x.device)
     sizes = (power_of_two(terms), power_of_two(columns))
-    tiling = _tiling(along, *sizes, least, widths, device.largest_tile)
+    depth = _DEPTH if job.x_mxscale is None or job.mask is None else _MASKED_MX_DEPTH
+    tiling = _tiling(along, *sizes, least, widths, depth, device.largest_tile)
     across = ceil_div(columns, tiling.columns)
     programs = ceil_div(rows, tiling.rows) * across
     steps = ceil_div(terms, tiling.depth * tiling.lanes)
@@ -103,6 +105,7 @@ def reduce(job: Reduction) -> None:
         SATURATE=job.saturate_inf,
         LIMIT=FLEX_LIMITS[y.dtype],
         FRACTION_BITS=_FRACTION_BITS.get(y.dtype, 0),
+        CASTS=y.itemsize == 1 and device.fp8_casts,
         num_warps=tiling.warps,
     )
     if rest is not None:
@@ -128,6 +131,7 @@ def _tiling(
     columns: int,
     least_columns: int,
     widths: tuple[int, ...],
+    most_depth: int,
     largest_tile: int,
 ) -> _Tiling:
     """Sizes are powers of two, and `widths` the item sizes of the tensors that are read in full.
@@ -137,7 +141,7 @@ def _tiling(
     load = _LOAD_BYTES // min(widths)
     warps, size = 4, 128 * load
     in_flight = power_of_two(_BYTES_IN_FLIGHT // (load * sum(widths)) + 1) // 2
-    deepest = min(in_flight, _DEPTH, largest_tile // size)
+    deepest = min(in_flight, most_depth, largest_tile // size)
     if along == "terms":
         lanes = min(terms, 32 * load)
         depth = min(terms // lanes, deepest)
