@@ -12,5 +12,6 @@ for _name in (
     "cutlass_scaled_mm_supports_fp8",
     "cutlass_scaled_mm_supports_block_fp8",
     "cutlass_group_gemm_supported",
+    "cutlass_sparse_scaled_mm_supported",
 ):
     op(f"{_name}(int cuda_device_capability) -> bool", fake=_is_served)(_is_served)

@@ -1,0 +1,171 @@
+"""The 2:4 sparse product. Triton has no sparse instruction, so each step expands its weights.
+
+That saves memory and its traffic, but no arithmetic.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from qgemm._backends import sparsity
+from qgemm._backends.protocol import ceil_div
+from qgemm._backends.triton import products, tilings, traits
+from qgemm._backends.triton.codes import as_bytes, decode
+from qgemm._backends.triton.epilogue import load_vector
+from qgemm._backends.triton.launch import launch
+from qgemm._backends.triton.products import _aligned, _load_codes, _vector
+from qgemm._backends.triton.raster import tile_of
+
+_SLAB_BYTES = tl.constexpr(sparsity.SLAB_BYTES)
+_GRAIN = 32  # of K: the kept half must be a multiple of 16 before Triton widens its loads
+_MOST_STAGES = 4
+
+
+def sparse_mm(
+    out: Tensor,
+    a: Tensor,
+    kept: Tensor,
+    meta: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+) -> None:
+    (m, k), n, device = a.shape, kept.shape[0], traits.of(a.device)
+    decoding = a.itemsize == 1 and a.is_floating_point() and not device.fp8
+    # The tiles of a promoted sum leave registers for the expansion. Their steps are in bytes.
+    tiling, parts = tilings.choose(device, m, n, k * a.itemsize, True, decoding)
+    step, width = tiling.step // a.itemsize, max(ceil_div(k, _GRAIN), 1) * _GRAIN
+    # The expanded tile may pass through shared memory, where it takes the room of one stage.
+    steps, stages = ceil_div(k, step), min(max(tiling.stages - 1, 1), _MOST_STAGES)
+    a, kept, meta = _aligned(a, width, False), _aligned(kept, width // 2, False), meta.contiguous()
+    if decoding:
+        a, kept = as_bytes(a), as_bytes(kept)
+    down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
+    epilogue = [argument for vector in (a_scales, b_scales, bias) for argument in _vector(vector)]
+
+    integer, target = a.dtype == torch.int8 and not decoding, out
+    if parts > 1:
+        target = out.new_empty(parts * m, n, dtype=torch.int32 if integer else torch.float32)
+    launch(
+        sparse_product,
+        down * across * parts,
+        *(target, *target.stride(), a, a.stride(0), kept, kept.stride(0), meta, meta.shape[1]),
+        *(m, n, width, width // 2, down, across, steps, ceil_div(steps, parts)),
+        *((None, 0) * 3 if parts > 1 else epilogue),
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        STEP=step,
+        STAGES=stages,
+        INTEGER=integer,
+        DECODING=decoding,
+        num_warps=tiling.warps,
+        num_stages=stages,
+    )
+    if parts > 1:
+        across = ceil_div(n, products._SUMMED_COLUMNS)
+        launch(
+            products.sum_parts,
+            m * across,
+            *(out, *out.stride(), target, parts, m, n, across, *epilogue, *(None, 0) * 2),
+            COLUMNS=products._SUMMED_COLUMNS,
+            MOST_PARTS=tilings.MOST_PARTS,
+            ACTIVATION=None,
+        )
+
+
+@triton.jit
+def _expand(
+    kept: tl.tensor, pairs: tl.tensor, LINES: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """[LINES, STEP] weights from the half that is kept, and a byte for each two groups."""
+    BITS: tl.constexpr = tl.int8 if kept.dtype.primitive_bitwidth == 8 else tl.int16
+    first, second = tl.split(tl.reshape(kept.to(BITS, bitcast=True), (LINES, STEP // 4, 2)))
+    pairs = pairs.to(tl.int32)
+    nibbles = tl.reshape(tl.join(pairs & 15, pairs >> 4), (LINES, STEP // 4))
+    low, high, zero = nibbles & 3, nibbles >> 2, tl.zeros_like(first)
+    # The first value lies before the second, so each has three places that it can be in.
+    at_0 = tl.where(low == 0, first, zero)
+    at_1 = tl.where(low == 1, first, tl.where(high == 1, second, zero))
+    at_2 = tl.where(low == 2, first, tl.where(high == 2, second, zero))
+    at_3 = tl.where(high == 3, second, zero)
+    weights = tl.reshape(tl.join(tl.join(at_0, at_2), tl.join(at_1, at_3)), (LINES, STEP))
+    return weights.to(kept.dtype, bitcast=True)
+
+
+_VECTORS = ["a_scales", "b_scales", "bias"]
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("m", "down", "across", "steps", "part_steps", "first_program"),
+        *(f"{name}_stride" for name in _VECTORS),
+    ],
+    do_not_specialize_on_alignment=_VECTORS,
+)
+def sparse_product(
+    out: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+    a: tl.tensor,
+    a_down: tl.tensor,
+    kept: tl.tensor,
+    kept_down: tl.tensor,
+    meta: tl.tensor,
+    meta_rows: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    half: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    steps: tl.tensor,
+    part_steps: tl.tensor,
+    a_scales: tl.tensor,
+    a_scales_stride: tl.tensor,
+    b_scales: tl.tensor,
+    b_scales_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    first_program: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    INTEGER: tl.constexpr,
+    DECODING: tl.constexpr,
+) -> None:
+    """A tile is held transposed, since the expansion leaves the weights in registers.
+
+    Without scales, `out` is [parts * m, n] and gets each part's total as it is.
+    """
+    program = first_program + tl.program_id(0)
+    part, tile = program // (down * across), program % (down * across)
+    tile_row, tile_column = tile_of(tile, down, across)
+    top, left = tile_row.to(tl.int64) * ROWS, tile_column.to(tl.int64) * COLUMNS
+    rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+    # The metadata is padded to whole steps, and lines past the edge repeat the last one.
+    lines, places = tl.minimum(columns, n - 1)[:, None], tl.arange(0, STEP // 8)[None, :]
+    slabs = (places // _SLAB_BYTES).to(tl.int64)
+    meta += (slabs * meta_rows + lines) * _SLAB_BYTES + places % _SLAB_BYTES
+
+    SUM: tl.constexpr = tl.int32 if INTEGER else tl.float32
+    total, begin = tl.zeros((COLUMNS, ROWS), SUM), part * part_steps
+    for step in tl.range(begin, tl.minimum(begin + part_steps, steps), num_stages=STAGES):
+        x = _load_codes(a, a_down, top, m, step * STEP, k, ROWS, STEP, False, True)
+        start = step * (STEP // 2)
+        y = _load_codes(kept, kept_down, left, n, start, half, COLUMNS, STEP // 2, False, True)
+        pairs = tl.load(meta + tl.cast(step, tl.int64) * (STEP // 8) * meta_rows)
+        x, y = tl.trans(x), _expand(y, pairs, COLUMNS, STEP)
+        if DECODING:
+            x, y = decode(x), decode(y)
+        total = tl.dot(y, x, total, out_dtype=SUM)
+
+    if a_scales is not None:
+        total = total.to(tl.float32) * load_vector(b_scales, b_scales_stride, columns, n)[:, None]
+        total *= load_vector(a_scales, a_scales_stride, rows, m)[None, :]
+    if bias is not None:
+        total += load_vector(bias, bias_stride, columns, n).to(tl.float32)[:, None]
+    rows, columns = rows[None, :], columns[:, None]
+    results = out + (part.to(tl.int64) * m + rows) * out_down + columns * out_right
+    tl.store(results, total.to(out.dtype.element_ty), mask=(rows < m) & (columns < n))
