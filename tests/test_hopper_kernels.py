@@ -19,7 +19,9 @@ pytestmark = pytest.mark.hopper
 
 _plan = importlib.util.find_spec("qgemm._plan") and importlib.import_module("qgemm._plan")
 CATALOGUE = _plan.CATALOGUE if _plan else []
-DENSE = [index for index, kernel in enumerate(CATALOGUE) if not kernel.tile.grouped] or [0]
+DENSE = [i for i, each in enumerate(CATALOGUE) if not (each.tile.grouped or each.tile.sparse)] or [
+    0
+]
 CODES = {
     "e4m3": (E4M3, E4M3),
     "int8": (INT8, INT8),

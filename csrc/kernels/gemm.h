@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "epilogue/arithmetic.h"
+#include "plan/tile.h"
 #include "plan/types.h"
 
 namespace qgemm {
@@ -48,6 +49,16 @@ struct Gemm {
     const int64_t size = bytes_of(output);
     return (reinterpret_cast<uintptr_t>(out.data) | out.pitch * size | n * size) % 16 == 0;
   }
+};
+
+// A product with 2:4 weights, and no zero points or block scales. `gemm.b` has the k / 2 values
+// that each channel keeps. docs/sparse.md gives the layout of their positions.
+struct SparseGemm {
+  Gemm gemm;
+  const uint8_t* positions;  // [spans(), rows(), kSpanBytes], starting on 16 bytes
+
+  int spans() const { return round_up(divide_up(gemm.k, kSpan), 4); }
+  int rows() const { return round_up(gemm.n, kStripRows); }
 };
 
 // int32 or int64 values.

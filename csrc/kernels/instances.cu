@@ -16,6 +16,8 @@ const void* find(int index) {
       if (index == kIndex) return reinterpret_cast<const void*>(dense::dense_gemm<kIndex>);
     } else if constexpr (kCatalogue[kIndex].family == Family::kGrouped) {
       if (index == kIndex) return reinterpret_cast<const void*>(grouped::grouped_gemm<kIndex>);
+    } else if constexpr (kCatalogue[kIndex].family == Family::kSparse) {
+      if (index == kIndex) return reinterpret_cast<const void*>(dense::sparse_gemm<kIndex>);
     }
     return find<kIndex + QGEMM_SHARDS>(index);
   }

@@ -4,7 +4,7 @@
 
 namespace qgemm {
 
-// The dense or grouped kernel at `index` of the catalogue, allowed its shared memory on `device`.
+// The kernel at `index` of the catalogue, not a stock one, allowed its shared memory on `device`.
 const void* ready_kernel(int index, int device);
 
 // The same kernel, where index % QGEMM_SHARDS == kShard.

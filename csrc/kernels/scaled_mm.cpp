@@ -33,6 +33,12 @@ Problem problem_of(const Gemm& gemm) {
   return problem;
 }
 
+Problem problem_of(const SparseGemm& sparse) {
+  Problem problem = problem_of(sparse.gemm);
+  problem.sparse = true;
+  return problem;
+}
+
 void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
   const Kernel& kernel = kCatalogue[plan.kernel];
   if (kernel.family == Family::kDense) return dense::launch(gemm, plan, device, stream);
@@ -40,6 +46,10 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
                             ? stock_launcher<Operands::kInt8>(kernel.output)
                             : stock_launcher<Operands::kE4M3>(kernel.output);
   launcher(gemm, plan, device, stream);
+}
+
+void launch(const SparseGemm& sparse, const Plan& plan, int device, cudaStream_t stream) {
+  dense::launch(sparse, plan, device, stream);
 }
 
 }  // namespace qgemm

@@ -10,8 +10,10 @@ namespace qgemm {
 
 // What the planner needs to know of `gemm`.
 Problem problem_of(const Gemm& gemm);
+Problem problem_of(const SparseGemm& sparse);
 
 // `device` must be current, and `plan` one of the problem's candidates on it.
 void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream);
+void launch(const SparseGemm& sparse, const Plan& plan, int device, cudaStream_t stream);
 
 }  // namespace qgemm

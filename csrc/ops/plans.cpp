@@ -22,7 +22,7 @@ std::atomic<int> pin_version{0};
 
 // Each thread has its own, so a call takes no lock.
 struct Cache {
-  using Key = std::tuple<int, int, int, Operands, Float, bool, bool, bool, int, int, int>;
+  using Key = std::tuple<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int>;
   std::map<Key, Plan> plans;
   const Plan* recent[2] = {};  // the last first
   Pin pin;
@@ -50,8 +50,9 @@ const Plan& plan_for(const Problem& problem, int device) {
     const std::lock_guard lock(pin_mutex);
     mine = {{}, {}, pinned, pin_version};
   }
-  const auto& [m, n, k, operands, output, promoted, aligned, plain, groups, rows] = problem;
-  const Cache::Key key{m, n, k, operands, output, promoted, aligned, plain, groups, rows, device};
+  const auto& [m, n, k, operands, output, promoted, aligned, plain, groups, rows, sparse] = problem;
+  const Cache::Key key{m,       n,     k,      operands, output, promoted,
+                       aligned, plain, groups, rows,     sparse, device};
   auto found = mine.plans.find(key);
   if (found == mine.plans.end()) {
     found = mine.plans.emplace(key, choose(problem, traits_of(device), mine.pin)).first;

@@ -25,9 +25,25 @@ inline int64_t pitch_of(const Matrix& matrix) {
   return matrix.rows == 1 ? round_up<int64_t>(matrix.columns, 16) : matrix.row_stride;
 }
 
-inline bool suits_tma(const Matrix& matrix) {
+inline bool suits_tma(const Matrix& matrix, int code_bytes = 1) {
   return matrix.has_dense_rows() && pitch_of(matrix) >= matrix.columns &&
-         (reinterpret_cast<uintptr_t>(matrix.data) | pitch_of(matrix)) % 16 == 0;
+         (reinterpret_cast<uintptr_t>(matrix.data) | pitch_of(matrix) * code_bytes) % 16 == 0;
+}
+
+// out = a @ b.T with no epilogue yet, if the kernels can follow the three layouts.
+inline std::optional<Gemm> gemm_of(const Matrix& a, const Matrix& b, Operands operands,
+                                   const Matrix& out, Float output) {
+  if (out.rows != a.rows || out.columns != b.rows) return {};
+  if (!suits_tma(a, bytes_of(operands)) || !suits_tma(b, bytes_of(operands))) return {};
+  if (!out.has_dense_rows() || !out.has_distinct_elements()) return {};
+  return Gemm{int(a.rows),
+              int(b.rows),
+              int(a.columns),
+              operands,
+              {a.data, pitch_of(a)},
+              {b.data, pitch_of(b)},
+              {out.data, pitch_of(out)},
+              output};
 }
 
 template <class T>
@@ -49,6 +65,16 @@ inline bool per_channel(const View& view, int n) {
   return view.has_shape(n) || view.has_shape(1, n);
 }
 
+inline bool accept_scale_vectors(const View& a_scales, const View& b_scales, Gemm& gemm) {
+  if (!a_scales.is_float32() || !b_scales.is_float32() || !per_token(a_scales, gemm.m) ||
+      !(per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
+    return false;
+  }
+  gemm.token_scale = vector_of<float>(a_scales);
+  gemm.channel_scale = vector_of<float>(b_scales);
+  return true;
+}
+
 inline bool accept_bias(const View& bias, Gemm& gemm) {
   if (bias.absent()) return true;
   if (!bias.float_type() || !per_channel(bias, gemm.n)) return false;
@@ -68,7 +94,9 @@ inline bool accept_zero_points(const View& azp_adj, const View& azp, Gemm& gemm)
   return true;
 }
 
-inline void run_product(const Gemm& gemm, const OnDevice& device) {
+// For a Gemm or a SparseGemm.
+template <class Product>
+void run_product(const Product& gemm, const OnDevice& device) {
   launch(gemm, plan_for(problem_of(gemm), device.index()), device.index(), device.stream());
 }
 

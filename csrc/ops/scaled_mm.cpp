@@ -13,13 +13,8 @@ struct Arguments {
 };
 
 bool accept_scales(const View& a_scales, const View& b_scales, Gemm& gemm) {
+  if (accept_scale_vectors(a_scales, b_scales, gemm)) return true;
   if (!a_scales.is_float32() || !b_scales.is_float32()) return false;
-  if (per_token(a_scales, gemm.m) &&
-      (per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
-    gemm.token_scale = vector_of<float>(a_scales);
-    gemm.channel_scale = vector_of<float>(b_scales);
-    return true;
-  }
   const int steps = divide_up(gemm.k, kStep);
   if (gemm.operands == Operands::kInt8 || !a_scales.has_shape(gemm.m, steps) ||
       !b_scales.has_shape(steps, divide_up(gemm.n, kScaleBlock))) {
@@ -38,21 +33,10 @@ std::optional<Gemm> accept(const Arguments& given) {
   const auto output = given.out.float_type();
   if (!out || !a || !b_columns || !operands || !output) return {};
   const Matrix b = b_columns->transposed();
-  if (b.columns != a->columns || !given.out.has_shape(a->rows, b.rows)) return {};
-  if (!suits_tma(*a) || !suits_tma(b) || !out->has_dense_rows() || !out->has_distinct_elements()) {
-    return {};
-  }
-
-  Gemm gemm{int(a->rows),
-            int(b.rows),
-            int(b.columns),
-            *operands,
-            {a->data, pitch_of(*a)},
-            {b.data, pitch_of(b)},
-            {out->data, pitch_of(*out)},
-            *output};
-  if (accept_scales(given.a_scales, given.b_scales, gemm) && accept_bias(given.bias, gemm) &&
-      accept_zero_points(given.azp_adj, given.azp, gemm)) {
+  if (b.columns != a->columns) return {};
+  std::optional<Gemm> gemm = gemm_of(*a, b, *operands, *out, *output);
+  if (gemm && accept_scales(given.a_scales, given.b_scales, *gemm) &&
+      accept_bias(given.bias, *gemm) && accept_zero_points(given.azp_adj, given.azp, *gemm)) {
     return gemm;
   }
   return {};

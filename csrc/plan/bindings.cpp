@@ -36,7 +36,9 @@ PYBIND11_MODULE(_plan, module) {
       .value("int8", Operands::kInt8)
       .value("e4m3_e5m2", Operands::kE4M3xE5M2)
       .value("e5m2_e4m3", Operands::kE5M2xE4M3)
-      .value("e5m2", Operands::kE5M2);
+      .value("e5m2", Operands::kE5M2)
+      .value("fp16", Operands::kFP16)
+      .value("bf16", Operands::kBF16);
   py::enum_<Float>(module, "Float")
       .value("bfloat16", Float::kBF16)
       .value("float16", Float::kFP16)
@@ -50,6 +52,7 @@ PYBIND11_MODULE(_plan, module) {
       .def_readonly("teams", &Tile::teams)
       .def_readonly("promoted", &Tile::promoted)
       .def_readonly("grouped", &Tile::grouped)
+      .def_readonly("sparse", &Tile::sparse)
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
   py::class_<Kernel>(module, "Kernel")
@@ -61,10 +64,10 @@ PYBIND11_MODULE(_plan, module) {
   module.attr("CATALOGUE") = kCatalogue;
 
   py::class_<Problem>(module, "Problem")
-      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int>(), "m"_a, "n"_a,
-           "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16, "promoted"_a = false,
-           "aligned_output"_a = true, "plain_epilogue"_a = true, "groups"_a = 0,
-           "expected_rows"_a = 0);
+      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool>(), "m"_a,
+           "n"_a, "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16,
+           "promoted"_a = false, "aligned_output"_a = true, "plain_epilogue"_a = true,
+           "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false);
   py::class_<Device>(module, "Device")
       .def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
   py::class_<Pin>(module, "Pin")

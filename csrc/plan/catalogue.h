@@ -13,6 +13,7 @@ enum class Family {
   kDense,    // kernels/dense: any output and epilogue
   kStock,    // kernels/stock: CUTLASS's ping-pong collective, for one output type
   kGrouped,  // kernels/grouped: each group of tokens has its own weights
+  kSparse,   // kernels/dense too, on 2:4 weights
 };
 
 struct Kernel {
@@ -20,6 +21,9 @@ struct Kernel {
   Operands operands;
   Tile tile;
   Float output;  // of a stock kernel
+
+  // How much of K a stage holds.
+  constexpr int step() const { return tile.token_bytes() / bytes_of(operands); }
 };
 
 namespace detail {
@@ -76,6 +80,31 @@ constexpr void list_kernels(Add add) {
     operands = each;
     tiles(kSwapped, 1, 1, {16, 32});
     tiles(kSwapped, 2, 1, {16, 64, 128, 256});
+  }
+
+  const auto sparse_tiles = [&](int depth, int groups, Widths widths) {
+    for (int width : widths) {
+      Tile tile{kSwapped, groups, 1, width, false};
+      tile.sparse = true;
+      tile.depth = depth;
+      add(Kernel{Family::kSparse, operands, tile, {}});
+    }
+  };
+  // A deep stage is faster, wherever enough of them fit.
+  constexpr int kDeep = 2, kShallow = 1;
+  for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
+    operands = each;
+    sparse_tiles(kDeep, 1, {8, 16, 32, 64, 96, 128});
+    sparse_tiles(kDeep, 2, {16, 64, 96, 128, 160});
+    sparse_tiles(kDeep, 3, {64, 96});
+    sparse_tiles(kShallow, 2, {208, 256});
+    sparse_tiles(kShallow, 3, {128, 176});
+  }
+  for (Operands each : {Operands::kFP16, Operands::kBF16}) {
+    operands = each;
+    sparse_tiles(kDeep, 1, {32});
+    sparse_tiles(kDeep, 2, {128});
+    sparse_tiles(kShallow, 2, {256});
   }
 }
 

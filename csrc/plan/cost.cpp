@@ -12,6 +12,21 @@ namespace {
 // Measured, not fitted: writing a value at a time takes this many times as long.
 constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
 
+// `costs`, with the sparse kernels' own constants in place of the others.
+Costs for_sparse(Costs costs) {
+  costs.mma_column = costs.sparse_column;
+  costs.mma_rows = costs.sparse_rows;
+  costs.fp8_power = costs.sparse_fp8_power;
+  costs.int8_power = costs.sparse_int8_power;
+  costs.traffic_power = costs.sparse_traffic;
+  costs.l2_megabyte = costs.sparse_l2;
+  costs.sm_kilobyte = costs.sparse_ingest;
+  costs.load_latency = costs.sparse_latency;
+  costs.least_step = costs.sparse_step;
+  costs.tile_kilovalue = costs.sparse_tile;
+  return costs;
+}
+
 class Estimate {
  public:
   Estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs)
@@ -55,15 +70,14 @@ class Estimate {
   }
 
   // What a step of an operand's tile costs L2, for each block that uses it.
-  double l2_bytes(double rows, int sharers, double merging) const {
+  double l2_bytes(double bytes, int sharers, double merging) const {
     const double share = 1.0 / sharers + costs_.unshared_load * (1 - 1.0 / sharers);
-    return kStep * rows * share / (1 + merging);
+    return bytes * share / (1 + merging);
   }
 
   // Multicast of the smaller operand ties blocks together for little gain, most with few stages.
   double lopsidedness() const {
-    const double excess =
-        double(tile_.tokens() - tile_.channels()) / (tile_.tokens() + tile_.channels());
+    const double excess = 2.0 * tile_.tokens() * tile_.token_bytes() / tile_.stage_bytes() - 1;
     return std::max(0.0, excess * ((plan_.cluster_tokens > 1) - (plan_.cluster_channels > 1))) /
            (plan_.stages - 1);
   }
@@ -71,18 +85,18 @@ class Estimate {
   // One step of K on every block at once.
   double step() const {
     const double tokens = work_.tokens, channels = work_.channels, busy = work_.busy;
-    const double loaded =
-        l2_bytes(tokens, plan_.cluster_channels, costs_.merged_tokens * (work_.token_readers - 1)) +
-        l2_bytes(channels, plan_.cluster_tokens,
-                 costs_.merged_weights * (work_.weight_readers - 1));
+    const double loaded = l2_bytes(tokens * tile_.token_bytes(), plan_.cluster_channels,
+                                   costs_.merged_tokens * (work_.token_readers - 1)) +
+                          l2_bytes(channels * tile_.channel_bytes(), plan_.cluster_tokens,
+                                   costs_.merged_weights * (work_.weight_readers - 1));
 
     const double column_power = tile_.promoted                         ? costs_.promoted_power
                                 : problem_.operands == Operands::kInt8 ? costs_.int8_power
                                                                        : costs_.fp8_power;
-    const double power =
-        busy / sms_ *
-        (tokens * channels / kSlabRows * (column_power + costs_.rows_power / work_.width) +
-         loaded / 1e3 * costs_.traffic_power);
+    const double power = busy / sms_ *
+                         (tile_.depth * tokens * channels / kSlabRows *
+                              (column_power + costs_.rows_power / work_.width) +
+                          loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
     const double ingest = residents_ * work_.stage_bytes / 1e3 * costs_.sm_kilobyte;
     const double latency = (costs_.load_latency + partners() * costs_.multicast_latency +
@@ -94,9 +108,11 @@ class Estimate {
            (1 + costs_.lopsided * lopsidedness());
   }
 
-  // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory.
+  // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory, and so is
+  // a sparse one of any width.
   double slabs() const {
     const double columns = work_.width * costs_.mma_column;
+    if (tile_.sparse) return tile_.depth * (costs_.mma_rows + columns);
     return tile_.slabs * std::max(columns, costs_.mma_rows + columns / 2);
   }
 
@@ -157,6 +173,7 @@ const Costs& fitted_costs() {
 
 double estimate(const Plan& plan, const Problem& problem, const Device& device,
                 const Costs& costs) {
+  if (problem.sparse) return Estimate(plan, problem, device, for_sparse(costs)).total();
   return Estimate(plan, problem, device, costs).total();
 }
 

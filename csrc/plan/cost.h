@@ -33,6 +33,16 @@ struct Costs {
   double promote_wait;       // a promoted slab's wait for its wgmma
   double promote_column;     // its additions, for one column
   double promote_factor;     // and for each scale that it multiplies out
+  double sparse_column;      // as mma_column, for 128 bytes of each token beside 2:4 weights
+  double sparse_rows;        // as mma_rows, which a sparse slab of any width pays as well
+  double sparse_fp8_power;   // as fp8_power
+  double sparse_int8_power;  // as int8_power
+  double sparse_traffic;     // as traffic_power
+  double sparse_l2;          // as l2_megabyte
+  double sparse_ingest;      // as sm_kilobyte
+  double sparse_latency;     // as load_latency
+  double sparse_step;        // as least_step, with the wait for the positions
+  double sparse_tile;        // as tile_kilovalue
   double tile;               // between two tiles of a block
   double tile_kilovalue;     // more, for each thousand values, unless two teams hide it
   double team_kilovalue;     // how long a team's epilogue then takes, beside the other's mainloop

@@ -18,6 +18,8 @@ struct Cluster {
 
 constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4, 1, 1},
                                  {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}, {2, 1, 2}};
+// Beside 2:4 weights, tokens are more of the traffic, so this one shares them more widely.
+constexpr Cluster kSparseCluster = {1, 4, 1};
 constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
 constexpr Cluster kStockCluster = {2, 1, 1};
 constexpr int kStockStages = 6;
@@ -25,6 +27,7 @@ constexpr int kStockStages = 6;
 bool serves(const Kernel& kernel, const Problem& problem) {
   if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
     return false;
+  if (kernel.tile.sparse || problem.sparse) return kernel.tile.sparse == problem.sparse;
   if (kernel.family == Family::kStock) {
     return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
            kernel.output == problem.output;
@@ -33,9 +36,11 @@ bool serves(const Kernel& kernel, const Problem& problem) {
   return only_promoted || kernel.tile.promoted == problem.promoted;
 }
 
-// Each block loads an equal share of a multicast tile, in whole swizzle atoms of 8 rows.
+// Each block loads an equal share of a multicast tile, in whole swizzle atoms of 8 rows. Positions
+// come in whole strips.
 bool divides(const Tile& tile, const Cluster& cluster) {
-  return tile.tokens() % (8 * cluster.channels) == 0 && tile.channels() % (8 * cluster.tokens) == 0;
+  return tile.tokens() % (8 * cluster.channels) == 0 &&
+         tile.channels() % ((tile.sparse ? kStripRows : 8) * cluster.tokens) == 0;
 }
 
 // `plan` with as many stages as fit, if that is enough.
@@ -64,7 +69,7 @@ std::optional<Plan> lay_out_groups(int index, const Cluster& cluster, Occupancy 
 std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupancy,
                             const Problem& problem, const Device& device) {
   const Tile& tile = kCatalogue[index].tile;
-  const int steps = divide_up(problem.k, kStep);
+  const int steps = divide_up(problem.k, kCatalogue[index].step());
   if (!divides(tile, cluster) || cluster.split > (tile.teams > 1 ? 1 : steps)) return {};
 
   const int token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
@@ -121,6 +126,7 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
         consider(index, cluster, occupancy);
       }
     }
+    if (problem.sparse) consider(index, kSparseCluster, Occupancy::kAlone);
   }
   return plans;
 }
@@ -137,8 +143,9 @@ Plan choose(const Problem& problem, const Device& device, const Pin& pin) {
 }
 
 std::string describe(const Plan& plan) {
-  constexpr const char* kOperands[] = {"e4m3", "int8", "e4m3 x e5m2", "e5m2 x e4m3", "e5m2"};
-  constexpr const char* kFamilies[] = {"dense_gemm", "stock_gemm", "grouped_gemm"};
+  constexpr const char* kOperands[] = {"e4m3", "int8", "e4m3 x e5m2", "e5m2 x e4m3",
+                                       "e5m2", "fp16", "bf16"};
+  constexpr const char* kFamilies[] = {"dense_gemm", "stock_gemm", "grouped_gemm", "sparse_gemm"};
   const Kernel& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   std::ostringstream text;

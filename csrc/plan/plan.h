@@ -19,6 +19,7 @@ struct Problem {
   bool plain_epilogue = true;  // no activation, dense vectors, and a bias of the output's type
   // A grouped product has these. Only the device knows how many of its m rows each group has.
   int groups = 0, expected_rows = 0;
+  bool sparse = false;  // whether the weights are 2:4
 };
 
 // A grouped kernel keeps a table of its groups in shared memory.

@@ -22,6 +22,10 @@ constexpr int kMostStages = 16, kMostGranules = 8;
 // A band of tokens this tall makes a wave of tiles about square.
 constexpr int kBandTokens = 2048;
 
+// The positions of 2:4 weights are stored in spans of this much K, at 8 bytes a row.
+constexpr int kSpan = 64, kSpanBytes = 8;
+constexpr int kStripSpanBytes = kStripRows * kSpanBytes;
+
 // A grouped kernel's table of groups, at the end of its shared memory.
 constexpr int kTableHeadBytes = 256;
 constexpr int table_bytes(int groups) { return groups ? kTableHeadBytes + 12 * groups : 0; }
@@ -34,6 +38,8 @@ struct Tile {
   bool promoted;  // each step's product is scaled and added in float32
   int teams = 1;  // of `groups` warpgroups; two take turns at tiles, and hide each other's epilogue
   bool grouped = false;
+  bool sparse = false;  // the weights are 2:4, which wgmma takes only of a swapped tile
+  int depth = 1;        // a sparse tile's stage may hold two swizzled rows of each token
 
   constexpr int rows() const { return kSlabRows * groups * slabs; }
   constexpr int tokens() const { return swapped ? width : rows(); }
@@ -82,12 +88,21 @@ struct Tile {
     return std::max(1, chunks() - (registers() - least_registers()) / (kChunkBytes / 128));
   }
 
+  // What a stage holds of each token, and of each channel. 16-bit weights have only half as many
+  // positions as there is room for.
+  constexpr int token_bytes() const { return depth * kStep; }
+  constexpr int weight_bytes() const { return sparse ? token_bytes() / 2 : kStep; }
+  constexpr int position_bytes() const { return sparse ? token_bytes() / kSpan * kSpanBytes : 0; }
+  constexpr int channel_bytes() const { return weight_bytes() + position_bytes(); }
+
   // Shared memory is a header, then the stages, then the warps' scratch.
-  constexpr int stage_bytes() const { return (rows() + width) * kStep; }
+  constexpr int stage_bytes() const {
+    return tokens() * token_bytes() + channels() * channel_bytes();
+  }
   constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
   // An expert's K may be so short that several tiles pass in the time of one load.
   constexpr int vector_sets() const { return !grouped ? 1 : tokens() > 64 ? 2 : 4; }
-  constexpr bool has_zero_points() const { return !promoted && !grouped; }
+  constexpr bool has_zero_points() const { return !promoted && !grouped && !sparse; }
   constexpr int header_bytes() const {
     const int zero_points = has_zero_points() ? tokens() + channels() : 2;
     const int set_bytes = 4 * (tokens() + 2 * channels() + zero_points) + 48;

@@ -32,7 +32,9 @@ Spread spread_of(double mean, const Tile& tile) {
 
 double dram_bytes(const Problem& problem, double rows, double matrices) {
   const double n = problem.n, k = problem.k;
-  return rows * k + matrices * n * k + rows * n * bytes_of(problem.output);
+  const double code = bytes_of(problem.operands);
+  const double weight = problem.sparse ? code / 2 + double(kSpanBytes) / kSpan : code;
+  return rows * k * code + matrices * n * k * weight + rows * n * bytes_of(problem.output);
 }
 
 }  // namespace
@@ -41,7 +43,7 @@ Work work_of(const Plan& plan, const Problem& problem) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
   const Raster& raster = plan.raster;
   Work work;
-  work.steps = divide_up(divide_up(problem.k, kStep), plan.split);
+  work.steps = divide_up(divide_up(problem.k, kCatalogue[plan.kernel].step()), plan.split);
   // Rows past the matrix's edge are not loaded.
   work.channels = double(problem.n) / (raster.channel_patches() * plan.cluster_channels);
   work.width = tile.width;

@@ -89,7 +89,8 @@ void expect_sound(const Plan& plan, const Problem& problem, const Device& device
   EXPECT(plan.clusters >= 1 && plan.clusters <= plan.raster.patches(), name);
   EXPECT(plan.clusters <= device.clusters[plan.cluster_size() - 1], name);
   EXPECT(plan.split == 1 || plan.clusters == plan.raster.patches(), name);
-  EXPECT((plan.split - 1) * 128 < problem.k, name);
+  EXPECT((plan.split - 1) * kernel.step() < problem.k, name);
+  EXPECT(tile.sparse == problem.sparse, name);
   EXPECT(plan.stages >= 2 && plan.stages <= tile.most_stages(), name);
   EXPECT(kernel.operands == problem.operands && (tile.promoted || !problem.promoted), name);
   if (kernel.family == Family::kStock) {
@@ -121,6 +122,24 @@ void every_problem_has_plans_and_all_are_sound(const Device& device) {
   }
 }
 
+void every_sparse_problem_has_plans_and_all_are_sound(const Device& device) {
+  constexpr Operands kKinds[] = {Operands::kE4M3, Operands::kInt8, Operands::kFP16,
+                                 Operands::kBF16};
+  std::mt19937 random(13);
+  const auto size = [&](int bits) { return int(std::exp2(bits * (random() / 4294967296.0))); };
+  for (int i = 0; i < 300; ++i) {
+    Problem problem{size(17), size(18), 4 * size(15), kKinds[i % 4], Float(i % 3)};
+    problem.sparse = true;
+    const auto plans = candidates(problem, device);
+    EXPECT(!plans.empty());
+    for (const Plan& plan : plans) {
+      expect_sound(plan, problem, device);
+      EXPECT(kCatalogue[plan.kernel].tile.channels() / plan.cluster_tokens % 16 == 0,
+             describe(plan));
+    }
+  }
+}
+
 void the_largest_sizes_do_not_overflow() {
   constexpr int kLargest = INT32_MAX - 65535;
   for (const Problem& problem : {Problem{kLargest, 16, 16}, {16, kLargest, 16}, {1, 1, kLargest}}) {
@@ -133,6 +152,7 @@ void every_kernel_can_be_pinned() {
     const Kernel& kernel = kCatalogue[index];
     Problem problem{1, 8, 16, kernel.operands, kernel.output, kernel.tile.promoted};
     problem.groups = kernel.tile.grouped;
+    problem.sparse = kernel.tile.sparse;
     EXPECT(choose(problem, kH100, {index}).kernel == index);
   }
 }
@@ -179,6 +199,8 @@ int main() {
   every_grouped_problem_has_plans_that_fit(kSmallestMigSlice);
   every_problem_has_plans_and_all_are_sound(kH100);
   every_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
+  every_sparse_problem_has_plans_and_all_are_sound(kH100);
+  every_sparse_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
   the_largest_sizes_do_not_overflow();
   every_kernel_can_be_pinned();
   a_pin_that_nothing_matches_is_refused();

@@ -1,16 +1,30 @@
 #include "kernels/common/tensor_map.h"
 
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
 
 #include "kernels/common/launch.h"
+#include "plan/tile.h"
 
 namespace qgemm {
 
 namespace {
 
-CUtensorMap describe(const void* data, int element_bytes, int rank, int count, int64_t stride,
-                     Box shape, int64_t pitch, Box box) {
+// The first axis is contiguous.
+struct Axis {
+  int size, box;
+  int64_t stride = 1;
+};
+
+CUtensorMapSwizzle swizzle_over(int bytes) {
+  return bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+         : bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<Axis> axes,
+                     bool swizzled = true) {
   // Found at run time, so that the library loads on a machine with no driver.
   static const auto encode = [] {
     void* address = nullptr;
@@ -21,16 +35,18 @@ CUtensorMap describe(const void* data, int element_bytes, int rank, int count, i
   }();
 
   CUtensorMap map;
-  const cuuint64_t sizes[] = {cuuint64_t(shape.columns), cuuint64_t(shape.rows), cuuint64_t(count)};
-  const cuuint64_t strides[] = {cuuint64_t(pitch * element_bytes),
-                                cuuint64_t(stride * element_bytes)};
-  const cuuint32_t box_sizes[] = {cuuint32_t(box.columns), cuuint32_t(box.rows), 1};
-  const cuuint32_t every[] = {1, 1, 1};
+  constexpr int kMostAxes = 5;
+  cuuint64_t sizes[kMostAxes], strides[kMostAxes];
+  cuuint32_t box_sizes[kMostAxes], every[kMostAxes], rank = 0;
+  for (const Axis& axis : axes) {
+    sizes[rank] = axis.size, strides[rank] = axis.stride * element_bytes;
+    box_sizes[rank] = axis.box, every[rank++] = 1;
+  }
   const CUresult status = encode(
       &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      rank, const_cast<void*>(data), sizes, strides, box_sizes, every,
+      rank, const_cast<void*>(data), sizes, strides + 1, box_sizes, every,
       CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box.columns * element_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_128B,
+      swizzled ? swizzle_over(box_sizes[0] * element_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("qgemm could not describe a matrix for TMA: driver error " +
@@ -41,14 +57,24 @@ CUtensorMap describe(const void* data, int element_bytes, int rank, int count, i
 
 }  // namespace
 
+CUtensorMap describe_positions(const void* data, int strips, int spans, Box box) {
+  return describe(data, 1,
+                  {{kStripSpanBytes, kStripSpanBytes},
+                   {spans, box.columns, int64_t(strips) * kStripSpanBytes},
+                   {strips, box.rows, kStripSpanBytes}},
+                  /*swizzled=*/false);
+}
+
 CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch,
                             Box box) {
-  return describe(data, element_bytes, 2, 1, 0, shape, pitch, box);
+  return describe(data, element_bytes,
+                  {{shape.columns, box.columns}, {shape.rows, box.rows, pitch}});
 }
 
 CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
                            Box box) {
-  return describe(data, 1, 3, count, stride, shape, pitch, box);
+  return describe(
+      data, 1, {{shape.columns, box.columns}, {shape.rows, box.rows, pitch}, {count, 1, stride}});
 }
 
 }  // namespace qgemm

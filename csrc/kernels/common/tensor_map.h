@@ -10,8 +10,12 @@ struct Box {
   int rows, columns;
 };
 
+// The positions of 2:4 weights, with an axis for a strip's bytes of one span, one for the spans and
+// one for the strips. A box holds `box.columns` spans of each of `box.rows` strips, unswizzled.
+CUtensorMap describe_positions(const void* data, int strips, int spans, Box box);
+
 // Describes a row-major matrix of 1- or 2-byte elements for TMA, which moves a `box` at a time. A
-// box's rows are 32 or 128 bytes, and are swizzled over that width in shared memory. What lies
+// box's rows are 32, 64 or 128 bytes, and are swizzled over that width in shared memory. What lies
 // outside the matrix loads as zero, and is not stored.
 CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch, Box box);
 

@@ -16,11 +16,13 @@ __device__ __forceinline__ uint32_t tile_handle(const void* tile) {
   return (shared_address(tile) & 0x3FFFF) / 16;
 }
 
-// For rows of 128 bytes, as TMA's 128-byte swizzle leaves them.
+// For rows of 128 or 64 bytes, as TMA's swizzle of that width leaves them.
+template <int kRowBytes = kStep>
 __device__ __forceinline__ uint64_t describe_tile(uint32_t handle) {
+  using Swizzle = cute::SM90::GMMA::LayoutType;
   cute::GmmaDescriptor descriptor;
-  descriptor.bitfield.layout_type_ = uint8_t(cute::SM90::GMMA::LayoutType::B128);
-  descriptor.bitfield.stride_byte_offset_ = 8 * kStep / 16;
+  descriptor.bitfield.layout_type_ = uint8_t(kRowBytes == 128 ? Swizzle::B128 : Swizzle::B64);
+  descriptor.bitfield.stride_byte_offset_ = 8 * kRowBytes / 16;
   return descriptor.desc_ | handle;
 }
 

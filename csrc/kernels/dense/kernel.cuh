@@ -1,4 +1,5 @@
-// The dense product at every size. Its split of K is set at launch too; roles.cuh has the rest.
+// The dense product at every size, and the same on 2:4 weights. Its split of K is set at launch
+// too; roles.cuh has the rest.
 #pragma once
 
 #include "kernels/dense/operands.cuh"
@@ -28,13 +29,13 @@ struct Schedule {
   __device__ const void* bias(Origin) const { return params.gemm.bias.data; }
 };
 
-template <int kIndex, class C = Config<kIndex, Schedule>>
-__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
-    dense_gemm(const __grid_constant__ Params params) {
+template <class C>
+__device__ __forceinline__ void run_block(const Params& params) {
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&params.weights.whole);
     cute::prefetch_tma_descriptor(params.token_shares.whole ? &params.tokens.whole
                                                             : &params.tokens.edge);
+    if (C::kSparse) cute::prefetch_tma_descriptor(&params.positions);
   }
   const Block<C> block{params, shared_memory()};
   make_barriers(block);
@@ -58,6 +59,19 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     borrow_registers<C>();
     consume(block);
   }
+}
+
+template <int kIndex, class C = Config<kIndex, Schedule>>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    dense_gemm(const __grid_constant__ Params params) {
+  run_block<C>(params);
+}
+
+// Only its name differs, for a profiler to show.
+template <int kIndex, class C = Config<kIndex, Schedule>>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocks)
+    sparse_gemm(const __grid_constant__ Params params) {
+  run_block<C>(params);
 }
 
 }  // namespace qgemm::dense

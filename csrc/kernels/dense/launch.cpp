@@ -12,23 +12,27 @@
 namespace qgemm::dense {
 namespace {
 
-Shares describe_operand(Rows<const void> codes, Box shape, int share_rows, OperandMaps& maps) {
-  const int edge_rows = std::max(1, shape.rows % share_rows);
-  maps.whole = describe_matrix(codes.data, 1, shape, codes.pitch, {share_rows, kStep});
-  maps.edge = describe_matrix(codes.data, 1, shape, codes.pitch, {edge_rows, kStep});
-  return {share_rows, shape.rows / share_rows, edge_rows, shape.rows - edge_rows};
+// `share` counts its columns in bytes.
+Shares describe_operand(Rows<const void> codes, int code_bytes, Box shape, Box share,
+                        OperandMaps& maps) {
+  const int edge_rows = std::max(1, shape.rows % share.rows), columns = share.columns / code_bytes;
+  maps.whole = describe_matrix(codes.data, code_bytes, shape, codes.pitch, {share.rows, columns});
+  maps.edge = describe_matrix(codes.data, code_bytes, shape, codes.pitch, {edge_rows, columns});
+  return {share.rows, shape.rows / share.rows, edge_rows, shape.rows - edge_rows};
 }
 
-}  // namespace
-
-void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
-  const Tile& tile = kCatalogue[plan.kernel].tile;
-  const int steps = divide_up(gemm.k, kStep);
-  Params params;
-  params.token_shares = describe_operand(gemm.a, {gemm.m, gemm.k},
-                                         tile.tokens() / plan.cluster_channels, params.tokens);
-  params.weight_shares = describe_operand(gemm.b, {gemm.n, gemm.k},
-                                          tile.channels() / plan.cluster_tokens, params.weights);
+// Fills in what the two families' `params` have in common.
+void fill_and_launch(Params& params, const Gemm& gemm, const Plan& plan, int device,
+                     cudaStream_t stream) {
+  const Kernel& kernel = kCatalogue[plan.kernel];
+  const Tile& tile = kernel.tile;
+  const int steps = divide_up(gemm.k, kernel.step()), code_bytes = bytes_of(gemm.operands);
+  params.token_shares =
+      describe_operand(gemm.a, code_bytes, {gemm.m, gemm.k},
+                       {tile.tokens() / plan.cluster_channels, kStep}, params.tokens);
+  params.weight_shares = describe_operand(
+      gemm.b, code_bytes, {gemm.n, tile.sparse ? gemm.k / 2 : gemm.k},
+      {tile.channels() / plan.cluster_tokens, tile.weight_bytes()}, params.weights);
   tiled::fill_common(params, gemm, plan);
   params.raster = plan.raster;
   params.slice_steps = steps / plan.split;
@@ -43,6 +47,22 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   const int smem_bytes = tile.smem_bytes(plan.stages, plan.split);
   launch_dependent(ready_kernel(plan.kernel, device),
                    {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
+}
+
+}  // namespace
+
+void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
+  Params params;
+  fill_and_launch(params, gemm, plan, device, stream);
+}
+
+void launch(const SparseGemm& sparse, const Plan& plan, int device, cudaStream_t stream) {
+  const Kernel& kernel = kCatalogue[plan.kernel];
+  const Box share{kernel.tile.channels() / plan.cluster_tokens / kStripRows, kernel.step() / kSpan};
+  Params params;
+  params.positions =
+      describe_positions(sparse.positions, sparse.rows() / kStripRows, sparse.spans(), share);
+  fill_and_launch(params, sparse.gemm, plan, device, stream);
 }
 
 }  // namespace qgemm::dense

@@ -8,5 +8,6 @@
 namespace qgemm::dense {
 
 void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream);
+void launch(const SparseGemm& sparse, const Plan& plan, int device, cudaStream_t stream);
 
 }  // namespace qgemm::dense

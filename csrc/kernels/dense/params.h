@@ -1,4 +1,4 @@
-// What the host hands to a dense kernel.
+// What the host hands to a dense or a sparse kernel.
 #pragma once
 
 #include <cuda.h>
@@ -35,7 +35,10 @@ struct Params {
   int warp_scratch_bytes;
   Gemm gemm;
   OperandMaps tokens, weights;
-  CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
+  union {
+    CUtensorMap chunks;     // of the output, for a promoted kernel if it is aligned
+    CUtensorMap positions;  // of the weights, for a sparse kernel
+  };
 
   QGEMM_PORTABLE int first_step(int slice) const {
     return slice * slice_steps + (slice < longer_slices ? slice : longer_slices);

@@ -4,6 +4,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "kernels/common/pipeline.cuh"
+#include "kernels/common/sparse_wgmma.cuh"
 #include "kernels/common/wgmma.cuh"
 #include "kernels/gemm.h"
 #include "plan/catalogue.h"
@@ -35,12 +36,15 @@ struct Config {
   static constexpr Tile kTile = kCatalogue[kIndex].tile;
   static constexpr bool kSwapped = kTile.swapped, kPromoted = kTile.promoted;
   static constexpr bool kGrouped = kTile.grouped, kNarrows = kTile.narrows();
+  static constexpr bool kSparse = kTile.sparse;
   static constexpr bool kInteger = kOperands == Operands::kInt8;
   static constexpr bool kZeroPoints = kTile.has_zero_points();
   static constexpr int kSlabs = kTile.slabs, kWidth = kTile.width, kGranule = kTile.granule();
   static constexpr int kWarps = kTile.warps(), kTeams = kTile.teams;
   static constexpr int kTokens = kTile.tokens(), kChannels = kTile.channels();
   static constexpr int kSums = kTile.sums(), kStageBytes = kTile.stage_bytes();
+  static constexpr int kDepth = kTile.depth, kWeightBytes = kTile.weight_bytes();
+  static constexpr int kStepK = kCatalogue[kIndex].step(), kSpans = kSparse ? kStepK / kSpan : 0;
   static constexpr int kRuns = kTile.runs(), kRunLength = kTile.run_length();
   static constexpr int kBatchSteps = kTile.batch_steps(), kStepScales = kTile.step_scales();
   static constexpr int kBatchScales = kTile.batch_scales(), kVectorSets = kTile.vector_sets();
@@ -60,7 +64,8 @@ struct Config {
   template <int kColumns>
   using Mma = std::conditional_t<kSwapped, Wgmma<WeightCode, TokenCode, kColumns>,
                                  Wgmma<TokenCode, WeightCode, kColumns>>;
-  using Sum = typename Mma<kWidth>::Sum;
+  using SparseMma = SparseWgmma<kOperands, kWidth, kDepth>;
+  using Sum = typename std::conditional_t<kSparse, SparseMma, Mma<kWidth>>::Sum;
 };
 
 // The loaders' warpgroup comes first, since a block's warps start in order.
@@ -109,7 +114,10 @@ struct Block {
     return smem + kHeaderBytes + stage * C::kStageBytes;
   }
   __device__ uint8_t* weight_tile(int stage) const {
-    return token_tile(stage) + C::kTokens * kStep;
+    return token_tile(stage) + C::kDepth * C::kTokens * kStep;
+  }
+  __device__ uint8_t* position_tile(int stage) const {
+    return weight_tile(stage) + C::kChannels * C::kWeightBytes;
   }
   __device__ uint8_t* scratch(int index) const {
     return token_tile(params.stages) + index * params.warp_scratch_bytes;

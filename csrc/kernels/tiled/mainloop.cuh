@@ -15,7 +15,9 @@ class FastMainloop {
   template <class Meanwhile>
   __device__ __forceinline__ void run(typename C::Sum (&sums)[C::kSums], int patch,
                                       Meanwhile meanwhile) {
-    if constexpr (C::kNarrows && C::kWidth > C::kGranule) {
+    if constexpr (C::kSparse) {
+      run_sparse(sums, meanwhile);
+    } else if constexpr (C::kNarrows && C::kWidth > C::kGranule) {
       stages_.wait_for_next();
       run_narrowest<C::kWidth>(settle(block_.schedule.tokens_in(stages_.next())), sums, patch,
                                meanwhile);
@@ -85,6 +87,39 @@ class FastMainloop {
     for (int slab = 0; slab < C::kSlabs; ++slab) {
       stages_.template multiply<kColumns>(sums + slab * C::kWidth / 2, stage, slab, add);
     }
+    cute::warpgroup_commit_batch();
+    return stage;
+  }
+
+  // wgmma reads the weights' positions from registers until it ends. So the loop takes two steps at
+  // a time, which gives each registers of its own.
+  template <class Meanwhile>
+  __device__ __forceinline__ void run_sparse(typename C::Sum (&sums)[C::kSums],
+                                             Meanwhile meanwhile) {
+    static_assert(C::kSlabs == 1 && C::kTeams == 1);
+    int running = start_sparse_step(sums, false);
+    const auto goes_past = [&](int step) {
+      meanwhile(step);
+      if (step + 1 == block_.steps) return false;
+      const int next = start_sparse_step(sums, true);
+      cute::warpgroup_wait<1>();
+      stages_.release(running);
+      running = next;
+      return true;
+    };
+#pragma unroll 1
+    for (int step = 0; goes_past(step) && goes_past(step + 1);) step += 2;
+    cute::warpgroup_wait<0>();
+    stages_.release(running);
+    pin_registers(sums);
+  }
+
+  __device__ __forceinline__ int start_sparse_step(typename C::Sum* sums, bool add) {
+    stages_.wait_for_next();
+    const int stage = stages_.take_next();
+    const auto positions = stages_.read_positions(stage);
+    cute::warpgroup_arrive();
+    stages_.multiply_sparse(sums, stage, positions, add);
     cute::warpgroup_commit_batch();
     return stage;
   }

@@ -7,6 +7,9 @@ namespace qgemm::tiled {
 
 template <class C>
 class Stages {
+  static constexpr int kRowBytes = C::kSwapped ? C::kWeightBytes : kStep;
+  static constexpr int kStripBytes = C::kSpans * kStripSpanBytes;  // of positions
+
  public:
   __device__ explicit Stages(const Block<C>& block) : block_(block) {
     // Lanes below cluster.x tell the blocks that share this one's weights, and the next few those
@@ -20,8 +23,14 @@ class Stages {
 
     const uint8_t *tokens = block.token_tile(0), *weights = block.weight_tile(0);
     const int first_row = block.group() * C::kSlabs * kSlabRows;
-    rows_ = settle(tile_handle((C::kSwapped ? weights : tokens) + first_row * kStep));
+    rows_ = settle(tile_handle((C::kSwapped ? weights : tokens) + first_row * kRowBytes));
     columns_ = settle(tile_handle(C::kSwapped ? tokens : weights));
+    if constexpr (C::kSparse) {
+      const int strip = block.strip_row(0) / kStripRows;
+      positions_ = settle(shared_address(block.position_tile(0)) + strip * kStripBytes +
+                              C::SparseMma::offset_of_lane(block.lane),
+                          block.lane);
+    }
   }
 
   __device__ __forceinline__ void wait_for_next() const {
@@ -50,6 +59,18 @@ class Stages {
                                      columns_ + offset, add);
   }
 
+  // A sparse tile has one slab a warpgroup. This is the thread's share of its positions.
+  __device__ __forceinline__ auto read_positions(int stage) const {
+    return C::SparseMma::read(positions_ + stage * C::kStageBytes);
+  }
+
+  template <class Positions>
+  __device__ __forceinline__ void multiply_sparse(typename C::Sum* sums, int stage,
+                                                  const Positions& positions, bool add) const {
+    const uint32_t offset = stage * (C::kStageBytes / 16);
+    C::SparseMma::start(sums, rows_ + offset, columns_ + offset, positions, add);
+  }
+
   __device__ __forceinline__ void release(int stage) const {
     arrive_at(partner_empty_ + stage * sizeof(Barrier), partner_empty_ != 0);
   }
@@ -57,7 +78,7 @@ class Stages {
  private:
   const Block<C>& block_;
   Cursor next_{0, 0};
-  uint32_t partner_empty_, rows_, columns_;
+  uint32_t partner_empty_, rows_, columns_, positions_;
 };
 
 }  // namespace qgemm::tiled

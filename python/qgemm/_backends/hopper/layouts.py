@@ -28,7 +28,7 @@ def suits_tma(codes: Tensor, k_axis: int) -> bool:
     step, pitch = codes.stride(k_axis), codes.stride(1 - k_axis)
     return (
         (step == 1 or k == 1)
-        and (lines == 1 or (pitch >= k and pitch % TMA_ALIGNMENT == 0))
+        and (lines == 1 or (pitch >= k and pitch * codes.element_size() % TMA_ALIGNMENT == 0))
         and codes.data_ptr() % TMA_ALIGNMENT == 0
     )
 
