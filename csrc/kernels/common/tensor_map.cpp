@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/common/launch.h"
+#include "plan/tile.h"
 
 namespace qgemm {
 
@@ -16,7 +17,14 @@ struct Axis {
   int64_t stride = 1;
 };
 
-CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<Axis> axes) {
+CUtensorMapSwizzle swizzle_over(int bytes) {
+  return bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+         : bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                       : CU_TENSOR_MAP_SWIZZLE_128B;
+}
+
+CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<Axis> axes,
+                     bool swizzled = true) {
   // Found at run time, so that the library loads on a machine with no driver.
   static const auto encode = [] {
     void* address = nullptr;
@@ -38,7 +46,7 @@ CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<
       &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
       rank, const_cast<void*>(data), sizes, strides + 1, box_sizes, every,
       CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box_sizes[0] * element_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_128B,
+      swizzled ? swizzle_over(box_sizes[0] * element_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
       CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("qgemm could not describe a matrix for TMA: driver error " +
@@ -48,6 +56,14 @@ CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<
 }
 
 }  // namespace
+
+CUtensorMap describe_positions(const void* data, int strips, int spans, Box box) {
+  return describe(data, 1,
+                  {{kStripSpanBytes, kStripSpanBytes},
+                   {spans, box.columns, int64_t(strips) * kStripSpanBytes},
+                   {strips, box.rows, kStripSpanBytes}},
+                  /*swizzled=*/false);
+}
 
 CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch,
                             Box box) {

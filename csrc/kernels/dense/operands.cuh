@@ -1,4 +1,4 @@
-// The warp that loads a dense product's operands.
+// The warp that loads a dense or a sparse product's operands.
 #pragma once
 
 #include "kernels/dense/params.h"
@@ -10,7 +10,7 @@ using namespace tiled;
 
 // A block's part in loading one operand's tile of kRows rows, which `sharers` blocks use. Every
 // block loads something, since its partners' progress must depend on its own.
-template <int kRows>
+template <int kRows, int kRowBytes>
 struct Share {
   const CUtensorMap* map;
   int row, smem_offset;
@@ -21,8 +21,36 @@ struct Share {
     const int whole = min(max(shares.whole - origin / kRows * sharers, 0), sharers);
     map = place < whole ? &maps.whole : &maps.edge;
     row = min(origin + place * shares.rows, shares.last_row);
-    smem_offset = place * shares.rows * kStep;
-    tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kStep;
+    smem_offset = place * shares.rows * kRowBytes;
+    tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kRowBytes;
+  }
+};
+
+// The same for the positions of sparse weights. Their boxes are so small that TMA may fill the
+// strips past the edge.
+template <class C>
+struct PositionShare {
+  static constexpr int kStripBytes = C::kSpans * kStripSpanBytes;
+  static constexpr int kTileBytes = C::kChannels / kStripRows * kStripBytes;
+  int strip, smem_offset;
+
+  __device__ __forceinline__ PositionShare(const Shares& shares, int origin, int place) {
+    const int strips_before = place * shares.rows / kStripRows;
+    strip = origin / kStripRows + strips_before;
+    smem_offset = strips_before * kStripBytes;
+  }
+
+  template <bool kShared>
+  __device__ __forceinline__ void load(const CUtensorMap* map, uint8_t* tile, unsigned k, Barrier& full,
+                                       uint16_t blocks,
+                                       cute::TMA::CacheHintSm90 hint) const {
+    if constexpr (kShared) {
+      cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, &full.state, blocks, uint64_t(hint),
+                                             tile + smem_offset, 0, k / kSpan, strip);
+    } else {
+      cute::SM90_TMA_LOAD_3D::copy(map, &full.state, uint64_t(hint), tile + smem_offset, 0,
+                                   k / kSpan, strip);
+    }
   }
 };
 
@@ -38,11 +66,12 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
   Cursor cursor{0, 1};
   bool started = false;
   for_each_tile(block, [&](Position origin) {
-    const Share<C::kTokens> tokens(params.token_shares, params.tokens, origin.token, cluster.y,
-                                   place.y);
-    const Share<C::kChannels> weights(params.weight_shares, params.weights, origin.channel,
-                                      cluster.x, place.x);
-    const int bytes = tokens.tile_bytes + weights.tile_bytes;
+    const Share<C::kTokens, kStep> tokens(params.token_shares, params.tokens, origin.token,
+                                          cluster.y, place.y);
+    const Share<C::kChannels, C::kWeightBytes> weights(params.weight_shares, params.weights,
+                                                       origin.channel, cluster.x, place.x);
+    const PositionShare<C> positions(params.weight_shares, origin.channel, place.x);
+    const int bytes = C::kDepth * tokens.tile_bytes + weights.tile_bytes + positions.kTileBytes;
     // Nothing is negative, but ptxas would otherwise put these waits ahead of the arithmetic above.
     if (!started || (bytes | tokens.row | weights.row) < 0) {
       block.wait_for_barriers();
@@ -52,12 +81,16 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
     with_constant(cluster.x > 1, [&](auto shares_weights) {
       with_constant(cluster.y > 1, [&](auto shares_tokens) {
         fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
-          load_box<decltype(shares_weights)::value>(
-              weights.map, block.weight_tile(stage) + weights.smem_offset, k, weights.row, full,
-              same_weights, weight_hint);
-          load_box<decltype(shares_tokens)::value>(
-              tokens.map, block.token_tile(stage) + tokens.smem_offset, k, tokens.row, full,
-              same_tokens, Hint::EVICT_NORMAL);
+          constexpr bool kSharesWeights = decltype(shares_weights)::value;
+          load_box<kSharesWeights>(weights.map, block.weight_tile(stage) + weights.smem_offset, C::kSparse ? k >> 1 : k, weights.row, full, same_weights, weight_hint);
+          if constexpr (C::kSparse) {
+            positions.template load<kSharesWeights>(&params.positions, block.position_tile(stage), k, full, same_weights, weight_hint);
+          }
+#pragma unroll
+          for (int part = 0; part < C::kDepth; ++part) {
+            uint8_t* const tile = block.token_tile(stage) + part * C::kTokens * kStep;
+            load_box<decltype(shares_tokens)::value>(tokens.map, tile + tokens.smem_offset, k + part * C::kStepK / C::kDepth, tokens.row, full, same_tokens, Hint::EVICT_NORMAL);
+          }
         });
       });
     });

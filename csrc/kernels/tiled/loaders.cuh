@@ -50,8 +50,8 @@ template <class C, class Load>
 __device__ __forceinline__ void fill_stages(const Block<C>& block, Cursor& cursor, int bytes,
                                             Load load) {
   Header<C>& header = block.header();
-  const int end = (block.first_step + block.steps) * kStep;
-  int k = block.first_step * kStep;
+  const int end = (block.first_step + block.steps) * C::kStepK;
+  int k = block.first_step * C::kStepK;
 #pragma unroll 1
   do {
     header.empty[cursor.stage].wait(cursor.parity);
@@ -60,7 +60,7 @@ __device__ __forceinline__ void fill_stages(const Block<C>& block, Cursor& curso
       load(cursor.stage, k, header.full[cursor.stage]);
     }
     cursor.advance(block.params.stages);
-  } while ((k += kStep) != end);
+  } while ((k += C::kStepK) != end);
 }
 
 // What the operands' warp does after its last load.
