@@ -25,6 +25,16 @@
 0.04781,  // promote_wait
 0.0002238,  // promote_column
 0.005521,  // promote_factor
+0.0006641,  // sparse_column
+0.01022,  // sparse_rows
+0.0004139,  // sparse_fp8_power
+0.0004946,  // sparse_int8_power
+0.008981,  // sparse_traffic
+0.1318,  // sparse_l2
+0.005791,  // sparse_ingest
+0.8089,  // sparse_latency
+0.2177,  // sparse_step
+0.1018,  // sparse_tile
 0.1494,  // tile
 0.05534,  // tile_kilovalue
 0.2674,  // team_kilovalue

@@ -41,8 +41,8 @@ struct PositionShare {
   }
 
   template <bool kShared>
-  __device__ __forceinline__ void load(const CUtensorMap* map, uint8_t* tile, unsigned k, Barrier& full,
-                                       uint16_t blocks,
+  __device__ __forceinline__ void load(const CUtensorMap* map, uint8_t* tile, unsigned k,
+                                       Barrier& full, uint16_t blocks,
                                        cute::TMA::CacheHintSm90 hint) const {
     if constexpr (kShared) {
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, &full.state, blocks, uint64_t(hint),
@@ -82,14 +82,19 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
       with_constant(cluster.y > 1, [&](auto shares_tokens) {
         fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
           constexpr bool kSharesWeights = decltype(shares_weights)::value;
-          load_box<kSharesWeights>(weights.map, block.weight_tile(stage) + weights.smem_offset, C::kSparse ? k >> 1 : k, weights.row, full, same_weights, weight_hint);
+          load_box<kSharesWeights>(weights.map, block.weight_tile(stage) + weights.smem_offset,
+                                   C::kSparse ? k >> 1 : k, weights.row, full, same_weights,
+                                   weight_hint);
           if constexpr (C::kSparse) {
-            positions.template load<kSharesWeights>(&params.positions, block.position_tile(stage), k, full, same_weights, weight_hint);
+            positions.template load<kSharesWeights>(&params.positions, block.position_tile(stage),
+                                                    k, full, same_weights, weight_hint);
           }
 #pragma unroll
           for (int part = 0; part < C::kDepth; ++part) {
             uint8_t* const tile = block.token_tile(stage) + part * C::kTokens * kStep;
-            load_box<decltype(shares_tokens)::value>(tokens.map, tile + tokens.smem_offset, k + part * C::kStepK / C::kDepth, tokens.row, full, same_tokens, Hint::EVICT_NORMAL);
+            load_box<decltype(shares_tokens)::value>(tokens.map, tile + tokens.smem_offset,
+                                                     k + part * C::kStepK / C::kDepth, tokens.row,
+                                                     full, same_tokens, Hint::EVICT_NORMAL);
           }
         });
       });
