@@ -112,7 +112,7 @@ def test_a_layer_runs_on_it(forced, device, shape, gathers, cluster):
     [
         ({}, (1, 16, 16)),
         ({"experts": 40, "topk": 33, "x": FP16, "activation": "gelu"}, (1, 144, 272)),
-        ({"experts": 16, "topk": 3, "activation": "swiglu_oai"}, (3, 2320, 2064)),
+        ({"experts": 16, "topk": 3, "activation": "swiglu_oai"}, (3, 784, 2064)),
         ({"topk": 1, "bias": False, "activation": "gelu_tanh"}, (1, 64, 32768)),
     ],
     ids=["least", "many_choices", "three_tokens", "longest_row"],

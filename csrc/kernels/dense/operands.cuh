@@ -72,14 +72,15 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
                                                        origin.channel, cluster.x, place.x);
     const PositionShare<C> positions(params.weight_shares, origin.channel, place.x);
     const int bytes = C::kDepth * tokens.tile_bytes + weights.tile_bytes + positions.kTileBytes;
-    // Nothing is negative, but ptxas would otherwise put these waits ahead of the arithmetic above.
-    if (!started || (bytes | tokens.row | weights.row) < 0) {
-      block.wait_for_barriers();
-      wait_for_predecessor();
-      started = true;
-    }
     with_constant(cluster.x > 1, [&](auto shares_weights) {
       with_constant(cluster.y > 1, [&](auto shares_tokens) {
+        // Nothing is negative, but ptxas would otherwise put these waits ahead of the arithmetic
+        // above.
+        if (!started || (bytes | tokens.row | weights.row) < 0) {
+          block.wait_for_barriers();
+          wait_for_predecessor();
+          started = true;
+        }
         fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
           constexpr bool kSharesWeights = decltype(shares_weights)::value;
           load_box<kSharesWeights>(weights.map, block.weight_tile(stage) + weights.smem_offset,

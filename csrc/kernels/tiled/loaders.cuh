@@ -148,6 +148,8 @@ __device__ __forceinline__ void load_block_scales(const Block<C>& block) {
       run_scales += C::kBatchSteps * channels.k_stride;
     }
   });
+  header.scales_empty[cursor.stage].wait(cursor.parity);  // consumers wait for one batch more
+  header.scales_full[cursor.stage].arrive();
   wait_for_copies();
 }
 

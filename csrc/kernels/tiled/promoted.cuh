@@ -3,7 +3,8 @@
 // While one warpgroup adds, another multiplies. Beside a running wgmma an instruction takes two or
 // three cycles and a branch twenty, so the tensor cores stay busy only if nothing but the additions
 // stands between two wgmmas. Hence steps are unrolled, scales are fetched before their wgmma, and
-// the wait for a stage lies among the additions of the step before.
+// the wait for a stage lies among the additions of the step before. The wait for a batch of scales
+// lies beside the last wgmma of the batch before.
 #pragma once
 
 #include "kernels/tiled/block.cuh"
@@ -61,32 +62,45 @@ class PromotedMainloop {
   __device__ explicit PromotedMainloop(const Block<C>& block)
       : block_(block), stages_(block), first_token_(settle(first_sum(block).token, block.lane)) {
     stages_.wait_for_next();
+    block.header().scales_full[0].wait(0);
   }
 
   template <class Unused>
   __device__ __forceinline__ void run(float (&sums)[C::kSums], int, Unused) {
-    Header<C>& header = block_.header();
+    static_assert(C::kBatchSteps % kUnrolled == 0);
+    const auto scales_of = [&](unsigned step) {
+      return block_.header().scales[batch_.stage] + step % C::kBatchSteps * C::kStepScales;
+    };
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
+    const unsigned steps = block_.steps;
+    unsigned done = 0;
 #pragma unroll 1
-    for (int left = block_.steps; left > 0; left -= C::kBatchSteps, batch_.advance(2)) {
-      const float* scales = header.scales[batch_.stage];
-      int count = min(left, C::kBatchSteps);
-      header.scales_full[batch_.stage].wait(batch_.parity);
-#pragma unroll 1
-      for (; count >= kUnrolled; count -= kUnrolled) run_steps<kUnrolled>(sums, scales);
-#pragma unroll 1
-      for (; count >= 2; count -= 2) run_steps<2>(sums, scales);
-      if (count > 0) run_steps<1>(sums, scales);
-      __syncwarp();
-      if (block_.lane == 0) header.scales_empty[batch_.stage].arrive();
+    for (; done + kUnrolled <= steps; done += kUnrolled) {
+      run_steps<kUnrolled>(sums, scales_of(C::kBatchSteps == kUnrolled ? 0 : done), [&] {
+        if (C::kBatchSteps == kUnrolled || (done + kUnrolled) % C::kBatchSteps == 0) next_batch();
+      });
     }
+#pragma unroll 1
+    for (; done + 2 <= steps; done += 2) run_steps<2>(sums, scales_of(done), [] {});
+    if (done < steps) run_steps<1>(sums, scales_of(done), [] {});
+    if (steps % C::kBatchSteps) next_batch();
   }
 
  private:
+  __device__ __forceinline__ void next_batch() {
+    Header<C>& header = block_.header();
+    __syncwarp();
+    if (block_.lane == 0) header.scales_empty[batch_.stage].arrive();
+    batch_.advance(2);
+    header.scales_full[batch_.stage].wait(batch_.parity);
+  }
+
   // A job is one slab of one step. The first stage is full on entry, and the next one on return.
-  template <int kSteps>
-  __device__ __forceinline__ void run_steps(float (&sums)[C::kSums], const float*& scales) {
+  // `at_last` runs beside the last wgmma, once every scale has been read.
+  template <int kSteps, class AtLast>
+  __device__ __forceinline__ void run_steps(float (&sums)[C::kSums], const float* scales,
+                                            AtLast at_last) {
     constexpr int kJobs = kSteps * C::kSlabs;
     float products[kProducts][kSlabSums];
     int stages[kSteps];
@@ -110,6 +124,7 @@ class PromotedMainloop {
         start(job + 1);
       }
       factors.combine();
+      if (job + 1 == kJobs) at_last();
       runs_ahead ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
       pin_registers(products[job % kProducts]);
       if (ends_step) stages_.release(stages[step]);
@@ -119,7 +134,6 @@ class PromotedMainloop {
       const int started = job + 1 + runs_ahead;
       if (started % C::kSlabs == 0 && (started < kJobs || !runs_ahead)) stages_.wait_for_next();
     }
-    scales += kSteps * C::kStepScales;
   }
 
   const Block<C>& block_;
