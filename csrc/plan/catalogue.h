@@ -94,9 +94,8 @@ constexpr void list_kernels(Add add) {
   constexpr int kDeep = 2, kShallow = 1;
   for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
     operands = each;
-    sparse_tiles(kDeep, 1, {8, 16, 32, 64, 96, 128});
-    sparse_tiles(kDeep, 2, {16, 64, 96, 128, 160});
-    sparse_tiles(kDeep, 3, {64, 96});
+    sparse_tiles(kDeep, 1, {16, 32, 64, 96, 128});
+    sparse_tiles(kDeep, 2, {128, 160});
     sparse_tiles(kShallow, 2, {208, 256});
     sparse_tiles(kShallow, 3, {128, 176});
   }

@@ -24,6 +24,8 @@ Costs for_sparse(Costs costs) {
   costs.load_latency = costs.sparse_latency;
   costs.least_step = costs.sparse_step;
   costs.tile_kilovalue = costs.sparse_tile;
+  costs.lopsided = costs.sparse_lopsided;
+  costs.overlap = costs.sparse_overlap;
   return costs;
 }
 

@@ -43,6 +43,8 @@ struct Costs {
   double sparse_latency;     // as load_latency
   double sparse_step;        // as least_step, with the wait for the positions
   double sparse_tile;        // as tile_kilovalue
+  double sparse_lopsided;    // as lopsided
+  double sparse_overlap;     // as overlap
   double tile;               // between two tiles of a block
   double tile_kilovalue;     // more, for each thousand values, unless two teams hide it
   double team_kilovalue;     // how long a team's epilogue then takes, beside the other's mainloop
