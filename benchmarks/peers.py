@@ -16,7 +16,7 @@ import torch
 import qgemm
 from contest import Contest
 from problems import DENSE_SUITES
-from suites import addmm, dense, grouped, moe, reduce
+from suites import addmm, dense, grouped, moe, reduce, sparse
 
 SHAPES = Path(__file__).with_name("suites.json")
 
@@ -30,6 +30,10 @@ ROUTED: dict[str, Callable[..., Contest]] = {
 SUITES: dict[str, Callable[..., Contest]] = {
     **{name: partial(dense.contest, name) for name in DENSE_SUITES},
     **ROUTED,
+    "sparse_fp8": partial(sparse.contest, "fp8", "dense"),
+    "sparse_int8": partial(sparse.contest, "int8", "dense"),
+    "cusparselt_fp8": partial(sparse.contest, "fp8", "cuSPARSELt"),
+    "cusparselt_int8": partial(sparse.contest, "int8", "cuSPARSELt"),
     "addmm": addmm.contest,
     "reduce": reduce.bandwidth,
     "combine": reduce.combine,

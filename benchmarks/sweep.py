@@ -17,6 +17,7 @@ from qgemm import _timing
 from qgemm._backends.hopper import tuning
 
 KINDS = ("fp8", "int8", "block")
+SPARSE_KINDS = ("sparse_fp8", "sparse_int8")
 GRAPH_MICROSECONDS = 200
 HOT_MICROSECONDS = 20
 TOKENS = (1, 12, 16, 30, 64, 90, 128, 160, 256, 330, 512, 700, 1024, 2000, 4096)
@@ -30,7 +31,7 @@ GROUP_ROWS = (0.1, 1, 8, 30, 64, 130, 250, 500, 1000)  # on average
 EXPERTS = ((1536, 2048, 128), (2048, 768, 128), (4096, 7168, 8), (512, 7168, 64), (7168, 256, 64))
 
 
-def default_shapes(grouped: bool) -> list[tuple[Any, ...]]:
+def default_shapes(grouped: bool, sparse: bool) -> list[tuple[Any, ...]]:
     """Each kind gets every other point of the grid."""
     points: list[tuple[int, ...]] = [(m, *layer) for layer in LAYERS for m in TOKENS]
     if grouped:
@@ -38,14 +39,15 @@ def default_shapes(grouped: bool) -> list[tuple[Any, ...]]:
     return [
         (kind, *point)
         for index, point in enumerate(points)
-        for turn, kind in enumerate(KINDS)
+        for turn, kind in enumerate(SPARSE_KINDS if sparse else KINDS)
         if (index + turn) % 2
     ]
 
 
 def planner_problem(kind: str, m: int, n: int, k: int, groups: int = 0) -> _plan.Problem:
-    operands = _plan.Operands.int8 if kind == "int8" else _plan.Operands.e4m3
+    operands = _plan.Operands.int8 if kind.endswith("int8") else _plan.Operands.e4m3
     options = {"promoted": kind == "block", "aligned_output": n % 8 == 0}
+    options["sparse"] = kind in SPARSE_KINDS
     return _plan.Problem(m, n, k, operands, **options, groups=groups, expected_rows=m)
 
 
@@ -66,8 +68,21 @@ class Grouped:
         qgemm.grouped_mm(*operands, offsets=self.copies[copy], out=self.one.out)
 
 
+class Sparse:
+    """A product whose weights are pruned to 2:4."""
+
+    def __init__(self, kind: str, m: int, n: int, k: int) -> None:
+        self.one = one = Product.draw(kind.removeprefix("sparse_"), m, n, k)
+        kept, meta = qgemm.sparse.compress(qgemm.sparse.prune(one.weight.data))
+        self.copies = [(kept.clone(), meta.clone()) for _ in range(_timing.copies_for(kept))]
+
+    def run(self, copy: int) -> None:
+        operands = self.one.a.data, *self.copies[copy], self.one.a_scales, self.one.b_scales
+        torch.ops.qgemm.cutlass_scaled_sparse_mm(self.one.out, *operands)
+
+
 def time_plans(
-    product: Product | Grouped, plans: list[_plan.Plan], floor: float
+    product: Product | Grouped | Sparse, plans: list[_plan.Plan], floor: float
 ) -> dict[str, float]:
     """A tiny ordinary kernel follows every other call: a model has both kinds of neighbour."""
     spacer = torch.empty(1, device="cuda")
@@ -96,12 +111,15 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="the JSON file to write")
     parser.add_argument("--shapes", type=Path, help="a JSON list of [kind, M, N, K, groups?]")
     parser.add_argument("--grouped", action="store_true", help="take the grouped default shapes")
+    parser.add_argument("--sparse", action="store_true", help="take the 2:4 default shapes")
     parser.add_argument("--plans", type=int, default=30, help="plans to time for each shape")
     args = parser.parse_args()
 
     clusters = tuning.device_clusters()
     device, rows = _plan.Device(clusters), []
-    shapes = json.loads(args.shapes.read_text()) if args.shapes else default_shapes(args.grouped)
+    shapes = default_shapes(args.grouped, args.sparse)
+    if args.shapes:
+        shapes = json.loads(args.shapes.read_text())
     for kind, m, n, k, *groups in tqdm(shapes, disable=None):
         problem = planner_problem(kind, m, n, k, *groups)
         plans = _plan.candidates(problem, device)
@@ -112,7 +130,8 @@ def main() -> None:
         others = plans[sure : 4 * args.plans]
         plans = plans[:sure] + random.Random(m).sample(others, min(len(others), args.plans - sure))
         random.Random(n).shuffle(plans)  # so that the card's heat favours none
-        product = Grouped(kind, m, n, k, *groups) if groups else Product.draw(kind, m, n, k)
+        draw = Grouped if groups else Sparse if kind in SPARSE_KINDS else Product.draw
+        product = draw(kind, m, n, k, *groups)
         matrices = min(m, *groups) if groups else 1
         floor = least_microseconds(2 * m * n * k, m * k + matrices * n * k + 2 * m * n)
         times = time_plans(product, plans, floor)

@@ -48,7 +48,7 @@ add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
   ops/dispatch.cpp ops/grouped.cpp ops/linear.cpp ops/plans.cpp ops/quantize.cpp ops/scaled_mm.cpp
-  ops/view.cpp)
+  ops/sparse.cpp ops/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)

@@ -14,10 +14,12 @@ from qgemm import _backends, _timing
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 DENSE = ["fp8", "fp8_tensor", "int8", "block", "linear"]
+SPARSE = ["sparse_fp8", "sparse_int8", "cusparselt_fp8", "cusparselt_int8"]
 SHAPES = {
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in DENSE},
     **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
     **{suite: {"m": [20], "layers": [[16, 2, 144, 80]]} for suite in ("moe", "moe_block")},
+    **{suite: {"m": [3], "layers": [[32, 256]]} for suite in SPARSE},
     "addmm": {"m": [16], "layers": [["bfloat16", "nt"], ["float16", "tn"]]},
     "reduce": {"m": [2**-6], "layers": [[0, 4, 64, "mask scale mx"], [2, 64, 4, "mask"]]},
     "combine": {"m": [3], "layers": [[8, 16]]},
@@ -65,7 +67,7 @@ def test_the_dense_suites_run_by_default(race):
     ]
 
 
-@pytest.mark.parametrize("suite", ["addmm", "reduce", "combine"])
+@pytest.mark.parametrize("suite", ["addmm", "reduce", "combine", *SPARSE[:2]])
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
 

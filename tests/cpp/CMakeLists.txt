@@ -1,4 +1,4 @@
-foreach(name epilogue planner kernels grouped)
+foreach(name epilogue planner kernels grouped sparse)
   add_executable(${name}_test ${name}_test.cpp)
   add_test(NAME ${name} COMMAND ${name}_test)
 endforeach()
@@ -6,4 +6,5 @@ target_link_libraries(epilogue_test PRIVATE qgemm_plan)
 target_link_libraries(planner_test PRIVATE qgemm_plan)
 target_link_libraries(kernels_test PRIVATE qgemm_kernels)
 target_link_libraries(grouped_test PRIVATE qgemm_kernels)
-set_tests_properties(kernels grouped PROPERTIES SKIP_RETURN_CODE 77) # where there is no Hopper card
+target_link_libraries(sparse_test PRIVATE qgemm_kernels)
+set_tests_properties(kernels grouped sparse PROPERTIES SKIP_RETURN_CODE 77) # where there is no Hopper card

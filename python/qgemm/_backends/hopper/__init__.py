@@ -9,6 +9,7 @@ from qgemm._backends.hopper import portable
 from qgemm._backends.hopper.grouped import fused_moe, grouped_mm, problems_mm
 from qgemm._backends.hopper.products import block_scaled_mm, scaled_mm
 from qgemm._backends.hopper.quantizers import quantize_static, quantize_tensor, quantize_tiles
+from qgemm._backends.hopper.sparse import sparse_mm
 from qgemm._backends.protocol import Backend
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "quantize_tensor",
     "quantize_tiles",
     "scaled_mm",
+    "sparse_mm",
 ]
 
 
