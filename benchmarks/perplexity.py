@@ -46,10 +46,10 @@ def main() -> None:
     loader: Any = transformers.AutoModelForCausalLM
     model = loader.from_pretrained(arguments.model, dtype=torch.float32).to(windows.device)
     baseline = perplexity(model, windows)
-    print(f"{'float32':10} {baseline:8.2f}", flush=True)
+    print(f"{'float32':11} {baseline:8.2f}", flush=True)
     for format in arguments.formats:
         figure = perplexity(qgemm.nn.quantize_model(copy.deepcopy(model), format), windows)
-        print(f"{format:10} {figure:8.2f} {figure / baseline - 1:+7.1%}", flush=True)
+        print(f"{format:11} {figure:8.2f} {figure / baseline - 1:+7.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,15 @@
 """Tiny models, and checkpoints of them that owe nothing to qgemm."""
 
 import json
+from types import SimpleNamespace
 
 import safetensors.torch
 import torch
 import transformers
 from torch.nn import functional
+
+import format_oracles
+import sparse_cases
 
 SIZES = {
     "vocab_size": 64,
@@ -43,6 +47,8 @@ MODELS = {
 # Two models' logits may differ by the rounding of their activations: in each, four times in a row.
 # That of E4M3 is 2^-4 / sqrt(3), and that of INT8 8 / 127 / sqrt(12) if a token peaks at 8 sigma.
 FP8_ERROR, INT8_ERROR = 8**0.5 * 2**-4 / 3**0.5, 8**0.5 * 8 / 127 / 12**0.5
+# MX layers round their activations to bf16: 2^-9 / sqrt(3), and the experts' results too.
+MX_ERROR = 8**0.5 * 2**-8 / 3**0.5
 TOKENS = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
@@ -62,6 +68,12 @@ def logits(model):
     return model(TOKENS.to(model.device)).logits.float().cpu()
 
 
+def widened(model):
+    """`model` in float32, once a pass has made compressed-tensors expand MX weights, to bf16."""
+    logits(model)
+    return torch.nn.Module.float(model)
+
+
 def error(ours, theirs):
     """The distance between two models' logits, as a share of their norm."""
     ours, theirs = logits(ours), logits(theirs)
@@ -77,20 +89,33 @@ def assert_same_bits(model, other):
         assert torch.equal(*bits), key
 
 
+def weight_values(layer):
+    """A layer's codes times its scales, in float32."""
+    codes, scales = layer.weight.cpu(), layer.weight_scale.cpu()
+    if layer.format.endswith("sparse"):
+        codes = sparse_cases.expanded(codes, layer.weight_meta.cpu())
+    *stack, rows, columns = codes.shape
+    if layer.format.startswith("mx"):
+        shape = *stack, rows, columns * (2 if layer.format == "mxfp4" else 1)
+        parts = {"data": codes, "scales": scales, "format": layer.format}
+        return format_oracles.values(SimpleNamespace(**parts, axis=-1, shape=shape)).float()
+    if layer.format == "fp8_block":
+        scales = torch.kron(scales, torch.ones(128, 128))[..., :rows, :columns]
+    return codes.float() * scales
+
+
 def assert_same_weights(model, floats):
     """Each quantized layer's codes times its scales are exactly the weights in `floats`."""
-
-    def values(layer):
-        scales, (rows, columns) = layer.weight_scale.cpu(), layer.weight.shape[-2:]
-        if layer.format == "fp8_block":
-            scales = torch.kron(scales, torch.ones(128, 128))[..., :rows, :columns]
-        return layer.weight.cpu().float() * scales
-
     expected = floats.state_dict()
     layers = [(name, m) for name, m in model.named_modules() if hasattr(m, "weight_scale")]
     assert layers
     for name, layer in layers:
-        assert torch.equal(values(layer), expected.get(name, expected.get(f"{name}.weight"))), name
+        weight = expected.get(name, expected.get(f"{name}.weight")).float()
+        if model.config.model_type == "gpt_oss" and weight.dim() == 3:
+            weight = weight.mT
+            if name.endswith("gate_up_proj"):
+                weight = torch.cat([weight[:, 0::2], weight[:, 1::2]], 1)
+        assert torch.equal(weight_values(layer), weight), name
 
 
 def edit_config(folder, edit):
@@ -114,7 +139,13 @@ def tile_extremes(matrix, rows, columns):
 
 
 def tile_of(strategy, shape):
-    return {"tensor": tuple(shape), "channel": (1, shape[1]), "block": (128, 128)}[strategy]
+    tiles = {
+        "tensor": tuple(shape),
+        "channel": (1, shape[1]),
+        "block": (128, 128),
+        "group": (1, 32),
+    }
+    return tiles[strategy]
 
 
 def write_compressed_tensors(model, folder, groups, ignore, tokens=TOKENS, **options):
@@ -142,7 +173,7 @@ def write_compressed_tensors(model, folder, groups, ignore, tokens=TOKENS, **opt
         if scheme := getattr(layer, "quantization_scheme", None):
             tile = tile_of(scheme.weights.strategy, layer.weight.shape)
             calibrate(layer, "weight", tile_extremes(layer.weight.data, *tile), scheme.weights)
-            if not scheme.input_activations.dynamic:
+            if scheme.input_activations and not scheme.input_activations.dynamic:
                 calibrate(layer, "input", inputs[layer].aminmax(), scheme.input_activations)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -190,3 +221,19 @@ def write_fp8(model, folder, strategy="block", scale="weight_scale_inv", input_s
     settings["weight_block_size"] = [128, 128] if strategy == "block" else None
     edit_config(folder, lambda config: config.update(quantization_config=settings))
     return type(model).from_pretrained(None, config=model.config, state_dict=values)
+
+
+def write_mxfp4(model, folder):
+    """Save a gpt-oss `model` with `quant_method: "mxfp4"`."""
+    model.save_pretrained(folder)
+
+    def quantize(tensors):
+        for key in [key for key, tensor in tensors.items() if tensor.dim() == 3]:
+            codes, scales = format_oracles.mx_codes(tensors.pop(key).mT, "mxfp4")
+            tensors[f"{key}_blocks"] = codes.unflatten(2, (-1, 16)).contiguous()
+            tensors[f"{key}_scales"] = scales.contiguous()
+
+    edit_tensors(folder, quantize)
+    floats = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": floats}
+    edit_config(folder, lambda config: config.update(quantization_config=settings))

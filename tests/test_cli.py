@@ -74,10 +74,13 @@ def test_bench_prints_and_saves_the_same_times(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "int8_azp", "fp8_block"])
+@pytest.mark.parametrize(
+    "format", ["fp8", "int8", "int8_azp", "fp8_block", "mxfp8_e4m3", "fp8_sparse"]
+)
 def test_benchs_contenders_all_compute_the_same_product(format):
     torch.manual_seed(0)
     runs, copies = bench.contenders((16, 256, 256), format, best_device())
+    assert ("qgemm.scaled_mm" in runs) != format.startswith("mx")
     expected = runs["torch bf16"](0).float()
     for name, run in runs.items():
         # Each E4M3 operand is within 2^-4 of its value, and the errors are independent.

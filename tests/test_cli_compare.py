@@ -87,6 +87,19 @@ def test_each_kind_of_model_gets_its_report(folders, capsys, model, baseline, fi
     assert re.search(r"^backend: (hopper|triton|reference)", output, re.MULTILINE)
 
 
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp4", "int8_sparse"])
+def test_mx_and_sparse_models_are_compared_before_and_after_saving(folders, tmp_path, format):
+    shutil.copytree(folders / "mixtral", tmp_path, dirs_exist_ok=True, ignore=all_but_the_tokenizer)
+    subject = load(str(folders / "mixtral"))
+    qgemm.hf.save_pretrained(subject.variant(format, CPU), tmp_path)
+    _, fresh = compare(subject, [format], CPU)
+    values, saved = compare(load(str(tmp_path)), [format], CPU)
+    assert (fresh.quantized_layers, values.quantized_layers, saved.quantized_layers) == (5, 0, 5)
+    assert saved.agreement["perplexity"] == fresh.agreement["perplexity"]
+    # Beside its own values, the model no longer shows what quantizing the weights cost.
+    assert saved.agreement["KL divergence"] < fresh.agreement["KL divergence"]
+
+
 @torch.no_grad()
 def test_a_language_models_figures_are_those_of_transformers_and_torch(folders):
     subject = load(str(folders / "llama"))

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import qgemm.hf
-from checkpoints import build, edit_config, edit_tensors, group, write_fp8
+from checkpoints import build, edit_config, edit_tensors, group, write_fp8, write_mxfp4
 
 QUERY = "model.layers.0.self_attn.q_proj"
 EXPERT = "model.layers.0.block_sparse_moe.experts.1.w3"
 E4M3 = torch.float8_e4m3fn
+MX = {"strategy": "group", "group_size": 32}
+STACK = "model.layers.0.mlp.experts"
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +41,15 @@ def compressed(weights=(), inputs=(), **changes):
     ("quantization", "cause"),
     [
         ({"quant_method": "gptq", "bits": 4}, "quant_method 'gptq'"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "awq"}, "quant_method 'awq'"),
         ({"load_in_8bit": True}, "no quant_method"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size [1, 32]"),
         (compressed(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
-        (compressed(format="mxfp8-quantized"), "mxfp8-quantized"),
+        (compressed(format="mxfp8-quantized"), "all.weights.strategy 'channel'"),
+        (compressed(MX, format="mxfp4-pack-quantized"), "all.weights.num_bits 8"),
+        (compressed(MX | {"group_size": 16}, format="mxfp8-quantized"), "group_size 16"),
+        (compressed(MX | {"actorder": "group"}, format="mxfp8-quantized"), "actorder 'group'"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (compressed({"num_bits": 4}), "all.weights.num_bits 4"),
@@ -100,9 +105,65 @@ def test_a_config_that_does_not_fit_is_refused(folder, changes, cause):
     ],
 )
 def test_a_missing_or_misshapen_tensor_is_named(folder, key, tensor):
+    assert_named(folder, key, tensor)
+
+
+def assert_named(folder, key, tensor):
     edit_tensors(folder, lambda t: t.pop(key) if tensor is None else t.update({key: tensor}))
     with pytest.raises(ValueError, match=re.escape(key)):
         qgemm.hf.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor"),
+    [
+        (f"{QUERY}.weight_packed", None),
+        (f"{QUERY}.weight_packed", torch.ones(256, 256).byte()),
+        (f"{QUERY}.weight_scale", None),
+        (f"{QUERY}.weight_scale", torch.ones(256, 8)),
+        (f"{QUERY}.weight_scale", torch.ones(256, 1).byte()),
+        (f"{EXPERT}.weight_packed", None),
+        (f"{STACK}.gate_up_proj_blocks", None),
+        (f"{STACK}.gate_up_proj_blocks", torch.ones(2, 256, 128).byte()),
+        (f"{STACK}.down_proj_scales", None),
+        (f"{STACK}.down_proj_scales", torch.ones(2, 256, 4)),
+        (f"{STACK}.down_proj_bias", None),
+    ],
+)
+def test_a_missing_or_misshapen_mxfp4_tensor_is_named(tmp_path, key, tensor):
+    if key.startswith(STACK):
+        write_mxfp4(build("gpt_oss"), tmp_path)
+    else:
+        qgemm.hf.save_pretrained(qgemm.nn.quantize_model(build("mixtral"), "mxfp4"), tmp_path)
+    assert_named(tmp_path, key, tensor)
+
+
+def test_packed_experts_that_cannot_run_are_refused(tmp_path):
+    write_mxfp4(build("gpt_oss"), tmp_path)
+    edit_config(tmp_path, lambda config: config.update(swiglu_limit=3.0))
+    with pytest.raises(ValueError, match=f"{STACK} holds experts that .* cannot run"):
+        qgemm.hf.from_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config.pop("quantization_config"))
+    with pytest.raises(ValueError, match=rf"no {STACK}\.down_proj"):
+        qgemm.hf.from_pretrained(tmp_path)
+
+
+def test_mxfp8_experts_are_refused_not_requantized(folder):
+    def to_mx(tensors):
+        for key in [key for key in tensors if key.endswith("weight_scale")]:
+            rows, columns = tensors[key.removesuffix("_scale")].shape
+            tensors[key] = torch.ones(rows, columns // 32).byte()
+
+    edit_tensors(folder, to_mx)
+    quantization = compressed(MX, format="mxfp8-quantized")
+    edit_config(folder, lambda config: config.update(quantization_config=quantization))
+    with pytest.raises(ValueError, match=r"experts\.0\.w1 is an expert in 'mxfp8_e4m3'"):
+        qgemm.hf.from_pretrained(folder)
+
+
+def test_dense_weights_are_never_pruned_as_they_load(original):
+    with pytest.raises(ValueError, match=rf"{QUERY} is not 2:4 sparse: weight\[0, 0:4\]"):
+        qgemm.hf.from_pretrained(original, "fp8_sparse")
 
 
 @pytest.mark.parametrize(

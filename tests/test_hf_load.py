@@ -13,6 +13,8 @@ import qgemm.hf
 from checkpoints import (
     FP8_ERROR,
     INT8_ERROR,
+    MX_ERROR,
+    TOKENS,
     assert_same_bits,
     assert_same_weights,
     build,
@@ -21,9 +23,12 @@ from checkpoints import (
     error,
     group,
     logits,
+    widened,
     write_compressed_tensors,
     write_fp8,
+    write_mxfp4,
 )
+from qgemm.hf import _load
 from qgemm.nn import Experts, Linear, quantize_model
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
@@ -44,6 +49,10 @@ def formats(model):
         ("qwen3_moe", "fp8_block", torch.bfloat16),
         ("deepseek_v3", "fp8", torch.bfloat16),
         ("gpt_oss", "int8", torch.bfloat16),
+        ("gpt_oss", "mxfp4", torch.bfloat16),
+        ("mixtral", "mxfp4", torch.float16),
+        ("qwen3_moe", "mxfp8_e4m3", torch.bfloat16),
+        ("mixtral", "fp8_sparse", torch.bfloat16),
     ],
 )
 def test_a_float_checkpoint_loads_as_quantize_model_makes_it(tmp_path, device, name, format, dtype):
@@ -76,6 +85,77 @@ def test_compressed_tensors_files_give_that_packages_logits(tmp_path, device, sc
     assert formats(model) == [format] * 7
     assert error(model, expected) < (FP8_ERROR if scheme[0] == "float" else INT8_ERROR)
     assert_same_weights(model, expected)  # its first pass has dequantized it
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        ("float", "channel", "token"),
+        ("float", "tensor", "tensor"),
+        ("float", "block", "token"),
+        ("int", "channel", "token"),
+        ("int", "channel", "token", False),
+    ],
+    ids=str,
+)
+def test_a_trained_models_files_give_that_packages_states(tmp_path, device, scheme):
+    def first_layers():
+        return theirs("HuggingFaceTB/SmolLM2-135M-Instruct", num_hidden_layers=2).model.float()
+
+    @torch.no_grad()
+    def states(model):
+        return model(TOKENS.to(model.device)).last_hidden_state.cpu()
+
+    write_compressed_tensors(first_layers(), tmp_path, {"all": group(*scheme)}, [])
+    # Its blocks are ragged, and transformers then leaves the activations as they are.
+    options = transformers.CompressedTensorsConfig(dequantize=scheme[1] == "block")
+    expected = transformers.AutoModel.from_pretrained(tmp_path, quantization_config=options)
+    model, target = qgemm.hf.from_pretrained(tmp_path, device=device), states(expected)
+    assert_same_weights(model, expected)
+    # At worst the two round their activations independently, each by no more than the whole error.
+    assert (states(model) - target).norm() < 2**0.5 * (states(first_layers()) - target).norm()
+
+
+@pytest.mark.parametrize(("preset", "format"), [("MXFP8", "mxfp8_e4m3"), ("MXFP4", "mxfp4")])
+@pytest.mark.parametrize("activations", ["A16", ""])
+def test_mx_files_load_with_16_bit_activations(tmp_path, device, preset, format, activations):
+    def keep_activations(config):
+        for scheme in config["quantization_config"]["config_groups"].values():
+            scheme["input_activations"] = None
+
+    groups, source = {preset + activations: ["Linear"]}, build("llama", torch.bfloat16)
+    write_compressed_tensors(source, tmp_path, groups, ["lm_head"], max_shard_size="100KB")
+    model = qgemm.hf.from_pretrained(tmp_path, device=device)
+    edit_config(tmp_path, keep_activations)
+    expected = widened(theirs(tmp_path))
+    assert formats(model) == [format] * 7
+    assert_same_weights(model, expected)
+    assert error(model.float(), expected) < MX_ERROR
+
+
+def test_gpt_oss_is_what_transformers_dequantizes_it_to(tmp_path, device):
+    write_mxfp4(build("gpt_oss", torch.bfloat16, hidden_size=160, intermediate_size=96), tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path, device=device)
+    expected = theirs(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
+    assert formats(model) == ["mxfp4"]
+    assert_same_weights(model, expected)
+    assert_same_bits(_load.load(str(tmp_path), None, "cpu", dequantize=True), expected)
+    assert error(model.float(), widened(expected)) < MX_ERROR
+
+
+@pytest.mark.parametrize(("kind", "format"), [("float", "fp8_sparse"), ("int", "int8_sparse")])
+def test_pruned_weights_that_were_saved_dense_compress_on_request(tmp_path, device, kind, format):
+    source = build("llama")
+    for weight in (p for p in source.model.layers.parameters() if p.dim() == 2):
+        weight.data[:, 1::4] = weight.data[:, 2::4] = 0
+    write_compressed_tensors(
+        source, tmp_path, {"all": group(kind, "channel", "token")}, ["lm_head"]
+    )
+    model, expected = qgemm.hf.from_pretrained(tmp_path, format, device), theirs(tmp_path)
+    assert formats(model) == [format] * 7
+    assert error(model, expected) < (FP8_ERROR if kind == "float" else INT8_ERROR)
+    assert_same_weights(model, expected)
 
 
 @pytest.mark.parametrize("scheme", [("float", True), ("int", True), ("int", False)], ids=str)
@@ -176,7 +256,7 @@ def test_cache_scales_and_layers_that_the_model_lacks_are_passed_over(tmp_path):
     assert_same_weights(qgemm.hf.from_pretrained(tmp_path), expected)
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gpt_oss"])
 def test_no_quantized_weight_passes_through_floats(tmp_path, monkeypatch, name):
     sizes = []
 
@@ -188,7 +268,7 @@ def test_no_quantized_weight_passes_through_floats(tmp_path, monkeypatch, name):
                 sizes.append(out.numel())
             return out
 
-    write_fp8(build(name), tmp_path)
+    (write_mxfp4 if name == "gpt_oss" else write_fp8)(build(name), tmp_path)
     monkeypatch.setenv("HF_DEACTIVATE_ASYNC_LOAD", "1")  # a mode sees only its own thread
     with Watch():
         qgemm.hf.from_pretrained(tmp_path)

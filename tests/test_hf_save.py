@@ -12,6 +12,7 @@ import qgemm.hf
 from checkpoints import (
     FP8_ERROR,
     INT8_ERROR,
+    MX_ERROR,
     TOKENS,
     assert_same_bits,
     assert_same_weights,
@@ -19,12 +20,19 @@ from checkpoints import (
     error,
     group,
     logits,
+    widened,
     write_compressed_tensors,
     write_fp8,
+    write_mxfp4,
 )
 from qgemm.nn import quantize_model
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
+ERRORS = {
+    **dict.fromkeys(["fp8", "fp8_block", "fp8_sparse"], FP8_ERROR),
+    **dict.fromkeys(["int8", "int8_azp", "int8_sparse"], INT8_ERROR),
+    **dict.fromkeys(["mxfp8_e4m3", "mxfp4"], MX_ERROR),
+}
 TINY = {"hidden_size": 40, "intermediate_size": 24}  # rows that are padded in memory
 
 
@@ -32,7 +40,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "int8_azp", "fp8_block"])
+@pytest.mark.parametrize("format", ERRORS)
 @pytest.mark.parametrize("name", ["llama", "mixtral", "deepseek_v3"])
 def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, name, format):
     monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", 200_000)
@@ -45,18 +53,41 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
 @pytest.mark.parametrize(
     ("name", "format"),
     [
-        *[("llama", format) for format in ("fp8", "int8", "int8_azp", "fp8_block")],
+        *[("llama", format) for format in ERRORS],
         *[(name, "fp8") for name in ("gpt_neox", "mixtral", "qwen3_moe")],
     ],
 )
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
     monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", 200_000)
-    model = quantize_model(build(name), format, skip=["lm_head", "embed_out", "v_proj"])
+    source = build(name, torch.bfloat16 if format.startswith("mx") else torch.float32)
+    model = quantize_model(source, format, skip=["lm_head", "embed_out", "v_proj"])
     qgemm.hf.save_pretrained(model, tmp_path)
     loaded, report = theirs(tmp_path, output_loading_info=True)
     assert not any(report.values())
-    assert error(model, loaded) < (FP8_ERROR if "fp8" in format else INT8_ERROR)
+    assert error(model.float(), widened(loaded)) < ERRORS[format]
     assert_same_weights(model, loaded)
+
+
+def test_sparse_weights_are_saved_as_dense_ones_are(tmp_path):
+    model = quantize_model(build("llama", hidden_size=40, intermediate_size=22), "int8_sparse")
+    qgemm.hf.save_pretrained(model, tmp_path)
+    assert "sparsity_config" not in (tmp_path / "config.json").read_text()
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
+    dense = qgemm.hf.from_pretrained(tmp_path, "int8")
+    assert dense.model.layers[0].mlp.down_proj.weight.shape == (40, 22)
+    assert torch.equal(logits(dense), logits(model))
+
+
+def test_gpt_oss_is_saved_as_it_came(tmp_path, device):
+    write_mxfp4(build("gpt_oss", torch.bfloat16, intermediate_size=96), tmp_path / "a")
+    model = qgemm.hf.from_pretrained(tmp_path / "a", device=device)
+    for _ in range(2):
+        qgemm.hf.save_pretrained(model, tmp_path / "b")
+    before, after = (safetensors.torch.load_file(tmp_path / d / "model.safetensors") for d in "ab")
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
+    options = transformers.Mxfp4Config(dequantize=True)
+    assert_same_weights(model, theirs(tmp_path / "b", quantization_config=options))
 
 
 def test_static_scales_and_mixed_formats_are_saved(tmp_path):

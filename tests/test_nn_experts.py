@@ -17,13 +17,17 @@ from qgemm.nn import Experts
 # Ragged blocks, one of them shared by gate and up, and rows that need padding in both weights.
 E, HIDDEN, INNER = 4, 136, 72
 PADDED_STRIDES = {"gate_up_proj": (144 * 144, 144, 1), "down_proj": (136 * 80, 80, 1)}
+PACKED_STRIDES = {"gate_up_proj": (144 * 80, 80, 1), "down_proj": (136 * 48, 48, 1)}
 
 # Of a token's norm. Six roundings reach it: x and a weight in each of gate and up, then their
 # product and a weight. Each is at most 2^-4 / sqrt(3) in E4M3; in INT8 it is a step over sqrt(12),
 # which is 0.016 where the largest value is 7 times the typical one.
 ERRORS = {"fp8": 0.09, "fp8_block": 0.09, "int8": 0.04, "int8_azp": 0.04}
+# Three weights alone, each within a step over sqrt(12). A step is at most a third of the block's
+# largest value, and typically a sixth; and that value is 2.4 times the typical one.
+ERRORS["mxfp4"] = 0.25
 
-every_format = pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block"])
+every_format = pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block", "mxfp4"])
 
 
 def float_experts(kind=MixtralExperts, seed=0, **options):
@@ -59,10 +63,11 @@ def assert_near_the_float_module(result, source, inputs, format):
 
 
 def assert_same_codes(layer, original):
-    for name, strides in PADDED_STRIDES.items():
+    packed = original.format == "mxfp4"
+    for name, strides in (PACKED_STRIDES if packed else PADDED_STRIDES).items():
         ours, theirs = getattr(layer, name), getattr(original, name)
         assert (ours.weight.dtype, ours.weight.stride()) == (theirs.weight.dtype, strides)
-        assert ours.weight_scale.dtype == torch.float32
+        assert ours.weight_scale.dtype == (torch.uint8 if packed else torch.float32)
         assert torch.equal(ours.weight.cpu().float(), theirs.weight.float())
         assert torch.equal(ours.weight_scale.cpu(), theirs.weight_scale)
 
@@ -99,10 +104,14 @@ def test_the_activation_is_found(theirs, ours):
     assert_near_the_float_module(layer(*inputs), source, inputs, "int8")
 
 
-def test_zero_points_are_dropped_and_the_format_says_so():
-    layer = random_layer("int8_azp")
-    assert layer.format == "int8"
-    assert torch.equal(layer(*random_input()), random_layer("int8")(*random_input()))
+@pytest.mark.parametrize(
+    ("asked", "given"),
+    [("int8_azp", "int8"), ("int8_sparse", "int8"), ("fp8_sparse", "fp8"), ("mxfp8_e4m3", "fp8")],
+)
+def test_what_fused_moe_lacks_is_dropped_and_the_format_says_so(asked, given):
+    layer = random_layer(asked)
+    assert layer.format == given
+    assert torch.equal(layer(*random_input()), random_layer(given)(*random_input()))
 
 
 @every_format
@@ -236,9 +245,10 @@ def test_a_bad_argument_is_named(call, message):
         call()
 
 
-def test_it_compiles_once_for_every_count_of_tokens():
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
+def test_it_compiles_once_for_every_count_of_tokens(format):
     torch.compiler.reset()
-    layer = random_layer("fp8_block")
+    layer = random_layer(format)
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     assert torch.equal(compiled(*random_input(5)), layer(*random_input(5)))
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -8,11 +8,15 @@ import safetensors.torch
 import torch
 from torch import nn
 
+import format_oracles
 import qgemm
+import sparse_cases
 
-FORMATS = ["fp8", "int8", "int8_azp", "fp8_block"]
+DENSE = ["fp8", "int8", "int8_azp", "fp8_block"]
+MX, SPARSE = ["mxfp8_e4m3", "mxfp4"], ["fp8_sparse", "int8_sparse"]
+FORMATS = DENSE + MX + SPARSE
 N, K = 136, 200  # two ragged blocks each way, and rows that need padding
-PADDED_K = 208
+PADDED_WIDTHS = {K: 208, K // 2: 112}
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -38,6 +42,10 @@ def exact_problem(format):
     weight[:, 1::128], x[..., 1::128] = 0, top
     if format == "int8_azp":
         weight[:, 2], x[..., 2], x[..., 1::128] = 0, -55, 200
+    if format in MX:
+        weight[:, 0::128] = 6
+    if format in SPARSE:
+        weight *= torch.tensor([[1, 0, 0, 1], [1, 0, 1, 0]]).repeat(N // 2, K // 4)
     rows_per_scale = 128 if format == "fp8_block" else 1
     weight *= 2.0 ** (torch.arange(N) // rows_per_scale % 3)[:, None]
     source = nn.Linear(K, N)
@@ -47,8 +55,10 @@ def exact_problem(format):
 
 def assert_same_codes(layer, original):
     assert layer.weight.dtype == original.weight.dtype
-    assert layer.weight.stride() == (PADDED_K, 1)
-    assert layer.weight_scale.dtype == torch.float32
+    assert layer.weight.stride() == (PADDED_WIDTHS[layer.weight.shape[1]], 1)
+    assert layer.weight_scale.dtype == (torch.uint8 if layer.format in MX else torch.float32)
+    if layer.format in SPARSE:
+        assert torch.equal(layer.weight_meta.cpu(), original.weight_meta.cpu())
     assert torch.equal(layer.weight.cpu().float(), original.weight.cpu().float())
     assert torch.equal(layer.weight_scale.cpu(), original.weight_scale.cpu())
 
@@ -70,7 +80,7 @@ def test_sixteen_bit_layers_round_the_exact_result_once(format, dtype, device):
     torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0)
 
 
-@every_format
+@pytest.mark.parametrize("format", DENSE)
 def test_state_dict_holds_the_weight_under_compressed_tensors_names(format):
     source = nn.Linear(K, N)
     state = qgemm.nn.Linear.from_float(source, format).state_dict()
@@ -85,6 +95,65 @@ def test_state_dict_holds_the_weight_under_compressed_tensors_names(format):
     half_step = (wanted.abs() / 16).clamp(min=2**-10) if "fp8" in format else 0.5
     division_error = wanted.abs() * 2**-23
     assert ((state["weight"].double() - wanted).abs() <= half_step + division_error).all()
+
+
+@pytest.mark.parametrize("format", SPARSE)
+@pytest.mark.parametrize("k", [K, 7])
+def test_a_sparse_layer_is_the_dense_layer_of_the_two_largest_weights_of_four(format, k, device):
+    torch.manual_seed(0)
+    source = nn.Linear(k, N, device=device).requires_grad_(False)
+    layer = qgemm.nn.Linear.from_float(source, format)
+    assert set(layer.state_dict()) == {"weight", "weight_meta", "weight_scale", "bias"}
+    for group in source.weight.split(4, dim=1):
+        group.mul_(group.abs() >= group.abs().topk(2).values[:, 1:])
+    dense = qgemm.nn.Linear.from_float(source, format.removesuffix("_sparse"))
+    codes = sparse_cases.expanded(layer.weight, layer.weight_meta)
+    assert torch.equal(codes[:, :k].float(), dense.weight.float())
+    assert torch.equal(layer.weight_scale, dense.weight_scale)
+    x = torch.eye(k, device=device).roll(1, 0)  # each output is one product, however it is summed
+    torch.testing.assert_close(layer(x), dense(x), rtol=0, atol=2**-26)
+
+
+@pytest.mark.parametrize("format", MX)
+@pytest.mark.parametrize("k", [K, 33])
+def test_each_mx_block_has_the_scale_that_brings_it_nearest(format, k, device, monkeypatch):
+    monkeypatch.setattr("qgemm._backends.reference.strips.STRIP_ELEMENTS", 2**14)
+    torch.manual_seed(0)
+    source = nn.Linear(k, N, bias=False).requires_grad_(False)
+    weight = source.weight.normal_().clone()
+    layer = qgemm.nn.Linear.from_float(source.to(device), format)
+    assert (layer.weight_scale.dtype, layer.weight_scale.shape) == (torch.uint8, (N, -(-k // 32)))
+
+    def errors(values):
+        return torch.stack([b.square().sum(1) for b in (values - weight.double()).split(32, 1)])
+
+    roundings = ("up", "floor") if format == "mxfp4" else ("up",)
+    choices = [format_oracles.mx_codes(weight, format, rounding) for rounding in roundings]
+    choices = [qgemm.QuantizedTensor(*parts, format, -1, weight.shape) for parts in choices]
+    least = torch.stack([errors(format_oracles.values(choice)) for choice in choices]).amin(0)
+    # A block's 32 squares are compared in float32.
+    found = errors(layer(torch.eye(k, device=device)).t().cpu())
+    torch.testing.assert_close(found, least, rtol=32 * 2**-23, atol=0)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_mx_scales_load_as_e8m0_but_are_never_cast(assign):
+    original, layer = random_layer("mxfp4"), random_layer("mxfp4", seed=1)
+    state, scales = original.state_dict(), original.weight_scale.view(torch.float8_e8m0fnu)
+    layer.load_state_dict(state | {"weight_scale": scales}, assign=assign)
+    with pytest.raises(RuntimeError, match=r"weight_scale has dtype torch\.float32"):
+        layer.load_state_dict(state | {"weight_scale": scales.float()}, assign=assign)
+    assert_same_codes(layer, original)
+
+
+@every_format
+def test_a_new_layer_gives_zeros_and_names_a_bad_input(format, device):
+    layer = qgemm.nn.Linear(K, N, format=format, device=device)
+    assert torch.equal(layer(random_input(device=device)[0]).cpu(), torch.zeros(N))
+    with pytest.raises(ValueError, match=rf"x has shape \(3, 199\).*\(\.\.\., {K}\)"):
+        layer(torch.ones(3, K - 1, device=device))
+    with pytest.raises(ValueError, match=r"x has dtype torch\.float64"):
+        layer(random_input(device=device).double())
 
 
 def test_the_float_layer_shares_nothing_with_its_quantized_form():

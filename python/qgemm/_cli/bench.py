@@ -14,7 +14,7 @@ from qgemm._backends import choose
 from qgemm._cli.console import CommandError, first_line, table
 from qgemm._cli.devices import backend_summary, best_device, device_name
 from qgemm._timing import Run, copies_for, time_runs
-from qgemm.nn._formats import FORMATS
+from qgemm.nn._formats import FORMATS, whole_groups
 
 Shape = tuple[int, int, int]  # M, N, K
 Timings = dict[Shape, dict[str, float]]
@@ -82,6 +82,8 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     source = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, device=device)
     weight = nn.init.normal_(source.weight.detach(), std=k**-0.5)
     layer = qgemm.nn.Linear.from_float(source, format)
+    if FORMATS[format].sparse:  # so that all compute the same product
+        weight = qgemm.sparse.prune(whole_groups(weight))[:, :k].contiguous()
 
     copies = copies_for(layer.weight)
     layers = [copy.deepcopy(layer) for _ in range(copies)]
@@ -95,10 +97,22 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     return {name: run for name, run in zip(CONTENDERS, runs, strict=True) if run}, copies
 
 
-def _scaled_mm(x: Tensor, layers: list[qgemm.nn.Linear]) -> Run:
+def _scaled_mm(x: Tensor, layers: list[qgemm.nn.Linear]) -> Run | None:
+    """The product alone. The MX formats have no quantizer to leave out."""
     layout = FORMATS[layers[0].format]
-    a = qgemm.quantize(x, layout.codes)
+    if layout.mx:
+        return None
+    a = qgemm.quantize(whole_groups(x) if layout.sparse else x, layout.codes)
     b_scales = layers[0].weight_scale.t()
+
+    def sparse_product(index: int) -> Tensor:
+        out, layer = x.new_empty(len(x), b_scales.shape[1]), layers[index]
+        weight = layer.weight, layer.weight_meta
+        torch.ops.qgemm.cutlass_scaled_sparse_mm(out, a.data, *weight, a.scales, b_scales)
+        return out
+
+    if layout.sparse:
+        return sparse_product
     azp = azp_adj = None
     if layout.asymmetric:
         # The time does not depend on the zero points' values.

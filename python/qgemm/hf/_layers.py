@@ -7,24 +7,25 @@ import torch
 from torch import Tensor, nn
 
 import qgemm
+from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm.hf._schemes import Scheme
-from qgemm.nn._formats import layer_format
-from qgemm.nn._stacked import DOWN, recognize
+from qgemm.nn._formats import experts_format, layer_format
+from qgemm.nn._stacked import DOWN, GATE_UP, Arithmetic, recognize
 from qgemm.nn._static import StaticLinear
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are multipliers
 _INPUT_SCALES = ("input_scale", "activation_scale")
-_E8M0 = (torch.float8_e8m0fnu, torch.uint8)
 _INTEGERS = (torch.int8, torch.int32, torch.int64)
 
+PACKED = "weight_packed"  # the name of MXFP4 codes, in place of "weight"
 # The names of all that a quantized layer may have beside its weight and its bias.
-COMPANIONS = (*_WEIGHT_SCALES, *_INPUT_SCALES, "input_zero_point", "weight_zero_point")
+COMPANIONS = (*_WEIGHT_SCALES, *_INPUT_SCALES, "input_zero_point", "weight_zero_point", PACKED)
 
 
 class Stored(NamedTuple):
-    """A linear layer in a checkpoint."""
+    """A linear layer in a checkpoint, or a stack of experts."""
 
     tensors: dict[str, Tensor]  # the whole checkpoint's
     name: str
@@ -50,35 +51,57 @@ class Stored(NamedTuple):
         return tensor
 
     def codes(self, format: str, *shapes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        """The codes, and float32 scales in the shape that `qgemm.nn` gives them."""
+        """The codes of a weight of one of `shapes`, and its scales as `qgemm.nn` holds them."""
         layout = layer_format(format)
-        codes = self.get(["weight"], [layout.dtype], shapes)
-        full = layout.scale_shape(*codes.shape)
-        allowed = [full] if layout.block else [full, full[:1], (), (1,), (1, 1)]
-        scales = self.get(_WEIGHT_SCALES, FLOATS + _E8M0, allowed)
-        scales = scales.view(_E8M0[0]) if scales.dtype in _E8M0 else scales
+        if format == "mxfp4":
+            codes = self.get([PACKED], [layout.dtype], [(n, layout.width(k)) for n, k in shapes])
+            full = layout.scale_shape(len(codes), 2 * codes.shape[1])
+        else:
+            codes = self.get(["weight"], [layout.dtype], shapes)
+            full = layout.scale_shape(*codes.shape)
         zeros = self.tensors.get(f"{self.name}.weight_zero_point")
         if zeros is not None and zeros.float().any():
             raise ValueError(f"{self.name}.weight_zero_point is not zero. Weights are symmetric.")
+        if layout.mx:
+            return codes, self.get(_WEIGHT_SCALES[:1], MX_SCALES, [full]).view(torch.uint8)
+        allowed = [full] if layout.block else [full, full[:1], (), (1,), (1, 1)]
+        scales = self.get(_WEIGHT_SCALES, FLOATS + MX_SCALES, allowed)
+        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype in MX_SCALES else scales
         return codes, scales.float().reshape(-1, full[1]).expand(full)
 
     def values(self, format: str, dtype: torch.dtype) -> Tensor:
-        codes, scales = self.codes(format)
-        layout = layer_format(format)
-        matrix = qgemm.QuantizedTensor(codes, scales, layout.codes, -1, codes.shape, layout.block)
-        return matrix.dequantize(dtype)
+        return dequantized(*self.codes(format), format, dtype)
+
+    def packed_stack(self, projection: str, count: int, n: int, k: int) -> tuple[Tensor, Tensor]:
+        """MXFP4 codes [E, N, K/2] and their scales, from gpt-oss's layout."""
+        layout = layer_format("mxfp4")
+        shape = count, *layout.scale_shape(n, k)
+        codes = self.get([f"{projection}_blocks"], [torch.uint8], [(*shape, MX_BLOCK // 2)])
+        scales = self.get([f"{projection}_scales"], MX_SCALES, [shape])
+        return codes.flatten(2)[..., : layout.width(k)], scales.view(torch.uint8)
+
+
+def dequantized(codes: Tensor, scales: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+    layout = layer_format(format)
+    shape = torch.Size((len(codes), codes.shape[1] * (2 if format == "mxfp4" else 1)))
+    matrix = qgemm.QuantizedTensor(codes, scales, layout.codes, -1, shape, layout.block)
+    return matrix.dequantize(dtype)
 
 
 def linear(stored: Stored, scheme: Scheme, device: torch.device, hollow: nn.Module) -> nn.Module:
     """The quantized layer that takes the place of `hollow`, an `nn.Linear` with its bias loaded."""
     assert isinstance(hollow, nn.Linear)
-    weight, scales = stored.codes(scheme.format, tuple(hollow.weight.shape))
-    state = {"weight": weight, "weight_scale": scales}
+    layout = layer_format(scheme.format)
+    codes, scales = stored.codes(scheme.format, tuple(hollow.weight.shape))
+    try:
+        state = layout.state(codes.to(device) if layout.sparse else codes, scales)
+    except ValueError as error:
+        raise ValueError(f"{stored.name} is not 2:4 sparse: {error}") from error
     if has_bias := hollow.bias is not None:
         state["bias"] = hollow.bias
     if scheme.static:
         state["input_scale"] = stored.get(_INPUT_SCALES, FLOATS, [(), (1,)]).view(1)
-        if layer_format(scheme.format).asymmetric:
+        if layout.asymmetric:
             zero_point = stored.get(["input_zero_point"], _INTEGERS, [(), (1,)])
             state["input_zero_point"] = zero_point.view(1)
 
@@ -97,23 +120,16 @@ def experts(
     hollow: nn.Module,
 ) -> nn.Module:
     """The experts that take the place of `hollow`, from each one's gate, up and down."""
-    arithmetic, layout = recognize(hollow), layer_format(format)
-    assert arithmetic is not None
-    sample, bias = arithmetic.projection(hollow, DOWN, 0)
-    count, (hidden, inner) = len(hollow.get_parameter(DOWN)), sample.shape
+    layout = layer_format(experts_format(format))
+    if is_quantized and layout.mx != layer_format(format).mx:
+        name = projections(0)[0].name
+        raise ValueError(f"{name} is an expert in {format!r}, which qgemm.nn.Experts cannot run.")
+    arithmetic, count, hidden, inner = _outline(hollow)
+    dtype = hollow.get_parameter(DOWN).dtype
     # Up's blocks start at its own first row, so both halves are filled out with idle channels.
     step = layout.block[0] if layout.block else 1
     padded = inner + -inner % step
-    layer = qgemm.nn.Experts(
-        count,
-        hidden,
-        padded,
-        bias is not None,
-        format,
-        activation=arithmetic.activation,
-        device=device,
-        dtype=sample.dtype,
-    )
+    layer = _empty_experts(hollow, arithmetic, (count, hidden, padded), format, device)
     layer.intermediate_size = inner
 
     places = (
@@ -126,12 +142,58 @@ def experts(
             if is_quantized:
                 codes, scales = stored.codes(format, shape)
             else:
-                weight = stored.get(["weight"], FLOATS, [shape]).to(device, sample.dtype)
-                quantized = qgemm.quantize(weight, layout.codes, block=layout.block)
-                codes, scales = quantized.data, quantized.scales
+                weight = stored.get(["weight"], FLOATS, [shape]).to(device, dtype)
+                codes, scales = layout.quantize(weight)
             rows = slice(first, first + shape[0])
-            stack.weight[expert, rows, : shape[1]].copy_(codes)
+            stack.weight[expert, rows, : codes.shape[1]].copy_(codes)
             stack.weight_scale[expert].narrow(0, first // step, len(scales)).copy_(scales)
             if stack.bias is not None:
                 stack.bias[expert, rows].copy_(stored.get(["bias"], FLOATS, [shape[:1]]))
     return layer
+
+
+def packed_experts(stored: Stored, device: torch.device, hollow: nn.Module) -> nn.Module:
+    """The same from stacks in gpt-oss's layout. `hollow` has its biases loaded."""
+    arithmetic, count, hidden, inner = _outline(hollow)
+    layer = _empty_experts(hollow, arithmetic, (count, hidden, inner), "mxfp4", device)
+    for name, size in ((GATE_UP, (2 * inner, hidden)), (DOWN, (hidden, inner))):
+        stack = getattr(layer, name)
+        codes, scales = stored.packed_stack(name, count, *size)
+        sources = {"weight": codes, "weight_scale": scales}
+        if stack.bias is not None:
+            sources["bias"] = hollow.get_parameter(f"{name}_bias").detach()
+        for key, source in sources.items():
+            for expert in range(count):
+                getattr(stack, key)[expert].copy_(arithmetic.in_halves(name, source[expert]))
+    return layer
+
+
+def unpacked_experts(
+    stored: Stored, projection: str, shape: torch.Size, dtype: torch.dtype
+) -> Tensor:
+    """The values of one of those stacks, as gpt-oss holds them in floats: `shape` is [E, K, N]."""
+    count, k, n = shape
+    experts = zip(*stored.packed_stack(projection, count, n, k), strict=True)
+    return torch.stack([dequantized(*parts, "mxfp4", dtype).t() for parts in experts])
+
+
+def _outline(hollow: nn.Module) -> tuple[Arithmetic, int, int, int]:
+    """What the experts compute, and their count, hidden size and intermediate size."""
+    arithmetic = recognize(hollow)
+    assert arithmetic is not None
+    hidden, inner = arithmetic.projection(hollow, DOWN, 0)[0].shape
+    return arithmetic, len(hollow.get_parameter(DOWN)), hidden, inner
+
+
+def _empty_experts(
+    hollow: nn.Module,
+    arithmetic: Arithmetic,
+    sizes: tuple[int, int, int],
+    format: str,
+    device: torch.device,
+) -> "qgemm.nn.Experts":
+    weight, bias = arithmetic.projection(hollow, DOWN, 0)
+    biased, activation = bias is not None, arithmetic.activation
+    return qgemm.nn.Experts(
+        *sizes, biased, format, activation=activation, device=device, dtype=weight.dtype
+    )

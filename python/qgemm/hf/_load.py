@@ -7,6 +7,7 @@ one made from the files. So the model's weights never exist in 16 bits.
 
 import functools
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,15 +17,19 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qgemm.hf import _files, _layers
-from qgemm.hf._layers import COMPANIONS, FLOATS, Stored
+from qgemm.hf._layers import COMPANIONS, FLOATS, PACKED, Stored
 from qgemm.hf._names import Skeleton
 from qgemm.hf._schemes import Scheme, Schemes, take_schemes
 from qgemm.nn._formats import layer_format
+from qgemm.nn._stacked import DOWN, GATE_UP
 from qgemm.nn._survey import Site, survey
 from qgemm.nn._swap import log_exemptions, quantized
 
 _DEFAULT_FORMAT = "fp8"
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
+_OF_A_LAYER = ("weight", PACKED, "weight_scale")
+_LAYER = re.compile(rf"(.+)\.(?:{'|'.join(_OF_A_LAYER)})")
+_PACKED_STACK = re.compile(rf"(.+)\.(?:{GATE_UP}|{DOWN})_(?:blocks|scales)")
 
 logger = logging.getLogger("qgemm.hf")
 
@@ -46,9 +51,7 @@ def load(
     settings = _files.read_json(folder / _files.CONFIG)
     schemes = take_schemes(settings)
     if schemes is not None and format is not None:
-        own = sorted({scheme.format for scheme in schemes.by_target.values()})
-        if format not in own:
-            raise ValueError(f"format is {format!r}, but {name} is quantized already, to {own}.")
+        schemes = schemes.loaded_as(format, name)
     pointer = settings.pop(_files.POINTER, None)
     model_class = _model_class(settings)
     try:
@@ -71,7 +74,7 @@ def load(
     model = plan.float_model(config, _files.read_json(generation) if generation.exists() else None)
     model.name_or_path = model.config.name_or_path = name
     chosen = [site.names for site in sites if site.names[0] in plan.builders]
-    for names in tqdm(chosen, desc="Loading 8-bit layers", disable=None if chosen else True):
+    for names in tqdm(chosen, desc="Loading quantized layers", disable=None if chosen else True):
         layer = plan.builders[names[0]](model.get_submodule(names[0]))
         for alias in names:
             model.set_submodule(alias, layer)
@@ -100,7 +103,7 @@ class _Plan:
         for name in replaceable.values():
             self.builders[name] = lambda layer: quantized(layer.to(self.device), format)
         # transformers maps other weights from their files, but would stack experts in memory.
-        for layer in self._stored_layers():
+        for layer in self._stored(_LAYER):
             found = self.skeleton.experts_of(layer)
             if found and found[0] in replaceable:
                 stacks[found[0]] = found
@@ -110,8 +113,11 @@ class _Plan:
     def keep_codes(self, sites: list[Site], schemes: Schemes) -> None:
         """Plan for a quantized checkpoint."""
         replaceable, widened = _replaceable(sites), []
-        for layer in self._stored_layers():
-            if f"{layer}.weight" not in self.floats or not self._is_quantized(layer):
+        for stack in self._stored(_PACKED_STACK):
+            self._take_packed_experts(stack, replaceable)
+        for layer in self._stored(_LAYER):
+            is_taken = not any(f"{layer}.{key}" in self.floats for key in _OF_A_LAYER)
+            if is_taken or not self._is_quantized(layer):
                 continue
             if (found := self.skeleton.experts_of(layer)) and found[0] in replaceable:
                 name, stack, spelling = found
@@ -167,12 +173,17 @@ class _Plan:
             raise ValueError(f"{key} has shape {tuple(found)}. It must be {tuple(wanted)}.")
         return model
 
-    def _stored_layers(self) -> list[str]:
-        return [key.removesuffix(".weight") for key in self.tensors if key.endswith(".weight")]
+    def _stored(self, pattern: re.Pattern[str]) -> list[str]:
+        """The files' modules that have a tensor whose name fits `pattern`."""
+        matches = map(pattern.fullmatch, self.tensors)
+        return list(dict.fromkeys(match[1] for match in matches if match))
 
     def _is_quantized(self, layer: str) -> bool:
-        has_scale = any(f"{layer}.weight_scale{end}" in self.tensors for end in ("", "_inv"))
-        return has_scale or self.tensors[f"{layer}.weight"].itemsize == 1
+        signs = (f"{layer}.{key}" for key in (PACKED, "weight_scale", "weight_scale_inv"))
+        return (
+            any(key in self.tensors for key in signs)
+            or self.tensors[f"{layer}.weight"].itemsize == 1
+        )
 
     def _take_experts(
         self, name: str, stack: str, spelling: tuple[str, ...], format: str, is_quantized: bool
@@ -188,6 +199,24 @@ class _Plan:
             self.floats[key] = self._hollow(key)
         options = format, is_quantized, self.device
         self.builders[name] = functools.partial(_layers.experts, projections, *options)
+
+    def _take_packed_experts(self, stack: str, replaceable: dict[str, str]) -> None:
+        stored = Stored(self.tensors, stack)
+        for projection in (GATE_UP, DOWN):
+            key, _ = self.skeleton.destination(f"{stack}.{projection}")
+            if key is None:
+                return
+            name, shape = key.rpartition(".")[0], self.skeleton.state[key].shape
+            if self.dequantize:
+                weight = _layers.unpacked_experts(stored, projection, shape, self.dtype)
+            elif name in replaceable:
+                weight = self._hollow(key)
+                build = functools.partial(_layers.packed_experts, stored, self.device)
+                self.builders[replaceable[name]] = build
+            else:
+                raise ValueError(f"{stack} holds experts that qgemm.nn.Experts cannot run.")
+            self._withhold(stack, f"{projection}_blocks", f"{projection}_scales")
+            self.floats[f"{stack}.{projection}"] = weight
 
     def _withhold(self, layer: str, *keys: str) -> None:
         for key in keys:

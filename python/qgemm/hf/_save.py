@@ -1,10 +1,11 @@
-"""Writes a quantized model's tensors and config in the compressed-tensors layout."""
+"""Writes a quantized model's tensors and config in compressed-tensors' layout, or gpt-oss's."""
 
 import copy
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -13,15 +14,29 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers.core_model_loading import revert_weight_conversion
 
+from qgemm import sparse
+from qgemm._backends.encodings import MX_BLOCK
 from qgemm.hf import _files
+from qgemm.hf._layers import PACKED
 from qgemm.hf._names import Skeleton, names_in_files
 from qgemm.hf._publish import replacing
-from qgemm.hf._schemes import Scheme, describe
+from qgemm.hf._schemes import Scheme, describe, describe_packed_experts
 from qgemm.nn import Experts, Linear
 from qgemm.nn._formats import layer_format
+from qgemm.nn._stacked import DOWN, GATE_UP, recognize
 from qgemm.nn._static import StaticLinear
 
 SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
+
+
+class _Deferred(NamedTuple):
+    """A tensor that files hold otherwise than its layer does. It is made as its file is written."""
+
+    nbytes: int
+    make: Callable[[], Tensor]
+
+
+Entries = dict[str, Tensor | _Deferred]
 
 
 def save(model: Any, path: str) -> None:
@@ -47,7 +62,7 @@ def save(model: Any, path: str) -> None:
                 del shard
 
 
-def _contents(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
     modules = dict(model.named_modules(remove_duplicate=False))
     layers = {name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))}
@@ -65,20 +80,28 @@ def _contents(model: Any) -> tuple[dict[str, Tensor], dict[str, Any]]:
     ignore = {*plain, *(in_files[name] for name in plain)}
     ignore.update(key.removesuffix(".weight") for key in matrices)
 
+    if model.config.model_type == "gpt_oss" and all(map(_fits_packed_stacks, layers.values())):
+        for name, layer in layers.items():
+            tensors.update(
+                _packed_stacks(layer, in_files[name], skeleton.model.get_submodule(name))
+            )
+        return tensors, describe_packed_experts(sorted(ignore))
+
     schemes = {}
     for name, layer in layers.items():
         scheme = Scheme(layer.format, isinstance(layer, StaticLinear))
         if isinstance(layer, Experts):
             parts = dict(_projections(layer, in_files[name], skeleton))
         elif isinstance(skeleton.model.get_submodule(name), nn.Linear):
-            parts = {in_files[name]: layer.state_dict(keep_vars=True)}
+            parts = {in_files[name]: _linear_state(layer)}
             schemes[name] = scheme
         else:
             raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
         for part, state in parts.items():
             schemes[part] = scheme
             for key, tensor in state.items():
-                tensors[f"{part}.{key}"] = tensor.char() if key == "input_zero_point" else tensor
+                is_packed = key == "weight" and layer.format == "mxfp4"
+                tensors[f"{part}.{PACKED if is_packed else key}"] = tensor
     return tensors, describe(schemes, sorted(ignore))
 
 
@@ -94,18 +117,55 @@ def _float_state(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
     return {key: tensor.detach() for key, tensor in state.items()}
 
 
-def _projections(
-    layer: Experts, stack: str, skeleton: Skeleton
-) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def _linear_state(layer: Linear) -> Entries:
+    state: dict[str, Any] = layer.state_dict(keep_vars=True)
+    if "input_zero_point" in state:
+        state["input_zero_point"] = state["input_zero_point"].char()
+    if (meta := state.pop("weight_meta", None)) is not None:
+        state["weight"] = _Deferred(
+            layer.out_features * layer.in_features,
+            lambda: sparse.decompress(layer.weight, meta)[:, : layer.in_features],
+        )
+    return state
+
+
+def _fits_packed_stacks(layer: Linear | Experts) -> bool:
+    if not (isinstance(layer, Experts) and layer.format == "mxfp4"):
+        return False
+    return layer.hidden_size % MX_BLOCK == layer.intermediate_size % MX_BLOCK == 0
+
+
+def _packed_stacks(layer: Experts, stack: str, original: nn.Module) -> Entries:
+    """The experts in gpt-oss's layout, with their channels in the order that `original` has."""
+    arithmetic = recognize(original)
+    assert arithmetic is not None
+    entries: Entries = {}
+
+    def in_original_order(name: str, tensor: Tensor) -> Tensor:
+        order = arithmetic.in_halves(name, torch.arange(tensor.shape[1], device="cpu")).argsort()
+        return tensor.cpu()[:, order]
+
+    for name in (GATE_UP, DOWN):
+        weights = getattr(layer, name)
+        blocks = weights.weight.unflatten(2, (-1, MX_BLOCK // 2))
+        parts = {"blocks": blocks, "scales": weights.weight_scale, "bias": weights.bias}
+        for key, tensor in parts.items():
+            make = functools.partial(in_original_order, name, tensor)
+            entries[f"{stack}.{name}_{key}"] = _Deferred(tensor.nbytes, make)
+    return entries
+
+
+def _projections(layer: Experts, stack: str, skeleton: Skeleton) -> Iterator[tuple[str, Entries]]:
     """The name and the state of each expert's gate, up and down, as of linear layers."""
     spelling = skeleton.spelling(stack)
     if spelling is None:
         raise ValueError(
             f"{type(skeleton.model).__name__}'s files hold {stack} as one stack, which "
-            "compressed-tensors has no layout for. To save it, quantize with 'experts' in skip."
+            "compressed-tensors has no layout for. To save it, quantize with 'experts' in skip; "
+            "or, for gpt-oss, quantize the experts alone, to 'mxfp4'."
         )
-    block, inner = layer_format(layer.format).block, layer.intermediate_size
-    step, half = block[0] if block else 1, layer.gate_up_proj.weight.shape[1] // 2
+    layout, inner = layer_format(layer.format), layer.intermediate_size
+    step, half = layout.block[0] if layout.block else 1, layer.gate_up_proj.weight.shape[1] // 2
     if half % step:
         raise ValueError(
             f"{stack} has {inner} channels, so a block of scales spans gate and up, which files "
@@ -118,8 +178,8 @@ def _projections(
     )
     for expert in range(layer.num_experts):
         for part, (weights, first, rows, columns) in zip(spelling, places, strict=True):
-            state = {
-                "weight": weights.weight[expert, first : first + rows, :columns],
+            state: Entries = {
+                "weight": weights.weight[expert, first : first + rows, : layout.width(columns)],
                 "weight_scale": weights.weight_scale[expert, first // step :][: -(-rows // step)],
             }
             if weights.bias is not None:
@@ -127,7 +187,7 @@ def _projections(
             yield f"{stack}.{expert}.{part}", state
 
 
-def _shards(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
+def _shards(tensors: Entries) -> dict[str, list[str]]:
     """The keys that go into each file."""
     groups: list[list[str]] = []
     room = -1
@@ -143,6 +203,7 @@ def _shards(tensors: dict[str, Tensor]) -> dict[str, list[str]]:
     return {name(number, len(groups)): keys for number, keys in enumerate(groups, 1)}
 
 
-def _own_copy(tensor: Tensor) -> Tensor:
+def _own_copy(entry: Tensor | _Deferred) -> Tensor:
     """safetensors refuses views, and tensors that share memory."""
+    tensor = entry if isinstance(entry, Tensor) else entry.make()
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())

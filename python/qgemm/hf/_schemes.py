@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qgemm._backends.encodings import MX_BLOCK
 from qgemm.nn._formats import layer_format
 
 PRODUCER = {"producer": "qgemm"}
 
 _BLOCK = [128, 128]
-_STORAGE = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_MX = {"mxfp8-quantized": ("mxfp8_e4m3", 8), "mxfp4-pack-quantized": ("mxfp4", 4)}  # format, bits
+_STORAGE = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision", *_MX)
+# qgemm's own key: the config groups whose weights are 2:4. Other readers take them as dense.
+_SPARSE_GROUPS = "sparse_groups"
 _LOADABLE = (
     "qgemm loads 16-bit checkpoints; compressed-tensors with FP8 or INT8 weights and activations "
-    "and scales by tensor, channel or (FP8) 128 x 128 block; and quant_method 'fp8' with scales "
-    "by tensor or 128 x 128 block."
+    "and scales by tensor, channel or (FP8) 128 x 128 block, or with MXFP8 or MXFP4 weights; "
+    "quant_method 'fp8' with scales by tensor or 128 x 128 block; and quant_method 'mxfp4'."
 )
 
 
@@ -41,6 +45,18 @@ class Schemes(NamedTuple):
                 return self.by_target[target]
         return self.by_target.get("Linear")
 
+    def loaded_as(self, format: str, name: str) -> "Schemes":
+        """These, if `format` is among them. Dense and sparse formats share their files' layout."""
+        own = sorted({scheme.format for scheme in self.by_target.values()})
+        if format in own:
+            return self
+        layout = layer_format(format)
+        twin = layout.codes if layout.sparse else f"{format}_sparse"
+        if twin not in own:
+            raise ValueError(f"format is {format!r}, but {name} is quantized already, to {own}.")
+        changed = [target for target, scheme in self.by_target.items() if scheme.format == twin]
+        return self._replace(by_target=self.by_target | dict.fromkeys(changed, Scheme(format)))
+
 
 def take_schemes(config: dict[str, Any]) -> Schemes | None:
     """Remove the quantization from a model's config, and return it. None is 16 bits."""
@@ -51,7 +67,9 @@ def take_schemes(config: dict[str, Any]) -> Schemes | None:
     if quantization is None:
         return None
     try:
-        _require(quantization, "quant_method", "compressed-tensors", "fp8")
+        _require(quantization, "quant_method", "compressed-tensors", "fp8", "mxfp4")
+        if quantization["quant_method"] == "mxfp4":
+            return Schemes({"Linear": Scheme("mxfp4")})
         if quantization["quant_method"] == "fp8":
             _require(config, "expert_dtype", None, "fp8")
             return _fp8(quantization)
@@ -68,14 +86,22 @@ def describe(layers: dict[str, Scheme], ignore: list[str]) -> dict[str, Any]:
     commonest, *others = sorted(names, key=lambda scheme: -len(names[scheme]))
     groups = [_group(commonest, ["Linear"]), *(_group(scheme, names[scheme]) for scheme in others)]
     storage = {group["format"] for group in groups}
+    schemes = enumerate([commonest, *others])
+    sparse = [f"group_{index}" for index, scheme in schemes if layer_format(scheme.format).sparse]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": storage.pop() if len(storage) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": ignore,
+        **({_SPARSE_GROUPS: sparse} if sparse else {}),
         **PRODUCER,
     }
+
+
+def describe_packed_experts(ignore: list[str]) -> dict[str, Any]:
+    """The config of gpt-oss's layout, in which only stacks of experts are quantized."""
+    return {"quant_method": "mxfp4", "modules_to_not_convert": ignore, **PRODUCER}
 
 
 def _matches(name: str, target: str) -> bool:
@@ -106,7 +132,13 @@ def _compressed_tensors(config: dict[str, Any]) -> Schemes:
     _require(config, "format", *_STORAGE)
     by_target = {}
     for name, group in config["config_groups"].items():
-        by_target.update(dict.fromkeys(_patterns(group["targets"]), _scheme(group, f"{name}.")))
+        _require(group, "format", None, *_STORAGE, within=f"{name}.")
+        _require(group, "output_activations", None, within=f"{name}.")
+        mx = _MX.get(group.get("format") or config["format"])
+        scheme = _mx_scheme(group, f"{name}.", *mx) if mx else _scheme(group, f"{name}.")
+        if name in (config.get(_SPARSE_GROUPS) or []) and scheme.format in ("fp8", "int8"):
+            scheme = Scheme(f"{scheme.format}_sparse")
+        by_target.update(dict.fromkeys(_patterns(group["targets"]), scheme))
     return Schemes(by_target, _patterns(config.get("ignore") or []))
 
 
@@ -118,9 +150,18 @@ def _patterns(targets: list[str]) -> list[str]:
     return targets
 
 
+def _mx_scheme(group: dict[str, Any], within: str, format: str, bits: int) -> Scheme:
+    """Activations stay 16-bit, so how the checkpoint would quantize them is not read."""
+    weights, at = group["weights"], f"{within}weights."
+    required = {"num_bits": bits, "type": "float", "strategy": "group", "group_size": MX_BLOCK}
+    for key, value in required.items():
+        _require(weights, key, value, within=at)
+    _require(weights, "symmetric", None, True, within=at)
+    _require(weights, "actorder", None, False, "weight", "static", within=at)
+    return Scheme(format)
+
+
 def _scheme(group: dict[str, Any], within: str) -> Scheme:
-    _require(group, "format", None, *_STORAGE, within=within)
-    _require(group, "output_activations", None, within=within)
     for key in ("weights", "input_activations"):
         if not group.get(key):
             raise ValueError(f"config.json has no {within}{key}. {_LOADABLE}")
@@ -153,6 +194,11 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     layout = layer_format(scheme.format)
     kind = "int" if layout.dtype == torch.int8 else "float"
     common = {"num_bits": 8, "type": kind, "symmetric": True, "dynamic": False}
+    for storage, (format, bits) in _MX.items():
+        if format == scheme.format:
+            scales = {"strategy": "group", "group_size": MX_BLOCK, "scale_dtype": str(torch.uint8)}
+            weights = {**common, **scales, "num_bits": bits}
+            return {"targets": targets, "format": storage, "weights": weights}
     weights = {**common, "strategy": "channel"}
     inputs = {**common, "strategy": "tensor", "symmetric": not layout.asymmetric}
     if layout.block:

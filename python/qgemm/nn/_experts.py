@@ -4,17 +4,18 @@ import torch
 from torch import Tensor, nn
 
 import qgemm
-from qgemm.nn._formats import layer_format
+from qgemm.nn._formats import experts_format, layer_format
 from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
 from qgemm.nn._weights import Weights
 
 
 class Experts(nn.Module):
-    """A MoE layer after its router, for inference, with 8-bit weights. It calls `fused_moe`.
+    """A MoE layer after its router, for inference, with quantized weights. It calls `fused_moe`.
 
     `from_float` makes one from trained experts. The constructor makes one of zeros, to be filled
-    by `load_state_dict`; its `dtype` is that of the biases. `fused_moe` has no zero points, so
-    the format `"int8_azp"` gives an `"int8"` layer.
+    by `load_state_dict`; its `dtype` is that of the biases. A format that `fused_moe` lacks gives
+    the nearest that it has: `"int8"` for `"int8_azp"` and `"int8_sparse"`, and `"fp8"` for
+    `"fp8_sparse"` and `"mxfp8_e4m3"`.
 
     Attributes:
         gate_up_proj: holds `weight` [experts, 2 * intermediate_size, hidden_size], the gate's rows
@@ -41,7 +42,7 @@ class Experts(nn.Module):
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
-        self.format = layer_format(format).codes
+        self.format = experts_format(format)
         self.activation = activation
 
         options = bias, self.format, device, dtype
@@ -55,9 +56,9 @@ class Experts(nn.Module):
         Args:
             experts: a module like transformers' `MixtralExperts`, in bf16, fp16 or float32. The
                 result is on its device.
-            format: `"fp8"`, `"int8"`, `"int8_azp"` or `"fp8_block"`.
+            format: any of `Linear`'s.
         """
-        layout = layer_format(format)
+        layout = layer_format(experts_format(format))
         arithmetic = recognize(experts) if isinstance(experts, nn.Module) else None
         if arithmetic is None:
             raise ValueError(
@@ -80,8 +81,7 @@ class Experts(nn.Module):
             for expert in range(layer.num_experts):
                 weight, bias = arithmetic.projection(experts, name, expert)
                 # Gate and up are one matrix, so a block of scales may hold rows of both.
-                quantized = qgemm.quantize(weight, layout.codes, block=layout.block)
-                stack.weight[expert], stack.weight_scale[expert] = quantized.data, quantized.scales
+                stack.weight[expert], stack.weight_scale[expert] = layout.quantize(weight)
                 if stack.bias is not None and bias is not None:
                     stack.bias[expert] = bias
         return layer.train(experts.training)

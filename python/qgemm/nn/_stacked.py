@@ -46,9 +46,13 @@ class Arithmetic(NamedTuple):
         weight = weight.t() if self.transposed else weight
         biases = getattr(module, f"{name}_bias", None)
         bias = None if biases is None else biases.detach()[expert]
+        return self.in_halves(name, weight), None if bias is None else self.in_halves(name, bias)
+
+    def in_halves(self, name: str, channels: Tensor) -> Tensor:
+        """The rows of one expert's projection `name`, with the gate's before up's."""
         if self.interleaved and name == GATE_UP:
-            return _unweave(weight), None if bias is None else _unweave(bias)
-        return weight, bias
+            return torch.cat([channels[0::2], channels[1::2]])
+        return channels
 
 
 def holds_stacked_experts(module: object) -> bool:
@@ -81,10 +85,6 @@ def recognize(module: nn.Module) -> Arithmetic | None:
             if ((result - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
                 return arithmetic
     return None
-
-
-def _unweave(channels: Tensor) -> Tensor:
-    return torch.cat([channels[0::2], channels[1::2]])
 
 
 def _shapes(count: int, hidden: int, inner: int, transposed: bool) -> dict[str, tuple[int, ...]]:

@@ -34,7 +34,7 @@ def quantize_model(
 
     Args:
         model: any module. A bare layer has no parent to change, so its replacement is returned.
-        format: `"fp8"`, `"int8"`, `"int8_azp"` or `"fp8_block"`.
+        format: any that `Linear.from_float` takes.
         skip: fnmatch patterns for layers to leave alone. Each is tried on the ends of a layer's
             dotted name: `"down_proj"`, `"mlp.*"` and `"layers.0.*"` all match
             `model.layers.0.mlp.down_proj`.

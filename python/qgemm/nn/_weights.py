@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from qgemm._backends import sparsity
+from qgemm._backends.encodings import MX_SCALES
 from qgemm.nn._formats import layer_format
 
 ROW_ALIGNMENT = 16  # bytes: TMA rows must start on a multiple of it
@@ -18,6 +20,7 @@ class Weights(nn.Module):
 
     weight: Tensor
     weight_scale: Tensor
+    weight_meta: Tensor | None
     bias: nn.Parameter | None
 
     def __init__(
@@ -34,10 +37,12 @@ class Weights(nn.Module):
 
         *stack, rows, columns = shape
         scale_shape = *stack, *layout.scale_shape(rows, columns)
-        scales = torch.ones(scale_shape, dtype=torch.float32, device=device)
+        scales = torch.ones(scale_shape, dtype=layout.scale_dtype, device=device)
+        codes = _aligned_zeros((*stack, rows, layout.width(columns)), layout.dtype, device)
         # As parameters, the codes would pass for the model's dtype and reach its optimizer.
-        self.register_buffer("weight", _aligned_zeros(shape, layout.dtype, device))
+        self.register_buffer("weight", codes)
         self.register_buffer("weight_scale", scales)
+        self.register_buffer("weight_meta", sparsity.first_two(codes) if layout.sparse else None)
         offsets = torch.zeros(*stack, rows, dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(offsets, False) if bias else None)
 
@@ -76,20 +81,24 @@ class Weights(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        codes = state_dict.get(prefix + "weight")
-        if isinstance(codes, Tensor) and codes.dtype != self.weight.dtype:
-            # torch would cast them without a word, and the scales would not fit the result.
-            error_msgs.append(
-                f"{prefix}weight has dtype {codes.dtype}. "
-                f"A layer of format {self.format!r} loads {self.weight.dtype} codes."
-            )
-            return
+        layout, scale_key = layer_format(self.format), prefix + "weight_scale"
+        if layout.mx and getattr(state_dict.get(scale_key), "dtype", None) in MX_SCALES:
+            state_dict[scale_key] = state_dict[scale_key].view(torch.uint8)
+        for name in ("weight", "weight_meta", *["weight_scale"] * layout.mx):
+            own, given = getattr(self, name), state_dict.get(prefix + name)
+            if own is not None and isinstance(given, Tensor) and given.dtype != own.dtype:
+                # These are read as bits, and torch would cast them without a word.
+                error_msgs.append(
+                    f"{prefix}{name} has dtype {given.dtype}. "
+                    f"A layer of format {self.format!r} loads {own.dtype} there."
+                )
+                return
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
         # With assign=True the tensors are the caller's, in whatever layout they came.
         self.weight = _with_aligned_rows(self.weight)
-        self.weight_scale = self.weight_scale.float().contiguous()
+        self.weight_scale = self.weight_scale.to(layout.scale_dtype).contiguous()
         self._follow_codes()
 
     def _follow_codes(self) -> None:
