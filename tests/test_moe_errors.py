@@ -13,6 +13,7 @@ from expert_cases import (
     PROBLEMS,
     Layer,
 )
+from mx_cases import MOE_MXFP4
 from operands import BF16, E4M3, E5M2, FP16, FP32, INT8, is_poisoned
 
 SHAPE = (5, 144, 272)
@@ -68,6 +69,11 @@ def assert_refused(case, changes, message):
         (MOE_FP8, "topk_ids", (6, 2)),
         (MOE_FP8, "topk_weights", (5, 3)),
         (MOE_BLOCK, "w2_scales", (3, 2, 3)),
+        (MOE_MXFP4, "x", (5, 136)),
+        (MOE_MXFP4, "w2", (3, 272, 144)),
+        (MOE_MXFP4, "w2", (272,)),
+        (MOE_MXFP4, "w13_scales", (3, 288, 8)),
+        (MOE_MXFP4, "w2_scales", (3, 272)),
     ],
     ids=label,
 )
@@ -97,6 +103,9 @@ def to(dtype):
         (MOE_FP8, {"w2_scales": None}, "^w2_scales is None"),
         (MOE_BLOCK, {"w13": to(INT8), "w2": to(INT8)}, "^w13 has dtype torch.int8.*block scales"),
         (MOE_BLOCK, {"w2_scales": torch.ones(3)}, "only one holds block scales"),
+        (MOE_MXFP4, {"w2": to(E4M3)}, "^w2 has dtype .*to match w13"),
+        (MOE_MXFP4, {"w13_scales": to(FP32)}, "^w13_scales has dtype torch.float32.*MXFP4"),
+        (MOE_MXFP4, {"w2_scales": None}, "^w2_scales is None.*MXFP4"),
         (MOE_FP8, {"expert_map": torch.ones(5)}, "^expert_map has dtype"),
         (MOE_FP8, {"expert_map": torch.ones(5, 1).int()}, "^expert_map has shape"),
         (MOE_FP8, {"topk_ids": lambda ids: ids[:1, :1].expand(5, 2**29)}, r"at most 2\^31"),

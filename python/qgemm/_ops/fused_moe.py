@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
+from qgemm._backends.encodings import PACKED_E2M1
 from qgemm._backends.protocol import BLOCK, Projection, ceil_div
 from qgemm._ops import checks, epilogue, stacks
 from qgemm._ops.library import op
@@ -39,10 +40,14 @@ def fused_moe(
     count, hidden, inner = _checked_sizes(x, w13, w2)
     _check_routing(x, topk_weights, topk_ids, expert_map)
     checks.one_of("activation", activation, ACTIVATIONS)
-    w13_scales = stacks.scales("w13_scales", w13_scales, "w13", w13.dtype)
-    w2_scales = stacks.scales("w2_scales", w2_scales, "w2", w2.dtype)
-    if w13_scales is not None and w2_scales is not None:
-        w13_scales, w2_scales = _canonical_scales(w13, w2, w13_scales, w2_scales)
+    if w13.dtype == PACKED_E2M1:
+        w13_scales = stacks.mx_scales("w13", w13, w13_scales, hidden)
+        w2_scales = stacks.mx_scales("w2", w2, w2_scales, inner)
+    else:
+        w13_scales = stacks.scales("w13_scales", w13_scales, "w13", w13.dtype)
+        w2_scales = stacks.scales("w2_scales", w2_scales, "w2", w2.dtype)
+        if w13_scales is not None and w2_scales is not None:
+            w13_scales, w2_scales = _canonical_scales(w13, w2, w13_scales, w2_scales)
     first = Projection(w13, w13_scales, stacks.bias("w13_bias", w13_bias, count, 2 * inner))
     second = Projection(w2, w2_scales, stacks.bias("w2_bias", w2_bias, count, hidden))
 
@@ -62,14 +67,20 @@ def fused_moe(
 def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor) -> tuple[int, int, int]:
     """E, H and I."""
     checks.dtype("x", x, stacks.HALVES)
-    checks.dtype("w13", w13, (*checks.CODES, x.dtype))
+    checks.dtype("w13", w13, (*checks.CODES, PACKED_E2M1, x.dtype))
     checks.dtype("w2", w2, (w13.dtype,), ", to match w13")
     count, rows, hidden = stacks.sizes("w13", w13, "(E, 2I, H)")
     if rows % 2:
         raise checks.bad_shape("w13", w13, "shape (E, 2I, H): as many up rows as gate rows")
     inner = rows // 2
-    if w2.shape != (count, hidden, inner):
-        raise checks.bad_shape("w2", w2, f"shape {(count, hidden, inner)}", w13=w13)
+    stored, note = inner, ""
+    if w13.dtype == PACKED_E2M1:
+        stored, note = ceil_div(inner, 2), ", with two MXFP4 codes in a byte"
+        hidden *= 2
+        if hidden and w2.shape[1:2] == (hidden - 1,):  # each row of w13 has a spare nibble
+            hidden -= 1
+    if w2.shape != (count, hidden, stored):
+        raise checks.bad_shape("w2", w2, f"shape {(count, hidden, stored)}{note}", w13=w13)
     if x.dim() != 2 or x.shape[1] != hidden:
         raise checks.bad_shape("x", x, f"shape (T, {hidden})", w13=w13)
     if w13.dtype == torch.int8:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
+from qgemm._backends.protocol import ceil_div
 from qgemm._ops import checks, epilogue
 
 HALVES = (torch.bfloat16, torch.float16)
@@ -30,6 +32,18 @@ def scales(name: str, given: Tensor | None, operand: str, dtype: torch.dtype) ->
         raise ValueError(f"{name} is None. It must be a tensor, as {operand} has dtype {dtype}.")
     checks.dtype(name, given, checks.FLOATS)
     return epilogue.float32(given)
+
+
+def mx_scales(operand: str, codes: Tensor, given: Tensor | None, k: int) -> Tensor:
+    """`given` as bytes: one for each 32 of the `k` values in a row of `codes`."""
+    name, shape = f"{operand}_scales", (*codes.shape[:2], ceil_div(k, MX_BLOCK))
+    if given is None:
+        raise ValueError(f"{name} is None. It must be a tensor, as {operand} holds MXFP4 codes.")
+    checks.dtype(name, given, MX_SCALES, f", as {operand} holds MXFP4 codes")
+    if given.shape != shape:
+        wanted = f"shape {shape}: a scale for each {MX_BLOCK} values"
+        raise checks.bad_shape(name, given, wanted, **{operand: codes})
+    return given.view(torch.uint8)
 
 
 def channel_scales(given: Tensor, count: int, n: int) -> Tensor | None:
