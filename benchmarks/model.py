@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 import qgemm
@@ -47,7 +47,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """Attention without a mask, as a server runs it. A new token ends a cache of a fixed length.
 

@@ -55,6 +55,7 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
     [
         *[("llama", format) for format in ERRORS],
         *[(name, "fp8") for name in ("gpt_neox", "mixtral", "qwen3_moe")],
+        *[("mixtral", format) for format in ("mxfp4", "fp8_sparse")],
     ],
 )
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
@@ -66,6 +67,15 @@ def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format
     assert not any(report.values())
     assert error(model.float(), widened(loaded)) < ERRORS[format]
     assert_same_weights(model, loaded)
+
+
+def test_transformers_tells_the_experts_format_from_the_linear_layers(tmp_path):
+    model = quantize_model(
+        build("mixtral", torch.bfloat16), "mxfp4", skip=["lm_head", "self_attn.*"]
+    )
+    qgemm.hf.save_pretrained(quantize_model(model, "mxfp8_e4m3"), tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
+    assert_same_weights(model, widened(theirs(tmp_path)))
 
 
 def test_sparse_weights_are_saved_as_dense_ones_are(tmp_path):

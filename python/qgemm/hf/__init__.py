@@ -18,7 +18,8 @@ def from_pretrained(
     Args:
         name_or_path: a name on the Hugging Face hub, or a folder, with safetensors files.
         format: what a 16-bit checkpoint is quantized to, by default `"fp8"`. A quantized
-            checkpoint loads as it is, so for one this must be None or its own format.
+            checkpoint loads as it is, so for one this must be None or its own format, or that
+            format's sparse twin if its weights are 2:4.
         device: where the model goes, by default torch's default device.
     """
     from qgemm.hf._load import load  # transformers is an extra, and takes seconds to import

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,7 +66,9 @@ def save(model: Any, path: str) -> None:
 def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    layers = {name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))}
+    layers: dict[str, Any] = {
+        name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))
+    }
     if not layers:
         raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
     plain = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -92,13 +95,14 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         scheme = Scheme(layer.format, isinstance(layer, StaticLinear))
         if isinstance(layer, Experts):
             parts = dict(_projections(layer, in_files[name], skeleton))
+            # transformers finds the experts' scheme by a pattern that names them.
+            schemes[rf"re:{re.escape(in_files[name])}\.\d+\.\w+$"] = scheme
         elif isinstance(skeleton.model.get_submodule(name), nn.Linear):
             parts = {in_files[name]: _linear_state(layer)}
-            schemes[name] = scheme
+            schemes[name] = schemes[in_files[name]] = scheme
         else:
             raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
         for part, state in parts.items():
-            schemes[part] = scheme
             for key, tensor in state.items():
                 is_packed = key == "weight" and layer.format == "mxfp4"
                 tensors[f"{part}.{PACKED if is_packed else key}"] = tensor

@@ -79,7 +79,7 @@ def take_schemes(config: dict[str, Any]) -> Schemes | None:
 
 
 def describe(layers: dict[str, Scheme], ignore: list[str]) -> dict[str, Any]:
-    """The compressed-tensors config of a model whose quantized `layers` have these schemes."""
+    """The compressed-tensors config of a model whose `layers`, by name or pattern, have these."""
     names = defaultdict(list)
     for name, scheme in layers.items():
         names[scheme].append(name)
