@@ -57,6 +57,7 @@ def sparse_mm(
         COLUMNS=tiling.columns,
         STEP=step,
         STAGES=stages,
+        WIDE=a.itemsize == 2,
         INTEGER=integer,
         DECODING=decoding,
         num_warps=tiling.warps,
@@ -76,11 +77,11 @@ def sparse_mm(
 
 @triton.jit
 def _expand(
-    kept: tl.tensor, pairs: tl.tensor, LINES: tl.constexpr, STEP: tl.constexpr
+    kept: tl.tensor, pairs: tl.tensor, LINES: tl.constexpr, STEP: tl.constexpr, WIDE: tl.constexpr
 ) -> tl.tensor:
     """[LINES, STEP] weights from the half that is kept, and a byte for each two groups."""
-    BITS: tl.constexpr = tl.int8 if kept.dtype.primitive_bitwidth == 8 else tl.int16
-    first, second = tl.split(tl.reshape(kept.to(BITS, bitcast=True), (LINES, STEP // 4, 2)))
+    bits = kept.to(tl.int16 if WIDE else tl.int8, bitcast=True)
+    first, second = tl.split(tl.reshape(bits, (LINES, STEP // 4, 2)))
     pairs = pairs.to(tl.int32)
     nibbles = tl.reshape(tl.join(pairs & 15, pairs >> 4), (LINES, STEP // 4))
     low, high, zero = nibbles & 3, nibbles >> 2, tl.zeros_like(first)
@@ -132,6 +133,7 @@ def sparse_product(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
+    WIDE: tl.constexpr,
     INTEGER: tl.constexpr,
     DECODING: tl.constexpr,
 ) -> None:
@@ -156,7 +158,7 @@ def sparse_product(
         start = step * (STEP // 2)
         y = _load_codes(kept, kept_down, left, n, start, half, COLUMNS, STEP // 2, False, True)
         pairs = tl.load(meta + tl.cast(step, tl.int64) * (STEP // 8) * meta_rows)
-        x, y = tl.trans(x), _expand(y, pairs, COLUMNS, STEP)
+        x, y = tl.trans(x), _expand(y, pairs, COLUMNS, STEP, WIDE)
         if DECODING:
             x, y = decode(x), decode(y)
         total = tl.dot(y, x, total, out_dtype=SUM)
