@@ -148,19 +148,6 @@ def test_packed_experts_that_cannot_run_are_refused(tmp_path):
         qgemm.hf.from_pretrained(tmp_path)
 
 
-def test_mxfp8_experts_are_refused_not_requantized(folder):
-    def to_mx(tensors):
-        for key in [key for key in tensors if key.endswith("weight_scale")]:
-            rows, columns = tensors[key.removesuffix("_scale")].shape
-            tensors[key] = torch.ones(rows, columns // 32).byte()
-
-    edit_tensors(folder, to_mx)
-    quantization = compressed(MX, format="mxfp8-quantized")
-    edit_config(folder, lambda config: config.update(quantization_config=quantization))
-    with pytest.raises(ValueError, match=r"experts\.0\.w1 is an expert in 'mxfp8_e4m3'"):
-        qgemm.hf.from_pretrained(folder)
-
-
 def test_dense_weights_are_never_pruned_as_they_load(original):
     with pytest.raises(ValueError, match=rf"{QUERY} is not 2:4 sparse: weight\[0, 0:4\]"):
         qgemm.hf.from_pretrained(original, "fp8_sparse")

@@ -23,11 +23,13 @@ from checkpoints import (
     error,
     group,
     logits,
+    weight_values,
     widened,
     write_compressed_tensors,
     write_fp8,
     write_mxfp4,
 )
+from format_oracles import mx_codes, values
 from qgemm.hf import _load
 from qgemm.nn import Experts, Linear, quantize_model
 
@@ -132,6 +134,34 @@ def test_mx_files_load_with_16_bit_activations(tmp_path, device, preset, format,
     assert formats(model) == [format] * 7
     assert_same_weights(model, expected)
     assert error(model.float(), expected) < MX_ERROR
+
+
+def test_mxfp8_experts_keep_all_but_their_least_weights_in_fp8(tmp_path, device):
+    def quantize(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            tensors[key], tensors[f"{key}_scale"] = mx_codes(tensors[key], "mxfp8_e4m3")
+
+    source = build("mixtral")
+    for weight in source.model.layers[0].mlp.experts.parameters():
+        weight.data[..., 32:64] *= 2**-12
+        weight.data[:, 0] = 0
+    source.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, quantize)
+    scheme = group("float", "group", "token")
+    scheme["weights"]["group_size"] = 32
+    settings = {"quant_method": "compressed-tensors", "format": "mxfp8-quantized"}
+    settings["config_groups"] = {"all": scheme}
+    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+
+    model = qgemm.hf.from_pretrained(tmp_path, device=device)
+    assert formats(model) == ["fp8"]
+    for name, weight in source.model.layers[0].mlp.experts.named_parameters():
+        parts = mx_codes(weight.data, "mxfp8_e4m3")
+        expected = values(qgemm.QuantizedTensor(*parts, "mxfp8_e4m3", -1, weight.shape))
+        found = weight_values(getattr(model.model.layers[0].mlp.experts, name))
+        peak = expected.abs().amax(-1, keepdim=True)
+        allowed = torch.where(expected.abs() >= 2**-13 * peak, 0, 2**-17 * peak)
+        assert ((found - expected).abs() <= allowed).all()
 
 
 def test_gpt_oss_is_what_transformers_dequantizes_it_to(tmp_path, device):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import qgemm
 from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
+from qgemm._backends.reference.codes import mx_values
 from qgemm.hf._schemes import Scheme
 from qgemm.nn._formats import experts_format, layer_format
 from qgemm.nn._stacked import DOWN, GATE_UP, Arithmetic, recognize
@@ -121,9 +122,6 @@ def experts(
 ) -> nn.Module:
     """The experts that take the place of `hollow`, from each one's gate, up and down."""
     layout = layer_format(experts_format(format))
-    if is_quantized and layout.mx != layer_format(format).mx:
-        name = projections(0)[0].name
-        raise ValueError(f"{name} is an expert in {format!r}, which qgemm.nn.Experts cannot run.")
     arithmetic, count, hidden, inner = _outline(hollow)
     dtype = hollow.get_parameter(DOWN).dtype
     # Up's blocks start at its own first row, so both halves are filled out with idle channels.
@@ -141,6 +139,8 @@ def experts(
         for stored, (stack, first, shape) in zip(projections(expert), places, strict=True):
             if is_quantized:
                 codes, scales = stored.codes(format, shape)
+                if format == "mxfp8_e4m3":
+                    codes, scales = _scaled_by_channel(codes.to(device), scales.to(device))
             else:
                 weight = stored.get(["weight"], FLOATS, [shape]).to(device, dtype)
                 codes, scales = layout.quantize(weight)
@@ -175,6 +175,18 @@ def unpacked_experts(
     count, k, n = shape
     experts = zip(*stored.packed_stack(projection, count, n, k), strict=True)
     return torch.stack([dequantized(*parts, "mxfp4", dtype).t() for parts in experts])
+
+
+def _scaled_by_channel(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """MXFP8, which `fused_moe` lacks, as FP8 with a power of two for each row.
+
+    Only exponents change, so a weight keeps its value if it is at least 2^-13 of its row's peak.
+    """
+    values = dequantized(codes, scales, "mxfp8_e4m3", torch.float32)
+    _, exponents = values.abs().amax(1, keepdim=True).frexp()
+    # The largest code then lies from 128 to 256, and no scale is a denormal.
+    scales = mx_values((exponents - 8 + 127).clamp(min=1).byte())
+    return (values / scales).to(codes.dtype), scales
 
 
 def _outline(hollow: nn.Module) -> tuple[Arithmetic, int, int, int]:
