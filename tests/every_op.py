@@ -17,6 +17,7 @@ from format_cases import (
     MXFP8_GRADIENT,
 )
 from operands import BF16, E4M3, E5M2, FP32, poisoned
+from sparse_cases import SPARSE_FP8, SPARSE_INT8
 
 SMALL = (7, 144, 272)
 
@@ -92,10 +93,10 @@ BY_TRAITS = [
     *(*CORE_PRODUCTS, BY_NAME["e4m3_e5m2"]),
     *(GROUPED_INT8, GROUPED_BLOCK, MOE_FP8),
     *(Addmm("addmm"), Combine("reduce_e4m3"), Combine("reduce_e5m2", E5M2)),
-    *(DUAL_BLOCK, MXFP8_GRADIENT, BLOCK_GRADIENT),
+    *(DUAL_BLOCK, MXFP8_GRADIENT, BLOCK_GRADIENT, SPARSE_FP8),
 ]
 EVERY_OP = [
     *(*BY_TRAITS, BY_NAME["fp8_promoted"], *CORE_LINEARS, *CORE_QUANTIZERS),
     *(PROBLEMS, MOE_BLOCK, Preparation("preparation")),
-    *(DUAL_MXFP4, DUAL_HIFLOAT8, MXFP4_WEIGHTS),
+    *(DUAL_MXFP4, DUAL_HIFLOAT8, MXFP4_WEIGHTS, SPARSE_INT8),
 ]

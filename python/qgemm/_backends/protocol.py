@@ -68,6 +68,22 @@ class Backend(Protocol):
     ) -> None:
         """The same for FP8, with scales [M, ceil(K/128)] and [ceil(K/128), ceil(N/128)]."""
 
+    def sparse_mm(
+        self,
+        out: Tensor,
+        a: Tensor,
+        kept: Tensor,
+        meta: Tensor,
+        a_scales: Tensor,
+        b_scales: Tensor,
+        bias: Tensor | None,
+        /,
+    ) -> None:
+        """`scaled_mm` for a 2:4 weight [N, K], as `sparsity.compress` gives it: `kept` is [N, K/2].
+
+        The operands are both FP8, or of one dtype: INT8, float16 or bfloat16.
+        """
+
     def matmul(
         self, out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool, /
     ) -> None:

@@ -18,6 +18,7 @@ from qgemm._ops import (
     quantizers,
     reduce,
     scaled_mm,
+    sparse,
 )
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "quantizers",
     "reduce",
     "scaled_mm",
+    "sparse",
 ]
 
 # The private ops under the public functions, looked up once to save host time.

@@ -6,6 +6,7 @@ from qgemm._backends.reference.moe import fused_moe
 from qgemm._backends.reference.products import block_scaled_mm, matmul, scaled_mm
 from qgemm._backends.reference.quantizers import quantize_static, quantize_tensor, quantize_tiles
 from qgemm._backends.reference.routing import describe_problems, sort_choices
+from qgemm._backends.reference.sparse import sparse_mm
 from qgemm._backends.reference.sums import reduce
 from qgemm._backends.reference.two_way import quantize_blocks, quantize_hifloat8, quantize_mx
 
@@ -26,4 +27,5 @@ __all__ = [
     "reduce",
     "scaled_mm",
     "sort_choices",
+    "sparse_mm",
 ]

@@ -8,6 +8,7 @@ from qgemm._backends.triton.moe import fused_moe
 from qgemm._backends.triton.products import block_scaled_mm, scaled_mm
 from qgemm._backends.triton.quantizers import quantize_static, quantize_tensor, quantize_tiles
 from qgemm._backends.triton.routing import describe_problems, sort_choices
+from qgemm._backends.triton.sparse import sparse_mm
 from qgemm._backends.triton.sums import reduce
 from qgemm._backends.triton.two_way import quantize_blocks, quantize_hifloat8, quantize_mx
 
@@ -29,4 +30,5 @@ __all__ = [
     "reduce",
     "scaled_mm",
     "sort_choices",
+    "sparse_mm",
 ]
