@@ -50,6 +50,17 @@ def test_every_tile_gives_the_product(device, case, tiling, parts):
         case.verify(case.build((70, 130, 200), device))
 
 
+@pytest.mark.triton
+@each([MXFP4_WEIGHTS, *MATMULS[1::2], Matmul("blocks", "fp8_block", "mxfp4")])
+def test_many_lines_are_decoded_once(device, case):
+    from qgemm._backends.triton import mixed
+
+    sizes = {"_MANY_LINES": 20, "_suits_wide_tiles": lambda *_: case.accumulate}
+    with qgemm.backend("triton"), mock.patch.multiple(mixed, **sizes):
+        (call,) = qgemm.explain(case.verify, case.build((21, 35, 601), device)).calls
+    assert call.kernels[0].startswith("decode_lines")
+
+
 @pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "int8", "hifloat8", *MX])
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_every_code_is_multiplied_exactly(backend, format, dtype):

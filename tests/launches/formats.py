@@ -22,7 +22,8 @@ def calls():
         "hifloat8": lambda: qgemm.quantize(x, "hifloat8", axis=0),
         "few_tokens": lambda: product("bf16", "mxfp4", 16),
         "some_tokens": lambda: product("hifloat8", "int8", 64),
-        "many_tokens": lambda: product("fp16", "mxfp8_e4m3", 2048),
+        "many_tokens": lambda: product("fp16", "mxfp8_e4m3", 16384, n=256),
+        "decoded": lambda: product("hifloat8", "mxfp4", 8192, accumulate=True),
         "gradient": lambda: product("fp8_block", "fp8_block", 2048, accumulate=True),
         "other_m": lambda: [
             (qgemm.quantize_dual(x[:m], "mxfp4", rounding="floor"), product("bf16", "mxfp4", m))

@@ -11,7 +11,7 @@ from qgemm._backends.reduction import Reduction
 from qgemm._backends.triton import traits
 from qgemm._backends.triton.codes import as_bytes
 from qgemm._backends.triton.launch import launch, zero_padded
-from qgemm._backends.triton.mixed_kernel import mixed_product
+from qgemm._backends.triton.mixed_kernel import decode_lines, mixed_product
 from qgemm._backends.triton.sums import reduce
 from qgemm._backends.triton.tilings import MOST_PARTS, Tiling
 
@@ -19,10 +19,14 @@ _GRAIN = 16  # elements: the multiple that Triton needs to see in a size before 
 _LEAST_PART = 512  # of K: a shorter part would not pay for the launch that sums them
 _BLOCK_SCALES = 1024  # bytes of shared memory in a stage, beside the codes
 _FP8 = ("e4m3", "e5m2")
+_HALVES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
 _SOME_TOKENS = Tiling(64, 64, warps=4, stages=4, step=64, swapped=True)
 _MANY_TOKENS = Tiling(128, 128, warps=8, stages=4, step=64)
+_WIDE = Tiling(128, 256, warps=8, stages=3, step=64)  # for sides that need no decoding
+_MANY_LINES = 512  # of one side: each line of the other is then worth decoding once, into memory
+_DECODED_TILE = (8, 512)  # lines and values
 
 
 def matmul(
@@ -31,6 +35,14 @@ def matmul(
     (m, n), device = out.shape, traits.of(out.device)
     multiplied = _multiplied_as(a, b, device)
     tiling, parts = plan(device, m, n, k)
+    if multiplied in _HALVES and k and min(m, n) >= _MANY_LINES:
+        a, b = (_decoded(side, k, multiplied, device) for side in (a, b))
+        if (
+            _suits_wide_tiles(device, m, n)
+            and a.element == b.element
+            and "block" not in (a.scaling, b.scaling)
+        ):
+            tiling = _WIDE
     if multiplied in ("fp8", "int8"):
         # FP8 sums hold two tiles. Halved, two programs share a processor and take turns.
         tiling = tiling._replace(rows=min(tiling.rows, 64), warps=4, step=128)
@@ -56,7 +68,7 @@ def matmul(
         STEP=tiling.step,
         STAGES=stages,
         # Hopper takes only its left operand from registers, which is where decoding leaves one.
-        SWAPPED=tiling.swapped or a.scaling is None,
+        SWAPPED=tiling.swapped or (a.element in _HALVES and b.element not in _HALVES),
         num_warps=tiling.warps,
         num_stages=stages,
     )
@@ -76,6 +88,34 @@ def plan(device: traits.Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
     tiling = _FEW_TOKENS if m <= _FEW_TOKENS.rows else _SOME_TOKENS
     # Decoding is slow to wait for, so each processor gets several programs.
     return tiling, max(min(4 * device.processors // tiles(tiling), k // _LEAST_PART, MOST_PARTS), 1)
+
+
+def _suits_wide_tiles(device: traits.Traits, m: int, n: int) -> bool:
+    area, stage = _WIDE.rows * _WIDE.columns, 2 * _WIDE.step * (_WIDE.rows + _WIDE.columns)
+    roomy = area <= device.largest_tile and _WIDE.stages * stage < device.shared_memory
+    return roomy and m * n >= 2 * device.processors * area
+
+
+def _decoded(side: Operand, k: int, multiplied: str, device: traits.Traits) -> Operand:
+    """`side` in 16 bits. MX scales join its values, and others stay as they are."""
+    if side.element in _HALVES:
+        return side
+    count, (lines, step) = len(side.data), _DECODED_TILE
+    values = side.data.new_empty((count, k + -k % _GRAIN), dtype=_HALVES[multiplied])
+    across = ceil_div(values.shape[1], step)
+    launch(
+        decode_lines,
+        ceil_div(count, lines) * across,
+        *(values, values.shape[1], *_arguments(side, k, device), count, k, across),
+        ELEMENT=side.element,
+        SCALING="mx" if side.scaling == "mx" else None,
+        MULTIPLIED=multiplied,
+        LINES=lines,
+        STEP=step,
+    )
+    if side.scaling == "mx":
+        return Operand(values, multiplied)
+    return side._replace(data=values, element=multiplied)
 
 
 def _multiplied_as(a: Operand, b: Operand, device: traits.Traits) -> str:

@@ -20,7 +20,7 @@ _MX_BLOCK = tl.constexpr(MX_BLOCK)
 
 
 @triton.jit
-def _load_mx_scales(
+def load_mx_scales(
     scales: tl.tensor,
     right: tl.tensor,
     step: tl.tensor,
@@ -39,7 +39,7 @@ def _load_mx_scales(
 
 
 @triton.jit
-def _load_values(
+def load_values(
     lines: tl.tensor,
     width: tl.tensor,
     scales: tl.tensor,
@@ -54,7 +54,8 @@ def _load_values(
     STORED: tl.constexpr = STEP // 2 if ELEMENT == "e2m1" else STEP
     places = step * STORED + tl.arange(0, STORED)[None, :]
     tile = tl.load(lines[:, None] + places, mask=places < width, other=0.0)
-    if SCALING is not None and (MULTIPLIED == "bfloat16" or MULTIPLIED == "float16"):
+    CODED: tl.constexpr = ELEMENT != "bfloat16" and ELEMENT != "float16"
+    if CODED and (MULTIPLIED == "bfloat16" or MULTIPLIED == "float16"):
         if ELEMENT == "e2m1":
             tile = e2m1_values(tile)
         elif ELEMENT == "hifloat8":
@@ -71,6 +72,43 @@ def _load_values(
     return tile
 
 
+@triton.jit(
+    do_not_specialize=[
+        *("scales_down", "scales_right", "sharing", "count", "k", "across", "first_program")
+    ],
+    do_not_specialize_on_alignment=["scales"],
+)
+def decode_lines(
+    out: tl.tensor,
+    out_width: tl.tensor,
+    data: tl.tensor,
+    down: tl.tensor,
+    width: tl.tensor,
+    scales: tl.tensor,
+    scales_down: tl.tensor,
+    scales_right: tl.tensor,
+    sharing: tl.tensor,
+    count: tl.tensor,
+    k: tl.tensor,
+    across: tl.tensor,
+    first_program: tl.tensor,
+    ELEMENT: tl.constexpr,
+    SCALING: tl.constexpr,
+    MULTIPLIED: tl.constexpr,
+    LINES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Writes `count` lines of one side as `mixed_product` would multiply them."""
+    program = first_program + tl.program_id(0)
+    step, lines = program % across, (program // across).to(tl.int64) * LINES + tl.arange(0, LINES)
+    read = tl.minimum(lines, count - 1)
+    loaded = load_mx_scales(scales + read * scales_down, scales_right, step, k, SCALING, STEP)
+    starts = data + read * down
+    tile = load_values(starts, width, loaded, step, ELEMENT, SCALING, MULTIPLIED, LINES, STEP)
+    lines, places = lines[:, None], step * STEP + tl.arange(0, STEP)[None, :]
+    tl.store(out + lines * out_width + places, tile, mask=(lines < count) & (places < out_width))
+
+
 @triton.jit
 def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two bfloat16 tiles whose sum is the float16 `tile`, exactly."""
@@ -81,7 +119,7 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+def add_product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total` + `left` @ `right`.T."""
     if left.dtype == tl.float16 and right.dtype == tl.bfloat16:
         left, rest = _halves(left)
@@ -164,24 +202,24 @@ def mixed_product(
     total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), SUM)
     begin = part * part_steps
     # Bytes are too narrow for the compiler's pipeline, so each step loads the next one's scales.
-    a_next = _load_mx_scales(a_scales, a_scales_right, begin, k, A_SCALING, STEP)
-    b_next = _load_mx_scales(b_scales, b_scales_right, begin, k, B_SCALING, STEP)
+    a_next = load_mx_scales(a_scales, a_scales_right, begin, k, A_SCALING, STEP)
+    b_next = load_mx_scales(b_scales, b_scales_right, begin, k, B_SCALING, STEP)
     end = tl.minimum(begin + part_steps, tl.cdiv(k, STEP))
     for step in tl.range(begin, end, num_stages=STAGES):
         a_now, b_now = a_next, b_next
-        a_next = _load_mx_scales(a_scales, a_scales_right, step + 1, k, A_SCALING, STEP)
-        b_next = _load_mx_scales(b_scales, b_scales_right, step + 1, k, B_SCALING, STEP)
-        x = _load_values(
+        a_next = load_mx_scales(a_scales, a_scales_right, step + 1, k, A_SCALING, STEP)
+        b_next = load_mx_scales(b_scales, b_scales_right, step + 1, k, B_SCALING, STEP)
+        x = load_values(
             a_starts, a_width, a_now, step, A_ELEMENT, A_SCALING, MULTIPLIED, ROWS, STEP
         )
-        y = _load_values(
+        y = load_values(
             b_starts, b_width, b_now, step, B_ELEMENT, B_SCALING, MULTIPLIED, COLUMNS, STEP
         )
         if SWAPPED:
             x, y = y, x
         if A_SCALING == "block" or B_SCALING == "block":
             block = tl.cast(step * STEP // _BLOCK, tl.int64)
-            term = _dot(x, y, tl.zeros_like(total))
+            term = add_product(x, y, tl.zeros_like(total))
             if B_SCALING == "block":
                 of_columns = tl.load(b_scales + block * b_scales_right)
                 term *= of_columns[:, None] if SWAPPED else of_columns[None, :]
@@ -193,7 +231,7 @@ def mixed_product(
             # The tensor cores keep few bits of an FP8 sum, so each step's is added in float32.
             total += tl.dot(x, tl.trans(y), max_num_imprecise_acc=STEP)
         else:
-            total = _dot(x, y, total)
+            total = add_product(x, y, total)
 
     values = (tl.trans(total) if SWAPPED else total).to(tl.float32)
     if B_SCALING == "line":
