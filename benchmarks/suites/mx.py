@@ -22,20 +22,20 @@ Projection = tuple[experts.Stack, Tensor]  # with its bias
 
 def product(tokens_format: str | None, format: str, m: int, n: int, k: int) -> Contest:
     """Tokens are bf16 if they have no format. Quantizing them is not timed."""
-    a, weight = gaussian(m, k), qgemm.quantize(gaussian(n, k), format)
-    x, traffic = a, weight.data.nbytes + weight.scales.nbytes + 2 * m * (n + k)
-    if tokens_format:
-        a = qgemm.quantize(x, tokens_format)
+    x, weight = gaussian(m, k), qgemm.quantize(gaussian(n, k), format)
+    a = qgemm.quantize(x, tokens_format) if tokens_format else x
+    if isinstance(a, qgemm.QuantizedTensor):
         x = a.dequantize(x.dtype)
     wide, out = weight.dequantize(x.dtype), x.new_empty(m, n)
     count = _timing.copies_for(weight.data)
     parts = [(weight.data.clone(), weight.scales.clone()) for _ in range(count)]
-    coded = [qgemm.QuantizedTensor(*each, format, -1, (n, k)).t() for each in parts]
+    coded = [qgemm.QuantizedTensor(*each, format, -1, weight.shape).t() for each in parts]
     plain = [wide.clone().t() for _ in range(count)]
     runs: Runs = {
         "qgemm": lambda copy: qgemm.matmul(a, coded[copy], out=out),
         "torch": lambda copy: torch.mm(x, plain[copy], out=out),
     }
+    traffic = weight.data.nbytes + weight.scales.nbytes + x.nbytes + out.nbytes
     floor = least_microseconds(2 * m * n * k, traffic, bits=16)
     return Contest(f"{m}x{n}x{k}", floor, runs, x.float() @ wide.float().t(), count, out=out)
 
@@ -51,7 +51,11 @@ def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed
     x, weights = gaussian(tokens, hidden), gaussian(tokens, topk, dtype=torch.float32).softmax(1)
 
     operands = x, w13.codes, w2.codes, w13.scales, w2.scales, weights
-    options = {"activation": "swiglu_oai", "w13_bias": first[1], "w2_bias": second[1]}
+    options: dict[str, Any] = {
+        "activation": "swiglu_oai",
+        "w13_bias": first[1],
+        "w2_bias": second[1],
+    }
     runs: Runs = {"qgemm": lambda copy: qgemm.fused_moe(*operands, routings[copy], **options)}
     if x.is_cuda and importlib.util.find_spec("triton_kernels"):
         for warps in (4, 8):
