@@ -16,7 +16,7 @@ import torch
 import qgemm
 from contest import Contest
 from problems import DENSE_SUITES
-from suites import addmm, dense, grouped, moe, reduce
+from suites import addmm, dense, grouped, moe, mx, reduce
 
 SHAPES = Path(__file__).with_name("suites.json")
 
@@ -26,10 +26,14 @@ ROUTED: dict[str, Callable[..., Contest]] = {
     "grouped_block": partial(grouped.contest, "fp8_block"),
     "moe": partial(moe.contest, "fp8"),
     "moe_block": partial(moe.contest, "fp8_block"),
+    "moe_mxfp4": mx.layer,
 }
 SUITES: dict[str, Callable[..., Contest]] = {
     **{name: partial(dense.contest, name) for name in DENSE_SUITES},
     **ROUTED,
+    "mxfp4": partial(mx.product, None, "mxfp4"),
+    "mxfp8": partial(mx.product, None, "mxfp8_e4m3"),
+    "mxfp8_pair": partial(mx.product, "mxfp8_e4m3", "mxfp8_e4m3"),
     "addmm": addmm.contest,
     "reduce": reduce.bandwidth,
     "combine": reduce.combine,

@@ -12,7 +12,8 @@ set(shards 12)
 add_library(qgemm_kernels STATIC
   kernels/common/device.cu kernels/common/launch.cpp kernels/common/tensor_map.cpp
   kernels/dense/launch.cpp kernels/grouped/launch.cpp kernels/instances.cpp
-  kernels/moe/layer.cpp kernels/moe/passes.cu kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
+  kernels/moe/layer.cpp kernels/moe/passes.cu kernels/quantize/quantize.cu kernels/scaled_mm.cpp
+  kernels/mx/layer.cpp kernels/mx/plan.cpp kernels/mx/product.cpp kernels/mx/staging.cu)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 set_source_files_properties(kernels/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
 
@@ -32,6 +33,9 @@ foreach(operands E4M3 Int8)
                  QGEMM_OPERANDS=k${operands} QGEMM_OUTPUT=k${output})
   endforeach()
 endforeach()
+foreach(element E2M1 E4M3 E5M2)
+  add_instance(mx_${element} kernels/mx/kernel.cu QGEMM_ELEMENT=k${element})
+endforeach()
 math(EXPR last_shard "${shards} - 1")
 foreach(shard RANGE ${last_shard})
   add_instance(shard_${shard} kernels/instances.cu
@@ -48,7 +52,7 @@ add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
   ops/dispatch.cpp ops/grouped.cpp ops/linear.cpp ops/plans.cpp ops/quantize.cpp ops/scaled_mm.cpp
-  ops/view.cpp)
+  ops/mx.cpp ops/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)

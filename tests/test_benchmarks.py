@@ -18,6 +18,8 @@ SHAPES = {
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in DENSE},
     **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
     **{suite: {"m": [20], "layers": [[16, 2, 144, 80]]} for suite in ("moe", "moe_block")},
+    "moe_mxfp4": {"m": [5], "layers": [[4, 2, 64, 96]]},
+    **{suite: {"m": [3], "layers": [[32, 64]]} for suite in ("mxfp4", "mxfp8", "mxfp8_pair")},
     "addmm": {"m": [16], "layers": [["bfloat16", "nt"], ["float16", "tn"]]},
     "reduce": {"m": [2**-6], "layers": [[0, 4, 64, "mask scale mx"], [2, 64, 4, "mask"]]},
     "combine": {"m": [3], "layers": [[8, 16]]},
@@ -65,14 +67,14 @@ def test_the_dense_suites_run_by_default(race):
     ]
 
 
-@pytest.mark.parametrize("suite", ["addmm", "reduce", "combine"])
+@pytest.mark.parametrize("suite", ["addmm", "reduce", "combine", "mxfp4", "mxfp8_pair"])
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
 
 
 @pytest.mark.parametrize("options", [[], ["--skewed"]])
 def test_expert_suites_pass_their_check_and_layers_report_error_and_memory(race, options):
-    results = race("grouped", "grouped_block", "moe", "moe_block", *options)
+    results = race("grouped", "grouped_block", "moe", "moe_block", "moe_mxfp4", *options)
     assert "torch bf16" in results["grouped_block"][0]["microseconds"]
     for (row,) in results["moe"], results["moe_block"]:
         assert row["error"]["torch bf16"] < 0.01 < row["error"]["qgemm"]

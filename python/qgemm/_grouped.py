@@ -58,9 +58,11 @@ def fused_moe(
     Args:
         x: bfloat16 or float16 activations, [T, H]. The result has their shape and dtype.
         w13: FP8 or INT8 codes, or values of the dtype of `x`, [E, 2I, H]: gate rows, then up rows.
+            MXFP4 codes are uint8, two a byte, which halves the last size.
         w2: The same dtype, [E, H, I].
         w13_scales: With N and K that weight's last two sizes: [E], [E, N] or [E, N, 1]; or
-            [E, ceil(N/128), ceil(K/128)] for FP8 block scales. None for 16-bit weights.
+            [E, ceil(N/128), ceil(K/128)] for FP8 block scales. None for 16-bit weights. MXFP4
+            has uint8 or float8_e8m0fnu scales, [E, N, ceil(K/32)].
         w2_scales: The same for `w2`. Both hold block scales, or neither does.
         topk_weights: The router's weight for each choice, [T, topk].
         topk_ids: int32 or int64, [T, topk]. A choice that names no local expert adds nothing.

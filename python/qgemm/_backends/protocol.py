@@ -30,6 +30,7 @@ class Projection(NamedTuple):
 
     weight: Tensor  # [E, N, K]
     # float32 [E, N], perhaps with strides of 0; or [E, ceil(N/128), ceil(K/128)]; None for 16 bits
+    # MXFP4 has a uint8 `weight` [E, N, ceil(K/2)] and uint8 `scales` [E, N, ceil(K/32)].
     scales: Tensor | None
     bias: Tensor | None  # [E, N]
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from qgemm._backends.hopper import portable
 from qgemm._backends.hopper.grouped import fused_moe, grouped_mm, problems_mm
+from qgemm._backends.hopper.mixed import matmul
 from qgemm._backends.hopper.products import block_scaled_mm, scaled_mm
 from qgemm._backends.hopper.quantizers import quantize_static, quantize_tensor, quantize_tiles
 from qgemm._backends.protocol import Backend
@@ -15,6 +16,7 @@ __all__ = [
     "block_scaled_mm",
     "fused_moe",
     "grouped_mm",
+    "matmul",
     "problems_mm",
     "quantize_static",
     "quantize_tensor",

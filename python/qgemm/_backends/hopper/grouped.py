@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from qgemm import _trace
-from qgemm._backends.hopper import layouts, portable
+from qgemm._backends.encodings import PACKED_E2M1
+from qgemm._backends.hopper import layouts, mixed, portable
 from qgemm._backends.protocol import Projection
 
 # As csrc/plan/plan.h and csrc/kernels/moe/passes.h have them.
@@ -59,6 +60,9 @@ def fused_moe(
     expert_map: Tensor | None,
     activation: str,
 ) -> None:
+    if w13.weight.dtype == PACKED_E2M1:
+        mixed.fused_moe(out, x, w13, w2, topk_weights, topk_ids, expert_map, activation)
+        return
     count, hidden, inner = w2.weight.shape
     reason = _obstacle(w13.weight.dtype, w13.weight) or _obstacle(w2.weight.dtype, w2.weight)
     if hidden % 8 or inner % 8 or max(hidden, inner) > _LONGEST_ROW:

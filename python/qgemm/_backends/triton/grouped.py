@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from qgemm._backends.encodings import PACKED_E2M1
 from qgemm._backends.protocol import BLOCK, Projection, ceil_div
-from qgemm._backends.triton import schedule, traits
+from qgemm._backends.triton import mx_experts, schedule, traits
 from qgemm._backends.triton.codes import as_bytes
 from qgemm._backends.triton.grouped_kernel import grouped_product
 from qgemm._backends.triton.launch import adjacent_columns, launch
@@ -127,6 +128,9 @@ def multiply(
     With an `activation`, `out` is the gated product of the two halves of the weight's rows.
     """
     weight, b_scales, bias = projection
+    if weight.dtype == PACKED_E2M1:
+        mx_experts.multiply(out, a, projection, tiles, gather, topk, scatter, activation)
+        return
     slots, n, k = len(tiles.table), out.shape[1], a.shape[1]
     tiling, decoding = _tiling(projection, tiles.rows, slots), _needs_decoding(weight)
     a = adjacent_columns(a)

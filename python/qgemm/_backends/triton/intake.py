@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.activations import RULES, empty_codes
+from qgemm._backends.encodings import PACKED_E2M1
 from qgemm._backends.protocol import BLOCK, Projection, ceil_div
 from qgemm._backends.triton import traits
 from qgemm._backends.triton.codes import encode
@@ -36,7 +37,7 @@ def take_in(
 ) -> tuple[Tensor, Tensor | None]:
     """Look up `choices`, and return `x` and its scales as the product with `projection` wants."""
     (m, k), x = x.shape, adjacent_columns(x)
-    if projection.scales is None:
+    if projection.scales is None or projection.weight.dtype == PACKED_E2M1:
         if choices is not None:
             _launch(x, (None, 0, None, 0, 0, 0, 0.0, 0.0, 0.0), 0, choices, ROWS=1, COLUMNS=1)
         return x, None

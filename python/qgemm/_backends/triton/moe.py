@@ -34,7 +34,7 @@ def fused_moe(
     expert_map: Tensor | None,
     activation: str,
 ) -> None:
-    (tokens, topk), (count, width, inner) = topk_ids.shape, w2.weight.shape
+    (tokens, topk), (count, width, _) = topk_ids.shape, w2.weight.shape
     choices, everyone = tokens * topk, count if expert_map is None else len(expert_map)
     rows = tile_rows(choices, everyone, w13, w2)
     sparse = tokens == 1 or choices * _SPARSE <= everyone
@@ -49,7 +49,7 @@ def fused_moe(
         sort_choices(offsets, order, None, experts, topk)
         tiles = schedule.from_ends(offsets[1:], choices, rows, rest=False)
 
-    hidden = x.new_empty((choices, inner))
+    hidden = x.new_empty((choices, w13.weight.shape[1] // 2))
     multiply(hidden, a, a_scales, w13, tiles, gather=order, topk=topk, activation=activation)
     a, a_scales = take_in(hidden, w2)
     del hidden
