@@ -1,7 +1,10 @@
 """The public products over experts: `grouped_mm` on sorted rows, and the `fused_moe` layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from qgemm import _ops
 
@@ -19,6 +22,8 @@ def grouped_mm(
 ) -> Tensor:
     """Multiply each group of rows of `a` by its own matrix of `b`. Rows in no group are zero.
 
+    With 16-bit operands and no `out`, it has gradients for `a`, `b` and `bias`.
+
     Args:
         a: FP8 or INT8 codes, or bfloat16 or float16 values, [M, K], sorted by group.
         b: The same kind, [E, K, N]. `weights.mT` needs no copy.
@@ -31,9 +36,50 @@ def grouped_mm(
         out: Where to write the result, [M, N].
     """
     if out is None:
+        if a_scales is None and b_scales is None and _wants_gradient(a, b, bias):
+            return _GroupedProduct.apply(a, b, offsets, bias, out_dtype)
         return _ops.GROUPED_MM(out_dtype, a, b, a_scales, b_scales, offsets, bias)
     _ops.GROUPED_MM_OUT(out, a, b, a_scales, b_scales, offsets, bias)
     return out
+
+
+def _wants_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+
+
+class _GroupedProduct(torch.autograd.Function):
+    """Unlike a gradient registered on the op, this costs the calls without one nothing."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(a, b, offsets)
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        return _ops.GROUPED_MM(dtype, a, b, None, None, offsets, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, offsets = ctx.saved_tensors
+        grad, da, db, dbias = given.to(a.dtype), None, None, None
+        if ctx.needs_input_grad[0]:
+            da = _ops.GROUPED_MM(a.dtype, grad, b.mT, None, None, offsets, None)
+        if ctx.needs_input_grad[1]:  # in the layout of `weights.mT`, the usual `b`
+            db = _over_rows(grad, a, offsets, b.dtype).mT
+        if ctx.needs_input_grad[3]:
+            dbias = sum_each_group(given, offsets).to(ctx.bias_dtype)
+        return da, db, None, dbias, None
+
+
+def _over_rows(a: Tensor, b: Tensor, ends: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each group's `a.T @ b`."""
+    return _ops.GROUPED_GRADIENT(dtype, a.t(), None, None, b.t(), None, None, a.shape[0], ends)
+
+
+def sum_each_group(rows: Tensor, ends: Tensor) -> Tensor:
+    """float32 [E, N] from [M, N], as a product by ones: 16 columns, for the widest loads."""
+    return _over_rows(rows, rows.new_ones(rows.shape[0], 16), ends, torch.float32)[..., 0]
 
 
 def fused_moe(

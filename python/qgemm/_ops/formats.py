@@ -16,6 +16,8 @@ E5M2 = ScaleRule(-57344.0, 57344.0)
 INT8 = ScaleRule(-128.0, 127.0)
 # HiFloat8's precision tapers, so amax goes on the last value that has three bits of mantissa.
 HIFLOAT8 = ScaleRule(-15.0, 15.0)
+# A gradient needs range more, and gets the last value that has two.
+_HIFLOAT8_GRADIENT = ScaleRule(-224.0, 224.0)
 
 
 class Format(NamedTuple):
@@ -36,6 +38,10 @@ FORMATS = {
     "hifloat8": Format(torch.uint8, "hifloat8", "tensor", HIFLOAT8),
 }
 _BLOCKS = ((1, BLOCK), (BLOCK, BLOCK))
+
+
+def rule_of(format: str, gradient: bool) -> ScaleRule:
+    return _HIFLOAT8_GRADIENT if gradient and format == "hifloat8" else FORMATS[format].rule
 
 
 def check_rounding(rounding: str) -> None:

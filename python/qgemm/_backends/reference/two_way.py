@@ -9,9 +9,11 @@ from qgemm import _trace
 from qgemm._backends.encodings import MX_ELEMENTS, PACKED_E2M1, Coded
 from qgemm._backends.protocol import Tile
 from qgemm._backends.reference.codes import e2m1_codes, hifloat8_codes, mx_divide
+from qgemm._backends.reference.gradients import token_spans
 from qgemm._backends.reference.quantizers import find_tensor_scale, quantize_tiles
 from qgemm._backends.reference.strips import strips
 from qgemm._backends.rule import ScaleRule
+from qgemm._backends.token_blocks import HADAMARD, HADAMARD_SIGNS, block_length, padded_length
 
 _FP8_NAN = 0x7F
 
@@ -47,6 +49,60 @@ def quantize_blocks(x: Tensor, rows: Coded, columns: Coded, tile: Tile, rule: Sc
         quantize_tiles(
             columns.codes[index], columns.scales[index], matrix.t(), tile, rule, None, None
         )
+
+
+def quantize_lines(x: Tensor, rows: Coded, columns: Coded, rule: ScaleRule) -> None:
+    for lines, codes, scales in _each_way(x, rows, columns):
+        quantize_tiles(codes, scales, lines, (1, lines.shape[1]), rule, None, None)
+
+
+def quantize_groups(
+    x: Tensor,
+    ends: Tensor,
+    rows: Coded,
+    columns: Coded,
+    scaling: str,
+    rule: ScaleRule,
+    round_up: bool,
+    hadamard: bool,
+) -> None:
+    (_, tokens, k), length = x.shape, block_length(scaling)
+    spans = token_spans(ends, tokens, length)
+    padded = x.new_zeros(k, padded_length(scaling, tokens, len(spans)), dtype=torch.float32)
+    for given, placed in spans:
+        padded[:, placed][:, : given.stop - given.start] = x[0, given].t()
+    if scaling == "tensor":
+        find_tensor_scale(rows.scales.view(1), x[0], rule)
+    x = x.clone()
+    x[0, spans[-1][0].stop :] = 0
+    if scaling == "mx":
+        quantize_mx(x, rows, None, round_up)
+        quantize_mx((_hadamard(padded) if hadamard else padded)[None], columns, None, round_up)
+    elif scaling == "tensor":
+        columns.scales.copy_(rows.scales)
+        for lines, (codes, scale) in ((x.float(), rows), (padded, columns)):
+            codes.copy_(hifloat8_codes(lines / scale))
+    elif scaling == "block":
+        for lines, (codes, scales) in ((x[0], rows), (padded, columns)):
+            quantize_tiles(codes[0], scales[0], lines, (1, length), rule, None, None)
+    else:
+        quantize_tiles(rows.codes[0], rows.scales[0], x[0], (1, k), rule, None, None)
+        columns.codes.zero_()
+        columns.scales.fill_(rule.least_scale)
+        for group, (_, placed) in enumerate(spans):
+            if size := placed.stop - placed.start:
+                coded = columns.codes[0, :, placed], columns.scales[0, :, group, None]
+                quantize_tiles(*coded, padded[:, placed], (1, size), rule, None, None)
+
+
+def _hadamard(lines: Tensor) -> Tensor:
+    """Four rounds of sums and differences, in the order that the kernels take them."""
+    signs = [-0.25 if HADAMARD_SIGNS >> token & 1 else 0.25 for token in range(HADAMARD)]
+    runs = lines.view(-1, HADAMARD) * lines.new_tensor(signs)
+    for _ in range(4):
+        even, odd = runs[:, ::2], runs[:, 1::2]
+        runs = torch.cat((even + odd, even - odd), 1)
+    return runs.view(lines.shape)
 
 
 def _each_way(x: Tensor, rows: Coded, columns: Coded | None) -> Iterator[list[Tensor]]:

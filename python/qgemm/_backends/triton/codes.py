@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 _TWO_TO_23 = tl.constexpr(2.0**23)  # from here up, every float32 is an integer
+_INFINITY = tl.constexpr(0x7F800000)  # its bits, which are those of a float32's exponent
 
 
 @triton.jit
@@ -17,6 +18,30 @@ def round_to_even(x: tl.tensor) -> tl.tensor:
     magnitude = tl.abs(x)
     rounded = tl.where(magnitude < _TWO_TO_23, (magnitude + _TWO_TO_23) - _TWO_TO_23, magnitude)
     return tl.where(x < 0, -rounded, rounded)
+
+
+@triton.jit
+def divide(x: tl.tensor, scale: tl.tensor, FUSED: tl.constexpr) -> tl.tensor:
+    """`x` / `scale`, correctly rounded unless it is far below every code. `scale` is not denormal.
+
+    Where a multiply and an add are FUSED, one Newton step corrects the product by the reciprocal.
+    Both sides are first divided by the scale's power of two, so that the step cannot underflow.
+    The signs are arranged to keep a -0.
+    """
+    if FUSED:
+        bits = scale.to(tl.int32, bitcast=True)
+        finite, special = (bits & _INFINITY) != _INFINITY, tl.where(bits == _INFINITY, 0, bits)
+        unit = tl.where(finite, (254 << 23) - (bits & _INFINITY), special)
+        unit = unit.to(tl.float32, bitcast=True)
+        divisor = tl.where(finite, scale * unit, 1.0)
+        inverse = -1.0 / divisor
+        inverse = tl.fma(tl.fma(divisor, inverse, 1.0), inverse, inverse)  # now correctly rounded
+        negated = x * (unit * -1.0)
+        guess = negated * inverse
+        quotient = tl.fma(tl.fma(guess, divisor, negated), inverse, guess)
+    else:
+        quotient = tl.div_rn(x, scale)
+    return quotient
 
 
 @triton.jit
@@ -56,11 +81,30 @@ def _fp8_bits(x: tl.tensor, FRACTION_BITS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def cast_to_fp8(scaled: tl.tensor, highest: tl.tensor, FRACTION_BITS: tl.constexpr) -> tl.tensor:
-    """What `encode` gives, in a few instructions, on a device that has `fp8_casts`."""
-    KEEP_NAN: tl.constexpr = tl.PropagateNan.ALL
-    scaled = tl.minimum(tl.maximum(scaled, -highest, KEEP_NAN), highest, KEEP_NAN)
+    """What `encode` gives, in a few instructions, on a device that has `fp8_casts`.
+
+    `highest` may be None if no value would round past it.
+    """
+    if highest is not None:
+        KEEP_NAN: tl.constexpr = tl.PropagateNan.ALL
+        scaled = tl.minimum(tl.maximum(scaled, -highest, KEEP_NAN), highest, KEEP_NAN)
     codes = scaled.to(tl.float8e4nv) if FRACTION_BITS == 3 else scaled.to(tl.float8e5)
     return codes.to(tl.int8, bitcast=True)
+
+
+@triton.jit
+def e2m1_codes(values: tl.tensor, inverse: tl.tensor) -> tl.tensor:
+    """The code of `values` * `inverse` in the low byte of an int32. Under a NaN it is 7.
+
+    The code rises along three ever flatter lines, so it is the least of them. Adding 2^23 rounds
+    each to nearest even, and leaves it in the low bits.
+    """
+    size = tl.abs(values * inverse)
+    halves = (size * 2.0 + _TWO_TO_23).to(tl.int32, bitcast=True)
+    ones = (size + (_TWO_TO_23 + 2)).to(tl.int32, bitcast=True)
+    twos = (size * 0.5 + (_TWO_TO_23 + 4)).to(tl.int32, bitcast=True)
+    codes = tl.minimum(tl.minimum(halves, ones), tl.minimum(twos, ((127 + 23) << 23) + 7))
+    return codes | (values.to(tl.int32, bitcast=True) >> 28) & tl.where(inverse == inverse, 8, 0)
 
 
 def as_bytes(codes: Tensor) -> Tensor:

@@ -1,56 +1,167 @@
 """Quantizers that load a tile once, and write it along its rows, its columns or both."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.encodings import MX_BLOCK, MX_ELEMENTS, Coded
+from qgemm._backends.encodings import MX_ELEMENTS, Coded
 from qgemm._backends.protocol import BLOCK, Tile, ceil_div
 from qgemm._backends.rule import ScaleRule
+from qgemm._backends.token_blocks import block_length
 from qgemm._backends.triton import traits
-from qgemm._backends.triton.codes import cast_to_fp8, encode
-from qgemm._backends.triton.hifloat8 import hifloat8_codes
+from qgemm._backends.triton.edges import block_table
 from qgemm._backends.triton.launch import launch
-from qgemm._backends.triton.mx import element_codes, store_mx_scales
+from qgemm._backends.triton.peaks import FINISHED_LINES, line_peaks, line_scales
 from qgemm._backends.triton.quantizers import find_tensor_scale, quantize_tiles
-from qgemm._backends.triton.scales import magnitude_bits, symmetric_scale
-from qgemm._backends.triton.sum_kernel import in_grains
+from qgemm._backends.triton.two_way_kernel import two_way_codes
 
-_MX_BLOCK = tl.constexpr(MX_BLOCK)
-# Rows, columns and warps. Each thread has 32 values.
-_ALONG_ROWS, _BOTH_WAYS, _WHOLE_BLOCK = (16, 256, 4), (32, 128, 4), (BLOCK, BLOCK, 16)
+_FRACTION_BITS = {torch.int8: 0, torch.float8_e5m2: 2}  # where they are not 3
+
+# Rows, columns and warps, by the kind of scale and the axes that it is taken along.
+_TILES = {
+    ("mx", "rows"): (16, 256, 4),
+    ("mx", "columns"): (64, 64, 4),
+    ("mx", "both"): (64, 64, 4),
+    ("tensor", "rows"): (16, 256, 4),
+    ("tensor", "columns"): (64, 64, 4),
+    ("tensor", "both"): (64, 64, 4),
+    ("line", "both"): (64, 64, 4),
+    ("block", "columns"): (BLOCK, 32, 4),
+    ("block", "both"): (BLOCK, BLOCK, 8),
+    ("square", "both"): (BLOCK, BLOCK, 8),
+    ("peaks", "both"): (BLOCK, BLOCK, 8),
+}
+_EXTRA = {"narrow": True, "regs": None}
+_GRAIN = 16  # bytes, of the widest store
+_GROUP_TILE = 4096  # elements, where a block of tokens sets the rows
+
+
+class _Groups(NamedTuple):
+    edges: Tensor
+    table: Tensor
+    length: int  # of a block
 
 
 def quantize_mx(x: Tensor, rows: Coded, columns: Coded | None, round_up: bool) -> None:
-    element = MX_ELEMENTS[rows.codes.dtype]
-    _launch(
-        *(x, rows, columns, "mx", element.largest),
-        carry=element.carry(round_up),
-        FRACTION_BITS=element.fraction_bits,
-        LEAST_EXPONENT=element.least_exponent,
-        LARGEST_EXPONENT=element.largest_exponent,
-    )
+    _mx(x, rows, columns, round_up)
 
 
 def quantize_hifloat8(x: Tensor, rows: Coded, columns: Coded | None, rule: ScaleRule) -> None:
-    in_order = x.mT if x.stride(1) == 1 else x
-    find_tensor_scale(rows.scales, in_order.flatten(0, 1), rule)
-    if columns is not None:
-        columns.scales.copy_(rows.scales)
-    _launch(x, rows, columns, "hifloat8", rule.highest)
+    _hifloat8(x, rows, columns, rule)
 
 
 def quantize_blocks(x: Tensor, rows: Coded, columns: Coded, tile: Tile, rule: ScaleRule) -> None:
-    if traits.of(x.device).largest_tile >= BLOCK * BLOCK:
-        kind = "square" if tile[0] > 1 else "block"
-        _launch(x, rows, columns, kind, rule.highest, rule.least_scale)
+    if _holds_a_square(x):
+        _launch(x, rows, columns, "square" if tile[0] > 1 else "block", rule)
         return
     for stack, coded in ((x, rows), (x.mT, columns)):
         for matrix, codes, scales in zip(stack, *coded, strict=True):
             quantize_tiles(codes, scales, matrix, tile, rule, None, None)
+
+
+def quantize_lines(x: Tensor, rows: Coded, columns: Coded, rule: ScaleRule) -> None:
+    if _is_transposed(x):
+        x, rows, columns = x.mT, columns, rows
+    _lines(x, rows, columns, rule)
+
+
+def quantize_groups(
+    x: Tensor,
+    ends: Tensor,
+    rows: Coded,
+    columns: Coded,
+    scaling: str,
+    rule: ScaleRule,
+    round_up: bool,
+    hadamard: bool,
+) -> None:
+    length = block_length(scaling)
+    groups = _Groups(*block_table(ends, x.shape[1], length), length)
+    if scaling == "mx":
+        _mx(x, rows, columns, round_up, groups, hadamard)
+    elif scaling == "tensor":
+        _hifloat8(x, rows, columns, rule, groups)
+    elif scaling == "line":
+        _lines(x, rows, columns, rule, groups)
+    elif _holds_a_square(x):
+        _launch(x, rows, columns, "block", rule, groups)
+    else:
+        in_groups = torch.arange(x.shape[1], device=x.device)[:, None] < groups.edges[-1]
+        values = torch.where(in_groups, x[0], 0)
+        quantize_tiles(rows.codes[0], rows.scales[0], values, (1, BLOCK), rule, None, None)
+        _launch(x, None, columns, "block", rule, groups)
+
+
+def _holds_a_square(x: Tensor) -> bool:
+    return traits.of(x.device).largest_tile >= BLOCK * BLOCK
+
+
+def _is_transposed(x: Tensor) -> bool:
+    return x.stride(2) != 1 and x.stride(1) == 1
+
+
+def _mx(
+    x: Tensor,
+    rows: Coded,
+    columns: Coded | None,
+    round_up: bool,
+    groups: _Groups | None = None,
+    hadamard: bool = False,
+) -> None:
+    element = MX_ELEMENTS[rows.codes.dtype]
+    _launch(
+        *(x, rows, columns, "mx", ScaleRule(-element.largest, element.largest), groups),
+        carry=element.carry(round_up),
+        FRACTION_BITS=element.fraction_bits,
+        LEAST_EXPONENT=element.least_exponent,
+        LARGEST_EXPONENT=element.largest_exponent,
+        HADAMARD=hadamard,
+    )
+
+
+def _hifloat8(
+    x: Tensor, rows: Coded, columns: Coded | None, rule: ScaleRule, groups: _Groups | None = None
+) -> None:
+    in_order = x.mT if x.stride(1) == 1 else x
+    find_tensor_scale(rows.scales, in_order.flatten(0, 1), rule)
+    if columns is not None:
+        columns.scales.copy_(rows.scales)
+    _launch(x, rows, columns, "tensor", rule, groups)
+
+
+def _lines(
+    x: Tensor, rows: Coded, columns: Coded, rule: ScaleRule, groups: _Groups | None = None
+) -> None:
+    """No tile holds a whole row and a whole column, so a first pass finds the scales."""
+    (count, m, k), (height, width, warps) = x.shape, _TILES["peaks", "both"]
+    width = min(width, traits.of(x.device).largest_tile // height)
+    source, down, across = _source(x, height, width, groups)
+    of_rows = x.new_empty((count, across, m), dtype=torch.int32)
+    of_columns = x.new_empty((count, down, k), dtype=torch.int32)
+    programs, tile = count * down * across, {"ROWS": height, "COLUMNS": width, "num_warps": warps}
+    launch(line_peaks, programs, *source, of_rows, of_columns, programs, **tile)
+    for peaks, scales, edges in (
+        (of_rows, rows.scales, None),
+        (of_columns, columns.scales, None if groups is None else groups.edges),
+    ):
+        _, parts, lines = peaks.shape
+        shares, limits = ceil_div(lines, FINISHED_LINES), (rule.highest, rule.least_scale)
+        programs = scales.numel() // lines * shares
+        launch(line_scales, programs, scales, peaks, edges, parts, lines, shares, *limits)
+    fraction_bits = _FRACTION_BITS.get(rows.codes.dtype, 3)
+    _launch(x, rows, columns, "line", rule, groups, FRACTION_BITS=fraction_bits)
+
+
+def _source(
+    x: Tensor, height: int, width: int, groups: _Groups | None
+) -> tuple[tuple[Any, ...], int, int]:
+    """What `load_tile` reads, and the tiles down and across each matrix."""
+    count, m, k = x.shape
+    down, across = ceil_div(m, height) if groups is None else len(groups.table), ceil_div(k, width)
+    table = (None, 0) if groups is None else (groups.table, len(groups.edges) - 2)
+    strides = x.stride(0) if count > 1 else 0, *x.stride()[1:]
+    return (x, *strides, m, k, down, across, *table), down, across
 
 
 def _launch(
@@ -58,188 +169,50 @@ def _launch(
     rows: Coded | None,
     columns: Coded | None,
     kind: str,
-    highest: float,
-    least_scale: float = 0.0,
+    rule: ScaleRule,
+    groups: _Groups | None = None,
     carry: int = 0,
     **element: int,
 ) -> None:
-    if x.stride(2) != 1 and x.stride(1) == 1:
+    if groups is None and _is_transposed(x):
         x, rows, columns = x.mT, columns, rows
-    height, width, warps = _ALONG_ROWS if columns is None else _BOTH_WAYS
-    if kind in ("block", "square"):
-        height, width, warps = _WHOLE_BLOCK
-    (count, m, k), device = x.shape, traits.of(x.device)
-    row_bytes = 0 if rows is None else rows.codes.shape[2]
-    down, across = ceil_div(m, height), ceil_div(k, width)
+    axes = "rows" if columns is None else "columns" if rows is None else "both"
+    height, width, warps = _TILES[kind, axes]
+    if groups is not None and height != groups.length:
+        height, width, warps = groups.length, _GROUP_TILE // groups.length, 4
+    source, down, across = _source(x, height, width, groups)
+    device, padded = traits.of(x.device), _for_wide_stores(columns)
+    casts = (
+        device.fp8 and device.fp8_casts
+    )  # and they need no clamp under a scale that is rounded up
+    defaults = {"FRACTION_BITS": 3, "LEAST_EXPONENT": 0, "LARGEST_EXPONENT": 0, "HADAMARD": False}
     launch(
         two_way_codes,
-        count * down * across,
-        *(x, x.stride(0) if count > 1 else 0, *x.stride()[1:], m, k, row_bytes, down, across),
-        *(*_outputs(rows), *_outputs(columns), highest, least_scale, carry),
+        len(x) * down * across,
+        *(*source, *_outputs(rows), *_outputs(padded)),
+        *(None if casts and carry else rule.highest, rule.least_scale, carry),
         KIND=kind,
-        CASTS=device.fp8 and device.fp8_casts,
+        NARROW=_EXTRA["narrow"] and axes == "both",
+        maxnreg=_EXTRA["regs"],
+        CASTS=casts,
         ROWS=height,
         COLUMNS=width,
         num_warps=warps,
-        **{"FRACTION_BITS": 3, "LEAST_EXPONENT": 0, "LARGEST_EXPONENT": 0} | element,
+        **defaults | element,
     )
+    if padded is not columns and padded is not None and columns is not None:
+        columns.codes.copy_(padded.codes[..., : columns.codes.shape[2]])
 
 
-def _outputs(coded: Coded | None) -> tuple[Any, Any]:
-    return (None, None) if coded is None else (coded.codes.view(torch.int8), coded.scales)
+def _for_wide_stores(columns: Coded | None) -> Coded | None:
+    """`columns`, or a stand-in whose lines are a multiple of 16 bytes: one kernel serves every M."""
+    if columns is None or columns.codes.shape[2] % _GRAIN == 0:
+        return columns
+    count, lines, size = columns.codes.shape
+    return Coded(columns.codes.new_empty(count, lines, size + -size % _GRAIN), columns.scales)
 
 
-@triton.jit
-def _places(
-    matrix: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    lines: tl.tensor,
-    length: tl.tensor,
-    LINES: tl.constexpr,
-    LENGTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's offsets in a contiguous stack of [lines, length], and which of them are inside."""
-    line, place = top + tl.arange(0, LINES)[:, None], left + tl.arange(0, LENGTH)[None, :]
-    offsets = matrix * lines * length + line.to(tl.int64) * length + place
-    return offsets, (line < lines) & (place < length)
-
-
-@triton.jit
-def _block_codes(
-    tile: tl.tensor,
-    peak: tl.tensor,
-    highest: tl.tensor,
-    least_scale: tl.tensor,
-    CASTS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    amax = peak.to(tl.float32, bitcast=True)
-    scale = symmetric_scale(amax, None, highest, 0.0, least_scale, False)
-    scaled = tl.div_rn(tile, scale)
-    codes = cast_to_fp8(scaled, highest, 3) if CASTS else encode(scaled, 0.0, -highest, highest, 3)
-    return codes, scale
-
-
-@triton.jit
-def _line_bytes(
-    tile: tl.tensor,
-    scale: tl.tensor,
-    scales: tl.tensor,
-    matrix: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    lines: tl.tensor,
-    length: tl.tensor,
-    highest: tl.tensor,
-    least_scale: tl.tensor,
-    carry: tl.tensor,
-    KIND: tl.constexpr,
-    FRACTION_BITS: tl.constexpr,
-    LEAST_EXPONENT: tl.constexpr,
-    LARGEST_EXPONENT: tl.constexpr,
-    CASTS: tl.constexpr,
-    LINES: tl.constexpr,
-    LENGTH: tl.constexpr,
-) -> tl.tensor:
-    """Store the scales along the last axis of `tile`, and return its codes' bytes.
-
-    A tile that has one `scale` holds codes already.
-    """
-    if KIND == "mx":
-        BLOCKS: tl.constexpr = LENGTH // _MX_BLOCK
-        count = tl.cdiv(length, _MX_BLOCK)
-        at, within = _places(matrix, top, left // _MX_BLOCK, lines, count, LINES, BLOCKS)
-        blocks = tl.reshape(tile, (LINES, BLOCKS, _MX_BLOCK))
-        peak = tl.max(magnitude_bits(blocks), 2)
-        inverse = store_mx_scales(scales + at, within, peak, carry, LARGEST_EXPONENT)
-        inverse = inverse[:, :, None]
-        if CASTS and FRACTION_BITS > 1:
-            blocks = cast_to_fp8(blocks * inverse, highest, FRACTION_BITS)
-        else:
-            blocks = element_codes(blocks, inverse, highest, FRACTION_BITS, LEAST_EXPONENT)
-        tile = tl.reshape(blocks, (LINES, LENGTH))
-    elif KIND == "block":
-        at, within = _places(matrix, top, left // LENGTH, lines, tl.cdiv(length, LENGTH), LINES, 1)
-        peak = tl.max(magnitude_bits(tile), 1, keep_dims=True)
-        tile, line_scales = _block_codes(tile, peak, highest, least_scale, CASTS)
-        tl.store(scales + at, line_scales, mask=within)
-    elif KIND == "square":
-        band = matrix * tl.cdiv(lines, LINES) + top // LINES
-        tl.store(scales + band * tl.cdiv(length, LENGTH) + left // LENGTH, scale)
-    if FRACTION_BITS == 1:
-        first, second = tl.split(tl.reshape(tile, (LINES, LENGTH // 2, 2)))
-        has_second = left + 2 * tl.arange(0, LENGTH // 2)[None, :] + 1 < length
-        tile = first | tl.where(has_second, second << 4, 0).to(tl.int8)
-    return tile
-
-
-@triton.jit(do_not_specialize=["m", "down", "across", "carry", "first_program"])
-def two_way_codes(
-    x: tl.tensor,
-    x_next: tl.tensor,
-    x_down: tl.tensor,
-    x_right: tl.tensor,
-    m: tl.tensor,
-    k: tl.tensor,
-    row_bytes: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    row_codes: tl.tensor,
-    row_scales: tl.tensor,
-    column_codes: tl.tensor,
-    column_scales: tl.tensor,
-    highest: tl.tensor,
-    least_scale: tl.tensor,
-    carry: tl.tensor,
-    first_program: tl.tensor,
-    KIND: tl.constexpr,
-    FRACTION_BITS: tl.constexpr,
-    LEAST_EXPONENT: tl.constexpr,
-    LARGEST_EXPONENT: tl.constexpr,
-    CASTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """`x` is a stack of [m, k]. Either pair of outputs may be None. The KIND of scale is:
-
-    mx        a byte for each 32 of a line
-    block     a float for each line of the tile
-    square    a float for the tile
-    hifloat8  a float for the tensor, which is already written
-    """
-    program = first_program + tl.program_id(0)
-    band, left = program // across, program % across * COLUMNS
-    matrix, top = (band // down).to(tl.int64), band % down * ROWS
-    rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
-    addresses = x + matrix * x_next + rows.to(tl.int64) * x_down + columns.to(tl.int64) * x_right
-    tile = tl.load(addresses, mask=(rows < m) & (columns < k), other=0.0).to(tl.float32)
-
-    scale = 1.0
-    if KIND == "square":
-        tile, scale = _block_codes(tile, tl.max(magnitude_bits(tile)), highest, least_scale, CASTS)
-    elif KIND == "hifloat8":
-        scale = tl.load(column_scales if row_scales is None else row_scales)
-        tile = hifloat8_codes(tl.div_rn(tile, scale))
-
-    PACKED: tl.constexpr = 2 if FRACTION_BITS == 1 else 1
-    if row_codes is not None:
-        codes = _line_bytes(
-            tile, scale, row_scales, matrix, top, left, m, k, highest, least_scale, carry,
-            KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, ROWS, COLUMNS,
-        )  # fmt: skip
-        at, inside = _places(matrix, top, left // PACKED, m, row_bytes, ROWS, COLUMNS // PACKED)
-        tl.store(row_codes + at, codes, mask=inside)
-    if column_codes is not None:
-        codes = _line_bytes(
-            tl.trans(tile), scale, column_scales, matrix, left, top, k, m, highest, least_scale,
-            carry, KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, COLUMNS, ROWS,
-        )  # fmt: skip
-        # No kernel is specialised for M, so wide stores along it are chosen here.
-        start, length = top // PACKED, tl.cdiv(m, PACKED)
-        if length % 16 == 0:
-            whole = in_grains(length, 16)
-            wide, within = _places(matrix, left, start, k, whole, COLUMNS, ROWS // PACKED)
-            tl.store(column_codes + wide, codes, mask=within)
-        else:
-            narrow, within = _places(matrix, left, start, k, length, COLUMNS, ROWS // PACKED)
-            tl.store(column_codes + narrow, codes, mask=within)
+def _outputs(coded: Coded | None) -> tuple[Any, ...]:
+    if coded is None:
+        return None, 0, None
+    return coded.codes.view(torch.int8), coded.codes.shape[2], coded.scales

@@ -1,0 +1,23 @@
+"""Training in low precision: a linear layer's three products, dense and grouped."""
+
+from qgemm.training._convert import convert
+from qgemm.training._dense import general_gemm, general_gemm_add, matmul_add
+from qgemm.training._grouped import GroupedTensor, general_grouped_gemm, general_grouped_gemm_add_
+from qgemm.training._layers import GroupedLinear, Linear, MXFP8MatMul
+from qgemm.training._recipe import Recipe, autocast, checkpoint
+
+__all__ = [
+    "GroupedLinear",
+    "GroupedTensor",
+    "Linear",
+    "MXFP8MatMul",
+    "Recipe",
+    "autocast",
+    "checkpoint",
+    "convert",
+    "general_gemm",
+    "general_gemm_add",
+    "general_grouped_gemm",
+    "general_grouped_gemm_add_",
+    "matmul_add",
+]

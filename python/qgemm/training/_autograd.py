@@ -1,0 +1,98 @@
+"""A linear layer's three products, dense or grouped, as one node of autograd's graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from qgemm._grouped import sum_each_group
+from qgemm._ops import checks
+from qgemm.training import _lines
+from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
+from qgemm.training._recipe import Recipe, serial_number
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    ends: Tensor | None,
+    recipe: Recipe | None,
+    need_grad: bool = True,
+) -> Tensor:
+    """`x` [..., K] by `weight` [N, K], or by [G, N, K] with `ends`."""
+    checks.dtype("x", x, checks.FLOATS)
+    checks.dtype("weight", weight, checks.FLOATS)
+    if recipe is None:
+        checks.dtype("x", x, (weight.dtype,), ", to match weight, unless a recipe is in force")
+    if weight.dim() != (2 if ends is None else 3):
+        raise checks.bad_shape("weight", weight, "shape (N, K)" if ends is None else "rank 3")
+    n, k = weight.shape[-2:]
+    if not x.dim() or x.shape[-1] != k:
+        raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
+    keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
+    matrix = x.reshape(1, k) if x.dim() == 1 else x.flatten(0, -2)
+    y = _Products.apply(matrix, weight, bias, ends, recipe, keeps_codes)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], n)
+
+
+def _forward_operand(
+    values: Tensor, recipe: Recipe | None, role: str, ends: Tensor | None, wanted: bool, coded: bool
+) -> tuple[Lines, Tensor | None, Tensor | None]:
+    """The rows, then what to save if the columns are `wanted`: `coded`, or else as `values`."""
+    if wanted and coded:
+        rows, columns = _lines.both_ways(values, recipe, role, ends)
+        return rows, columns.data, columns.scales
+    return _lines.along_rows(values, recipe, role), values if wanted else None, None
+
+
+def _saved_columns(
+    data: Tensor, scales: Tensor | None, recipe: Recipe | None, role: str, ends: Any, length: int
+) -> Lines:
+    if scales is None:
+        return _lines.both_ways(data, recipe, role, ends)[1]
+    return Lines(data, scales, *_lines.encoding(recipe, role), length)
+
+
+class _Products(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ends: Tensor | None,
+        recipe: Recipe | None,
+        coded: bool,
+    ) -> Tensor:
+        wants_dx, wants_dw = ctx.needs_input_grad[:2]
+        x_rows, *x_saved = _forward_operand(x, recipe, ACTIVATION, ends, wants_dw, coded)
+        w_rows, *w_saved = _forward_operand(weight, recipe, WEIGHT, None, wants_dx, coded)
+        # Checkpointing compares the shapes that are saved, so it refuses to recompute under
+        # another recipe, even one whose codes look the same.
+        stamp = x.new_empty(0, serial_number(recipe))
+        ctx.save_for_backward(*x_saved, *w_saved, ends, stamp)
+        ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        return _lines.by_weight(x_rows, w_rows, ends, bias, x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, x_scales, weight, weight_scales, ends, _ = ctx.saved_tensors
+        recipe, (tokens, n) = ctx.recipe, dy.shape
+        dx = dw = db = None
+        if x is not None:
+            dy_rows, dy_columns = _lines.both_ways(dy, recipe, GRADIENT, ends)
+            x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.length)
+            dw = _lines.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
+        elif weight is not None:
+            dy_rows = _lines.along_rows(dy, recipe, GRADIENT)
+        if weight is not None:
+            w_columns = _saved_columns(weight, weight_scales, recipe, WEIGHT, None, n)
+            dx = _lines.by_weight(dy_rows, w_columns, ends, None, dy.dtype)
+        if ctx.needs_input_grad[2]:
+            sums = dy.sum(0, dtype=torch.float32) if ends is None else sum_each_group(dy, ends)
+            db = sums.to(ctx.bias_dtype)
+        return dx, dw, db, None, None, None

@@ -1,0 +1,97 @@
+"""Swaps a model's linear layers and stacked experts for ones that follow the recipe in force."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from qgemm.nn._linear import is_float_linear
+from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, holds_stacked_experts, recognize
+from qgemm.nn._survey import survey
+from qgemm.nn._swap import log_exemptions
+from qgemm.training._layers import Linear, project
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
+    """Replace the layers that `qgemm.nn.quantize_model` would, in place, with trainable ones.
+
+    The new layers hold the same parameters under the same names, so state dicts and optimizers
+    stay valid. The logger `qgemm.nn` names the layers that must stay as they are.
+
+    Args:
+        model: Any module. A bare layer has no parent to change, so its replacement is returned.
+        skip: fnmatch patterns for layers to leave alone, as for `quantize_model`.
+    """
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
+    if is_float_linear(model) or holds_stacked_experts(model):
+        return model if _is_converted(model) else cast(Model, _converted(model))
+    sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
+    sites = [site for site in sites if not _is_converted(model.get_submodule(site.names[0]))]
+    log_exemptions(sites)
+    for names, exemption in sites:
+        if exemption is None:
+            layer = _converted(model.get_submodule(names[0]))
+            for name in names:
+                model.set_submodule(name, layer)
+    return model
+
+
+class TransposedLinear(nn.Module):
+    """Stands for transformers' `Conv1D`, whose weight is [in_features, out_features]."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, self.weight.t(), self.bias)
+
+
+class Experts(nn.Module):
+    """Stands for a layer's gated experts, with their parameters in their own layout."""
+
+    def __init__(self, experts: nn.Module) -> None:
+        super().__init__()
+        arithmetic = recognize(experts)
+        if arithmetic is None:
+            raise ValueError(
+                f"model is a {type(experts).__name__}, whose arithmetic is not fused_moe's. It "
+                "must be a layer's gated experts, or a module that holds layers."
+            )
+        self.activation, self.transposed, self.interleaved = arithmetic
+        self.num_experts = len(experts.get_parameter(DOWN))
+        for name, parameter in experts.named_parameters():
+            self.register_parameter(name, parameter)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        ids = top_k_index.flatten()
+        ids, order = ids.masked_fill(ids < 0, self.num_experts).sort(stable=True)
+        experts = torch.arange(self.num_experts, dtype=ids.dtype, device=ids.device)
+        ends = torch.searchsorted(ids, experts, right=True)
+        both = self._project(GATE_UP, hidden_states[order // top_k_index.shape[1]], ends)
+        gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
+        results = self._project(DOWN, ACTIVATIONS[self.activation](gate, up), ends)
+        choices = results[order.argsort()].unflatten(0, top_k_index.shape)
+        return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _project(self, name: str, x: Tensor, ends: Tensor) -> Tensor:
+        weight, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
+        return project(x, weight.mT if self.transposed else weight, bias, ends)
+
+
+def _is_converted(layer: nn.Module) -> bool:
+    return isinstance(layer, Linear | Experts)
+
+
+def _converted(layer: nn.Module) -> nn.Module:
+    new: nn.Module
+    if isinstance(layer, nn.Linear):
+        new = Linear(layer.in_features, layer.out_features, device="meta")
+        new.weight, new.bias = layer.weight, layer.bias
+    else:
+        new = TransposedLinear(layer) if is_float_linear(layer) else Experts(layer)
+    return new.train(layer.training)

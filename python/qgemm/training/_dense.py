@@ -1,0 +1,129 @@
+"""Dense products of operands that the caller has quantized, or has left as they are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qgemm
+from qgemm import _ops
+from qgemm._ops import checks, epilogue
+from qgemm._quantized import QuantizedTensor
+
+Side = Tensor | QuantizedTensor
+Operand = Side | tuple[QuantizedTensor, QuantizedTensor]
+
+
+@torch.no_grad()
+def general_gemm(
+    A: Operand,
+    B: Operand,
+    usage_a: str,
+    usage_b: str,
+    out_dtype: torch.dtype,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """op(A) @ op(B) + `bias`, rounded once to `out_dtype`. It has no gradient.
+
+    Args:
+        A: A tensor, a `QuantizedTensor`, or the pair from `quantize_dual`.
+        B: The same.
+        usage_a: "LN" for `A` as it is, or "LT" for its transpose.
+        usage_b: "RN" or "RT".
+        out_dtype: bfloat16, float16 or float32.
+        bias: [N], of any float dtype.
+    """
+    checks.one_of("out_dtype", out_dtype, checks.FLOATS)
+    a, b = _oriented(A, B, usage_a, usage_b)
+    if _has_float32(a, b):
+        return _float32_product(a, b, epilogue.bias_vector(bias, b.shape[1])).to(out_dtype)
+    return qgemm.matmul(a, b, out_dtype, bias=bias)
+
+
+@torch.no_grad()
+def general_gemm_add(
+    main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, out_dtype: torch.dtype
+) -> None:
+    """Add op(A) @ op(B) to `main_grad`, which keeps its dtype: `out_dtype` is ignored."""
+    a, b = _oriented(A, B, usage_a, usage_b)
+    checks.dtype("main_grad", main_grad, checks.FLOATS)
+    shape = (*a.shape[:-1], b.shape[1])
+    if main_grad.shape != shape:
+        raise checks.bad_shape("main_grad", main_grad, f"shape {shape}, that of the product")
+    if not b.shape[0]:
+        return
+    if _has_float32(a, b):
+        main_grad.copy_(_float32_product(a, b, main_grad))
+    elif usage_a + usage_b == "LTRN" and (sides := _over_tokens(a, b)):
+        _ops.GROUPED_GRADIENT_ADD(main_grad[None], *sides, b.shape[0], None)
+    else:
+        qgemm.matmul(a, b, out=main_grad, accumulate=True)
+
+
+def matmul_add(main_grad: Tensor, inp: Operand, grad_out: Operand) -> None:
+    """`main_grad += grad_out.T @ inp`. The leading axes of a plain tensor are all tokens."""
+    a, b = (
+        side.flatten(0, -2) if isinstance(side, Tensor) and side.dim() > 2 else side
+        for side in (grad_out, inp)
+    )
+    general_gemm_add(main_grad, a, b, "LT", "RN", main_grad.dtype)
+
+
+def _oriented(A: Operand, B: Operand, usage_a: str, usage_b: str) -> tuple[Side, Side]:
+    checks.one_of("usage_a", usage_a, ("LN", "LT"))
+    checks.one_of("usage_b", usage_b, ("RN", "RT"))
+    a, b = _side("A", A, usage_a), _side("B", B, usage_b)
+    if a.shape[-1] != b.shape[0]:
+        raise ValueError(
+            f"Under usage {usage_a!r} A has shape {tuple(a.shape)}, and under {usage_b!r} B has "
+            f"shape {tuple(b.shape)}. B must have as many rows as A has columns."
+        )
+    return a, b
+
+
+def _side(name: str, given: Any, usage: str) -> Side:
+    if isinstance(given, tuple | list) and [type(each) for each in given] == [QuantizedTensor] * 2:
+        given = given[0 if usage in ("LN", "RT") else 1]
+    if isinstance(given, Tensor):
+        checks.dtype(name, given, checks.FLOATS)
+    elif not isinstance(given, QuantizedTensor):
+        raise ValueError(
+            f"{name} is a {type(given).__name__}. It must be a tensor, a QuantizedTensor or the "
+            "pair from quantize_dual."
+        )
+    if len(given.shape) != 2 and not (usage == "LN" and given.shape):
+        raise ValueError(f"{name} has shape {tuple(given.shape)}. It must have rank 2.")
+    axis = -1 if usage in ("LN", "RT") else -2
+    if isinstance(given, QuantizedTensor) and not _can_contract(given, axis):
+        raise ValueError(
+            f"{name} is quantized along axis {given.axis}. Under usage {usage!r} it must be "
+            f"quantized along axis {axis}."
+        )
+    return given.t() if usage[1] == "T" else given
+
+
+def _can_contract(side: QuantizedTensor, axis: int) -> bool:
+    either_way = side.format == "hifloat8" or (side.block is not None and side.block[0] > 1)
+    return either_way or side.axis is None or (side.axis - axis) % len(side.shape) == 0
+
+
+def _has_float32(a: Side, b: Side) -> bool:
+    return any(isinstance(side, Tensor) and side.dtype == torch.float32 for side in (a, b))
+
+
+def _float32_product(a: Side, b: Side, addend: Tensor | None) -> Tensor:
+    x, y = (side.float() if isinstance(side, Tensor) else side.dequantize() for side in (a, b))
+    rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
+    if addend is None:
+        addend = x.new_zeros(())
+    elif addend.dim() > 2:
+        addend = addend.flatten(0, -2)
+    with torch.autocast(x.device.type, enabled=False):
+        return qgemm.addmm(addend.float(), rows, y).view(*x.shape[:-1], y.shape[1])
+
+
+def _over_tokens(a: Side, b: Side) -> tuple[Any, ...] | None:
+    """Two plain sides for the kernel that reads them where they lie, which `matmul` would copy."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype:
+        return a, None, None, b.t(), None, None
+    return None

@@ -1,0 +1,91 @@
+"""Layers that hold float weights, and multiply under the recipe in force."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from qgemm.training import _autograd, _splits
+from qgemm.training._recipe import Recipe, in_force
+
+_DEFAULT = Recipe()
+
+
+class MXFP8MatMul:
+    """`x @ weight.T` and its gradients, under the recipe in force or else the default one."""
+
+    @staticmethod
+    def apply(x: Tensor, weight: Tensor, need_grad: bool = True) -> Tensor:
+        """[..., K] by [N, K] gives [..., N], in the dtype of `x`.
+
+        With `need_grad`, only quantized copies are kept for the backward pass. Without it the
+        originals are, and a backward pass quantizes them, to the same gradients.
+        """
+        recipe = _DEFAULT if in_force.recipe is None else in_force.recipe
+        return _autograd.linear(x, weight, None, None, recipe, need_grad)
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, whose three products are quantized while a recipe is in force."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return project(input, self.weight, self.bias)
+
+
+class GroupedLinear(nn.Module):
+    """A linear layer for each group of rows, such as the experts of a mixture.
+
+    Attributes:
+        weight: [num_gemms, out_features, in_features].
+        bias: [num_gemms, out_features], or None.
+    """
+
+    def __init__(
+        self,
+        num_gemms: int,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if num_gemms < 1:
+            raise ValueError(f"num_gemms is {num_gemms}. It must be 1 or more.")
+        self.num_gemms, self.in_features, self.out_features = num_gemms, in_features, out_features
+        weight = torch.empty(num_gemms, out_features, in_features, device=device, dtype=dtype)
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(weight.new_empty(num_gemms, out_features)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Each group starts as a `torch.nn.Linear` does."""
+        bound = max(self.in_features, 1) ** -0.5
+        for parameter in (self.weight, self.bias):
+            if parameter is not None:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: Tensor, group_split: _splits.Split) -> Tensor:
+        """`x` is [T, in_features], sorted by group, and `group_split` counts each group's rows."""
+        ends = _splits.group_ends(group_split, 1, math.prod(x.shape[:-1]))
+        _splits.check_count(ends, self.num_gemms, "the layer has")
+        return project(x, self.weight, self.bias, _splits.on_device_of(x, ends))
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_gemms={self.num_gemms}, in_features={self.in_features}, "
+            f"out_features={self.out_features}, bias={self.bias is not None}"
+        )
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None = None) -> Tensor:
+    """A layer's result, whose dtype follows `torch.autocast` as that of torch's own layer does."""
+    recipe, device = in_force.recipe, x.device.type
+    if recipe is None and ends is None:
+        return functional.linear(x, weight, bias)
+    if not x.is_meta and torch.is_autocast_enabled(device):
+        x = x.to(torch.get_autocast_dtype(device))
+        weight = weight.to(x.dtype) if recipe is None else weight
+    return _autograd.linear(x, weight, bias, ends, recipe)

@@ -1,0 +1,139 @@
+"""y, dx and dw of the training layers, beside float64 products of the quantized operands."""
+
+import random
+
+import pytest
+import torch
+
+import oracles
+import qgemm
+import training_oracles
+from operands import BF16, FP16, FP32, place, poison_allocator
+from qgemm import training
+from training_cases import COUNTS, PLAIN_TOO, Problem, each_recipe, some_recipes
+
+both_layers = pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
+
+
+@each_recipe
+def test_a_dense_layer_matches_the_oracle(backend, recipe):
+    Problem.draw([144], 48, 160, backend.device).verify(recipe, grouped=False)
+
+
+@some_recipes(*PLAIN_TOO)
+def test_ragged_and_empty_groups_match_the_oracle(backend, recipe):
+    poison_allocator(backend.device)
+    Problem.draw(COUNTS, 48, 144, backend.device, spare=3).verify(recipe, grouped=True)
+
+
+@some_recipes("mxfp4_rht", "fp8", "fp8_block", "plain")
+def test_odd_sizes_in_float32_match_the_oracle(backend, recipe):
+    Problem.draw([5, 34], 131, 37, backend.device, FP32).verify(recipe, grouped=True)
+    if recipe is not None:
+        Problem.draw([39], 131, 37, backend.device, FP32).verify(recipe, grouped=False)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_layer_matches_the_oracle(seed):
+    choose = random.Random(seed)
+    counts = choose.choices([0, 1, 15, 16, 17, 32, 127, 128, 129], k=choose.randint(1, 4))
+    n, k = choose.choices([1, 31, 64, 129, 257], k=2)
+    problem = Problem.draw(counts, n, k, "cpu", choose.choice([BF16, FP16, FP32]), seed=seed)
+    problem.verify(list(training_oracles.RECIPES.values())[seed % 8], grouped=len(counts) > 1)
+
+
+def test_a_long_sum_of_blocks_matches_the_oracle(backend):
+    Problem.draw([2064], 16, 16, backend.device).verify(training.Recipe("fp8_block"), grouped=False)
+
+
+def test_more_groups_than_one_load_holds(backend):
+    counts = [0] * 255 + [2, 0, 3]
+    dy, x = Problem.draw(counts, 16, 16, backend.device)[3::-3]
+    result = training.general_grouped_gemm(x, dy, counts, layout="NT", group_type=2, out_dtype=FP32)
+    pairs = zip(dy.double().split(counts), x.double().split(counts), strict=True)
+    assert torch.equal(result.double(), torch.stack([a.t() @ b for a, b in pairs]))
+
+
+@some_recipes("mxfp4_rht", "hifloat8", "fp8", "fp8_block")
+@both_layers
+@pytest.mark.parametrize("sizes", [(0, 48, 144), (5, 0, 144), (5, 48, 0)], ids=str)
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_an_axis_may_be_empty(device, recipe, grouped, sizes):
+    tokens, n, k = sizes
+    poison_allocator(device)
+    Problem.draw([0, tokens] if grouped else [tokens], n, k, device).verify(recipe, grouped)
+
+
+@some_recipes("mxfp8", "fp8", "fp8_block", "plain")
+def test_a_bad_token_spoils_only_its_own_row_and_group(backend, recipe):
+    problem = Problem.draw([3, 5, 4], 48, 144, backend.device, spare=2)
+    layer = problem.layer(grouped=True)
+    clean = problem.step(layer, recipe, problem.counts)
+    for rows in (problem.x, problem.dy):
+        rows[4, 7], rows[12:] = torch.inf, torch.nan
+    spoiled = problem.step(layer, recipe, problem.counts)
+    for result, expected, bad in zip(spoiled, clean, (4, 4, 1, 1), strict=True):
+        others = [index for index in range(len(result)) if index != bad]
+        oracles.assert_same(result.detach()[others], expected.detach()[others])
+        assert not result[bad].isfinite().all()
+
+
+def test_an_empty_groups_gradient_is_zero_under_a_scale_that_is_nan(backend):
+    problem = Problem.draw([0, 5], 48, 144, backend.device)
+    problem.x[0, 0] = torch.nan
+    dw = problem.step(problem.layer(True), training.Recipe("hifloat8"), problem.counts)[2]
+    assert not dw[0].any() and dw[1].isnan().all()
+
+
+@some_recipes("fp8", "plain")
+@pytest.mark.parametrize("layout", ["offset_by_one", "transposed"])
+def test_views_give_the_contiguous_result(backend, recipe, layout):
+    problem = Problem.draw([3, 34], 48, 144, backend.device)
+    placed = Problem(*(place(tensor, layout) for tensor in problem[:4]), problem.counts)
+    split = place(torch.tensor(problem.counts, device=backend.device), "every_other_column")
+    problem.check(placed.step(placed.layer(True), recipe, split), recipe)
+
+
+@pytest.mark.triton
+def test_kernels_clamp_groups_that_a_device_holds(device):
+    problem = Problem.draw([7, 0, 13], 48, 144, device)
+    recipe, wild = training.Recipe("fp8_block"), torch.tensor([7, -3, 2**40], device=device)
+    with qgemm.backend("triton"):
+        problem.check(problem.step(problem.layer(True), recipe, wild), recipe)
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_grouped_mm_has_gradients(backend, transposed):
+    problem = Problem.draw(COUNTS, 48, 144, backend.device, spare=3)
+    layer, ends = problem.layer(True), torch.tensor(COUNTS, device=backend.device).cumsum(0)
+
+    def call(x):
+        b = layer.weight.mT if transposed else layer.weight.mT.contiguous()
+        return qgemm.grouped_mm(x, b, offsets=ends, bias=layer.bias)
+
+    problem.check(problem.step(layer, None, call=call), None)
+
+
+@pytest.mark.gpu
+@some_recipes("mxfp4_rht", "hifloat8", "fp8", "fp8_block", "plain")
+def test_a_graph_replays_with_new_values_and_groups(device, recipe):
+    problem = Problem.draw(COUNTS, 48, 144, device)
+    layer, split = problem.layer(True), torch.tensor(COUNTS, device=device)
+    graph = torch.cuda.CUDAGraph()
+    with qgemm.backend("triton"), torch.cuda.graph(graph):
+        results = problem.step(layer, recipe, split)
+    fresh = Problem.draw(COUNTS[::-1], 48, 144, device, seed=1)
+    for held, new in zip((*problem[:4], split), (*fresh[:4], split.flip(0)), strict=True):
+        held.copy_(new)
+    graph.replay()
+    fresh.check(results, recipe)
+
+
+@pytest.mark.gpu
+def test_offsets_pass_32_bits(device):
+    tokens, recipe = 2**19 + 64, training.Recipe("fp8_block")
+    last = Problem.draw([64], 16, 4096, device)
+    x, dy = (torch.nn.functional.pad(rows, (0, 0, tokens - 64, 0)) for rows in (last.x, last.dy))
+    whole = Problem(x, last.weight.repeat(2, 1, 1), last.bias.repeat(2, 1), dy, [tokens - 64, 64])
+    y, dx, dw, db = whole.step(whole.layer(True), recipe, whole.counts)
+    last.check((y[-64:], dx[-64:], dw[1], db[1]), recipe)
