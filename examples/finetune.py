@@ -1,4 +1,4 @@
-"""Fine-tune a small encoder under each training recipe, and plot its losses beside plain precision's.
+"""Fine-tune a small encoder under each training recipe, and plot the losses.
 
     python examples/finetune.py --jobs 7
 
@@ -52,7 +52,7 @@ class MaskedWords(nn.Module):
 
 
 def python_reference() -> list[str]:
-    """The prose of the manual that comes with Python: each paragraph once, and no tables or code."""
+    """The prose of the manual that comes with Python: each paragraph once, without tables."""
     paragraphs = dict.fromkeys(
         " ".join(p.split()) for t in topics.values() for p in t.split("\n\n")
     )

@@ -136,6 +136,34 @@ def test_the_dual_is_two_calls_of_quantize(backend, kind, shape):
         assert q.data.movedim(axis, -1).is_contiguous()
 
 
+@pytest.mark.parametrize("kind", ["fp8", "fp8_e5m2", "int8", "fp8_block", "fp8_square"])
+def test_the_dual_divides_exactly_under_scales_of_any_size(backend, kind):
+    """Values with few bits make many ties. Rows run from denormal to huge, and some are special."""
+    (format, _, block), draw = KINDS[kind], Draw()
+    x = (draw.integers(-56, 56, 272, 128) * 2.0 ** torch.linspace(-150, 121, 272)[:, None]).float()
+    x[::2] = (
+        draw.integers(-56, 56, 136, 128) * 2.0 ** torch.arange(-149.0, 122, 2)[:, None]
+    ).float()
+    x[:, 1], x[140] = -0.0, 0.0
+    x[260, 5], x[261, 6], x[262, 7] = torch.inf, torch.nan, torch.finfo(FP32).max
+    for q in qgemm.quantize_dual(x.to(backend.device), format, block=block):
+        codes, scales = oracles.tile_codes(x.movedim(q.axis, -1), DTYPES[format], q.block)
+        oracles.assert_same(q.data.movedim(q.axis, -1), codes)
+        oracles.assert_same(q.scales.movedim(q.axis, -1), scales)
+
+
+@pytest.mark.parametrize("block", [(1, 128), (128, 128)], ids=str)
+@pytest.mark.parametrize("axis", [-1, -2])
+def test_a_large_input_gets_the_blocks_that_a_small_one_does(monkeypatch, backend, block, axis):
+    x = values(2, 144, 160, device=backend.device)
+    expected = [qgemm.quantize(matrix, "fp8_block", axis=axis, block=block) for matrix in x]
+    monkeypatch.setattr("qgemm._ops.quantize._LARGE", x.numel())
+    q = qgemm.quantize(x, "fp8_block", axis=axis, block=block)
+    for index, each in enumerate(expected):
+        oracles.assert_same(q.data[index], each.data)
+        oracles.assert_same(q.scales[index], each.scales)
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("kind", [*MX, "fp8_block", "fp8_square"])
 def test_the_dual_of_blocks_is_one_launch(monkeypatch, device, kind):

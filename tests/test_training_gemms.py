@@ -9,6 +9,7 @@ import format_oracles
 import oracles
 import qgemm
 import training_oracles
+from format_cases import draw_side
 from operands import BF16, FP16, FP32, Draw, raw
 from qgemm.training import (
     GroupedTensor,
@@ -55,6 +56,14 @@ def test_matmul_add_sums_over_every_leading_axis(backend, dtypes, tokens):
     matmul_add(main_grad := before.clone(), x, dy)
     expected = format_oracles.product(dy.flatten(0, 1).t(), x.flatten(0, 1), before)
     oracles.assert_rounded_once(main_grad.cpu(), *expected)
+
+
+def test_matmul_add_takes_pairs_of_blocks(backend):
+    draw = Draw()  # the codes are exact, so that no sum of them rounds
+    x, dy = (draw_side("fp8_block", n, 160, draw, backend.device).t() for n in (144, 48))
+    before = draw.normal(48, 144).to(backend.device)
+    matmul_add(main_grad := before.clone(), x, dy)
+    oracles.assert_rounded_once(main_grad.cpu(), *format_oracles.product(dy.t(), x, before))
 
 
 def grouped_operands(problem, recipe, *split, **options):

@@ -10,7 +10,7 @@ import qgemm
 import training_oracles
 from operands import BF16, FP16, FP32, place, poison_allocator
 from qgemm import training
-from training_cases import COUNTS, PLAIN_TOO, Problem, each_recipe, some_recipes
+from training_cases import COUNTS, Problem, each_recipe, some_recipes
 
 both_layers = pytest.mark.parametrize("grouped", [False, True], ids=["dense", "grouped"])
 
@@ -20,10 +20,10 @@ def test_a_dense_layer_matches_the_oracle(backend, recipe):
     Problem.draw([144], 48, 160, backend.device).verify(recipe, grouped=False)
 
 
-@some_recipes(*PLAIN_TOO)
+@some_recipes("mxfp8", "mxfp4", "mxfp4_rht", "hifloat8", "fp8", "fp8_block", "plain")
 def test_ragged_and_empty_groups_match_the_oracle(backend, recipe):
     poison_allocator(backend.device)
-    Problem.draw(COUNTS, 48, 144, backend.device, spare=3).verify(recipe, grouped=True)
+    Problem.draw(COUNTS, 16, 144, backend.device, spare=3).verify(recipe, grouped=True)
 
 
 @some_recipes("mxfp4_rht", "fp8", "fp8_block", "plain")
@@ -42,8 +42,34 @@ def test_any_layer_matches_the_oracle(seed):
     problem.verify(list(training_oracles.RECIPES.values())[seed % 8], grouped=len(counts) > 1)
 
 
-def test_a_long_sum_of_blocks_matches_the_oracle(backend):
-    Problem.draw([2064], 16, 16, backend.device).verify(training.Recipe("fp8_block"), grouped=False)
+@pytest.mark.triton
+@pytest.mark.parametrize("counts", [[0, 130, 3], [144]], ids=str)
+def test_a_program_takes_a_run_of_tiles(monkeypatch, device, counts):
+    from qgemm._backends.triton import traits
+
+    alone, recipe = traits.of(device)._replace(processors=1), training.Recipe("fp8_block")
+    monkeypatch.setattr(traits, "of", lambda device: alone)
+    problem = Problem.draw(counts, 144, 656, device)
+    layer = problem.layer(grouped := len(counts) > 1)
+    with training.autocast(recipe):
+        y = layer(problem.x, *[counts][:grouped])
+    poison_allocator(device)
+    with qgemm.backend("triton"):
+        dw = torch.autograd.grad(y, layer.weight, problem.dy)
+    training_oracles.assert_matches(dw, problem.expected(recipe)[2:])
+
+
+@pytest.mark.triton
+@pytest.mark.filterwarnings("ignore:invalid value")  # numpy's, in a branch that is not taken
+@some_recipes("fp8", "fp8_block")
+@pytest.mark.parametrize("row", ["ada", "ascend"])
+def test_devices_with_fewer_features_match_the_oracle(monkeypatch, device, recipe, row):
+    from qgemm._backends.triton import traits
+
+    lesser = traits.TABLE[row]._replace(fp8=traits.TABLE[row].fp8 and traits.of(device).fp8)
+    monkeypatch.setattr(traits, "of", lambda device: lesser)
+    with qgemm.backend("triton"):
+        Problem.draw([0, 131, 3], 16, 48, device, spare=2).verify(recipe, grouped=True)
 
 
 def test_more_groups_than_one_load_holds(backend):
@@ -56,17 +82,17 @@ def test_more_groups_than_one_load_holds(backend):
 
 @some_recipes("mxfp4_rht", "hifloat8", "fp8", "fp8_block")
 @both_layers
-@pytest.mark.parametrize("sizes", [(0, 48, 144), (5, 0, 144), (5, 48, 0)], ids=str)
+@pytest.mark.parametrize("sizes", [(0, 48, 48), (5, 0, 48), (5, 48, 0)], ids=str)
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
-def test_an_axis_may_be_empty(device, recipe, grouped, sizes):
+def test_an_axis_may_be_empty(backend, recipe, grouped, sizes):
     tokens, n, k = sizes
-    poison_allocator(device)
-    Problem.draw([0, tokens] if grouped else [tokens], n, k, device).verify(recipe, grouped)
+    poison_allocator(backend.device)
+    Problem.draw([0, tokens] if grouped else [tokens], n, k, backend.device).verify(recipe, grouped)
 
 
 @some_recipes("mxfp8", "fp8", "fp8_block", "plain")
 def test_a_bad_token_spoils_only_its_own_row_and_group(backend, recipe):
-    problem = Problem.draw([3, 5, 4], 48, 144, backend.device, spare=2)
+    problem = Problem.draw([3, 5, 4], 16, 48, backend.device, spare=2)
     layer = problem.layer(grouped=True)
     clean = problem.step(layer, recipe, problem.counts)
     for rows in (problem.x, problem.dy):
@@ -79,7 +105,7 @@ def test_a_bad_token_spoils_only_its_own_row_and_group(backend, recipe):
 
 
 def test_an_empty_groups_gradient_is_zero_under_a_scale_that_is_nan(backend):
-    problem = Problem.draw([0, 5], 48, 144, backend.device)
+    problem = Problem.draw([0, 5], 16, 48, backend.device)
     problem.x[0, 0] = torch.nan
     dw = problem.step(problem.layer(True), training.Recipe("hifloat8"), problem.counts)[2]
     assert not dw[0].any() and dw[1].isnan().all()

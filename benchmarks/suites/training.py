@@ -83,8 +83,10 @@ def _steps(
         return torch.cat([_sample([r]) / size for r, size in zip(results, sizes, strict=True)])
 
     runs: Runs = {"qgemm": lambda _: step(layer), "torch": lambda _: step(peer)}
-    floor, decoders = least_microseconds(6 * rows * n * k, 0), dict.fromkeys(runs, decoded)
-    return Contest(label, floor, runs, decoded(step(peer)), 1, LAYER_TOLERANCE, decoders=decoders)
+    floor, expected = least_microseconds(6 * rows * n * k, 0), decoded(step(peer))
+    return Contest(
+        label, floor, runs, expected, 1, LAYER_TOLERANCE, decoders=dict.fromkeys(runs, decoded)
+    )
 
 
 def _sample(results: Sequence[Tensor]) -> Tensor:

@@ -19,13 +19,13 @@ def calls():
         "mxfp8": lambda: qgemm.quantize(x, "mxfp8_e4m3"),
         "dual_mxfp4": lambda: qgemm.quantize_dual(x, "mxfp4"),
         "dual_block": lambda: qgemm.quantize_dual(x, "fp8_block"),
+        "dual_square": lambda: qgemm.quantize_dual(x.float(), "fp8_block", block=(128, 128)),
         "hifloat8": lambda: qgemm.quantize(x, "hifloat8", axis=0),
         "few_tokens": lambda: product("bf16", "mxfp4", 16),
         "some_tokens": lambda: product("hifloat8", "int8", 64),
         "many_tokens": lambda: product("fp16", "mxfp8_e4m3", 2048),
         "gradient": lambda: product("fp8_block", "fp8_block", 2048, accumulate=True),
         "other_m": lambda: [
-            (qgemm.quantize_dual(x[:m], "mxfp4", rounding="floor"), product("bf16", "mxfp4", m))
-            for m in (1, 2, 15)
+            (qgemm.quantize_dual(x[:m], "mxfp4"), product("bf16", "mxfp4", m)) for m in (1, 2, 15)
         ],
     }

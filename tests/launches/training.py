@@ -7,8 +7,8 @@ from qgemm.training import GroupedTensor, Recipe, general_grouped_gemm, general_
 
 
 def calls():
-    def gradient(recipe, tokens=300, dtype=BF16):
-        split, x = torch.tensor([1, tokens - 1]), torch.empty(tokens, 256, dtype=dtype)
+    def gradient(recipe, tokens=300):
+        split, x = torch.tensor([1, tokens - 1]), torch.empty(tokens, 256, dtype=BF16)
         x, dy = (GroupedTensor(x, split, recipe, gradient=wide) for wide in (False, True))
         general_grouped_gemm_add_(torch.empty(2, 256, 256), x, dy, split)
 
@@ -20,7 +20,8 @@ def calls():
 
     return {
         "blocks": lambda: gradient(Recipe("fp8_block")),
-        "lines": lambda: gradient(Recipe("fp8", "e4m3")),
+        "plain": lambda: gradient(None),
+        "lines": lambda: gradient(Recipe("fp8")),
         "hadamard": lambda: gradient(Recipe("mxfp4", with_rht=True)),
         "float32": float32,
         "other_m": lambda: [gradient(Recipe("fp8_block"), tokens) for tokens in (1, 2, 256)],

@@ -85,7 +85,7 @@ def grouped_matmul(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     else:
         if scaling is not None:
             b, b_scales = b.flatten(0, 1), b_scales.flatten(0, 1)
-        sides = _operand(a, a_scales, a_format, 1), _operand(b, b_scales, b_format, 1)
+        sides = _operand(1, a, a_scales, a_format), _operand(1, b, b_scales, b_format)
         backend.grouped_matmul(out, *sides, k, ends, bias)
     return out
 
@@ -114,13 +114,13 @@ def grouped_gradient_add(out: Tensor, *inputs: Any) -> None:
 def _sum_groups(out: Tensor, accumulate: bool, *inputs: Any) -> None:
     backend, (tokens, ends) = _backends.select("grouped_gradient", out.device), inputs[6:]
     if tokens and out.numel():
-        a, b = (_operand(*inputs[first : first + 3], len(out)) for first in (0, 3))
+        a, b = (_operand(len(out), *inputs[first : first + 3]) for first in (0, 3))
         backend.grouped_gradient(out, a, b, tokens, ends, accumulate)
     elif not accumulate:
         out.zero_()
 
 
-def _operand(data: Tensor, scales: Tensor | None, name: str | None, groups: int) -> Operand:
+def _operand(groups: int, data: Tensor, scales: Tensor | None, name: str | None) -> Operand:
     if name is None or scales is None:
         return Operand(data, str(data.dtype).removeprefix("torch."))
     format = FORMATS[name]

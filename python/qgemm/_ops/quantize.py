@@ -14,6 +14,7 @@ from qgemm._ops.formats import FORMATS
 from qgemm._ops.library import op
 
 _OPTIONS = "int[]? block, str rounding, bool gradient=False"
+_LARGE = 2**26  # elements, from which a kernel's time is several times that of launching Triton
 
 
 def empty_results(
@@ -43,15 +44,6 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     checks.dtype("x", x, checks.FLOATS)
     m, k = checks.matrix_size("x", x) if x.dim() else (1, 1)
-    if (
-        block is not None
-        and x.numel()
-        and x.dim() > 2
-        and m > x.shape[-2]
-        and x.shape[-2] % block[0]
-    ):
-        # Squares must not straddle two matrices, and only the dual's kernel takes a stack.
-        return quantize_dual(x, format, block, rounding)[:2]
     backend = _backends.select("quantize", x.device)
     rule = formats.rule_of(format, gradient)
     codes, scales = empty_results(x, format, per_tensor, block)
@@ -62,6 +54,9 @@ def quantize(
         rows = x.shape[-2] if x.dim() > 2 and x.stride(-2) == 1 != x.stride(-1) else m
         stack = x.reshape(-1, rows, k)
         _two_way(backend, stack, format, rule, rounding, _stacked(codes, scales, stack), None)
+    elif block is not None and _suits_stack_kernel(x, block):
+        stack, tile = x.reshape(-1, *x.shape[-2:]), (block[0], block[1])
+        backend.quantize_blocks(stack, _stacked(codes, scales, stack), None, tile, rule)
     elif per_tensor:
         backend.quantize_tensor(codes.view(m, k), scales.view(1), x.reshape(m, k), rule)
     else:
@@ -69,6 +64,12 @@ def quantize(
         matrices = codes.view(m, k), scales.view(-1, scales.shape[-1]), x.reshape(m, k)
         backend.quantize_tiles(*matrices, tile, rule, None, None)
     return codes, scales
+
+
+def _suits_stack_kernel(x: Tensor, block: list[int]) -> bool:
+    """Only it keeps squares from straddling two matrices, and it streams a large input faster."""
+    straddles = x.dim() > 2 and x.shape[:-2].numel() > 1 and x.shape[-2] % block[0] != 0
+    return straddles or (x.dim() > 1 and x.numel() >= _LARGE)
 
 
 def _empty_pairs(

@@ -7,7 +7,8 @@ from torch import Tensor
 
 import qgemm
 from qgemm import _ops
-from qgemm._ops import checks, epilogue
+from qgemm._backends.protocol import BLOCK
+from qgemm._ops import checks, epilogue, formats
 from qgemm._quantized import QuantizedTensor
 
 Side = Tensor | QuantizedTensor
@@ -123,7 +124,11 @@ def _float32_product(a: Side, b: Side, addend: Tensor | None) -> Tensor:
 
 
 def _over_tokens(a: Side, b: Side) -> tuple[Any, ...] | None:
-    """Two plain sides for the kernel that reads them where they lie, which `matmul` would copy."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype:
-        return a, None, None, b.t(), None, None
-    return None
+    """A weight gradient's sides, if its own kernels serve them better than `matmul`'s do."""
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return (a, None, None, b.t(), None, None) if a.dtype == b.dtype else None
+    if isinstance(a, Tensor) or isinstance(b, Tensor) or not a.block == b.block == (1, BLOCK):
+        return None
+    for name, q in (("A.", a), ("B.", b)):
+        formats.check_parts(name, q.data, q.scales, q.format, q.axis, q.shape, q.block)
+    return a.data, a.scales.float(), a.format, b.data.t(), b.scales.t().float(), b.format

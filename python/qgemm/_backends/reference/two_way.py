@@ -43,12 +43,15 @@ def quantize_hifloat8(x: Tensor, rows: Coded, columns: Coded | None, rule: Scale
         columns.codes.copy_(rows.codes.mT)
 
 
-def quantize_blocks(x: Tensor, rows: Coded, columns: Coded, tile: Tile, rule: ScaleRule) -> None:
+def quantize_blocks(
+    x: Tensor, rows: Coded, columns: Coded | None, tile: Tile, rule: ScaleRule
+) -> None:
     for index, matrix in enumerate(x):
-        quantize_tiles(rows.codes[index], rows.scales[index], matrix, tile, rule, None, None)
-        quantize_tiles(
-            columns.codes[index], columns.scales[index], matrix.t(), tile, rule, None, None
-        )
+        for lines, coded in ((matrix, rows), (matrix.t(), columns)):
+            if coded is not None:
+                quantize_tiles(
+                    coded.codes[index], coded.scales[index], lines, tile, rule, None, None
+                )
 
 
 def quantize_lines(x: Tensor, rows: Coded, columns: Coded, rule: ScaleRule) -> None:

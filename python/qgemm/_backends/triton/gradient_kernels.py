@@ -64,86 +64,66 @@ def _load_lines(
     end: tl.tensor,
     LINES: tl.constexpr,
     STEP: tl.constexpr,
-    DESCRIBED: tl.constexpr,
 ) -> tl.tensor:
     """[LINES, STEP] from line `first` and place `start`, with zeros from `count` and `end` on."""
-    if DESCRIBED:
-        tile = lines.load([first, start])
-    else:
-        line, place = first + tl.arange(0, LINES)[:, None], start + tl.arange(0, STEP)[None, :]
-        addresses = lines + line.to(tl.int64) * down + place.to(tl.int64) * right
-        tile = tl.load(addresses, mask=(line < count) & (place < end), other=0.0)
-    return tile
+    line, place = first + tl.arange(0, LINES)[:, None], start + tl.arange(0, STEP)[None, :]
+    addresses = lines + line.to(tl.int64) * down + place.to(tl.int64) * right
+    return tl.load(addresses, mask=(line < count) & (place < end), other=0.0)
 
 
 @triton.jit
-def _load_scales(
-    scales: tl.tensor,
-    index: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    LINES: tl.constexpr,
-    DESCRIBED: tl.constexpr,
-) -> tl.tensor:
-    """Those from line `first` on, in row `index` of [rows, count]. A descriptor sees it flat."""
-    if DESCRIBED:
-        loaded = scales.load([index * count + first])
-    else:
-        line = first + tl.arange(0, LINES)
-        row = scales + tl.cast(index, tl.int64) * count
-        loaded = tl.load(row + line, mask=line < count, other=0.0)
-    return loaded
-
-
-@triton.jit
-def _add_step(
-    total: tl.tensor,
-    x: tl.tensor,
-    y: tl.tensor,
-    x_scales: tl.tensor,
-    y_scales: tl.tensor,
-    SCALING: tl.constexpr,
-) -> tl.tensor:
-    if SCALING == "block":
-        total += tl.dot(x, tl.trans(y)) * y_scales[None, :] * x_scales[:, None]
-    elif x.dtype.primitive_bitwidth == 8:
-        # The tensor cores keep few bits of an FP8 sum, so each step's is added in float32.
-        total += tl.dot(x, tl.trans(y), max_num_imprecise_acc=_BLOCK)
-    elif x.dtype == tl.float32:
-        total = tl.dot(x, tl.trans(y), total, input_precision="ieee")
-    else:
-        total = tl.dot(x, tl.trans(y), total)
-    return total
-
-
-@triton.jit
-def _write(
-    total: tl.tensor,
-    out: tl.tensor,
-    out_down: tl.tensor,
-    out_right: tl.tensor,
+def scaled(
+    tile: tl.tensor,
     a_scales: tl.tensor,
     b_scales: tl.tensor,
-    group: tl.tensor,
+    index: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
-    SCALING: tl.constexpr,
+) -> tl.tensor:
+    """`tile` of [m, n], times its scales in row `index` of a dense [rows, m] and [rows, n]."""
+    rows, columns = top + tl.arange(0, tile.shape[0]), left + tl.arange(0, tile.shape[1])
+    index = tl.cast(index, tl.int64)
+    of_rows = tl.load(a_scales + index * m + rows, mask=rows < m, other=0.0)
+    of_columns = tl.load(b_scales + index * n + columns, mask=columns < n, other=0.0)
+    return tile * of_columns[None, :] * of_rows[:, None]
+
+
+@triton.jit
+def write_tile(
+    total: tl.tensor,
+    out: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
     ACCUMULATE: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    if SCALING == "line":  # noqa: SIM102
-        if group >= 0:
-            total *= _load_scales(b_scales, group, left, n, COLUMNS, False)[None, :]
-            total *= _load_scales(a_scales, group, top, m, ROWS, False)[:, None]
-    rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
+    rows = top + tl.arange(0, total.shape[0])[:, None]
+    columns = left + tl.arange(0, total.shape[1])[None, :]
     results = out + rows.to(tl.int64) * out_down + columns.to(tl.int64) * out_right
     inside = (rows < m) & (columns < n)
     if ACCUMULATE:
         total += tl.load(results, mask=inside, other=0.0).to(tl.float32)
     tl.store(results, total.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def stretch_of(
+    edges: tl.tensor, group: tl.tensor, tokens: tl.tensor, PADDING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a group begins and ends along lines of tokens, or of `token_blocks` of PADDING."""
+    if edges is None:
+        begin, end = tl.zeros_like(group), tokens
+    elif PADDING == 0:
+        begin, end = tl.load(edges + group), tl.load(edges + group + 1)
+    else:
+        first, last = blocks_of(edges, group, PADDING)
+        begin, end = first * PADDING, last * PADDING
+    return begin, end
 
 
 @triton.jit(do_not_specialize=["tokens", "down", "across", "first_program"])
@@ -170,70 +150,40 @@ def group_sums(
     PADDING: tl.constexpr,
     SCALING: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    DESCRIBED: tl.constexpr,
     ROWS: tl.constexpr,
-    SLABS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
-    STAGES: tl.constexpr,
-    PIN: tl.constexpr,
 ) -> None:
     """A tile of one group's [m, n], summed over that group's stretch of the lines of `a` and `b`.
 
-    With PADDING, the lines hold `token_blocks` of that length. Scales are contiguous, with a row
-    for each block or for each group.
+    Scales have a row for each "block", or for each group if they are a "line"'s.
     """
     program = first_program + tl.program_id(0)
     group = program // (down * across)
     tile_row, tile_column = tile_of(program % (down * across), down, across)
-    top, left = tile_row * (ROWS * (1 + (SLABS == 2))), tile_column * COLUMNS * (1 + (SLABS == 3))
-    if edges is None:
-        begin, end = 0, tokens
-    elif PADDING == 0:
-        begin, end = tl.load(edges + group), tl.load(edges + group + 1)
-    else:
-        first, last = blocks_of(edges, group, PADDING)
-        begin, end = first * PADDING, last * PADDING
-    if ACCUMULATE:  # noqa: SIM102, as only the inner test is made at run time
-        if begin == end:
-            return
-
-    upper, lower = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in tl.range(0, tl.cdiv(end - begin, STEP), num_stages=STAGES):
+    top, left = tile_row * ROWS, tile_column * COLUMNS
+    begin, end = stretch_of(edges, group, tokens, PADDING)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(tl.cdiv(end - begin, STEP)):
         start = begin + step * STEP
-        x_scales, y_scales = 1.0, 1.0
+        x = _load_lines(a, a_down, a_right, top, m, start, end, ROWS, STEP)
+        y = tl.trans(_load_lines(b, b_down, b_right, left, n, start, end, COLUMNS, STEP))
         if SCALING == "block":
-            x_scales = _load_scales(a_scales, start // _BLOCK, top, m, ROWS, DESCRIBED)
-            y_scales = _load_scales(b_scales, start // _BLOCK, left, n, COLUMNS, DESCRIBED)
-        x = _load_lines(a, a_down, a_right, top, m, start, end, ROWS, STEP, DESCRIBED)
-        y = _load_lines(b, b_down, b_right, left, n, start, end, COLUMNS, STEP, DESCRIBED)
-        upper = _add_step(upper, x, y, x_scales, y_scales, SCALING)
-        if SLABS > 1 and PIN:
-            upper = tl.inline_asm_elementwise("", "=r,0", [upper], tl.float32, False, 1)
-        if SLABS == 2:
-            if SCALING == "block":
-                x_scales = _load_scales(a_scales, start // _BLOCK, top + ROWS, m, ROWS, DESCRIBED)
-            x = _load_lines(a, a_down, a_right, top + ROWS, m, start, end, ROWS, STEP, DESCRIBED)
-            lower = _add_step(lower, x, y, x_scales, y_scales, SCALING)
-        elif SLABS == 3:
-            if SCALING == "block":
-                y_scales = _load_scales(
-                    b_scales, start // _BLOCK, left + COLUMNS, n, COLUMNS, DESCRIBED
-                )
-            y = _load_lines(
-                b, b_down, b_right, left + COLUMNS, n, start, end, COLUMNS, STEP, DESCRIBED
-            )
-            lower = _add_step(lower, x, y, x_scales, y_scales, SCALING)
-        if SLABS > 1 and PIN:
-            lower = tl.inline_asm_elementwise("", "=r,0", [lower], tl.float32, False, 1)
-
+            total += scaled(tl.dot(x, y), a_scales, b_scales, start // _BLOCK, top, left, m, n)
+        elif x.dtype.primitive_bitwidth == 8:
+            # The tensor cores keep few bits of an FP8 sum, so each step's is added in float32.
+            total += tl.dot(x, y, max_num_imprecise_acc=STEP)
+        elif x.dtype == tl.float32:
+            total = tl.dot(x, y, total, input_precision="ieee")
+        else:
+            total = tl.dot(x, y, total)
+    if SCALING == "line":  # an empty group takes no scale, since a tensor's might be NaN
+        total = tl.where(
+            begin < end, scaled(total, a_scales, b_scales, group, top, left, m, n), 0.0
+        )
+    rows = tl.where(begin < end, m, 0) if ACCUMULATE else m
     out += group.to(tl.int64) * out_next
-    group = tl.where(begin == end, -1, group)  # its zeros take no scale, which might be NaN
-    for slab in tl.static_range(1 + (SLABS > 1)):
-        _write(
-            lower if slab else upper, out, out_down, out_right, a_scales, b_scales, group,
-            top + slab * ROWS * (SLABS == 2), left + slab * COLUMNS * (SLABS == 3), m, n, SCALING, ACCUMULATE, ROWS, COLUMNS,
-        )  # fmt: skip
+    write_tile(total, out, out_down, out_right, top, left, rows, n, ACCUMULATE)
 
 
 @triton.jit(do_not_specialize=["bias", "bias_next", "bias_right", "across", "first_program"])
@@ -266,13 +216,11 @@ def float_product(
     total = tl.zeros((TILE, TILE), tl.float32)
     b += index * b_next
     for start in range(0, tl.where(real, k, 0), _FLOAT_STEP):
-        x = _load_lines(a, a_down, a_right, top, end, start, k, TILE, _FLOAT_STEP, False)
-        y = _load_lines(b, b_down, b_right, left, n, start, k, TILE, _FLOAT_STEP, False)
-        total = _add_step(total, x, y, 1.0, 1.0, None)
+        x = _load_lines(a, a_down, a_right, top, end, start, k, TILE, _FLOAT_STEP)
+        y = _load_lines(b, b_down, b_right, left, n, start, k, TILE, _FLOAT_STEP)
+        total = tl.dot(x, tl.trans(y), total, input_precision="ieee")
     if bias is not None:
         columns = left + tl.arange(0, TILE)[None, :]
         addends = bias + index * bias_next + columns.to(tl.int64) * bias_right
         total += tl.load(addends, mask=real & (columns < n), other=0.0).to(tl.float32)
-    _write(
-        total, out, out_down, out_right, None, None, 0, top, left, end, n, None, False, TILE, TILE
-    )
+    write_tile(total, out, out_down, out_right, top, left, end, n, False)

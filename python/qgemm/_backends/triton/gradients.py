@@ -14,6 +14,7 @@ from qgemm._backends.protocol import BLOCK, ceil_div
 from qgemm._backends.token_blocks import block_length, padded_length
 from qgemm._backends.triton import schedule, traits
 from qgemm._backends.triton.edges import group_edges
+from qgemm._backends.triton.fp8_sums import SLAB, STAGES, fp8_sums
 from qgemm._backends.triton.gradient_kernels import decode_lines, float_product, group_sums
 from qgemm._backends.triton.grouped import grouped_mm
 from qgemm._backends.triton.launch import INTERPRETED, launch
@@ -32,16 +33,14 @@ class _Tiling(NamedTuple):
     step: int
     warps: int
     stages: int
-    slabs: int = 1  # of `rows` each, which take turns with one tile of the step's products
-    regs: int | None = None
 
 
 _SMALL = _Tiling(64, 64, 32, warps=4, stages=3)
 _HALVES = _Tiling(128, 128, 64, warps=4, stages=3)
 _CODES = _Tiling(64, 128, BLOCK, warps=4, stages=3)
-_SHORT_CODES = _Tiling(64, 128, BLOCK, warps=4, stages=3, slabs=2)
-_LONG_CODES = _Tiling(128, 128, BLOCK, warps=8, stages=4, slabs=2)
-_LONG = 16 * BLOCK  # tokens in a group, from which a tile's start and end matter little
+# On an H100, runs of tiles took an eighth off groups of 512 tokens, and nothing off one of 8192.
+_LONGEST_RUN, _SHORT_GROUP = 4, 2048
+_LEAST_PROGRAMS = 8  # for each processor, so that the last wave matters little
 
 
 def grouped_matmul(
@@ -51,10 +50,10 @@ def grouped_matmul(
     tokens, weights = (side.data if side.scales is None else _decoded(side, k) for side in (a, b))
     weights = weights.view(count, n, k) if weights.dim() == 2 else weights
     if tokens.dtype != torch.float32:
-        scales: Any = (None, None)
+        a_scales = b_scales = None
         if a.scales is not None and b.scales is not None and a.scaling == "line":
-            scales = a.scales[:, 0], b.scales.view(count, n)
-        grouped_mm(out, tokens, weights.mT, *scales, ends, bias)
+            a_scales, b_scales = a.scales[:, 0], b.scales.view(count, n)
+        grouped_mm(out, tokens, weights.mT, a_scales, b_scales, ends, bias)
         return
     table = schedule.from_ends(ends, m, _FLOAT_TILE, rest=True).table
     across = ceil_div(n, _FLOAT_TILE)
@@ -72,66 +71,79 @@ def grouped_gradient(
     out: Tensor, a: Operand, b: Operand, tokens: int, ends: Tensor | None, accumulate: bool
 ) -> None:
     (count, m, n), device = out.shape, traits.of(out.device)
-    as_codes = a.element in _FP8 and a.scaling != "mx" and device.fp8
-    described = as_codes and device.descriptors and all(_suits_descriptor(s.data) for s in (a, b))
-    if ends is None and a.scales is not None and not described:
+    as_codes, roomy = (
+        a.element in _FP8 and a.scaling != "mx" and device.fp8,
+        device.shared_memory >= _ROOMY,
+    )
+    edges = None if ends is None else group_edges(ends, tokens)
+    described = device.descriptors and all(_suits_descriptor(side.data) for side in (a, b))
+    fast = as_codes and roomy and described
+    # Only `matmul` splits a long sum among processors that would be idle.
+    fills = 2 * ceil_div(m, BLOCK) * ceil_div(n, BLOCK) >= device.processors
+    if ends is None and a.scales is not None and not (fast and fills):
         matmul(out[0], a, b, tokens, None, accumulate)
         return
-    padding = 0 if ends is None or a.scales is None else block_length(a.scaling)
-    length = padded_length(a.scaling, tokens, count) if padding else tokens
-    tiling = _tiling(device, a, as_codes, described, tokens // count, min(m, n))
-    scaling = None if a.scaling == "mx" else a.scaling
+    if fast:
+        _fp8_gradient(out, a, b, tokens, edges, accumulate)
+        return
+    large = roomy and a.element != "float32" and a.scaling != "block" and min(m, n) > _SMALL.rows
+    tiling = _CODES if as_codes else _HALVES if large else _SMALL
 
-    def arguments(side: Operand, lines: int) -> tuple[Any, ...]:
-        data = side.data if as_codes or side.scales is None else _decoded(side, length)
-        scales = side.scales.t().contiguous() if scaling and side.scales is not None else None
-        if not described:
-            return data, *data.stride(), scales
-        from triton.tools.tensor_descriptor import TensorDescriptor  # older releases lack it
+    def arguments(side: Operand) -> tuple[Any, ...]:
+        data = side.data
+        if side.scales is not None and not as_codes:
+            data = _decoded(side, padded_length(side.scaling, tokens, count))
+        return data, *data.stride(), _scale_rows(side)
 
-        if scales is not None and scaling == "block":
-            scales = TensorDescriptor.from_tensor(scales.view(-1), [lines])
-        return TensorDescriptor.from_tensor(data, [lines, tiling.step]), 0, 0, scales
-
-    down, across = (
-        ceil_div(m, tiling.rows * (1 + (tiling.slabs == 2))),
-        ceil_div(n, tiling.columns * (1 + (tiling.slabs == 3))),
-    )
+    down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
     launch(
         group_sums,
         count * down * across,
-        *(out, *out.stride(), *arguments(a, tiling.rows), *arguments(b, tiling.columns)),
-        *(None if ends is None else group_edges(ends, tokens), m, n, tokens, down, across),
-        PADDING=padding,
-        SCALING=scaling,
+        *(out, *out.stride(), *arguments(a), *arguments(b), edges, m, n, tokens, down, across),
+        PADDING=0 if a.scales is None else block_length(a.scaling),
+        SCALING=None if a.scaling == "mx" else a.scaling,
         ACCUMULATE=accumulate,
-        DESCRIBED=described,
         ROWS=tiling.rows,
-        SLABS=tiling.slabs,
         COLUMNS=tiling.columns,
         STEP=tiling.step,
-        STAGES=tiling.stages,
-        PIN=not INTERPRETED,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        maxnreg=tiling.regs,
     )
 
 
-def _tiling(
-    device: traits.Traits, a: Operand, as_codes: bool, described: bool, tokens: int, lines: int
-) -> _Tiling:
-    roomy = device.shared_memory >= _ROOMY
-    if as_codes:
-        return (
-            _CODES
-            if not (described and roomy)
-            else _LONG_CODES
-            if tokens >= _LONG
-            else _SHORT_CODES
-        )
-    plain_sums = a.element != "float32" and a.scaling != "block"
-    return _HALVES if roomy and plain_sums and lines > _SMALL.rows else _SMALL
+def _fp8_gradient(
+    out: Tensor, a: Operand, b: Operand, tokens: int, edges: Tensor | None, accumulate: bool
+) -> None:
+    from triton.tools.tensor_descriptor import TensorDescriptor  # older releases lack it
+
+    def arguments(side: Operand, lines: int) -> tuple[Any, ...]:
+        scales: Any = _scale_rows(side)
+        if side.scaling == "block":
+            scales = TensorDescriptor.from_tensor(scales.view(-1), [lines])
+        return TensorDescriptor.from_tensor(side.data, [lines, BLOCK]), scales
+
+    count, m, n = out.shape
+    down, across, run = ceil_div(m, 2 * SLAB), ceil_div(n, BLOCK), 1
+    if tokens < count * _SHORT_GROUP:
+        spare = count * down * across // (_LEAST_PROGRAMS * traits.of(out.device).processors)
+        run = max(min(spare, _LONGEST_RUN), 1)
+    runs = ceil_div(across, run)
+    launch(
+        fp8_sums,
+        count * down * runs,
+        *(out, *out.stride(), *arguments(a, SLAB), *arguments(b, BLOCK)),
+        *(edges, m, n, tokens, down, runs, run),
+        SCALING=a.scaling,
+        ACCUMULATE=accumulate,
+        COMPILED=not INTERPRETED,
+        num_warps=4,
+        num_stages=STAGES,
+    )
+
+
+def _scale_rows(side: Operand) -> Tensor | None:
+    """Float32 scales, with a contiguous row for each block or each group."""
+    return None if side.scales is None or side.scaling == "mx" else side.scales.t().contiguous()
 
 
 def _suits_descriptor(codes: Tensor) -> bool:

@@ -1,16 +1,42 @@
 """Device functions between float32 and HiFloat8, whose fields docs/formats.md lays out."""
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from qgemm._backends.encodings import HIFLOAT8_LARGEST
+from qgemm._backends.triton.launch import launch
 
 _LARGEST = tl.constexpr(HIFLOAT8_LARGEST)
 _SMALLEST = tl.constexpr(2.0**-22)
+# Ties round away from zero, so no bit after the first that is dropped can change a code. That
+# leaves a float32's sign, its exponent and four bits of its mantissa.
+_IGNORED_BITS = tl.constexpr(19)
+_ENTRIES, _AT_ONCE = tl.constexpr(2**13), tl.constexpr(256)
+
+
+def code_table(device: torch.device) -> Tensor:
+    """What `hifloat8_codes` looks up, in far fewer instructions than working a code out."""
+    table = torch.empty(_ENTRIES.value, dtype=torch.int8, device=device)
+    launch(list_codes, _ENTRIES.value // _AT_ONCE.value, table)
+    return table
+
+
+@triton.jit(do_not_specialize=["first_program"])
+def list_codes(table: tl.tensor, first_program: tl.tensor) -> None:
+    entries = (first_program + tl.program_id(0)) * _AT_ONCE + tl.arange(0, _AT_ONCE)
+    values = ((entries - _ENTRIES // 2) << _IGNORED_BITS).to(tl.float32, bitcast=True)
+    tl.store(table + entries, _nearest_codes(values))
 
 
 @triton.jit
-def hifloat8_codes(values: tl.tensor) -> tl.tensor:
+def hifloat8_codes(values: tl.tensor, table: tl.tensor) -> tl.tensor:
+    return tl.load(table + _ENTRIES // 2 + (values.to(tl.int32, bitcast=True) >> _IGNORED_BITS))
+
+
+@triton.jit
+def _nearest_codes(values: tl.tensor) -> tl.tensor:
     """Ties round away from zero, and whatever is past the largest finite value saturates."""
     size = tl.abs(values)
     bits = tl.minimum(tl.maximum(size, _SMALLEST), _LARGEST).to(tl.int32, bitcast=True)

@@ -41,7 +41,7 @@ def line_peaks(
         x, x_next, x_down, x_right, m, k, down, across, table, last_group, program, ROWS, COLUMNS
     )
     rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
-    bits, part = magnitude_bits(tile), matrix * across + left // COLUMNS
+    bits, part = magnitude_bits(tile.to(tl.float32)), matrix * across + left // COLUMNS
     tl.store(of_rows + part * m + rows, tl.max(bits, 1), mask=rows < stop)
     band = (program // across).to(tl.int64)
     tl.store(of_columns + band * k + columns, tl.max(bits, 0), mask=columns < k)

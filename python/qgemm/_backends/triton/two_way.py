@@ -11,6 +11,7 @@ from qgemm._backends.rule import ScaleRule
 from qgemm._backends.token_blocks import block_length
 from qgemm._backends.triton import traits
 from qgemm._backends.triton.edges import block_table
+from qgemm._backends.triton.hifloat8 import code_table
 from qgemm._backends.triton.launch import launch
 from qgemm._backends.triton.peaks import FINISHED_LINES, line_peaks, line_scales
 from qgemm._backends.triton.quantizers import find_tensor_scale, quantize_tiles
@@ -18,23 +19,18 @@ from qgemm._backends.triton.two_way_kernel import two_way_codes
 
 _FRACTION_BITS = {torch.int8: 0, torch.float8_e5m2: 2}  # where they are not 3
 
-# Rows, columns and warps, by the kind of scale and the axes that it is taken along.
+# Rows, columns and warps, measured on an H100: for `rows` alone, and with `columns`.
 _TILES = {
-    ("mx", "rows"): (16, 256, 4),
-    ("mx", "columns"): (64, 64, 4),
-    ("mx", "both"): (64, 64, 4),
-    ("tensor", "rows"): (16, 256, 4),
-    ("tensor", "columns"): (64, 64, 4),
-    ("tensor", "both"): (64, 64, 4),
-    ("line", "both"): (64, 64, 4),
-    ("block", "columns"): (BLOCK, 32, 4),
-    ("block", "both"): (BLOCK, BLOCK, 8),
-    ("square", "both"): (BLOCK, BLOCK, 8),
-    ("peaks", "both"): (BLOCK, BLOCK, 8),
+    "mx": ((8, 512, 4), (64, 128, 4)),
+    "tensor": ((16, 256, 4), (64, 64, 4)),
+    "line": ((64, 64, 4), (64, 64, 4)),
+    "block": ((32, BLOCK, 4), (BLOCK, BLOCK, 16)),
+    "square": ((BLOCK, BLOCK, 8), (BLOCK, BLOCK, 16)),
 }
-_EXTRA = {"narrow": True, "regs": None}
-_GRAIN = 16  # bytes, of the widest store
+_PEAKS = (BLOCK, BLOCK, 8)
 _GROUP_TILE = 4096  # elements, where a block of tokens sets the rows
+_REGISTERS = 64  # for a thread of 16 warps, so that two programs share a processor
+_GRAIN = 16  # bytes, of the widest store
 
 
 class _Groups(NamedTuple):
@@ -51,12 +47,14 @@ def quantize_hifloat8(x: Tensor, rows: Coded, columns: Coded | None, rule: Scale
     _hifloat8(x, rows, columns, rule)
 
 
-def quantize_blocks(x: Tensor, rows: Coded, columns: Coded, tile: Tile, rule: ScaleRule) -> None:
+def quantize_blocks(
+    x: Tensor, rows: Coded, columns: Coded | None, tile: Tile, rule: ScaleRule
+) -> None:
     if _holds_a_square(x):
         _launch(x, rows, columns, "square" if tile[0] > 1 else "block", rule)
         return
     for stack, coded in ((x, rows), (x.mT, columns)):
-        for matrix, codes, scales in zip(stack, *coded, strict=True):
+        for matrix, codes, scales in () if coded is None else zip(stack, *coded, strict=True):
             quantize_tiles(codes, scales, matrix, tile, rule, None, None)
 
 
@@ -134,7 +132,7 @@ def _lines(
     x: Tensor, rows: Coded, columns: Coded, rule: ScaleRule, groups: _Groups | None = None
 ) -> None:
     """No tile holds a whole row and a whole column, so a first pass finds the scales."""
-    (count, m, k), (height, width, warps) = x.shape, _TILES["peaks", "both"]
+    (count, m, k), (height, width, warps) = x.shape, _PEAKS
     width = min(width, traits.of(x.device).largest_tile // height)
     source, down, across = _source(x, height, width, groups)
     of_rows = x.new_empty((count, across, m), dtype=torch.int32)
@@ -176,36 +174,37 @@ def _launch(
 ) -> None:
     if groups is None and _is_transposed(x):
         x, rows, columns = x.mT, columns, rows
-    axes = "rows" if columns is None else "columns" if rows is None else "both"
-    height, width, warps = _TILES[kind, axes]
-    if groups is not None and height != groups.length:
+    height, width, warps = _TILES[kind][columns is not None]
+    if groups is not None and (height != groups.length or rows is None):
         height, width, warps = groups.length, _GROUP_TILE // groups.length, 4
     source, down, across = _source(x, height, width, groups)
     device, padded = traits.of(x.device), _for_wide_stores(columns)
-    casts = (
-        device.fp8 and device.fp8_casts
-    )  # and they need no clamp under a scale that is rounded up
-    defaults = {"FRACTION_BITS": 3, "LEAST_EXPONENT": 0, "LARGEST_EXPONENT": 0, "HADAMARD": False}
+    casts = device.fp8 and device.fp8_casts
+    options = {"FRACTION_BITS": 3, "LEAST_EXPONENT": 0, "LARGEST_EXPONENT": 0, "HADAMARD": False}
+    if casts and warps == 16:  # only NVIDIA's compiler has the option
+        options["maxnreg"] = _REGISTERS
+    # Under an MX scale that is rounded up, a cast needs no clamp.
+    highest = None if casts and carry else rule.highest
     launch(
         two_way_codes,
         len(x) * down * across,
         *(*source, *_outputs(rows), *_outputs(padded)),
-        *(None if casts and carry else rule.highest, rule.least_scale, carry),
+        code_table(x.device) if kind == "tensor" else None,
+        *(highest, rule.least_scale, carry),
         KIND=kind,
-        NARROW=_EXTRA["narrow"] and axes == "both",
-        maxnreg=_EXTRA["regs"],
+        BY_BLOCK=groups is not None or None not in (rows, columns),
         CASTS=casts,
         ROWS=height,
         COLUMNS=width,
         num_warps=warps,
-        **defaults | element,
+        **options | element,
     )
     if padded is not columns and padded is not None and columns is not None:
         columns.codes.copy_(padded.codes[..., : columns.codes.shape[2]])
 
 
 def _for_wide_stores(columns: Coded | None) -> Coded | None:
-    """`columns`, or a stand-in whose lines are a multiple of 16 bytes: one kernel serves every M."""
+    """`columns`, or a stand-in whose lines fill whole stores, so that one kernel serves every M."""
     if columns is None or columns.codes.shape[2] % _GRAIN == 0:
         return columns
     count, lines, size = columns.codes.shape

@@ -47,7 +47,7 @@ def load_tile(
         stop = tl.where(group == last_group, m, end)
     rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
     addresses = x + matrix * x_next + rows.to(tl.int64) * x_down + columns.to(tl.int64) * x_right
-    tile = tl.load(addresses, mask=(rows < end) & (columns < k), other=0.0).to(tl.float32)
+    tile = tl.load(addresses, mask=(rows < end) & (columns < k), other=0.0)
     return tile, matrix, group, top, left, stop
 
 
@@ -86,13 +86,24 @@ def _scaled_codes(
 def _scale_of(
     peak: tl.tensor, highest: tl.tensor, least_scale: tl.tensor, CASTS: tl.constexpr
 ) -> tl.tensor:
-    """`symmetric_scale`, without the branches of a division: each thread repeats it for 16 lines."""
+    """`symmetric_scale`, without the branches of a division: each thread has several lines."""
     amax = peak.to(tl.float32, bitcast=True)
     # A tiny quotient would underflow in `divide`'s correction, so it is taken 2^64 times as large.
     tiny = amax < 1.0
     scale = divide(amax * tl.where(tiny, 2.0**64, 1.0), tl.cast(highest, tl.float32), CASTS)
     scale *= tl.where(tiny, 2.0**-64, 1.0)
     return tl.where(amax < float("inf"), tl.maximum(scale, least_scale), amax)
+
+
+@triton.jit
+def _held_as(tile: tl.tensor, addresses: tl.tensor, never: tl.tensor) -> tl.tensor:
+    """`tile`, dealt to the threads as a load of the bytes at `addresses` would be.
+
+    A transpose alone moves nothing, which leaves each column's values spread over every warp.
+    Triton takes its layouts from loads, and learns only afterwards that this one has no effect.
+    """
+    anchor = tl.load(addresses, mask=never, other=0)
+    return tl.where(anchor.to(tl.int32) < 256, tile, tl.zeros_like(tile))
 
 
 @triton.jit
@@ -122,6 +133,7 @@ def _line_bytes(
     least_scale: tl.tensor,
     carry: tl.tensor,
     KIND: tl.constexpr,
+    BY_BLOCK: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
     LEAST_EXPONENT: tl.constexpr,
     LARGEST_EXPONENT: tl.constexpr,
@@ -131,7 +143,7 @@ def _line_bytes(
 ) -> tl.tensor:
     """Store the scales along the last axis of `tile`, and return its codes' bytes.
 
-    A tile that has one `scale` holds codes already.
+    A "square" comes with its `scale`, and a "tensor" as codes.
     """
     line = top + tl.arange(0, LINES)
     if KIND == "mx":
@@ -151,8 +163,9 @@ def _line_bytes(
         tile = tl.reshape(blocks, (LINES, LENGTH))
     elif KIND == "block":
         own = _scale_of(tl.max(magnitude_bits(tile), 1), highest, least_scale, CASTS)
-        block = matrix * tl.cdiv(length, LENGTH) + left // LENGTH
-        tl.store(scales + block * lines + line, own, mask=line < stop)
+        count, block = tl.cast(tl.cdiv(length, LENGTH), tl.int64), left // LENGTH
+        at = block.to(tl.int64) * lines + line if BY_BLOCK else line * count + block
+        tl.store(scales + matrix * count * lines + at, own, mask=line < stop)
         tile = _scaled_codes(tile, own[:, None], highest, FRACTION_BITS, CASTS)
     elif KIND == "line":
         own = tl.load(scales + matrix * lines + line, mask=line < stop, other=1.0)
@@ -160,6 +173,9 @@ def _line_bytes(
     elif KIND == "square":
         band = matrix * tl.cdiv(lines, LINES) + top // LINES
         tl.store(scales + band * tl.cdiv(length, LENGTH) + left // LENGTH, scale)
+        # Each way casts for itself. The ptxas of Triton 3.6 garbles a cast to FP8 whose result is
+        # both stored whole and taken apart.
+        tile = _scaled_codes(tile, scale, highest, FRACTION_BITS, CASTS)
     if FRACTION_BITS == 1:
         first, second = tl.split(tl.reshape(tile, (LINES, LENGTH // 2, 2)))
         has_second = left + 2 * tl.arange(0, LENGTH // 2)[None, :] + 1 < length
@@ -185,16 +201,17 @@ def two_way_codes(
     column_codes: tl.tensor,
     column_bytes: tl.tensor,
     column_scales: tl.tensor,
+    code_table: tl.tensor,
     highest: tl.tensor,
     least_scale: tl.tensor,
     carry: tl.tensor,
     first_program: tl.tensor,
     KIND: tl.constexpr,
+    BY_BLOCK: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
     LEAST_EXPONENT: tl.constexpr,
     LARGEST_EXPONENT: tl.constexpr,
     HADAMARD: tl.constexpr,
-    NARROW: tl.constexpr,
     CASTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -202,44 +219,43 @@ def two_way_codes(
     """Either pair of outputs may be None. The KIND of scale is:
 
     mx      a byte for each 32 of a line
-    block   a float for each line of the tile, stored a block at a time
+    block   a float for each line of the tile, stored a line at a time or BY_BLOCK
     square  a float for the tile
     line    a float for each line, or each column of a group, which is already written
     tensor  HiFloat8's one float, which is already written
     """
     program = first_program + tl.program_id(0)
-    tile, matrix, group, top, left, stop = load_tile(
+    loaded, matrix, group, top, left, stop = load_tile(
         x, x_next, x_down, x_right, m, k, down, across, table, last_group, program, ROWS, COLUMNS
     )
-    scale = 1.0
+    tile, scale = loaded.to(tl.float32), 1.0
     if KIND == "square":
         scale = _scale_of(tl.max(magnitude_bits(tile)), highest, least_scale, CASTS)
-        tile = _scaled_codes(tile, scale, highest, FRACTION_BITS, CASTS)
     elif KIND == "tensor":
         scale = tl.load(column_scales if row_scales is None else row_scales)
-        tile = hifloat8_codes(divide(tile, scale, CASTS))
+        tile = hifloat8_codes(divide(tile, scale, CASTS), code_table)
 
     PACKED: tl.constexpr = 2 if FRACTION_BITS == 1 else 1
     if row_codes is not None:
         codes = _line_bytes(
             tile, scale, row_scales, matrix, top, left, stop, m, k, highest, least_scale, carry,
-            KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, ROWS, COLUMNS,
+            KIND, BY_BLOCK, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, ROWS, COLUMNS,
         )  # fmt: skip
         at, inside = _places(top, left // PACKED, stop, row_bytes, ROWS, COLUMNS // PACKED)
-        addresses = row_codes + matrix * m * row_bytes + at
-        if NARROW:
-            addresses = tl.multiple_of(addresses, (1, 8))
-        tl.store(addresses, codes, mask=inside)
+        tl.store(row_codes + matrix * m * row_bytes + at, codes, mask=inside)
     if column_codes is not None:
         place, length = program // across % down * ROWS, m if table is None else down * ROWS
-        columns = _hadamard(tl.trans(tile), COLUMNS, ROWS) if HADAMARD else tl.trans(tile)
+        if KIND == "tensor":
+            columns = tl.trans(tile)
+        else:
+            like, _ = _places(left, place, k, column_bytes, COLUMNS, ROWS)
+            columns = _held_as(tl.trans(loaded), column_codes + like, program < 0).to(tl.float32)
+        if HADAMARD:
+            columns = _hadamard(columns, COLUMNS, ROWS)
         codes = _line_bytes(
             columns, scale, column_scales, group if KIND == "line" else matrix, left, place, k, k,
             length, highest, least_scale, carry,
-            KIND, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, COLUMNS, ROWS,
+            KIND, BY_BLOCK, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, COLUMNS, ROWS,
         )  # fmt: skip
         at, inside = _places(left, place // PACKED, k, column_bytes, COLUMNS, ROWS // PACKED)
-        addresses = column_codes + matrix * k * column_bytes + at
-        if NARROW:
-            addresses = tl.multiple_of(addresses, (1, 8))
-        tl.store(addresses, codes, mask=inside)
+        tl.store(column_codes + matrix * k * column_bytes + at, codes, mask=inside)
