@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
+import problems
 import qgemm
 from contest import COPY, Contest, Runs
-from problems import DEVICE, gaussian, least_microseconds
+from problems import gaussian, least_microseconds
 from qgemm import training
 from suites import experts
 
@@ -42,14 +43,16 @@ def quantizer(dual: bool, mebibytes: float, format: str, height: int | None = No
 
 
 def linear(format: str, tokens: int, n: int, k: int) -> Contest:
-    plain = nn.Linear(k, n, bias=False, device=DEVICE, dtype=torch.bfloat16)
+    plain = nn.Linear(k, n, bias=False, device=problems.DEVICE, dtype=torch.bfloat16)
     label = f"{tokens}x{n}x{k}"
     return _steps(label, format, tokens, plain.weight, training.convert(plain), plain)
 
 
 def grouped(format: str, tokens: int, count: int, topk: int, n: int, k: int) -> Contest:
     """Each token picks `topk` experts, so the products have `tokens * topk` rows."""
-    layer = training.GroupedLinear(count, k, n, bias=False, device=DEVICE, dtype=torch.bfloat16)
+    layer = training.GroupedLinear(
+        count, k, n, bias=False, device=problems.DEVICE, dtype=torch.bfloat16
+    )
     counts = experts.choices(tokens, count, topk, False).flatten().bincount(minlength=count)
     ends = counts.cumsum(0).int()
 
