@@ -16,7 +16,7 @@ import torch
 import qgemm
 from contest import Contest
 from problems import DENSE_SUITES
-from suites import addmm, dense, grouped, moe, reduce
+from suites import addmm, dense, grouped, moe, reduce, training
 
 SHAPES = Path(__file__).with_name("suites.json")
 
@@ -33,6 +33,12 @@ SUITES: dict[str, Callable[..., Contest]] = {
     "addmm": addmm.contest,
     "reduce": reduce.bandwidth,
     "combine": reduce.combine,
+    "quantize": partial(training.quantizer, False),
+    "quantize_dual": partial(training.quantizer, True),
+    "train_fp8": partial(training.linear, "fp8"),
+    "train_block": partial(training.linear, "fp8_block"),
+    "train_mxfp8": partial(training.linear, "mxfp8"),
+    "train_grouped": partial(training.grouped, "fp8_block"),
 }
 
 

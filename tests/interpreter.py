@@ -37,6 +37,11 @@ def enable():
         product = numbers(a).astype(np.float32) @ numbers(b).astype(np.float32)
         return interpreter.TensorHandle(total.data + product.astype(wide), total.dtype.scalar)
 
+    def fma(builder, x, y, z):
+        # It would round the product, which float64 holds exactly.
+        total = x.data.astype(np.float64) * y.data + z.data
+        return interpreter.TensorHandle(total.astype(z.data.dtype), z.dtype.scalar)
+
     def splat(builder, *args):
         # A scalar comparison keeps its operands' type, so its mask would become integers.
         result = plain_splat(builder, *args)
@@ -49,7 +54,7 @@ def enable():
     builder = interpreter.InterpreterBuilder
     plain_splat, builder.create_splat = builder.create_splat, splat
     builder.cast_impl = builder.create_fp_to_fp = convert
-    builder.create_dot = dot
+    builder.create_dot, builder.create_fma = dot, fma
     # It works out whether each int32 sum overflows, and then ignores the answer.
     running = interpreter.interpreter_builder
     running.options = dataclasses.replace(running.options, sanitize_overflow=False)

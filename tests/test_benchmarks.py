@@ -14,6 +14,7 @@ from qgemm import _backends, _timing
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 DENSE = ["fp8", "fp8_tensor", "int8", "block", "linear"]
+QUANTIZE, TRAIN = ["quantize", "quantize_dual"], ["train_fp8", "train_block", "train_mxfp8"]
 SHAPES = {
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in DENSE},
     **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
@@ -21,6 +22,9 @@ SHAPES = {
     "addmm": {"m": [16], "layers": [["bfloat16", "nt"], ["float16", "tn"]]},
     "reduce": {"m": [2**-6], "layers": [[0, 4, 64, "mask scale mx"], [2, 64, 4, "mask"]]},
     "combine": {"m": [3], "layers": [[8, 16]]},
+    **{s: {"m": [2**-4], "layers": [["mxfp4"], ["fp8_block", 128]]} for s in QUANTIZE},
+    **{suite: {"m": [20], "layers": [[32, 144]]} for suite in TRAIN},
+    "train_grouped": {"m": [20], "layers": [[4, 2, 32, 144]]},
 }
 
 
@@ -65,7 +69,9 @@ def test_the_dense_suites_run_by_default(race):
     ]
 
 
-@pytest.mark.parametrize("suite", ["addmm", "reduce", "combine"])
+@pytest.mark.parametrize(
+    "suite", ["addmm", "reduce", "combine", *QUANTIZE, *TRAIN, "train_grouped"]
+)
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
 

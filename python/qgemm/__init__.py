@@ -3,7 +3,7 @@
 Importing qgemm also registers its ops under `torch.ops.qgemm`.
 """
 
-from qgemm import hf, nn
+from qgemm import hf, nn, training
 from qgemm._addmm import addmm
 from qgemm._backends import backend
 from qgemm._explain import explain
@@ -34,4 +34,5 @@ __all__ = [
     "quantize_dual",
     "reduce",
     "scaled_mm",
+    "training",
 ]

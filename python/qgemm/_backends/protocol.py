@@ -203,6 +203,55 @@ class Backend(Protocol):
         """The same, dividing by one scale, which puts amax at `rule.highest`. Both get it."""
 
     def quantize_blocks(
-        self, x: Tensor, rows: Coded, columns: Coded, tile: Tile, rule: ScaleRule, /
+        self, x: Tensor, rows: Coded, columns: Coded | None, tile: Tile, rule: ScaleRule, /
     ) -> None:
-        """The same, as `quantize_tiles` would write E4M3 with a `tile` 128 long."""
+        """The same, as `quantize_tiles` would write E4M3 with a `tile` 128 long.
+
+        With `columns` and a `tile` of one row, the scales' transposes are the contiguous ones.
+        """
+
+    def quantize_lines(self, x: Tensor, rows: Coded, columns: Coded, rule: ScaleRule, /) -> None:
+        """The same, as `quantize_tiles` would write FP8 or INT8 with a scale for each line."""
+
+    def quantize_groups(
+        self,
+        x: Tensor,
+        ends: Tensor,
+        rows: Coded,
+        columns: Coded,
+        scaling: str,
+        rule: ScaleRule,
+        round_up: bool,
+        hadamard: bool,
+        /,
+    ) -> None:
+        """The same for `x` [1, T, K] in any `scaling`, with `columns` in `token_blocks`.
+
+        `ends` is as for `grouped_mm`. Under "line", each column has a scale for each group. The
+        transposes of float32 scales are contiguous. With `hadamard`, the columns' blocks are
+        transformed before they are quantized. Rows in no group are coded as zeros.
+        """
+
+    def grouped_matmul(
+        self, out: Tensor, a: Operand, b: Operand, k: int, ends: Tensor, bias: Tensor | None, /
+    ) -> None:
+        """`grouped_mm` of two MX or two HiFloat8 sides, where `b` has E * N lines.
+
+        Or of two "float32" sides, and then `b.data` is [E, N, K].
+        """
+
+    def grouped_gradient(
+        self,
+        out: Tensor,
+        a: Operand,
+        b: Operand,
+        tokens: int,
+        ends: Tensor | None,
+        accumulate: bool,
+        /,
+    ) -> None:
+        """`out` [G, M, N] from the M lines of `a` and the N of `b`, which `ends` splits in groups.
+
+        Both sides are plain, in one dtype, or have one scaling. Codes are in `token_blocks`, and
+        "line" scales are [lines, G]. Without `ends` there is one group, and nothing is padded.
+        """

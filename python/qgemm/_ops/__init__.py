@@ -11,6 +11,7 @@ from qgemm._ops import (
     capabilities,
     cutlass_moe,
     fused_moe,
+    gradients,
     grouped_mm,
     linear,
     matmul,
@@ -25,6 +26,7 @@ __all__ = [
     "capabilities",
     "cutlass_moe",
     "fused_moe",
+    "gradients",
     "grouped_mm",
     "linear",
     "matmul",
@@ -36,6 +38,9 @@ __all__ = [
 
 # The private ops under the public functions, looked up once to save host time.
 FUSED_MOE = torch.ops.qgemm._fused_moe.default
+GROUPED_GRADIENT = torch.ops.qgemm._grouped_gradient.default
+GROUPED_GRADIENT_ADD = torch.ops.qgemm._grouped_gradient_add.default
+GROUPED_MATMUL = torch.ops.qgemm._grouped_matmul.default
 GROUPED_MM = torch.ops.qgemm._grouped_mm.default
 GROUPED_MM_OUT = torch.ops.qgemm._grouped_mm_out.default
 LINEAR = torch.ops.qgemm._linear.default
@@ -43,6 +48,7 @@ MATMUL = torch.ops.qgemm._matmul.default
 MATMUL_OUT = torch.ops.qgemm._matmul_out.default
 QUANTIZE = torch.ops.qgemm._quantize.default
 QUANTIZE_DUAL = torch.ops.qgemm._quantize_dual.default
+QUANTIZE_GROUPS = torch.ops.qgemm._quantize_groups.default
 SCALED_MM = torch.ops.qgemm._scaled_mm.default
 SCALED_MM_OUT = torch.ops.qgemm._scaled_mm_out.default
 
