@@ -15,6 +15,7 @@ from qgemm import _backends, _timing
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 DENSE = ["fp8", "fp8_tensor", "int8", "block", "linear"]
 SPARSE = ["sparse_fp8", "sparse_int8", "cusparselt_fp8", "cusparselt_int8"]
+QUANTIZE, TRAIN = ["quantize", "quantize_dual"], ["train_fp8", "train_block", "train_mxfp8"]
 SHAPES = {
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in DENSE},
     **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
@@ -25,6 +26,9 @@ SHAPES = {
     "addmm": {"m": [16], "layers": [["bfloat16", "nt"], ["float16", "tn"]]},
     "reduce": {"m": [2**-6], "layers": [[0, 4, 64, "mask scale mx"], [2, 64, 4, "mask"]]},
     "combine": {"m": [3], "layers": [[8, 16]]},
+    **{s: {"m": [2**-4], "layers": [["mxfp4"], ["fp8_block", 128]]} for s in QUANTIZE},
+    **{suite: {"m": [20], "layers": [[32, 144]]} for suite in TRAIN},
+    "train_grouped": {"m": [20], "layers": [[4, 2, 32, 144]]},
 }
 
 
@@ -70,7 +74,11 @@ def test_the_dense_suites_run_by_default(race):
 
 
 @pytest.mark.parametrize(
-    "suite", ["addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", *SPARSE[:2]]
+    "suite",
+    [
+        *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", "train_grouped"),
+        *(*SPARSE[:2], *QUANTIZE, *TRAIN),
+    ],
 )
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}

@@ -3,7 +3,7 @@
 Importing qgemm also registers its ops under `torch.ops.qgemm`.
 """
 
-from qgemm import hf, nn, sparse
+from qgemm import hf, nn, sparse, training
 from qgemm._addmm import addmm
 from qgemm._backends import backend
 from qgemm._explain import explain
@@ -35,4 +35,5 @@ __all__ = [
     "reduce",
     "scaled_mm",
     "sparse",
+    "training",
 ]
