@@ -80,6 +80,12 @@ def test_every_schedule_gives_the_exact_result(forced, device, tiles, k):
             assert torch.equal(raw(*forced.case.call(**arguments)), expected), str(plan)
 
 
+@pytest.mark.parametrize("k", [512, 1424, 2560])
+def test_rows_of_scales_that_start_on_16_bytes(forced, device, k):
+    """TMA reads those, in batches of 8 steps."""
+    forced.case.verify(forced.build(forced.tile.channels + 136, k, device))
+
+
 def test_a_group_of_several_bands(forced, device):
     forced.case.verify(forced.build(400, 144, device, sizes=[7, 4500, 2049]))
 

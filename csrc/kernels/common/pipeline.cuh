@@ -52,6 +52,12 @@ struct Barrier {
                  : "memory");
   }
 
+  // The same, without arriving.
+  __device__ __forceinline__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   // Arrives later, when this thread's `copy_word`s have landed.
   __device__ __forceinline__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
@@ -95,13 +101,7 @@ __device__ __forceinline__ void copy_word(void* to, const void* from) {
                : "memory");
 }
 
-// The same for four words, which start on 16 bytes.
-__device__ __forceinline__ void copy_words(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
-               : "memory");
-}
-
-// The same if `needed`, past L1, for a row that goes on. `to` is a shared address.
+// The same for four words that start on 16 bytes, past L1, if `needed`. `to` is a shared address.
 __device__ __forceinline__ void stream_words(bool needed, uint32_t to, const void* from) {
   asm volatile(
       "{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n"

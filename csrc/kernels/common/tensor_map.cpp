@@ -17,6 +17,12 @@ struct Axis {
   int64_t stride = 1;
 };
 
+CUtensorMapDataType type_of(int bytes) {
+  return bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+         : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                      : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+}
+
 CUtensorMapSwizzle swizzle_over(int bytes) {
   return bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
          : bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
@@ -42,12 +48,11 @@ CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<
     sizes[rank] = axis.size, strides[rank] = axis.stride * element_bytes;
     box_sizes[rank] = axis.box, every[rank++] = 1;
   }
-  const CUresult status = encode(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      rank, const_cast<void*>(data), sizes, strides + 1, box_sizes, every,
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      swizzled ? swizzle_over(box_sizes[0] * element_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encode(&map, type_of(element_bytes), rank, const_cast<void*>(data), sizes, strides + 1,
+             box_sizes, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzled ? swizzle_over(box_sizes[0] * element_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("qgemm could not describe a matrix for TMA: driver error " +
                              std::to_string(status));
@@ -69,6 +74,12 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
                             Box box) {
   return describe(data, element_bytes,
                   {{shape.columns, box.columns}, {shape.rows, box.rows, pitch}});
+}
+
+CUtensorMap describe_floats(const float* data, Box shape, int64_t pitch, Box box) {
+  return describe(data, sizeof(float),
+                  {{shape.columns, box.columns}, {shape.rows, box.rows, pitch}},
+                  /*swizzled=*/false);
 }
 
 CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,

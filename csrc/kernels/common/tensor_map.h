@@ -19,6 +19,9 @@ CUtensorMap describe_positions(const void* data, int strips, int spans, Box box)
 // outside the matrix loads as zero, and is not stored.
 CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int64_t pitch, Box box);
 
+// The same for floats, unswizzled.
+CUtensorMap describe_floats(const float* data, Box shape, int64_t pitch, Box box);
+
 // The same for a stack of `count` matrices of bytes, `stride` apart. A box lies in one of them.
 CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
                            Box box);

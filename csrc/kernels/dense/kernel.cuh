@@ -15,7 +15,6 @@ struct Schedule {
   const Params& params;
 
   __device__ int stage_arrivals() const { return 1; }
-  __device__ bool scales_in_quads() const { return params.scales_in_quads; }
   __device__ int patches() const { return params.raster.patches(); }
 
   template <class C>

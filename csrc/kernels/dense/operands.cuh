@@ -24,6 +24,16 @@ struct Share {
     smem_offset = place * shares.rows * kRowBytes;
     tile_bytes = (whole * shares.rows + (sharers - whole) * shares.edge_rows) * kRowBytes;
   }
+
+  __device__ __forceinline__ void load(uint8_t* tile, int k, Barrier& full, int sharers,
+                                       uint16_t blocks, cute::TMA::CacheHintSm90 hint) const {
+    if (sharers > 1) {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, blocks, uint64_t(hint),
+                                             tile + smem_offset, k, row);
+    } else {
+      cute::SM90_TMA_LOAD_2D::copy(map, &full.state, uint64_t(hint), tile + smem_offset, k, row);
+    }
+  }
 };
 
 // The same for the positions of sparse weights. Their boxes are so small that TMA may fill the
@@ -40,11 +50,10 @@ struct PositionShare {
     smem_offset = strips_before * kStripBytes;
   }
 
-  template <bool kShared>
-  __device__ __forceinline__ void load(const CUtensorMap* map, uint8_t* tile, unsigned k,
-                                       Barrier& full, uint16_t blocks,
+  __device__ __forceinline__ void load(const CUtensorMap* map, uint8_t* tile, int k, Barrier& full,
+                                       int sharers, uint16_t blocks,
                                        cute::TMA::CacheHintSm90 hint) const {
-    if constexpr (kShared) {
+    if (sharers > 1) {
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, &full.state, blocks, uint64_t(hint),
                                              tile + smem_offset, 0, k / kSpan, strip);
     } else {
@@ -58,6 +67,7 @@ template <class C>
 __device__ __forceinline__ void load_operands(const Block<C>& block) {
   using Hint = cute::TMA::CacheHintSm90;
   const Params& params = block.params;
+  Header<C>& header = block.header();
   const dim3 cluster = block.cluster, place = block.place;
   const uint16_t same_tokens = params.same_tokens << block.rank(place.x, 0, place.z);
   const uint16_t same_weights = (1 << cluster.x) - 1 << block.rank(0, place.y, place.z);
@@ -71,35 +81,35 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
     const Share<C::kChannels, C::kWeightBytes> weights(params.weight_shares, params.weights,
                                                        origin.channel, cluster.x, place.x);
     const PositionShare<C> positions(params.weight_shares, origin.channel, place.x);
-    const int bytes = C::kDepth * tokens.tile_bytes + weights.tile_bytes + positions.kTileBytes;
-    with_constant(cluster.x > 1, [&](auto shares_weights) {
-      with_constant(cluster.y > 1, [&](auto shares_tokens) {
-        // Nothing is negative, but ptxas would otherwise put these waits ahead of the arithmetic
-        // above.
-        if (!started || (bytes | tokens.row | weights.row) < 0) {
-          block.wait_for_barriers();
-          wait_for_predecessor();
-          started = true;
+#pragma unroll 1
+    for (int step = 0; step < block.steps; ++step, cursor.advance(params.stages)) {
+      // Anywhere before the loop, ptxas would put these waits ahead of all the arithmetic above.
+      if (started) {
+        header.empty[cursor.stage].wait(cursor.parity);
+      } else {
+        block.wait_for_barriers();
+        wait_for_predecessor();
+        started = true;
+      }
+      if (cute::elect_one_sync()) {
+        const int k = (block.first_step + step) * C::kStepK;
+        Barrier& full = header.full[cursor.stage];
+        full.arrive_and_expect(C::kDepth * tokens.tile_bytes + weights.tile_bytes +
+                               positions.kTileBytes);
+        weights.load(block.weight_tile(cursor.stage), C::kSparse ? k / 2 : k, full, cluster.x,
+                     same_weights, weight_hint);
+        if constexpr (C::kSparse) {
+          positions.load(&params.positions, block.position_tile(cursor.stage), k, full, cluster.x,
+                         same_weights, weight_hint);
         }
-        fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
-          constexpr bool kSharesWeights = decltype(shares_weights)::value;
-          load_box<kSharesWeights>(weights.map, block.weight_tile(stage) + weights.smem_offset,
-                                   C::kSparse ? k >> 1 : k, weights.row, full, same_weights,
-                                   weight_hint);
-          if constexpr (C::kSparse) {
-            positions.template load<kSharesWeights>(&params.positions, block.position_tile(stage),
-                                                    k, full, same_weights, weight_hint);
-          }
 #pragma unroll
-          for (int part = 0; part < C::kDepth; ++part) {
-            uint8_t* const tile = block.token_tile(stage) + part * C::kTokens * kStep;
-            load_box<decltype(shares_tokens)::value>(tokens.map, tile + tokens.smem_offset,
-                                                     k + part * C::kStepK / C::kDepth, tokens.row,
-                                                     full, same_tokens, Hint::EVICT_NORMAL);
-          }
-        });
-      });
-    });
+        for (int part = 0; part < C::kDepth; ++part) {
+          tokens.load(block.token_tile(cursor.stage) + part * C::kTokens * kStep,
+                      k + part * C::kStepK / C::kDepth, full, cluster.y, same_tokens,
+                      Hint::EVICT_NORMAL);
+        }
+      }
+    }
   });
   close_stages(block, cursor);
 }

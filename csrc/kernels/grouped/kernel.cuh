@@ -13,6 +13,8 @@ template <class C>
 __device__ __forceinline__ void load_operands(const Block<C>& block) {
   using Hint = cute::TMA::CacheHintSm90;
   const Params& params = block.params;
+  Header<C>& header = block.header();
+  const bool shared = block.cluster.y > 1;
 
   Cursor cursor{0, 1};
   for_each_tile(block, [&](Schedule::Origin origin) {
@@ -21,34 +23,32 @@ __device__ __forceinline__ void load_operands(const Block<C>& block) {
     const CUtensorMap* const map = &params.tokens[granules - 1];
     const bool read_once = block.schedule.rows_in(origin.group) <= C::kTokens;
     const auto weight_hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-    const int bytes = ((params.sources ? 0 : tokens) + C::kChannels) * kStep;
-    if constexpr (C::kNarrows) {
-      block.header().empty[cursor.stage].wait(cursor.parity);
-      block.schedule.tokens_in(cursor.stage) = tokens;
-      __syncwarp();
-    }
-
-    const auto load = [&](auto gated, auto gathered, auto shared) {
-      fill_stages(block, cursor, bytes, [&](int stage, int k, Barrier& full) {
-        uint8_t* const weights = block.weight_tile(stage);
-        if constexpr (gated) {
+    const auto token_hint = uint64_t(Hint::EVICT_NORMAL);
+#pragma unroll 1
+    for (int k = 0; k < block.steps * kStep; k += kStep, cursor.advance(params.stages)) {
+      header.empty[cursor.stage].wait(cursor.parity);
+      if (cute::elect_one_sync()) {
+        Barrier& full = header.full[cursor.stage];
+        if (C::kNarrows && k == 0) block.schedule.tokens_in(cursor.stage) = tokens;
+        full.arrive_and_expect(((params.sources ? 0 : tokens) + C::kChannels) * kStep);
+        uint8_t* const weights = block.weight_tile(cursor.stage);
+        if (block.gated()) {
           cute::SM90_TMA_LOAD_5D::copy(&params.weights, &full.state, weight_hint, weights, k, 0, 0,
                                        origin.channel / (2 * kZippedRows), origin.group);
         } else {
           cute::SM90_TMA_LOAD_3D::copy(&params.weights, &full.state, weight_hint, weights, k,
                                        origin.channel, origin.group);
         }
-        if constexpr (!gathered) {
-          load_box<shared>(map, block.token_tile(stage) + offset * kStep, k, origin.token + offset,
-                           full, 0b11, Hint::EVICT_NORMAL);
+        if (params.sources) continue;
+        uint8_t* const to = block.token_tile(cursor.stage) + offset * kStep;
+        if (shared) {
+          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, 0b11, token_hint, to, k,
+                                                 origin.token + offset);
+        } else {
+          cute::SM90_TMA_LOAD_2D::copy(map, &full.state, token_hint, to, k, origin.token);
         }
-      });
-    };
-    with_constant(block.gated(), [&](auto gated) {
-      if (params.sources) return load(gated, std::true_type{}, std::false_type{});
-      with_constant(block.cluster.y > 1,
-                    [&](auto shared) { load(gated, std::false_type{}, shared); });
-    });
+      }
+    }
   });
   close_stages(block, cursor);
 }

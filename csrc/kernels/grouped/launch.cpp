@@ -20,6 +20,7 @@ Problem problem_of(const GroupedGemm& product) {
 void launch(const GroupedGemm& product, const Plan& plan, int device, cudaStream_t stream) {
   const Gemm& gemm = product.gemm;
   const Tile& tile = kCatalogue[plan.kernel].tile;
+  constexpr int64_t kLargestPitch = int64_t(1) << 38;  // of floats, for TMA
   Params params;
   tiled::fill_common(params, gemm, plan);
   params.bounds = product.bounds;
@@ -39,6 +40,15 @@ void launch(const GroupedGemm& product, const Plan& plan, int device, cudaStream
   for (int i = 0; i < tile.tokens() / tile.granule(); ++i) {
     const Box share{(i + 1) * tile.granule() / plan.cluster_channels, kStep};
     params.tokens[i] = describe_matrix(gemm.a.data, 1, {gemm.m, gemm.k}, gemm.a.pitch, share);
+  }
+  const BlockScales& scales = gemm.token_blocks;
+  params.scales_in_quads = scales.data && !tile.swapped && scales.k_stride == 1 &&
+                           scales.stride % 4 == 0 && scales.stride >= params.all_steps &&
+                           scales.stride < kLargestPitch &&
+                           reinterpret_cast<uintptr_t>(scales.data) % 16 == 0;
+  if (params.scales_in_quads) {
+    params.scale_rows =
+        describe_floats(scales.data, {gemm.m, params.all_steps}, scales.stride, {tile.tokens(), 4});
   }
 
   const dim3 cluster(1, plan.cluster_channels), grid(plan.clusters, cluster.y);

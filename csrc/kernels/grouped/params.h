@@ -19,13 +19,15 @@ struct Params {
   int stage_arrivals;
   const int* sources;
   bool clears_rest, gated;
-  bool aligned_output;  // and 16-bit
+  bool aligned_output;   // and 16-bit
+  bool scales_in_quads;  // `scale_rows` describes the tokens' block scales
   int warp_scratch_bytes;
   Gemm gemm;
   int64_t scales_stride, bias_bytes;  // from one group to the next
   CUtensorMap weights;
   CUtensorMap tokens[kMostGranules];  // a block's share of one granule, of two, and so on
   CUtensorMap chunks;                 // of the output, for a promoted kernel if it is aligned
+  CUtensorMap scale_rows;
 
   // K is never split.
   QGEMM_PORTABLE int first_step(int) const { return 0; }

@@ -61,7 +61,6 @@ class Schedule {
   }
 
   __device__ int stage_arrivals() const { return params_.stage_arrivals; }
-  __device__ bool scales_in_quads() const { return false; }  // a group may start at any token
   __device__ int patches() const { return patches_; }
   __device__ int last_end() const { return entries()[params_.groups - 1].end; }
   __device__ int rows_in(int group) const { return entries()[group].end - entries()[group].start; }

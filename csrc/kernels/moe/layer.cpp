@@ -17,6 +17,9 @@ namespace {
 constexpr int kSpareRows = 32;
 constexpr int64_t kLine = 128;  // bytes
 
+// Of a row's block scales, which TMA reads if they start on 16 bytes.
+int scales_pitch(int k) { return round_up(divide_up(k, kScaleBlock), 4); }
+
 // Where a product's quantized tokens lie in the workspace.
 struct Input {
   int64_t scales, codes, pitch;
@@ -34,8 +37,7 @@ struct Workspace {
     };
     const auto input = [&](int64_t k) {
       const int64_t pitch = round_up<int64_t>(k, 16);
-      return Input{take(height * 4 * divide_up<int64_t>(k, kScaleBlock)), take(height * pitch),
-                   pitch};
+      return Input{take(height * 4 * scales_pitch(k)), take(height * pitch), pitch};
     };
     ends = take(4 * experts);
     rows = take(4 * height);
@@ -54,7 +56,7 @@ Quantization feed(GroupedGemm& product, char* base, const Input& input, Rows<con
   Gemm& gemm = product.gemm;
   const bool blocks = gemm.channel_blocks.data, integer = gemm.operands == Operands::kInt8;
   auto* const scales = reinterpret_cast<float*>(base + input.scales);
-  const int row_scales = blocks ? divide_up(gemm.k, kScaleBlock) : 1;
+  const int row_scales = blocks ? scales_pitch(gemm.k) : 1;
   gemm.a = {base + input.codes, input.pitch};
   if (blocks) {
     gemm.token_blocks = {scales, row_scales, 1};

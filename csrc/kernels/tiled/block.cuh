@@ -23,7 +23,6 @@ __device__ __forceinline__ int settle(int value, int from = 0) {
 //
 //   Params, Origin           what the host hands over, and a tile's place, which is a Position
 //   stage_arrivals()         how many fill a stage
-//   scales_in_quads()        whether tokens' block scales can be read 16 bytes at a time
 //   patches()                how many there are in all
 //   origin_of(block, patch)  where a block's tile of one starts; a whole warp asks
 //   token_end(origin)        the first token that the tile must not write
@@ -50,6 +49,18 @@ struct Config {
   static constexpr int kRuns = kTile.runs(), kRunLength = kTile.run_length();
   static constexpr int kBatchSteps = kTile.batch_steps(), kStepScales = kTile.step_scales();
   static constexpr int kBatchScales = kTile.batch_scales(), kVectorSets = kTile.vector_sets();
+
+  // In a batch of block scales, each step has its tokens' and then its runs'. An upright grouped
+  // tile has instead four steps of each token together, as row-major scales do, and the runs' last.
+  static constexpr bool kScalesByToken = kGrouped && !kSwapped;
+  static __device__ constexpr int token_scale_at(int step, int token) {
+    return kScalesByToken ? (step / 4 * kTokens + token) * 4 + step % 4
+                          : step * kStepScales + token;
+  }
+  static __device__ constexpr int run_scale_at(int step, int run) {
+    return kScalesByToken ? kBatchSteps * kTokens + step * kRuns + run
+                          : step * kStepScales + kTokens + run;
+  }
 
   static constexpr int kThreads = kTile.threads(), kBlocks = kTile.fits_twice() ? 2 : 1;
   static constexpr int kRegisters = kTile.registers();
@@ -89,8 +100,8 @@ template <class C>
 struct Header {
   static constexpr int kStages = C::kTile.most_stages();
 
+  float scales[2][C::kBatchScales];  // first, since TMA needs them aligned
   Vectors<C> vectors[C::kVectorSets];
-  alignas(16) float scales[2][C::kBatchScales];
   Barrier full[kStages], empty[kStages], scales_full[2], scales_empty[2];
   Barrier vectors_full[C::kTeams * C::kVectorSets], vectors_empty[C::kVectorSets], parts;
 };

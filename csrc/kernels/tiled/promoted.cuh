@@ -13,6 +13,11 @@
 
 namespace qgemm::tiled {
 
+// A step's scale for a thread's first token, and for the tile's first run of channels.
+struct StepScales {
+  const float *tokens, *runs;
+};
+
 // Token scale times weight scale, for one slab and one step. A swapped slab has one run of channels
 // and a token for each column. An upright one has two tokens a thread, and may have several runs.
 template <class C>
@@ -21,16 +26,17 @@ class StepFactors {
                        kRuns = C::kSwapped ? 1 : C::kRuns;
 
  public:
-  __device__ __forceinline__ StepFactors(const float* scales, int first_token, int row, int slab) {
-    const float* tokens = static_cast<const float*>(
-        __builtin_assume_aligned(scales + first_token, C::kSwapped ? 8 : 4));
+  __device__ __forceinline__ StepFactors(StepScales scales, int row, int slab) {
+    const float* tokens =
+        static_cast<const float*>(__builtin_assume_aligned(scales.tokens, C::kSwapped ? 8 : 4));
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      tokens_[i] = tokens[C::kSwapped ? i / 2 * 8 + i % 2 : slab * kSlabRows + 8 * i];
+      tokens_[i] =
+          tokens[C::token_scale_at(0, C::kSwapped ? i / 2 * 8 + i % 2 : slab * kSlabRows + 8 * i)];
     }
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i] = scales[C::kTokens + (C::kSwapped && C::kRuns > 1 ? row / C::kRunLength : i)];
+      runs_[i] = scales.runs[C::kSwapped && C::kRuns > 1 ? row / C::kRunLength : i];
     }
   }
 
@@ -69,7 +75,10 @@ class PromotedMainloop {
   __device__ __forceinline__ void run(float (&sums)[C::kSums], int, Unused) {
     static_assert(C::kBatchSteps % kUnrolled == 0);
     const auto scales_of = [&](unsigned step) {
-      return block_.header().scales[batch_.stage] + step % C::kBatchSteps * C::kStepScales;
+      const float* const batch = block_.header().scales[batch_.stage];
+      step %= C::kBatchSteps;
+      return StepScales{batch + C::token_scale_at(step, first_token_),
+                        batch + C::run_scale_at(step, 0)};
     };
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
@@ -99,7 +108,7 @@ class PromotedMainloop {
   // A job is one slab of one step. The first stage is full on entry, and the next one on return.
   // `at_last` runs beside the last wgmma, once every scale has been read.
   template <int kSteps, class AtLast>
-  __device__ __forceinline__ void run_steps(float (&sums)[C::kSums], const float* scales,
+  __device__ __forceinline__ void run_steps(float (&sums)[C::kSums], StepScales scales,
                                             AtLast at_last) {
     constexpr int kJobs = kSteps * C::kSlabs;
     float products[kProducts][kSlabSums];
@@ -116,8 +125,9 @@ class PromotedMainloop {
     for (int job = 0; job < kJobs; ++job) {
       const int step = job / C::kSlabs, slab = job % C::kSlabs;
       const bool ends_step = slab == C::kSlabs - 1, runs_ahead = kProducts == 2 && job + 1 < kJobs;
-      StepFactors<C> factors(scales + step * C::kStepScales, first_token_, block_.strip_row(slab),
-                             slab);
+      StepFactors<C> factors({scales.tokens + C::token_scale_at(step, 0),
+                              scales.runs + (C::run_scale_at(step, 0) - C::run_scale_at(0, 0))},
+                             block_.strip_row(slab), slab);
       if (kProducts == 1 || job == 0) start(job);
       if (runs_ahead) {
         if (job == 0 && ends_step) stages_.wait_for_next();

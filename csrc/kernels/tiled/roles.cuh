@@ -18,6 +18,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "kernels/tiled/block.cuh"
+#include "kernels/tiled/block_scales.cuh"
 #include "kernels/tiled/epilogue.cuh"
 #include "kernels/tiled/loaders.cuh"
 #include "kernels/tiled/mainloop.cuh"
