@@ -71,10 +71,8 @@ def grouped_gradient(
     out: Tensor, a: Operand, b: Operand, tokens: int, ends: Tensor | None, accumulate: bool
 ) -> None:
     (count, m, n), device = out.shape, traits.of(out.device)
-    as_codes, roomy = (
-        a.element in _FP8 and a.scaling != "mx" and device.fp8,
-        device.shared_memory >= _ROOMY,
-    )
+    as_codes = a.element in _FP8 and a.scaling != "mx" and device.fp8
+    roomy = device.shared_memory >= _ROOMY
     edges = None if ends is None else group_edges(ends, tokens)
     described = device.descriptors and all(_suits_descriptor(side.data) for side in (a, b))
     fast = as_codes and roomy and described
