@@ -115,7 +115,10 @@ def assert_same_weights(model, floats):
             weight = weight.mT
             if name.endswith("gate_up_proj"):
                 weight = torch.cat([weight[:, 0::2], weight[:, 1::2]], 1)
-        assert torch.equal(weight_values(layer), weight), name
+        values = weight_values(layer)
+        if weight.dim() == 3 and torch.equal(weight, weight.bfloat16().float()):
+            values = values.bfloat16().float()  # transformers 5.17 decodes experts to bf16
+        assert torch.equal(values, weight), name
 
 
 def edit_config(folder, edit):

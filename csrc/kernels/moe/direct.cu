@@ -12,6 +12,7 @@
 #include <cmath>
 
 #include "kernels/common/dependent.cuh"
+#include "kernels/common/floats.cuh"
 #include "kernels/common/launch.h"
 #include "kernels/moe/choices.cuh"
 #include "kernels/moe/direct.h"
@@ -245,10 +246,7 @@ class Pass {
 
   __device__ __forceinline__ float bias_of(int choice, int row) const {
     const int64_t at = experts_[choice] * job_.product.bias_stride + row * gemm_.bias.stride;
-    if (gemm_.bias_type == Float::kFP32) return static_cast<const float*>(gemm_.bias.data)[at];
-    const uint16_t bits = static_cast<const uint16_t*>(gemm_.bias.data)[at];
-    return gemm_.bias_type == Float::kBF16 ? float(__ushort_as_bfloat16(bits))
-                                           : float(__ushort_as_half(bits));
+    return read_float(gemm_.bias.data, at, gemm_.bias_type);
   }
 
   __device__ __forceinline__ void finish(int index) const {

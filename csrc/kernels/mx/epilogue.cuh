@@ -4,16 +4,12 @@
 // shared memory even without a split, so that one short loop serves every tile.
 #pragma once
 
+#include "kernels/common/floats.cuh"
+#include "kernels/moe/gate.cuh"
 #include "kernels/mx/block.cuh"
 #include "kernels/mx/codes.cuh"
 
 namespace qgemm::mx {
-
-__device__ __forceinline__ float read(const void* data, int64_t at, Float type) {
-  if (type == Float::kFP32) return static_cast<const float*>(data)[at];
-  const uint16_t bits = static_cast<const uint16_t*>(data)[at];
-  return type == Float::kBF16 ? __uint_as_float(bits << 16) : float(__ushort_as_half(bits));
-}
 
 // Of a thread's two rows.
 __device__ __forceinline__ float2 read_biases(const Product& product, int group, int channel) {
@@ -21,27 +17,17 @@ __device__ __forceinline__ float2 read_biases(const Product& product, int group,
   const int first = min(channel, product.n - 1);
   const int second = product.gated ? first + product.n : min(channel + 1, product.n - 1);
   const auto bias = [&](int row) {
-    return read(product.bias.data, group * product.bias_stride + row * product.bias.stride,
-                product.bias_type);
+    return read_float(product.bias.data, group * product.bias_stride + row * product.bias.stride,
+                      product.bias_type);
   };
   return {bias(first), bias(second)};
-}
-
-__device__ __forceinline__ float apply_gate(moe::Gate kind, float gate, float up) {
-  constexpr float kLimit = 7.0f, kSlope = 1.702f;
-  if (kind == moe::Gate::kSilu) return activate<Activation::kSilu>(gate) * up;
-  if (kind == moe::Gate::kGelu) return activate<Activation::kGelu>(gate) * up;
-  if (kind == moe::Gate::kGeluTanh) return activate<Activation::kGeluTanh>(gate) * up;
-  gate = gate > kLimit ? kLimit : gate;  // unlike fminf, these keep a NaN
-  up = fabsf(up) > kLimit ? copysignf(kLimit, up) : up;
-  return gated(gate, kSlope * gate) * (up + 1.0f);
 }
 
 // Staged rows are padded with zeros, which the channels past the edge write.
 __device__ __forceinline__ void write_gated(const Product& product, int token, int channel,
                                             float2 sums) {
   if (channel >= product.out.pitch) return;
-  const float value = channel < product.n ? apply_gate(product.gate, sums.x, sums.y) : 0.0f;
+  const float value = channel < product.n ? moe::gate_value(product.gate, sums.x, sums.y) : 0.0f;
   uint16_t* const to = static_cast<uint16_t*>(product.out.data) +
                        (token << product.halved) * product.out.pitch + place_for_e2m1(channel);
   if (product.halved) {
@@ -59,8 +45,8 @@ __device__ __forceinline__ void write_pair(const Params& params, int token, int 
   const bool both = channel + 1 < product.n;
   const int64_t at = token * product.out.pitch + channel;
   if (product.accumulate) {
-    sums.x += read(product.out.data, at, product.output);
-    sums.y += read(product.out.data, at + both, product.output);
+    sums.x += read_float(product.out.data, at, product.output);
+    sums.y += read_float(product.out.data, at + both, product.output);
   }
   const auto store = [&](auto* to, auto pair) {
     if (both && params.paired_output) {

@@ -3,54 +3,13 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.encodings import MX_BLOCK
 from qgemm._backends.protocol import BLOCK
-from qgemm._backends.triton.codes import decode
 from qgemm._backends.triton.edges import blocks_of
-from qgemm._backends.triton.hifloat8 import hifloat8_values
-from qgemm._backends.triton.mx import e2m1_values, mx_values
 from qgemm._backends.triton.raster import tile_of
 from qgemm._backends.triton.schedule import SLOT
 
-_BLOCK, _MX_BLOCK = tl.constexpr(BLOCK), tl.constexpr(MX_BLOCK)
+_BLOCK = tl.constexpr(BLOCK)
 _FLOAT_STEP = tl.constexpr(32)
-
-
-@triton.jit(do_not_specialize=["lines", "across", "first_program"])
-def decode_lines(
-    values: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    lines: tl.tensor,
-    length: tl.tensor,
-    width: tl.tensor,
-    across: tl.tensor,
-    first_program: tl.tensor,
-    ELEMENT: tl.constexpr,
-    LINES: tl.constexpr,
-    LENGTH: tl.constexpr,
-) -> None:
-    """`values` [lines, length] from `codes` [lines, width]. Every tensor is contiguous."""
-    program = first_program + tl.program_id(0)
-    line = (program // across).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
-    part, real = program % across, line < lines
-    STORED: tl.constexpr = LENGTH // 2 if ELEMENT == "e2m1" else LENGTH
-    stored = part * STORED + tl.arange(0, STORED)[None, :]
-    tile = tl.load(codes + line * width + stored, mask=real & (stored < width), other=0)
-    if ELEMENT == "e2m1":
-        tile = e2m1_values(tile)
-    elif ELEMENT == "hifloat8":
-        tile = hifloat8_values(tile)
-    else:
-        tile = decode(tile).to(tl.float32)
-    if scales is not None:
-        BLOCKS: tl.constexpr = LENGTH // _MX_BLOCK
-        block, count = part * BLOCKS + tl.arange(0, BLOCKS)[None, :], tl.cdiv(length, _MX_BLOCK)
-        powers = tl.load(scales + line * count + block, mask=real & (block < count), other=0)
-        blocks = tl.reshape(tile, (LINES, BLOCKS, _MX_BLOCK)) * mx_values(powers)[:, :, None]
-        tile = tl.reshape(blocks, (LINES, LENGTH))
-    place = part * LENGTH + tl.arange(0, LENGTH)[None, :]
-    tl.store(values + line * length + place, tile.to(tl.bfloat16), mask=real & (place < length))
 
 
 @triton.jit

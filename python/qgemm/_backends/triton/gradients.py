@@ -15,15 +15,14 @@ from qgemm._backends.token_blocks import block_length, padded_length
 from qgemm._backends.triton import schedule, traits
 from qgemm._backends.triton.edges import group_edges
 from qgemm._backends.triton.fp8_sums import SLAB, STAGES, fp8_sums
-from qgemm._backends.triton.gradient_kernels import decode_lines, float_product, group_sums
+from qgemm._backends.triton.gradient_kernels import float_product, group_sums
 from qgemm._backends.triton.grouped import grouped_mm
 from qgemm._backends.triton.launch import INTERPRETED, launch
-from qgemm._backends.triton.mixed import matmul
+from qgemm._backends.triton.mixed import decoded, matmul
 
 _FP8 = ("e4m3", "e5m2")
 _ROOMY = 200 * 1024  # bytes of shared memory
 _ALIGNMENT = 16  # bytes, of a descriptor's rows
-_DECODED = {"LINES": 16, "LENGTH": 256}
 _FLOAT_TILE = 64
 
 
@@ -153,15 +152,4 @@ def _suits_descriptor(codes: Tensor) -> bool:
 
 def _decoded(side: Operand, length: int) -> Tensor:
     """The codes' values, times their scales if those are MX's."""
-    values = side.data.new_empty((len(side.data), length), dtype=torch.bfloat16)
-    codes = side.data.contiguous().view(torch.int8 if side.element == "e5m2" else torch.uint8)
-    scales = side.scales.contiguous() if side.scales is not None and side.scaling == "mx" else None
-    across = ceil_div(length, _DECODED["LENGTH"])
-    launch(
-        decode_lines,
-        ceil_div(len(values), _DECODED["LINES"]) * across,
-        *(values, codes, scales, len(values), length, codes.shape[1], across),
-        ELEMENT=side.element,
-        **_DECODED,
-    )
-    return values
+    return decoded(side, length, "bfloat16", traits.of(side.data.device)).data[:, :length]

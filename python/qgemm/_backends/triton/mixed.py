@@ -36,7 +36,7 @@ def matmul(
     multiplied = _multiplied_as(a, b, device)
     tiling, parts = plan(device, m, n, k)
     if multiplied in _HALVES and k and min(m, n) >= _MANY_LINES:
-        a, b = (_decoded(side, k, multiplied, device) for side in (a, b))
+        a, b = (decoded(side, k, multiplied, device) for side in (a, b))
         if (
             _suits_wide_tiles(device, m, n)
             and a.element == b.element
@@ -96,7 +96,7 @@ def _suits_wide_tiles(device: traits.Traits, m: int, n: int) -> bool:
     return roomy and m * n >= 2 * device.processors * area
 
 
-def _decoded(side: Operand, k: int, multiplied: str, device: traits.Traits) -> Operand:
+def decoded(side: Operand, k: int, multiplied: str, device: traits.Traits) -> Operand:
     """`side` in 16 bits. MX scales join its values, and others stay as they are."""
     if side.element in _HALVES:
         return side
