@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qgemm._backends import sparsity
 from qgemm._backends.reference.strips import strips
-from qgemm._ops import checks
+from qgemm._ops import checks, limits
 from qgemm._ops.sparse import check_weight, compressed_size
 
 __all__ = ["compress", "decompress", "prune"]
@@ -19,8 +19,9 @@ def prune(weight: Tensor) -> Tensor:
     checks.dtype("weight", weight, (*checks.FLOATS, *checks.CODES))
     if not weight.dim() or weight.shape[-1] % sparsity.GROUP:
         raise checks.bad_shape("weight", weight, "shape (..., K), where K is a multiple of 4")
+    shape = limits.matrix("weight", weight.shape)
     pruned = weight.detach().clone(memory_format=torch.contiguous_format)
-    matrix = pruned.view(weight.shape[:-1].numel(), weight.shape[-1])
+    matrix = pruned.view(shape)
     for rows in strips(*matrix.shape):
         sizes = sparsity.groups(matrix[rows].float().abs().nan_to_num_(torch.inf, torch.inf))
         beaten = torch.zeros_like(sizes, dtype=torch.uint8)

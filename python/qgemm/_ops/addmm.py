@@ -6,21 +6,22 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._ops import checks, outputs
+from qgemm._ops import checks, limits, outputs
 from qgemm._ops.library import op
 
 _INPUTS = "Tensor bias, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1"
 
 
 def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
-    """Check the tensors, and allocate the result."""
     return mat1.new_empty(_checked_shape(bias, mat1, mat2))
 
 
 @op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result)
 def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    out = _empty_result(bias, mat1, mat2)
-    _run(out, bias.expand(out.shape), mat1, mat2, beta, alpha)
+    shape = _checked_shape(bias, mat1, mat2)
+    _check_limits(mat1, mat2)
+    out = mat1.new_empty(shape)
+    _run(out, bias.expand(shape), mat1, mat2, beta, alpha)
     return out
 
 
@@ -29,6 +30,7 @@ def _addmm_out(
     out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1
 ) -> None:
     shape = _checked_shape(bias, mat1, mat2)
+    _check_limits(mat1, mat2)
     checks.dtype("out", out, (mat1.dtype,), ", as mat1 is")
     if out.shape != shape:
         raise checks.bad_shape("out", out, f"shape {shape}", mat1=mat1, mat2=mat2)
@@ -74,6 +76,11 @@ def _checked_shape(bias: Tensor, mat1: Tensor, mat2: Tensor) -> tuple[int, int]:
     return m, n
 
 
+def _check_limits(mat1: Tensor, mat2: Tensor) -> None:
+    (m, _), (_, n) = limits.matrix("mat1", mat1.shape), limits.matrix("mat2", mat2.shape)
+    limits.result("mat1", m, "mat2", n)
+
+
 def _is_same(out: Tensor, bias: Tensor) -> bool:
     """Whether two matrices of one shape have each element in the same bytes."""
     axes = zip(out.shape, out.stride(), bias.stride(), strict=True)
@@ -83,8 +90,6 @@ def _is_same(out: Tensor, bias: Tensor) -> bool:
 
 
 def _run(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> None:
-    checks.matrix_size("mat1", mat1)
-    checks.matrix_size("mat2", mat2)
     for name, value in (("beta", beta), ("alpha", alpha)):
         if isinstance(value, complex):
             raise ValueError(f"{name} is {value}. It must be a real number.")

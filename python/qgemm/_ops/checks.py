@@ -12,9 +12,6 @@ INT32 = (torch.int32,)
 FLOAT32 = (torch.float32,)
 CODES = FP8 + INT8
 
-# The Hopper kernels count tiles past the edge in int32.
-LARGEST_SIZE = 2**31 - 2**16
-
 
 def either(choices: Sequence[object]) -> str:
     """The choices as prose: "x, y or z"."""
@@ -55,12 +52,3 @@ def scalar(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> Tensor:
     if tensor.numel() != 1:
         raise bad_shape(name, tensor, "one element")
     return tensor if tensor.dim() == 1 else tensor.view(1)
-
-
-def matrix_size(name: str, tensor: Tensor) -> tuple[int, int]:
-    """The rows and columns of `tensor` once its leading axes are flattened."""
-    shape = tensor.shape
-    rows, columns = shape[:-1].numel(), shape[-1]
-    if rows > LARGEST_SIZE or columns > LARGEST_SIZE:
-        raise bad_shape(name, tensor, "at most 2^31 - 2^16 rows, and as many columns")
-    return rows, columns

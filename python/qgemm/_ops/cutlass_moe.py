@@ -5,9 +5,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._backends.protocol import BLOCK
-from qgemm._ops import checks, epilogue, outputs, stacks
-from qgemm._ops.fused_moe import check_choices
-from qgemm._ops.grouped_mm import row_scales
+from qgemm._ops import checks, epilogue, limits, outputs, stacks
 from qgemm._ops.library import op
 
 _SWAPPED_ROWS = 64  # up to which vLLM's own product wants (N, m, K)
@@ -78,10 +76,9 @@ def get_cutlass_moe_mm_data(
     blockscale_offsets: Tensor | None = None,
     is_gated: bool = True,
 ) -> None:
-    checks.dtype("topk_ids", topk_ids, stacks.INDICES)
-    check_choices(topk_ids)
-    _check_count("num_experts", num_experts)
-    sizes, choices = _sizes(n, k, is_gated), topk_ids.numel()
+    choices = stacks.choices(topk_ids)
+    _check_count("num_experts", num_experts, limits.MOST_EXPERTS)
+    sizes = _sizes(n, k, is_gated)
     written = _checked_problems(problem_sizes1, problem_sizes2, num_experts)
     for name, vector, length in (
         ("expert_offsets", expert_offsets, num_experts + 1),
@@ -121,6 +118,7 @@ def get_cutlass_moe_mm_problem_sizes_from_expert_offsets(
     if offsets.dim() != 1 or not len(offsets):
         wanted = "shape (E + 1,): each group's start, then the total"
         raise checks.bad_shape("expert_first_token_offset", offsets, wanted)
+    limits.experts("expert_first_token_offset", len(offsets) - 1)
     sizes, written = (
         _sizes(n, k),
         _checked_problems(problem_sizes1, problem_sizes2, len(offsets) - 1),
@@ -147,8 +145,8 @@ def get_cutlass_batched_moe_mm_data(
     n: int,
     k: int,
 ) -> None:
-    _check_count("num_local_experts", count)
-    _check_count("padded_m", padded_m, checks.LARGEST_SIZE // max(count, 1))
+    _check_count("num_local_experts", count, limits.MOST_EXPERTS)
+    _check_count("padded_m", padded_m, limits.LARGEST_SIZE // max(count, 1))
     _check_indices("expert_offsets", expert_offsets, (count,))
     _check_indices("expert_num_tokens", expert_num_tokens, (count,))
     sizes, written = _sizes(n, k), _checked_problems(problem_sizes1, problem_sizes2, count)
@@ -173,12 +171,13 @@ def _checked_weights(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
     checks.dtype("b_tensors", b, checks.FP8)
     if a.dim() != 2:
         raise checks.bad_shape("a_tensors", a, "rank 2: (rows, K)")
-    m, k = checks.matrix_size("a_tensors", a)
+    m, k = limits.matrix("a_tensors", a.shape)
     _, first, second = stacks.sizes("b_tensors", b, "(E, N, K) or (E, K, N)")
     if k not in (first, second):
         raise checks.bad_shape("b_tensors", b, f"shape (E, N, {k}) or (E, {k}, N)", a_tensors=a)
     if second == k and (first != k or b.stride(2) <= b.stride(1)):
         b = b.mT
+    limits.result("a_tensors", m, "b_tensors", b.shape[2])
     if out.shape != (m, b.shape[2]):
         raise checks.bad_shape("out_tensors", out, f"shape {(m, b.shape[2])}", a_tensors=a)
     return b
@@ -186,7 +185,7 @@ def _checked_weights(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def _token_scales(given: Tensor, m: int, per_token: bool | None) -> Tensor:
     checks.dtype("a_scales", given, checks.FLOATS)
-    view = row_scales(epilogue.float32(given), m)
+    view = stacks.row_scales(epilogue.float32(given), m)
     if view is None:
         raise checks.bad_shape("a_scales", given, f"one element, or shape ({m},) or ({m}, 1)")
     if per_token is not None and given.numel() != (m if per_token else 1):
@@ -219,13 +218,13 @@ def _check_indices(
         raise checks.bad_shape(name, tensor, f"shape {shape}")
 
 
-def _check_count(name: str, value: int, most: int = checks.LARGEST_SIZE) -> None:
+def _check_count(name: str, value: int, most: int = limits.LARGEST_SIZE) -> None:
     if not 0 <= value <= most:
         raise ValueError(f"{name} is {value}. It must be from 0 to {most}.")
 
 
 def _sizes(n: int, k: int, gated: bool = True) -> tuple[int, int, int]:
-    _check_count("n", n, checks.LARGEST_SIZE // 2)
+    _check_count("n", n, limits.LARGEST_SIZE // 2)
     _check_count("k", k)
     return 2 * n if gated else n, n, k
 

@@ -7,19 +7,6 @@ from qgemm._ops import checks
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 
-# How many terms int32 has room for: each is at most 128 * 128, or 255 * 128 less a zero point.
-_LONGEST_INT8_SUM = (2**31 - 1) // (128 * 128)
-_LONGEST_INT8_SUM_WITH_ZERO_POINTS = (2**31 - 1) // (255 * 128)
-
-
-def check_int8_sum(name: str, k: int, zero_points: bool) -> None:
-    longest = _LONGEST_INT8_SUM_WITH_ZERO_POINTS if zero_points else _LONGEST_INT8_SUM
-    if k > longest:
-        kind = "an INT8 product with zero points" if zero_points else "an INT8 product"
-        raise ValueError(
-            f"{name} has K = {k}. For {kind} K must be at most {longest}, or int32 could overflow."
-        )
-
 
 def float32(scales: Tensor) -> Tensor:
     return scales if scales.dtype == torch.float32 else scales.float()

@@ -8,7 +8,7 @@ from torch import Tensor
 from qgemm import _backends
 from qgemm._backends.encodings import PACKED_E2M1
 from qgemm._backends.protocol import BLOCK, Projection, ceil_div
-from qgemm._ops import checks, epilogue, stacks
+from qgemm._ops import checks, epilogue, limits, stacks
 from qgemm._ops.library import op
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
@@ -38,7 +38,10 @@ def fused_moe(
     activation: str,
 ) -> Tensor:
     count, hidden, inner = _checked_sizes(x, w13, w2)
+    choices = stacks.choices(topk_ids)
     _check_routing(x, topk_weights, topk_ids, expert_map)
+    limits.result("topk_ids", choices, "w13", 2 * inner)
+    limits.result("topk_ids", choices, "w2", hidden)
     checks.one_of("activation", activation, ACTIVATIONS)
     if w13.dtype == PACKED_E2M1:
         w13_scales = stacks.mx_scales("w13", w13, w13_scales, hidden)
@@ -52,7 +55,7 @@ def fused_moe(
     second = Projection(w2, w2_scales, stacks.bias("w2_bias", w2_bias, count, hidden))
 
     backend = _backends.select("fused_moe", x.device)
-    if not (count and hidden and topk_ids.numel() and (expert_map is None or expert_map.numel())):
+    if not (count and hidden and choices and (expert_map is None or expert_map.numel())):
         return x.new_zeros(x.shape)
     if not inner:
         # Only w2_bias is left, as it is after one hidden unit whose weights are zero.
@@ -83,25 +86,17 @@ def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor) -> tuple[int, int, int]:
         raise checks.bad_shape("w2", w2, f"shape {(count, hidden, stored)}{note}", w13=w13)
     if x.dim() != 2 or x.shape[1] != hidden:
         raise checks.bad_shape("x", x, f"shape (T, {hidden})", w13=w13)
+    limits.matrix("x", x.shape)
     if w13.dtype == torch.int8:
-        epilogue.check_int8_sum("w13", hidden, zero_points=False)
-        epilogue.check_int8_sum("w2", inner, zero_points=False)
+        limits.int8_sum("w13", hidden)
+        limits.int8_sum("w2", inner)
     return count, hidden, inner
-
-
-def check_choices(topk_ids: Tensor) -> None:
-    if topk_ids.dim() != 2:
-        raise checks.bad_shape("topk_ids", topk_ids, "rank 2: (T, topk)")
-    if topk_ids.numel() > checks.LARGEST_SIZE:
-        raise checks.bad_shape("topk_ids", topk_ids, "at most 2^31 - 2^16 elements")
 
 
 def _check_routing(
     x: Tensor, topk_weights: Tensor, topk_ids: Tensor, expert_map: Tensor | None
 ) -> None:
     checks.dtype("topk_weights", topk_weights, checks.FLOATS)
-    checks.dtype("topk_ids", topk_ids, stacks.INDICES)
-    check_choices(topk_ids)
     if topk_ids.shape[0] != x.shape[0]:
         raise checks.bad_shape("topk_ids", topk_ids, f"shape ({x.shape[0]}, topk)", x=x)
     if topk_weights.shape != topk_ids.shape:
@@ -110,6 +105,7 @@ def _check_routing(
         checks.dtype("expert_map", expert_map, stacks.INDICES)
         if expert_map.dim() != 1:
             raise checks.bad_shape("expert_map", expert_map, "rank 1: an entry for each id")
+        limits.experts("expert_map", expert_map.shape[0])
 
 
 def _block_shape(weight: Tensor) -> tuple[int, int, int]:

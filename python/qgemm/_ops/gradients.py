@@ -3,6 +3,7 @@
 Each side of a product comes as lines along the contracted axis, with its scales and its format.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from qgemm import _backends
 from qgemm._backends import token_blocks
 from qgemm._backends.encodings import Coded, Operand
-from qgemm._ops import checks, formats, outputs
+from qgemm._ops import checks, formats, limits, outputs
 from qgemm._ops.formats import FORMATS
 from qgemm._ops.library import op
 from qgemm._ops.quantize import block_major, empty_results
@@ -44,8 +45,9 @@ def quantize_groups(
 ) -> tuple[Tensor, ...]:
     """The codes and scales of `x` [T, K], then those of its columns, in `token_blocks`."""
     scaling, rule = FORMATS[format].scaling, formats.rule_of(format, gradient)
-    if token_blocks.padded_length(scaling, max(x.shape), len(ends)) > checks.LARGEST_SIZE:
-        raise checks.bad_shape("x", x, "no size above 2^31 - 2^16, with 128 more for each group")
+    tokens, k = limits.matrix("x", x.shape)
+    padded = token_blocks.padded_length(scaling, tokens, len(ends))
+    limits.matrix("x, with each group padded to whole blocks,", (padded, k))
     backend = _backends.select("quantize_groups", x.device)
     results = _empty_groups(x, ends, format)
     rows, columns = (Coded(*(part[None] for part in pair)) for pair in (results[:2], results[2:]))
@@ -60,6 +62,13 @@ def quantize_groups(
     return results
 
 
+def check_by_weight(left: str, rows: Sequence[int], right: str, weights: Sequence[int]) -> None:
+    """The limits of `rows` [..., K] by `weights` [N, K] or [G, N, K]."""
+    m, _ = limits.matrix(left, rows)
+    limits.stack(right, weights)
+    limits.result(left, m, right, weights[-2])
+
+
 def _empty_rows(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     a, b = inputs[0], inputs[3]
     return a.new_empty((a.shape[0], b.shape[1]), dtype=out_dtype)
@@ -72,6 +81,7 @@ def _empty_rows(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
 def grouped_matmul(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     """[T, N] from the T lines of `a` and each group's N lines of `b`."""
     a, a_scales, a_format, b, b_scales, b_format, k, ends, bias = inputs
+    check_by_weight("A", (a.shape[0], k), "B", (*b.shape[:2], k))
     backend, out = _backends.select("grouped_matmul", a.device), _empty_rows(out_dtype, *inputs)
     scaling = None if a_format is None else FORMATS[a_format].scaling
     if not out.numel():
@@ -99,6 +109,7 @@ def _empty_gradient(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
 @op(f"_grouped_gradient(ScalarType out_dtype, {_GRADIENT}) -> Tensor", fake=_empty_gradient)
 def grouped_gradient(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     """[G, M, N] from the M lines of `a` and the N of `b`. Without `ends` there is one group."""
+    _check_sums(*inputs)
     out = _empty_gradient(out_dtype, *inputs)
     _sum_groups(out, False, *inputs)
     return out
@@ -106,9 +117,22 @@ def grouped_gradient(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
 
 @op(f"_grouped_gradient_add(Tensor! out, {_GRADIENT}) -> ()")
 def grouped_gradient_add(out: Tensor, *inputs: Any) -> None:
+    _check_sums(*inputs)
     checks.dtype("out", out, checks.FLOATS)
     outputs.check_writable({"out": out}, A=inputs[0], B=inputs[3], group_split=inputs[-1])
     _sum_groups(out, True, *inputs)
+
+
+def check_over_tokens(tokens: int, groups: int, m: int, n: int) -> None:
+    """The limits of each group's `A.T @ B`, for A [tokens, m] and B [tokens, n]."""
+    limits.matrix("A", (tokens, m))
+    limits.matrix("B", (tokens, n))
+    limits.stack("The product of A and B", (groups, m, n))
+
+
+def _check_sums(*inputs: Any) -> None:
+    a, b, (tokens, ends) = inputs[0], inputs[3], inputs[6:]
+    check_over_tokens(tokens, 1 if ends is None else ends.shape[0], a.shape[0], b.shape[0])
 
 
 def _sum_groups(out: Tensor, accumulate: bool, *inputs: Any) -> None:

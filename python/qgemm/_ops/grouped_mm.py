@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._backends.protocol import BLOCK, ceil_div
-from qgemm._ops import checks, epilogue, outputs, stacks
+from qgemm._ops import checks, limits, outputs, stacks
 from qgemm._ops.library import op
 
 _INPUTS = "Tensor a, Tensor b, Tensor? a_scales, Tensor? b_scales, Tensor offsets, Tensor? bias"
@@ -68,12 +68,13 @@ def _canonical(
     checks.dtype("b", b, checks.FP8 if a.dtype in checks.FP8 else (a.dtype,), ", to match a")
     if a.dim() != 2:
         raise checks.bad_shape("a", a, "rank 2: (M, K)")
-    _, k = checks.matrix_size("a", a)
+    m, k = limits.matrix("a", a.shape)
     count, rows, n = stacks.sizes("b", b, "(E, K, N)")
     if rows != k:
         raise checks.bad_shape("b", b, f"shape (E, {k}, N)", a=a)
+    limits.result("a", m, "b", n)
     if a.dtype == torch.int8:
-        epilogue.check_int8_sum("a", k, zero_points=False)
+        limits.int8_sum("a", k)
     checks.dtype("offsets", offsets, stacks.INDICES)
     if offsets.shape != (count,):
         raise checks.bad_shape("offsets", offsets, f"shape ({count},): each group's end", b=b)
@@ -84,21 +85,13 @@ def _canonical(
     return Groups(a, b, a_scales, b_scales, offsets, stacks.bias("bias", bias, count, n))
 
 
-def row_scales(given: Tensor, m: int) -> Tensor | None:
-    """An [M] view of one scale, or of one for each row. None if they are neither."""
-    if given.shape == (m, 1):
-        return given.squeeze(1)
-    if given.shape == (m,):
-        return given
-    return given.view(1).expand(m) if given.numel() == 1 else None
-
-
 def _canonical_scales(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Where a pair of shapes fits both vector and block scales, the two mean the same."""
     m, (count, k, n) = a.shape[0], b.shape
-    a_vector, b_vector = row_scales(a_scales, m), stacks.channel_scales(b_scales, count, n)
+    a_vector = stacks.row_scales(a_scales, m)
+    b_vector = stacks.channel_scales(b_scales, count, n)
     if a_vector is not None and b_vector is not None:
         return a_vector, b_vector
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._backends.protocol import BLOCK, Backend, ceil_div
-from qgemm._ops import checks, epilogue, formats
+from qgemm._ops import checks, epilogue, formats, limits
 from qgemm._ops.library import op
 
 _ROW_ALIGNMENT = 16  # bytes; TMA reads rows that start on it
@@ -48,7 +48,7 @@ def linear(
     int8, blocks = weight.dtype == torch.int8, b_scales.dim() == 2
     zero_points = asymmetric or azp is not None
     if int8:
-        epilogue.check_int8_sum("weight", k, zero_points)
+        limits.int8_sum("weight", k, zero_points)
     azp_adj = _column_sums(weight, column_sums, asymmetric) if zero_points else None
 
     device = x.device
@@ -108,10 +108,11 @@ def _checked_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int]:
     checks.dtype("weight", weight, checks.CODES)
     if weight.dim() != 2:
         raise checks.bad_shape("weight", weight, "rank 2: (N, K)")
-    n, k = checks.matrix_size("weight", weight)
-    m, columns = checks.matrix_size("x", x) if x.dim() else (0, None)
+    n, k = limits.matrix("weight", weight.shape)
+    m, columns = limits.matrix("x", x.shape) if x.dim() else (0, None)
     if columns != k:
         raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
+    limits.result("x", m, "weight", n)
     return m, n, k
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from qgemm import _backends
 from qgemm._backends.encodings import Operand
 from qgemm._backends.protocol import BLOCK
-from qgemm._ops import checks, epilogue, formats, outputs
+from qgemm._ops import checks, epilogue, formats, limits, outputs
 from qgemm._ops.library import op
 from qgemm._ops.scaled_mm import scaled_mm_out
 
@@ -88,12 +88,12 @@ def _canonical(a: Side, b: Side, bias: Tensor | None) -> tuple[Operand, Operand,
             f"b has shape {tuple(b.shape)}. For a of shape {tuple(a.shape)} it must have shape "
             f"({k}, N)."
         )
-    for name, side in (("a", a), ("b", b)):
-        checks.matrix_size(name, side.data.new_empty(side.shape, device="meta"))
+    (m, _), (_, n) = limits.matrix("a", a.shape), limits.matrix("b", b.shape)
+    limits.result("a", m, "b", n)
+    if a.format == b.format == "int8":
+        limits.int8_sum("a", k)
     left, right = _operand("a", a, len(a.shape) - 1), _operand("b", b, 0)
-    if left.element == right.element == "int8":
-        epilogue.check_int8_sum("a", k, zero_points=False)
-    return left, right, k, epilogue.bias_vector(bias, b.shape[1])
+    return left, right, k, epilogue.bias_vector(bias, n)
 
 
 def _operand(name: str, side: Side, k_axis: int) -> Operand:

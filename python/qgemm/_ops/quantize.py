@@ -9,7 +9,7 @@ from qgemm import _backends
 from qgemm._backends.encodings import Coded
 from qgemm._backends.protocol import Backend
 from qgemm._backends.rule import ScaleRule
-from qgemm._ops import checks, formats
+from qgemm._ops import checks, formats, limits
 from qgemm._ops.formats import FORMATS
 from qgemm._ops.library import op
 
@@ -43,7 +43,7 @@ def quantize(
     gradient: bool = False,
 ) -> tuple[Tensor, Tensor]:
     checks.dtype("x", x, checks.FLOATS)
-    m, k = checks.matrix_size("x", x) if x.dim() else (1, 1)
+    m, k = limits.matrix("x", x.shape) if x.dim() else (1, 1)
     backend = _backends.select("quantize", x.device)
     rule = formats.rule_of(format, gradient)
     codes, scales = empty_results(x, format, per_tensor, block)
@@ -92,7 +92,7 @@ def quantize_dual(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The codes and scales of `x`, then those of `x.mT`."""
     checks.dtype("x", x, checks.FLOATS)
-    checks.matrix_size("x", x)
+    limits.stack("x", x.shape)
     backend = _backends.select("quantize_dual", x.device)
     results, rule = _empty_pairs(x, format, block), formats.rule_of(format, gradient)
     if not x.numel():

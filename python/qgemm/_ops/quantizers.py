@@ -9,7 +9,7 @@ from torch import Tensor
 from qgemm import _backends
 from qgemm._backends.protocol import Tile, ceil_div
 from qgemm._backends.rule import SMALLEST_NORMAL, ScaleRule
-from qgemm._ops import checks, formats, outputs
+from qgemm._ops import checks, formats, limits, outputs
 from qgemm._ops.library import op
 
 _E4M3 = (torch.float8_e4m3fn,)
@@ -127,6 +127,7 @@ def per_token_group_fp8_quant(
     if not _has_room(output_s, m, shape[-1]):
         wanted = f"shape {shape}, with group_size {group_size}"
         raise checks.bad_shape("output_s", output_s, wanted, input=input)
+    limits.entries("output_s", shape)
     outputs.check_writable({"output_q": output_q, "output_s": output_s}, input=input)
     _run_dynamic("per_token_group_fp8_quant", output_q, output_s, x, min(group_size, k), rule)
 
@@ -175,7 +176,7 @@ def _checked_input(
     checks.dtype(codes_name, codes, code_dtypes)
     if input.dim() < 2:
         raise checks.bad_shape("input", input, "rank 2 or more: (..., M, K)")
-    m, k = checks.matrix_size("input", input)
+    m, k = limits.matrix("input", input.shape)
     if not _has_room(codes, m, k):
         raise checks.bad_shape(codes_name, codes, f"{m} or more rows of {k}", input=input)
     return input.reshape(m, k)

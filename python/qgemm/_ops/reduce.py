@@ -9,7 +9,7 @@ from qgemm import _backends
 from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.protocol import ceil_div
 from qgemm._backends.reduction import Reduction
-from qgemm._ops import checks, outputs
+from qgemm._ops import checks, limits, outputs
 from qgemm._ops.library import op
 
 VALUES = checks.FLOATS + checks.FP8
@@ -34,6 +34,8 @@ def new_results(
 ) -> tuple[Tensor, Tensor | None]:
     """`y`, unless it is given, and its MX scales, if it has any."""
     rows, columns = _result_shape(x, dim, shrink)
+    if not torch.compiler.is_compiling():
+        limits.axes("x", x.shape)
     if y is None:
         default = torch.float8_e4m3fn if y_has_mx else x.dtype
         y = x.new_empty((rows, columns), dtype=y_dtype or default)
@@ -114,6 +116,7 @@ def _canonical(given: Reduction) -> Reduction:
     x, y = given.x, given.y
     checks.dtype("x", x, VALUES, ", or hold bytes of the FP8 type that x_flex.dtype names")
     shape = _result_shape(x, given.dim, 1 if given.first is None else given.first.shrink)
+    limits.axes("x", x.shape)
     dim = given.dim % 3
     if given.y_mxscale is None:
         checks.dtype("y", y, VALUES, ", or hold bytes of the FP8 type that y_flex.dtype names")

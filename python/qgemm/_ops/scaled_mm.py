@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._backends.protocol import BLOCK, ceil_div
-from qgemm._ops import checks, epilogue, outputs
+from qgemm._ops import checks, epilogue, limits, outputs
 from qgemm._ops.library import op
 
 _OPERANDS = "Tensor a, Tensor b, Tensor a_scales, Tensor b_scales"
@@ -117,7 +117,7 @@ def _canonical(given: Product) -> Product:
             raise checks.bad_shape("azp", azp, f"shape ({m},) or ({m}, 1)", a=a)
         azp = epilogue.vector(azp)
     if a.dtype == torch.int8:
-        epilogue.check_int8_sum("a", k, zero_points=azp_adj is not None)
+        limits.int8_sum("a", k, zero_points=azp_adj is not None)
     a_scales, b_scales = _canonical_scales(a, b, a_scales, b_scales, m)
     bias = epilogue.bias_vector(bias, n)
     a = a if a.dim() == 2 else a.reshape(m, k)
@@ -136,10 +136,11 @@ def _checked_sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
     if a.dim() < 2:
         raise checks.bad_shape("a", a, "rank 2 or more: (..., M, K)")
     _check_matrix("b", b, "(K, N)")
-    m, k = checks.matrix_size("a", a)
-    rows, n = checks.matrix_size("b", b)
+    m, k = limits.matrix("a", a.shape)
+    rows, n = limits.matrix("b", b.shape)
     if rows != k:
         raise checks.bad_shape("b", b, f"shape ({k}, N)", a=a)
+    limits.result("a", m, "b", n)
     return m, n, k
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._backends import sparsity
-from qgemm._ops import checks, epilogue, outputs
+from qgemm._ops import checks, epilogue, limits, outputs
 from qgemm._ops.library import op
 
 OPERANDS = (*checks.CODES, torch.bfloat16, torch.float16)
@@ -15,7 +15,7 @@ def check_weight(name: str, weight: Tensor) -> None:
     checks.dtype(name, weight, OPERANDS)
     if weight.dim() != 2 or weight.shape[1] % sparsity.GROUP:
         raise checks.bad_shape(name, weight, "shape (N, K), where K is a multiple of 4")
-    checks.matrix_size(name, weight)
+    limits.matrix(name, weight.shape)
 
 
 def compressed_size(bt_nzs: Tensor, bt_meta: Tensor) -> tuple[int, int]:
@@ -24,7 +24,8 @@ def compressed_size(bt_nzs: Tensor, bt_meta: Tensor) -> tuple[int, int]:
     checks.dtype("bt_meta", bt_meta, (torch.uint8,))
     if bt_nzs.dim() != 2 or bt_nzs.shape[1] % 2:
         raise checks.bad_shape("bt_nzs", bt_nzs, "shape (N, K/2), where K is a multiple of 4")
-    n, half = checks.matrix_size("bt_nzs", bt_nzs)
+    n, half = bt_nzs.shape
+    limits.matrix("bt_nzs, decompressed,", (n, 2 * half))
     shape = sparsity.meta_shape(n, 2 * half)
     if bt_meta.shape != shape:
         raise checks.bad_shape("bt_meta", bt_meta, f"shape {shape}", bt_nzs=bt_nzs)
@@ -63,9 +64,10 @@ def cutlass_scaled_sparse_mm(
     n, k = compressed_size(bt_nzs, bt_meta)
     if a.dim() != 2 or a.shape[1] != k:
         raise checks.bad_shape("a", a, f"shape (M, {k})", bt_nzs=bt_nzs)
-    m, _ = checks.matrix_size("a", a)
+    m, _ = limits.matrix("a", a.shape)
+    limits.result("a", m, "bt_nzs", n)
     if a.dtype == torch.int8:
-        epilogue.check_int8_sum("a", k, zero_points=False)
+        limits.int8_sum("a", k)
     vectors = (
         _scales("a_scales", a_scales, "token", [(m, 1), (m,)], a=a),
         _scales("b_scales", b_scales, "channel", [(1, n), (n,), (n, 1)], bt_nzs=bt_nzs),

@@ -1,11 +1,11 @@
-"""Checks and canonical forms for tensors that hold something for each of E experts."""
+"""Checks and canonical forms that the products over E experts share."""
 
 import torch
 from torch import Tensor
 
 from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.protocol import ceil_div
-from qgemm._ops import checks, epilogue
+from qgemm._ops import checks, epilogue, limits
 
 HALVES = (torch.bfloat16, torch.float16)
 OPERANDS = checks.CODES + HALVES
@@ -17,9 +17,18 @@ def sizes(name: str, stack: Tensor, axes: str) -> tuple[int, int, int]:
     if stack.dim() != 3:
         raise checks.bad_shape(name, stack, f"rank 3: {axes}")
     count, rows, columns = stack.shape
-    if max(count, rows, columns) > checks.LARGEST_SIZE:
-        raise checks.bad_shape(name, stack, "no size above 2^31 - 2^16")
+    limits.experts(name, count)
+    limits.stack(name, (count, rows, columns))
     return count, rows, columns
+
+
+def choices(topk_ids: Tensor) -> int:
+    """How many choices the router has made."""
+    checks.dtype("topk_ids", topk_ids, INDICES)
+    if topk_ids.dim() != 2:
+        raise checks.bad_shape("topk_ids", topk_ids, "rank 2: (T, topk)")
+    limits.entries("topk_ids", topk_ids.shape)
+    return topk_ids.numel()
 
 
 def scales(name: str, given: Tensor | None, operand: str, dtype: torch.dtype) -> Tensor | None:
@@ -44,6 +53,15 @@ def mx_scales(operand: str, codes: Tensor, given: Tensor | None, k: int) -> Tens
         wanted = f"shape {shape}: a scale for each {MX_BLOCK} values"
         raise checks.bad_shape(name, given, wanted, **{operand: codes})
     return given.view(torch.uint8)
+
+
+def row_scales(given: Tensor, m: int) -> Tensor | None:
+    """An [M] view of one scale, or of one for each row. None if they are neither."""
+    if given.shape == (m, 1):
+        return given.squeeze(1)
+    if given.shape == (m,):
+        return given
+    return given.view(1).expand(m) if given.numel() == 1 else None
 
 
 def channel_scales(given: Tensor, count: int, n: int) -> Tensor | None:

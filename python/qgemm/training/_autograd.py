@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from qgemm._grouped import sum_each_group
 from qgemm._ops import checks
+from qgemm._ops.gradients import check_by_weight
 from qgemm.training import _lines
 from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
 from qgemm.training._recipe import Recipe, serial_number
@@ -31,6 +32,8 @@ def linear(
     n, k = weight.shape[-2:]
     if not x.dim() or x.shape[-1] != k:
         raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
+    if not torch.compiler.is_compiling():
+        check_by_weight("x", x.shape, "weight", weight.shape)
     keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
     matrix = x.reshape(1, k) if x.dim() == 1 else x.flatten(0, -2)
     y = _Products.apply(matrix, weight, bias, ends, recipe, keeps_codes)

@@ -8,7 +8,7 @@ from torch import Tensor
 import qgemm
 from qgemm import _ops
 from qgemm._backends.protocol import BLOCK
-from qgemm._ops import checks, epilogue, formats
+from qgemm._ops import checks, epilogue, formats, limits
 from qgemm._quantized import QuantizedTensor
 
 Side = Tensor | QuantizedTensor
@@ -79,6 +79,9 @@ def _oriented(A: Operand, B: Operand, usage_a: str, usage_b: str) -> tuple[Side,
             f"Under usage {usage_a!r} A has shape {tuple(a.shape)}, and under {usage_b!r} B has "
             f"shape {tuple(b.shape)}. B must have as many rows as A has columns."
         )
+    if not torch.compiler.is_compiling():
+        (m, _), (_, n) = limits.matrix("A", a.shape), limits.matrix("B", b.shape)
+        limits.result("A", m, "B", n)
     return a, b
 
 

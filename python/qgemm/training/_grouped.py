@@ -9,6 +9,7 @@ from qgemm import _ops
 from qgemm._backends import token_blocks
 from qgemm._ops import checks, stacks
 from qgemm._ops.formats import FORMATS
+from qgemm._ops.gradients import check_over_tokens
 from qgemm.training import _lines, _splits
 from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
 from qgemm.training._recipe import Recipe, check_recipe
@@ -179,6 +180,8 @@ def _weight_gradient(
         raise ValueError("with_rht is set for only one of A and B. It must be for both or neither.")
     a._check_groups("A", ends)
     b._check_groups("B", ends)
+    if not torch.compiler.is_compiling():
+        check_over_tokens(tokens, ends.shape[0], a.shape[1], b.shape[1])
     target = None if out is None else _viewed(out, (ends.shape[0], a.shape[1], b.shape[1]))
     ends = _splits.on_device_of(a._rows.data, ends)
     left, right = a._along_tokens(ends), b._along_tokens(ends)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qgemm._ops import checks, stacks
+from qgemm._ops import checks, limits, stacks
 
 Split = Tensor | Sequence[int]
 
@@ -19,6 +19,7 @@ def group_ends(group_split: Split, group_list_type: int, tokens: int) -> Tensor:
     checks.dtype("group_split", group_split, stacks.INDICES)
     if group_split.dim() != 1 or not group_split.shape[0]:
         raise checks.bad_shape("group_split", group_split, "shape (G,), for one group or more")
+    limits.experts("group_split", group_split.shape[0])
     return group_split.cumsum(0) if group_list_type else group_split.clone()
 
 
