@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from qgemm._cli.arguments import parse
+from qgemm._cli.arguments import grammar
 from qgemm._cli.console import CommandError, first_line
 
 _INTERRUPTED = 130  # the shell's status for Ctrl-C
@@ -14,7 +14,7 @@ _INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return its exit status."""
-    arguments = parse(argv)
+    arguments = grammar().parse_args(argv)
     try:
         # Each command is imported when it is asked for, as each needs different extras.
         importlib.import_module(f"qgemm._cli.{arguments.command}").run(arguments)

@@ -1,7 +1,6 @@
 """The command line's grammar."""
 
 import argparse
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,7 +17,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+def grammar() -> argparse.ArgumentParser:
     parser = _Parser(prog="qgemm", description="Quantized matrix multiplication for PyTorch.")
     parser.add_argument("--version", action="version", version=f"qgemm {qgemm.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{info,compare,bench}")
@@ -64,7 +63,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     bench.add_argument("--plot", type=Path, metavar="FILE", help="save a plot of time against M")
     bench.add_argument("--json", type=Path, metavar="FILE", help="save the times as JSON")
-    return parser.parse_args(argv)
+    return parser
 
 
 def _shape(text: str) -> tuple[int, ...]:
