@@ -38,7 +38,7 @@ def quantize_model(
         skip: fnmatch patterns for layers to leave alone. Each is tried on the ends of a layer's
             dotted name: `"down_proj"`, `"mlp.*"` and `"layers.0.*"` all match
             `model.layers.0.mlp.down_proj`.
-        progress: whether to show a progress bar, which needs tqdm.
+        progress: whether to show a progress bar.
     """
     layer_format(format)
     if not isinstance(model, nn.Module):
