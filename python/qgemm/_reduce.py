@@ -163,10 +163,8 @@ def _run_with_callbacks(job: Reduction) -> None:
         if isinstance(value, Tensor)
     }
     for name, value in (job._asdict() | arguments).items():
-        if isinstance(value, Tensor) and value.device != job.x.device:
-            raise ValueError(
-                f"{name} is on device {value.device}. It must be on {job.x.device}, as x is."
-            )
+        if isinstance(value, Tensor):
+            checks.same_device(name, value, "x", job.x)
     outputs.check_writable({"y": job.y}, **arguments)
     with torch.no_grad():
         run(job)

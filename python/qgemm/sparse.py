@@ -56,8 +56,5 @@ def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
 def decompress(bt_nzs: Tensor, bt_meta: Tensor) -> Tensor:
     """The weight [N, K] that `compress` made these of."""
     compressed_size(bt_nzs, bt_meta)
-    if bt_meta.device != bt_nzs.device:
-        raise ValueError(
-            f"bt_meta is on device {bt_meta.device}. It must be on {bt_nzs.device}, as bt_nzs is."
-        )
+    checks.same_device("bt_meta", bt_meta, "bt_nzs", bt_nzs)
     return sparsity.decompress(bt_nzs.detach(), bt_meta)

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (*HALVES, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INT8 = (torch.int8,)
 INT32 = (torch.int32,)
 FLOAT32 = (torch.float32,)
 CODES = FP8 + INT8
+OPERANDS = CODES + HALVES
 
 
 def either(choices: Sequence[object]) -> str:
@@ -27,6 +29,19 @@ def one_of(name: str, value: object, choices: Sequence[object]) -> None:
 def dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype], when: str = "") -> None:
     if tensor.dtype not in allowed:
         raise ValueError(f"{name} has dtype {tensor.dtype}. It must be {either(allowed)}{when}.")
+
+
+def kind_of(operand: Tensor) -> tuple[torch.dtype, ...]:
+    """The dtypes that `operand` can be multiplied by."""
+    return FP8 if operand.dtype in FP8 else (operand.dtype,)
+
+
+def same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
+    if tensor.device != other.device:
+        raise ValueError(
+            f"{name} is on device {tensor.device}. It must be on {other.device}, "
+            f"as {other_name} is."
+        )
 
 
 def bad_shape(name: str, tensor: Tensor, wanted: str, **context: Tensor) -> ValueError:

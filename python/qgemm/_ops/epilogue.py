@@ -16,13 +16,15 @@ def vector(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
 
-def bias_vector(bias: Tensor | None, n: int) -> Tensor | None:
-    if bias is None:
-        return None
+def addend(name: str, bias: Tensor) -> Tensor:
+    """`bias`, in a dtype that kernels read."""
     if not bias.is_floating_point():
-        raise ValueError(f"bias has dtype {bias.dtype}. It must be a floating-point dtype.")
-    bias = _per_column("bias", bias, n)
+        raise ValueError(f"{name} has dtype {bias.dtype}. It must be a floating-point dtype.")
     return bias if bias.dtype in checks.FLOATS else bias.float()
+
+
+def bias_vector(bias: Tensor | None, n: int) -> Tensor | None:
+    return None if bias is None else _per_column("bias", addend("bias", bias), n)
 
 
 def column_sums(name: str, sums: Tensor, n: int) -> Tensor:

@@ -69,7 +69,7 @@ def fused_moe(
 
 def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor) -> tuple[int, int, int]:
     """E, H and I."""
-    checks.dtype("x", x, stacks.HALVES)
+    checks.dtype("x", x, checks.HALVES)
     checks.dtype("w13", w13, (*checks.CODES, PACKED_E2M1, x.dtype))
     checks.dtype("w2", w2, (w13.dtype,), ", to match w13")
     count, rows, hidden = stacks.sizes("w13", w13, "(E, 2I, H)")

@@ -64,8 +64,8 @@ def _canonical(
     offsets: Tensor,
     bias: Tensor | None,
 ) -> Groups:
-    checks.dtype("a", a, stacks.OPERANDS)
-    checks.dtype("b", b, checks.FP8 if a.dtype in checks.FP8 else (a.dtype,), ", to match a")
+    checks.dtype("a", a, checks.OPERANDS)
+    checks.dtype("b", b, checks.kind_of(a), ", to match a")
     if a.dim() != 2:
         raise checks.bad_shape("a", a, "rank 2: (M, K)")
     m, k = limits.matrix("a", a.shape)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from qgemm._ops import checks
+
 _LIBRARY = torch.library.Library("qgemm", "DEF")
 _EVERY_DEVICE = "CompositeExplicitAutograd"
 
@@ -50,7 +52,7 @@ def _guarded(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
     def guarded(*args: Any) -> Any:
         devices = [arg.device for arg in itertools.compress(args, is_tensor) if arg is not None]
         if devices and devices.count(devices[0]) < len(devices):
-            raise ValueError(_misplaced(dict(zip(names, args, strict=False))))
+            _refuse_misplaced(dict(zip(names, args, strict=False)))
         # The ops have no gradient. Autograd must not make one up from the torch calls inside.
         with torch._C._AutoDispatchBelowAutograd():
             return kernel(*args)
@@ -58,12 +60,13 @@ def _guarded(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
     return guarded
 
 
-def _misplaced(arguments: dict[str, Any]) -> str:
-    devices = {name: arg.device for name, arg in arguments.items() if isinstance(arg, Tensor)}
-    usual = max(devices.values(), key=list(devices.values()).count)
-    good = next(name for name, device in devices.items() if device == usual)
-    bad = next(name for name, device in devices.items() if device != usual)
-    return f"{bad} is on device {devices[bad]}. It must be on {usual}, as {good} is."
+def _refuse_misplaced(arguments: dict[str, Any]) -> None:
+    """Blame a tensor that is not where most of them are."""
+    tensors = {name: arg for name, arg in arguments.items() if isinstance(arg, Tensor)}
+    devices = [tensor.device for tensor in tensors.values()]
+    usual = max(tensors.items(), key=lambda item: devices.count(item[1].device))
+    for name, tensor in tensors.items():
+        checks.same_device(name, tensor, *usual)
 
 
 def _returning_errors(kernel: Callable[..., Tensor | None]) -> Callable[..., str]:

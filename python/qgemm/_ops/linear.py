@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
+from qgemm._backends.hopper.layouts import TMA_ALIGNMENT
 from qgemm._backends.protocol import BLOCK, Backend, ceil_div
 from qgemm._ops import checks, epilogue, formats, limits
 from qgemm._ops.library import op
 
-_ROW_ALIGNMENT = 16  # bytes; TMA reads rows that start on it
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 # A range without 0 could need a zero point so large that its correction overflows int32.
@@ -80,7 +80,7 @@ def linear(
 
 
 def _padded(count: int, itemsize: int) -> int:
-    return count + -count % (_ROW_ALIGNMENT // itemsize)
+    return count + -count % (TMA_ALIGNMENT // itemsize)
 
 
 def _quantize_tokens(

@@ -131,8 +131,7 @@ def _check_matrix(name: str, tensor: Tensor, shape: str) -> None:
 
 def _checked_sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
     checks.dtype("a", a, checks.CODES)
-    kind = checks.INT8 if a.dtype == torch.int8 else checks.FP8
-    checks.dtype("b", b, kind, ", the same kind of code as a")
+    checks.dtype("b", b, checks.kind_of(a), ", the same kind of code as a")
     if a.dim() < 2:
         raise checks.bad_shape("a", a, "rank 2 or more: (..., M, K)")
     _check_matrix("b", b, "(K, N)")

@@ -8,11 +8,9 @@ from qgemm._backends import sparsity
 from qgemm._ops import checks, epilogue, limits, outputs
 from qgemm._ops.library import op
 
-OPERANDS = (*checks.CODES, torch.bfloat16, torch.float16)
-
 
 def check_weight(name: str, weight: Tensor) -> None:
-    checks.dtype(name, weight, OPERANDS)
+    checks.dtype(name, weight, checks.OPERANDS)
     if weight.dim() != 2 or weight.shape[1] % sparsity.GROUP:
         raise checks.bad_shape(name, weight, "shape (N, K), where K is a multiple of 4")
     limits.matrix(name, weight.shape)
@@ -20,7 +18,7 @@ def check_weight(name: str, weight: Tensor) -> None:
 
 def compressed_size(bt_nzs: Tensor, bt_meta: Tensor) -> tuple[int, int]:
     """Check the two parts of a compressed weight, and return its N and K."""
-    checks.dtype("bt_nzs", bt_nzs, OPERANDS)
+    checks.dtype("bt_nzs", bt_nzs, checks.OPERANDS)
     checks.dtype("bt_meta", bt_meta, (torch.uint8,))
     if bt_nzs.dim() != 2 or bt_nzs.shape[1] % 2:
         raise checks.bad_shape("bt_nzs", bt_nzs, "shape (N, K/2), where K is a multiple of 4")
@@ -58,9 +56,8 @@ def cutlass_scaled_sparse_mm(
     b_scales: Tensor,
     bias: Tensor | None = None,
 ) -> None:
-    checks.dtype("a", a, OPERANDS)
-    kind = checks.FP8 if a.dtype in checks.FP8 else (a.dtype,)
-    checks.dtype("bt_nzs", bt_nzs, kind, ", the same kind of value as a")
+    checks.dtype("a", a, checks.OPERANDS)
+    checks.dtype("bt_nzs", bt_nzs, checks.kind_of(a), ", the same kind of value as a")
     n, k = compressed_size(bt_nzs, bt_meta)
     if a.dim() != 2 or a.shape[1] != k:
         raise checks.bad_shape("a", a, f"shape (M, {k})", bt_nzs=bt_nzs)

@@ -7,8 +7,6 @@ from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.protocol import ceil_div
 from qgemm._ops import checks, epilogue, limits
 
-HALVES = (torch.bfloat16, torch.float16)
-OPERANDS = checks.CODES + HALVES
 INDICES = (torch.int32, torch.int64)
 
 
@@ -33,7 +31,7 @@ def choices(topk_ids: Tensor) -> int:
 
 def scales(name: str, given: Tensor | None, operand: str, dtype: torch.dtype) -> Tensor | None:
     """`given` in float32. Codes must have scales, and 16-bit values must not."""
-    if dtype in HALVES:
+    if dtype in checks.HALVES:
         if given is not None:
             raise ValueError(f"{name} is given. It must be None, as {operand} has dtype {dtype}.")
         return None
@@ -81,8 +79,7 @@ def channel_scales(given: Tensor, count: int, n: int) -> Tensor | None:
 def bias(name: str, given: Tensor | None, count: int, n: int) -> Tensor | None:
     if given is None:
         return None
-    if not given.is_floating_point():
-        raise ValueError(f"{name} has dtype {given.dtype}. It must be a floating-point dtype.")
+    given = epilogue.addend(name, given)
     if given.shape != (count, n):
         raise checks.bad_shape(name, given, f"shape ({count}, {n}): a row for each expert")
-    return given if given.dtype in checks.FLOATS else given.float()
+    return given

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 import qgemm
 from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.reference.codes import mx_values
+from qgemm._ops.checks import FLOATS
 from qgemm.hf._schemes import Scheme
 from qgemm.nn._formats import experts_format, layer_format
 from qgemm.nn._stacked import DOWN, GATE_UP, Arithmetic, recognize
 from qgemm.nn._static import StaticLinear
-
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are multipliers
 _INPUT_SCALES = ("input_scale", "activation_scale")

@@ -16,14 +16,15 @@ import transformers
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from qgemm._ops.checks import FLOATS
 from qgemm.hf import _files, _layers
-from qgemm.hf._layers import COMPANIONS, FLOATS, PACKED, Stored
+from qgemm.hf._layers import COMPANIONS, PACKED, Stored
 from qgemm.hf._names import Skeleton
 from qgemm.hf._schemes import Scheme, Schemes, take_schemes
 from qgemm.nn._formats import layer_format
 from qgemm.nn._stacked import DOWN, GATE_UP
-from qgemm.nn._survey import Site, survey
-from qgemm.nn._swap import log_exemptions, quantized
+from qgemm.nn._survey import Site, log_exemptions, survey
+from qgemm.nn._swap import quantized
 
 _DEFAULT_FORMAT = "fp8"
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import qgemm
+from qgemm._ops import checks
 from qgemm.nn._formats import experts_format, layer_format
 from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
 from qgemm.nn._weights import Weights
@@ -36,9 +37,7 @@ class Experts(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if not isinstance(activation, str) or activation not in ACTIVATIONS:
-            known = ", ".join(map(repr, ACTIVATIONS))
-            raise ValueError(f"activation is {activation!r}. It must be one of {known}.")
+        checks.one_of("activation", activation, tuple(ACTIVATIONS))
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size

@@ -12,6 +12,7 @@ from qgemm._backends.encodings import MX_BLOCK, PACKED_E2M1
 from qgemm._backends.protocol import BLOCK, ceil_div
 from qgemm._backends.reference.strips import strips
 from qgemm._backends.sparsity import GROUP
+from qgemm._ops import checks
 
 _WORKING_COPIES = 4  # of a strip of weights in float32, while two roundings are compared
 
@@ -19,9 +20,7 @@ _WORKING_COPIES = 4  # of a strip of weights in float32, while two roundings are
 class LayerFormat(NamedTuple):
     codes: str  # the format that `qgemm.quantize` is asked for
     dtype: torch.dtype
-    block: tuple[int, int] | None = (
-        None  # the weights that share a float32 scale; None is a channel
-    )
+    block: tuple[int, int] | None = None  # what shares a float32 scale; None is a channel
     asymmetric: bool = False  # whether each token gets a zero point
     mx: bool = False  # whether scales are MX's, and activations stay 16-bit
     sparse: bool = False  # whether the codes are 2:4, and compressed
@@ -73,8 +72,7 @@ FORMATS = {
 
 
 def layer_format(name: str) -> LayerFormat:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"format is {name!r}. It must be one of {', '.join(map(repr, FORMATS))}.")
+    checks.one_of("format", name, tuple(FORMATS))
     return FORMATS[name]
 
 

@@ -14,17 +14,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
+from qgemm._ops.checks import FLOATS
+
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
 # Of a token's norm: above float32's rounding, and below the gap between the two GELUs.
 _TOLERANCE = 2e-5
 
 
 def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
-    gate = gate.clamp(max=7)
-    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+    gate, up = gate.clamp(max=SWIGLU_OAI_LIMIT), up.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT)
+    return gate * torch.sigmoid(SWIGLU_OAI_SLOPE * gate) * (up + 1)
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -100,7 +102,7 @@ def _is_transposed(module: nn.Module) -> bool | None:
     state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     found = {name: tuple(tensor.shape) for name, tensor in state.items()}
     if len(found.get(DOWN, ())) != 3 or not all(
-        isinstance(tensor, nn.Parameter) and tensor.dtype in _FLOATS and tensor.numel()
+        isinstance(tensor, nn.Parameter) and tensor.dtype in FLOATS and tensor.numel()
         for tensor in state.values()
     ):
         return None

@@ -1,5 +1,6 @@
 """Finds a model's linear layers and stacked experts, and decides which must stay as they are."""
 
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from qgemm.nn._linear import is_float_linear
 from qgemm.nn._stacked import holds_stacked_experts, recognize
 from qgemm.nn._weight_reads import reads_weight
 
-SKIPPED = "named in skip"
+logger = logging.getLogger("qgemm.nn")
 
+_SKIPPED = "named in skip"
 _GATE = re.compile(r"(^|_)gate$|gating")
 
 
@@ -38,7 +40,7 @@ def survey(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
     def exemption(layer: nn.Module, names: list[str]) -> str | None:
         lineage = [step for name in names for step in _lineage(model, name)]
         if any(_matches(path, skip) for _, path in lineage):
-            return SKIPPED
+            return _SKIPPED
         if any(owners[_identity(parameter)] > 1 for parameter in layer.parameters()):
             return "tied to another layer"
         if any(_leads_into_router(ancestor, path) for ancestor, path in lineage):
@@ -53,6 +55,16 @@ def survey(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
         return None
 
     return [Site(names, exemption(layer, names)) for layer, names in names_of.items()]
+
+
+def log_exemptions(sites: list[Site]) -> None:
+    names_by_reason = defaultdict(list)
+    for site in sites:
+        if site.exemption is not None:
+            names_by_reason[site.exemption].append(site.names[0])
+    for reason, names in names_by_reason.items():
+        level = logging.INFO if reason == _SKIPPED else logging.WARNING
+        logger.log(level, "Not quantized (%s): %s", reason, ", ".join(names))
 
 
 def _lineage(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:

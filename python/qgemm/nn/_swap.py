@@ -1,8 +1,6 @@
 """Swaps a model's linear layers and stacked experts for quantized ones."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
 from torch import nn
@@ -11,11 +9,9 @@ from qgemm.nn._experts import Experts
 from qgemm.nn._formats import layer_format
 from qgemm.nn._linear import Linear, is_float_linear
 from qgemm.nn._stacked import holds_stacked_experts
-from qgemm.nn._survey import SKIPPED, Site, survey
+from qgemm.nn._survey import log_exemptions, survey
 
 Model = TypeVar("Model", bound=nn.Module)
-
-logger = logging.getLogger("qgemm.nn")
 
 
 def quantize_model(
@@ -41,34 +37,38 @@ def quantize_model(
         progress: whether to show a progress bar.
     """
     layer_format(format)
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
-    if is_float_linear(model) or holds_stacked_experts(model):
-        return cast(Model, quantized(model, format))
-
-    sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
-    log_exemptions(sites)
-    chosen = [site.names for site in sites if site.exemption is None]
-    if progress:
-        from tqdm.auto import tqdm
-
-        chosen = tqdm(chosen, desc=f"quantizing to {format}", unit="layer")
-    for names in chosen:
-        layer = quantized(model.get_submodule(names[0]), format)
-        for name in names:
-            model.set_submodule(name, layer)
-    return model
+    label = f"quantizing to {format}" if progress else None
+    return swap_layers(model, skip, lambda layer: quantized(layer, format), progress=label)
 
 
 def quantized(layer: nn.Module, format: str) -> nn.Module:
     return (Linear if is_float_linear(layer) else Experts).from_float(layer, format)
 
 
-def log_exemptions(sites: list[Site]) -> None:
-    names_by_reason = defaultdict(list)
-    for site in sites:
-        if site.exemption is not None:
-            names_by_reason[site.exemption].append(site.names[0])
-    for reason, names in names_by_reason.items():
-        level = logging.INFO if reason == SKIPPED else logging.WARNING
-        logger.log(level, "Not quantized (%s): %s", reason, ", ".join(names))
+def swap_layers(
+    model: Model,
+    skip: Iterable[str],
+    replacement: Callable[[nn.Module], nn.Module],
+    *,
+    done: tuple[type[nn.Module], ...] = (),
+    progress: str | None = None,
+) -> Model:
+    """Replace each layer that may be, unless its class is among those `done`, one at a time."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
+    if is_float_linear(model) or holds_stacked_experts(model):
+        return model if isinstance(model, done) else cast(Model, replacement(model))
+
+    sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
+    sites = [site for site in sites if not isinstance(model.get_submodule(site.names[0]), done)]
+    log_exemptions(sites)
+    chosen = [site.names for site in sites if site.exemption is None]
+    if progress:
+        from tqdm.auto import tqdm
+
+        chosen = tqdm(chosen, desc=progress, unit="layer")
+    for names in chosen:
+        layer = replacement(model.get_submodule(names[0]))
+        for name in names:
+            model.set_submodule(name, layer)
+    return model

@@ -1,18 +1,15 @@
 """Swaps a model's linear layers and stacked experts for ones that follow the recipe in force."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from qgemm.nn._linear import is_float_linear
-from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, holds_stacked_experts, recognize
-from qgemm.nn._survey import survey
-from qgemm.nn._swap import log_exemptions
+from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
+from qgemm.nn._swap import Model, swap_layers
 from qgemm.training._layers import Linear, project
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
@@ -25,19 +22,7 @@ def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
         model: Any module. A bare layer has no parent to change, so its replacement is returned.
         skip: fnmatch patterns for layers to leave alone, as for `quantize_model`.
     """
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
-    if is_float_linear(model) or holds_stacked_experts(model):
-        return model if _is_converted(model) else cast(Model, _converted(model))
-    sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
-    sites = [site for site in sites if not _is_converted(model.get_submodule(site.names[0]))]
-    log_exemptions(sites)
-    for names, exemption in sites:
-        if exemption is None:
-            layer = _converted(model.get_submodule(names[0]))
-            for name in names:
-                model.set_submodule(name, layer)
-    return model
+    return swap_layers(model, skip, _converted, done=(Linear, Experts))
 
 
 class TransposedLinear(nn.Module):
@@ -81,10 +66,6 @@ class Experts(nn.Module):
     def _project(self, name: str, x: Tensor, ends: Tensor) -> Tensor:
         weight, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
         return project(x, weight.mT if self.transposed else weight, bias, ends)
-
-
-def _is_converted(layer: nn.Module) -> bool:
-    return isinstance(layer, Linear | Experts)
 
 
 def _converted(layer: nn.Module) -> nn.Module:
