@@ -266,15 +266,15 @@ def test_a_product_at_the_limits_is_taken(backend, product, m, n, k):
 
 
 def test_the_last_of_the_most_experts_is_reached(backend):
-    weights = torch.zeros(EXPERTS, 2, 1, dtype=BF16, device=backend.device)
+    weights = torch.zeros(EXPERTS, 32, 16, dtype=BF16, device=backend.device)
     weights[-1] = 8
-    x, ids = weights.new_full((1, 1), 4), torch.tensor([[EXPERTS - 1]], device=backend.device)
-    y = qgemm.fused_moe(x, weights, weights[:, :1], None, None, x / 4, ids)
-    assert y.item() == 32 * 32 * 8  # SiLU leaves 32 as it is
+    x, ids = weights.new_full((1, 16), 0.25), torch.tensor([[EXPERTS - 1]], device=backend.device)
+    y = qgemm.fused_moe(x, weights, weights[:, :16], None, None, x.new_ones(1, 1), ids)
+    assert y.tolist() == [[32 * 32 * 8 * 16] * 16]  # SiLU leaves 32 as it is
 
     ends = torch.zeros(EXPERTS, dtype=INT32, device=backend.device)
     ends[-1] = 1
-    assert qgemm.grouped_mm(x, weights.mT, offsets=ends).tolist() == [[32, 32]]
+    assert qgemm.grouped_mm(x, weights.mT, offsets=ends).tolist() == [[32] * 32]
 
 
 @pytest.mark.parametrize(
