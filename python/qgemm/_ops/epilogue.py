@@ -7,19 +7,6 @@ from qgemm._ops import checks
 
 ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
 
-# How many terms int32 has room for: each is at most 128 * 128, or 255 * 128 less a zero point.
-_LONGEST_INT8_SUM = (2**31 - 1) // (128 * 128)
-_LONGEST_INT8_SUM_WITH_ZERO_POINTS = (2**31 - 1) // (255 * 128)
-
-
-def check_int8_sum(name: str, k: int, zero_points: bool) -> None:
-    longest = _LONGEST_INT8_SUM_WITH_ZERO_POINTS if zero_points else _LONGEST_INT8_SUM
-    if k > longest:
-        kind = "an INT8 product with zero points" if zero_points else "an INT8 product"
-        raise ValueError(
-            f"{name} has K = {k}. For {kind} K must be at most {longest}, or int32 could overflow."
-        )
-
 
 def float32(scales: Tensor) -> Tensor:
     return scales if scales.dtype == torch.float32 else scales.float()
@@ -29,13 +16,15 @@ def vector(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
 
-def bias_vector(bias: Tensor | None, n: int) -> Tensor | None:
-    if bias is None:
-        return None
+def addend(name: str, bias: Tensor) -> Tensor:
+    """`bias`, in a dtype that kernels read."""
     if not bias.is_floating_point():
-        raise ValueError(f"bias has dtype {bias.dtype}. It must be a floating-point dtype.")
-    bias = _per_column("bias", bias, n)
+        raise ValueError(f"{name} has dtype {bias.dtype}. It must be a floating-point dtype.")
     return bias if bias.dtype in checks.FLOATS else bias.float()
+
+
+def bias_vector(bias: Tensor | None, n: int) -> Tensor | None:
+    return None if bias is None else _per_column("bias", addend("bias", bias), n)
 
 
 def column_sums(name: str, sums: Tensor, n: int) -> Tensor:
