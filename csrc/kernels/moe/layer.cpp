@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cfloat>
-#include <utility>
 
 #include "kernels/common/device.h"
 #include "kernels/grouped/launch.h"
@@ -13,41 +12,41 @@
 namespace qgemm::moe {
 namespace {
 
-// TMA is slow at filling rows past a matrix's edge, so there is room for the last tile's granule.
+// TMA is slow at filling rows past a matrix's edge. So a product takes whatever follows its tokens
+// for the rest of the last tile's granule, whose results it does not write.
 constexpr int kSpareRows = 32;
 constexpr int64_t kLine = 128;  // bytes
 
 // Of a row's block scales, which TMA reads if they start on 16 bytes.
 int scales_pitch(int k) { return round_up(divide_up(k, kScaleBlock), 4); }
 
-// Where a product's quantized tokens lie in the workspace.
+// Where a product's quantized tokens lie in the workspace, in bytes.
 struct Input {
-  int64_t scales, codes, pitch;
+  int64_t scales, codes, pitch, end;
+
+  Input(int64_t start, int64_t rows, int k)
+      : scales(start),
+        codes(round_up(scales + rows * 4 * scales_pitch(k), kLine)),
+        pitch(round_up(k, 16)),
+        end(round_up(codes + rows * pitch, kLine)) {}
 };
 
-// Offsets in bytes. The second product's result takes the place of the first's tokens and result.
+// Offsets in bytes. Both products' tokens start at one place, and their results overlap too.
 struct Workspace {
-  int64_t ends, rows, sources, projected, result, bytes = 0;
-  Input gated, scattered;
+  int64_t ends = 0, rows, sources;
+  Input scattered, gated;
+  int64_t projected, result, bytes;
 
-  Workspace(int choices, int experts, int64_t hidden, int64_t inner) {
-    const int64_t height = choices + kSpareRows;
-    const auto take = [&](int64_t size) {
-      return std::exchange(bytes, round_up(bytes + size, kLine));
-    };
-    const auto input = [&](int64_t k) {
-      const int64_t pitch = round_up<int64_t>(k, 16);
-      return Input{take(height * 4 * scales_pitch(k)), take(height * pitch), pitch};
-    };
-    ends = take(4 * experts);
-    rows = take(4 * height);
-    sources = take(4 * height);
-    gated = input(inner);
-    result = bytes;
-    scattered = input(hidden);
-    projected = take(height * 2 * inner * 2);
-    bytes = std::max(bytes, result + height * hidden * 2);
-  }
+  Workspace(int64_t choices, int experts, int hidden, int inner)
+      : rows(round_up<int64_t>(4 * experts, kLine)),
+        sources(rows + round_up(4 * (choices + kSpareRows), kLine)),
+        scattered(sources + (sources - rows), choices, hidden),
+        gated(scattered.scales, choices, inner),
+        projected(std::max(scattered.end, gated.end)),
+        result(gated.end),
+        bytes(std::max(projected + choices * inner * 4, result + choices * hidden * 2)) {}
+
+  int64_t readable_rows(const Input& input) const { return (bytes - input.codes) / input.pitch; }
 };
 
 // Points `product` at its tokens, and returns the quantization that writes them from `source`.
@@ -109,8 +108,8 @@ int run(const Layer& layer, void* workspace, Planner planner, int device, cudaSt
   routing.ends = reinterpret_cast<int*>(base + at.ends);
   routing.rows = reinterpret_cast<int*>(base + at.rows);
 
-  const auto multiply = [&](GroupedGemm& product, Rows<void> result) {
-    product.gemm.m = choices + kSpareRows;
+  const auto multiply = [&](GroupedGemm& product, const Input& input, Rows<void> result) {
+    product.gemm.m = std::min<int64_t>(choices + kSpareRows, at.readable_rows(input));
     product.gemm.out = result;
     product.bounds = {routing.ends, 1};
     product.clears_rest = false;
@@ -124,10 +123,10 @@ int run(const Layer& layer, void* workspace, Planner planner, int device, cudaSt
   const int64_t projected_pitch = w13.gated ? inner : 2 * inner;
 
   scatter(routing, feed(w13, base, at.scattered, layer.x, routing.tokens), sources, stream);
-  multiply(w13, {base + at.projected, projected_pitch});
+  multiply(w13, at.scattered, {base + at.projected, projected_pitch});
   activate_rows(routing, w13.gated ? Gate::kApplied : layer.gate,
                 feed(w2, base, at.gated, {base + at.projected, projected_pitch}, choices), stream);
-  multiply(w2, {base + at.result, hidden});
+  multiply(w2, at.gated, {base + at.result, hidden});
   combine(routing, {base + at.result, hidden}, layer.out, hidden, w2.gemm.output, stream);
   return (sources ? kGathers : 0) | (w13.gated ? kGates : 0);
 }
