@@ -157,7 +157,8 @@ void per_token_group_fp8_quant(Tensor input, Tensor output_q, Tensor output_s, i
                                double eps, double fp8_min, double fp8_max, bool scale_ue8m0,
                                bool transposed, bool tma_aligned) {
   const bool sound = group_size >= 1 && eps >= 0 && std::isfinite(eps) && fp8_min >= kFp8.lowest &&
-                     fp8_min <= 0 && fp8_max > 0 && fp8_max <= kFp8.highest && output_s.dim() >= 2;
+                     fp8_min <= 0 && fp8_max > 0 && fp8_max <= kFp8.highest &&
+                     output_s.dim() >= 2 && output_s.numel() <= kLargestSize;
   const ScaleRule rule{float(fp8_min), float(fp8_max),
                        float(eps),     scale_ue8m0 ? kLeastPowerOfTwoScale : FLT_MIN,
                        scale_ue8m0,    false};
