@@ -1,5 +1,6 @@
 """The operands that the benchmarks multiply."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -26,6 +27,13 @@ def floor_microseconds(m: int, n: int, k: int) -> float:
 
 def gaussian(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+def copy_moving(traffic: float) -> Callable[[int], Tensor]:
+    """A copy that reads and writes `traffic` bytes in all. Whole lines: an odd size is slower."""
+    source = gaussian(int(traffic) // 256 * 64)
+    target = torch.empty_like(source)
+    return lambda _: target.copy_(source)
 
 
 @dataclass

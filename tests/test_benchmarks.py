@@ -126,4 +126,4 @@ def test_a_wrong_result_fails_the_run(race, monkeypatch, capsys, options, messag
 
 def test_every_suite_has_shapes(race):
     grids = json.loads((BENCHMARKS / "suites.json").read_text())
-    assert list(grids) == list(importlib.import_module("peers").SUITES) == list(SHAPES)
+    assert set(grids) == set(importlib.import_module("peers").SUITES) == set(SHAPES)

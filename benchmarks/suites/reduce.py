@@ -5,7 +5,7 @@ from torch import Tensor
 
 import qgemm
 from contest import COPY, Contest, Runs
-from problems import gaussian, least_microseconds
+from problems import copy_moving, gaussian, least_microseconds
 from qgemm import _timing
 
 MX_BLOCK, MX_BIAS = 32, 127
@@ -39,12 +39,10 @@ def bandwidth(mebibytes: float, dim: int, length: int, width: int, options: str)
 
     written = expected.numel() * (1 + 1 / MX_BLOCK if has_mx else dtype.itemsize)
     traffic = x.nbytes + sum(tensor.nbytes for tensor in extras.values()) + written
-    source = gaussian(int(traffic) // 4)  # two bytes each, read once and written once
-    target = torch.empty_like(source)
     mask, scale, mxscale = map(extras.get, ("mask", "scale", "x_mxscale"))
     runs: Runs = {
         "qgemm": lambda _: qgemm.reduce(x, dim, mask, scale, mxscale),
-        COPY: lambda _: target.copy_(source),
+        COPY: copy_moving(traffic),
     }
     label = f"{'x'.join(map(str, shape))} dim {dim} {options}".strip()
     floor, tolerance = least_microseconds(0, traffic), MX_TOLERANCE if has_mx else Contest.tolerance

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import problems
 import qgemm
 from contest import COPY, Contest, Runs
-from problems import gaussian, least_microseconds
+from problems import copy_moving, gaussian, least_microseconds
 from qgemm import training
 from suites import experts
 
@@ -33,9 +33,7 @@ def quantizer(dual: bool, mebibytes: float, format: str, height: int | None = No
         return _sample([each.dequantize() for each in results])
 
     traffic = x.nbytes + sum(each.data.nbytes + each.scales.nbytes for each in run(0))
-    source = gaussian(traffic // 4)  # two bytes each, read once and written once
-    target = torch.empty_like(source)
-    runs: Runs = {"qgemm": run, COPY: lambda _: target.copy_(source)}
+    runs: Runs = {"qgemm": run, COPY: copy_moving(traffic)}
     label, expected = f"{format} {block or ''}".strip(), _sample([x] * (1 + dual))
     tolerance = FP4_TOLERANCE if format == "mxfp4" else CODE_TOLERANCE
     floor = least_microseconds(0, traffic)
