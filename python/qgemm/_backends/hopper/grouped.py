@@ -12,7 +12,6 @@ from qgemm._backends.protocol import Projection
 _MOST_GROUPS = 4096
 _MOST_TOPK = 128
 _LONGEST_ROW = 32768
-_GATES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "swiglu_oai": 3}
 _DIRECT, _FIRST_GATHERS, _FIRST_GATES = 1, 2, 4
 
 
@@ -80,7 +79,7 @@ def fused_moe(
     workspace = x.new_empty(size, dtype=torch.uint8)
     routing = (topk_weights.contiguous(), topk_ids.contiguous(), expert_map)
     x = layouts.for_packets(x)
-    route = ops.fused_moe.default(out, workspace, x, *w13, *w2, *routing, _GATES[activation])
+    route = ops.fused_moe.default(out, workspace, x, *w13, *w2, *routing, mixed.GATES[activation])
     if _trace.active():
         for kernel in _layer_kernels(route, activation):
             _trace.kernel(kernel)

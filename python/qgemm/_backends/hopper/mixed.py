@@ -10,7 +10,7 @@ from qgemm._backends.protocol import Projection
 
 # As csrc/kernels/mx/tile.h and csrc/kernels/moe/passes.h have them.
 _STEP = 128  # bytes of a row of weights
-_GATES = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
+GATES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "swiglu_oai": 3}
 
 _MOST_UNSTAGED = 64  # tokens that the product puts in its order of K faster than a pass before it
 _MANY_TOKENS = 1024  # from here, the weights are best decoded once, and not for each tile
@@ -105,7 +105,7 @@ def fused_moe(
     ops.mx_moe.default(
         *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),
         *(*_with_dense_scales(w13), *_with_dense_scales(w2)),
-        *(topk_weights.contiguous(), topk_ids.contiguous(), expert_map, _GATES.index(activation)),
+        *(topk_weights.contiguous(), topk_ids.contiguous(), expert_map, GATES[activation]),
     )
     if _trace.active():
         _trace.kernel("scatter: sort the choices, and copy each token into its experts' rows")
