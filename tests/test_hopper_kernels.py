@@ -122,6 +122,15 @@ def test_parked_tiles_leave_whole_whatever_the_length_of_k(forced, device):
             forced.case.verify(forced.case.build((3 * forced.tile.tokens + 1, n, k), device))
 
 
+def test_rows_that_start_anywhere_end_anywhere_in_a_chunk(forced, device):
+    """An odd N starts 16 rows at every place in a sector. A last chunk under 8 values is apart."""
+    for past in (8,) if forced.kernel.stock else (7, 9, 63, 65, 71, 73):
+        arguments = forced.case.build((19, forced.tile.channels + past, 144), device)
+        if forced.kernel.stock:
+            arguments["a_scales"] = arguments["a_scales"].flatten()
+        verify_in_layout(forced.case, arguments, "dense", device)
+
+
 def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
     shapes = [(1, 8, 16), forced.shape, (3, 24, 100)]
     layouts = ["dense", "column_slice", "every_other_row"]

@@ -112,6 +112,7 @@ int main() {
     multiplies_exactly(index, tokens + 3, channels + 24, 1040);
     if (kernel.tile.promoted) multiplies_exactly(index, tokens + 4, channels, 1040);  // in quads
     multiplies_exactly(index, 3, 400 * channels + odd, 48);
+    if (odd) multiplies_exactly(index, 19, 2 * channels - 7, 1040);
     multiplies_exactly(index, 2, 270 * channels, 144);
   }
   for (int k : {1, 100, 384, 40000, 40001}) {
