@@ -1,6 +1,7 @@
 """Runs each test that takes `backend` on every backend that this machine has."""
 
 import contextlib
+import fcntl
 import importlib.util
 import os
 from typing import NamedTuple
@@ -18,6 +19,7 @@ pytest.register_assert_rewrite("cases", "oracles")
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+LARGE_TESTS_AT_ONCE = 4  # each holds up to 18 GB, and most a third of that
 
 
 class Backend(NamedTuple):
@@ -30,6 +32,9 @@ def pytest_addoption(parser):
         "--traits",
         metavar="ROW",
         help="run the Triton backend as on another device: a row of the table in traits.py",
+    )
+    parser.addoption(
+        "--calls", type=int, default=8000, help="how many calls the tests of leaks make in all"
     )
 
 
@@ -78,6 +83,19 @@ def pytest_collection_modifyitems(config, items):
 def device():
     """The best device, for tests of what lies above the backends."""
     return DEVICE
+
+
+@pytest.fixture
+def spare_memory(tmp_path_factory):
+    """Waits for a turn to hold gigabytes of a card that other test processes share."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    with contextlib.ExitStack() as stack:
+        if worker:
+            turn = int(worker.removeprefix("gw")) % LARGE_TESTS_AT_ONCE
+            path = tmp_path_factory.getbasetemp().parent / f"memory{turn}.lock"
+            fcntl.flock(stack.enter_context(path.open("w")), fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(

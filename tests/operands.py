@@ -1,5 +1,8 @@
 """Builds seeded tensors on the CPU, and lays them out in memory in awkward ways."""
 
+import dataclasses
+import operator
+
 import torch
 
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
@@ -92,18 +95,33 @@ LAYOUTS = {
 }
 
 
-def place(tensor, layout):
-    """A copy of a vector, a matrix or a stack in `layout`, with poison around it and within it."""
+def laid_out(tensor, layout):
+    """The offset and the strides of a vector, a matrix or a stack in `layout`."""
     if is_column_major(tensor):
-        return place(tensor.mT, layout).mT
-    if tensor.dim() < 3:
-        return place(tensor[None], layout)[0]
-    count, rows, columns = tensor.shape
+        offset, (*outer, down, right) = laid_out(tensor.mT, layout)
+        return offset, (*outer, right, down)
+    rows, columns = (1, 1, *tensor.shape)[-2:]
     offset, down, right = LAYOUTS[layout](rows, columns)
     pitch = max(rows * down, columns * right) + (0 if layout == "dense" else _GUARD)
-    size = 2 * _GUARD + offset + count * pitch + columns * right
+    return offset, (pitch, down, right)[3 - tensor.dim() :]
+
+
+def place(tensor, layout):
+    """A copy of `tensor` in `layout`, with poison around it and within it."""
+    offset, strides = laid_out(tensor, layout)
+    size = 2 * _GUARD + offset + sum(map(operator.mul, tensor.shape, strides))
     buffer = poisoned(size, dtype=tensor.dtype, device=tensor.device)
-    return buffer.as_strided(tensor.shape, (pitch, down, right), _GUARD + offset).copy_(tensor)
+    return buffer.as_strided(tensor.shape, strides, _GUARD + offset).copy_(tensor)
+
+
+def map_results(function, results):
+    """`results`, with `function` applied to each tensor, those in a `QuantizedTensor` too."""
+    return [
+        function(each)
+        if isinstance(each, torch.Tensor)
+        else dataclasses.replace(each, data=function(each.data), scales=function(each.scales))
+        for each in results
+    ]
 
 
 def storage_bytes(tensor):

@@ -24,12 +24,11 @@ def compressed(weight):
     is_zero = (weight.float() == 0).reshape(n, k // 4, 4)
     places = is_zero.byte().argsort(stable=True)[..., :2].sort().values
     kept = raw(weight).reshape(n, k // 4, 4).gather(2, places).flatten(1).view(weight.dtype)
-    meta = torch.full((4 * blocks(k, 256), 16 * blocks(n, 16), 8), 0x44, dtype=torch.uint8)
-    for group in range(k // 4):
-        byte, shift = meta[group // 16, :n, group % 16 // 2], 4 * (group % 2)
-        nibble = places[:, group, 0] + 4 * places[:, group, 1]
-        byte.copy_(byte & (0xF0 >> shift) | nibble << shift)
-    return kept, meta
+    slabs, rows = 4 * blocks(k, 256), 16 * blocks(n, 16)
+    nibbles = torch.full((rows, 16 * slabs), 4, dtype=torch.uint8)
+    nibbles[:n, : k // 4] = places[..., 0] + 4 * places[..., 1]
+    low, high = nibbles.view(rows, slabs, 8, 2).transpose(0, 1).unbind(3)
+    return kept, (low + 16 * high).clone(memory_format=torch.contiguous_format)
 
 
 def expanded(kept, meta):
@@ -72,6 +71,26 @@ class Sparse(Case):
         b = expanded(arguments["bt_nzs"], arguments["bt_meta"]).t()
         vectors = (arguments.get(name) for name in ("a_scales", "b_scales", "bias"))
         oracles.assert_rounded_once(results[0], *oracles.product(arguments["a"], b, *vectors))
+
+
+@dataclass(frozen=True)
+class Compression(Case):
+    """Of an [M, K] weight."""
+
+    weight: torch.dtype = E4M3
+
+    tokens = "a"
+    writes = ()
+
+    def arguments(self, m, n, k, draw):
+        return {"a": draw_weight(m, k, self.weight, draw)}
+
+    def call(self, a):
+        return OPS.cutlass_sparse_compress(a)
+
+    def check(self, arguments, results):
+        for result, expected in zip(results, compressed(arguments["a"]), strict=True):
+            oracles.assert_same(result, expected)
 
 
 SPARSE_FP8 = Sparse("sparse_fp8")

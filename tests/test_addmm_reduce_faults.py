@@ -24,7 +24,6 @@ from sum_cases import COMBINE, SUM_FLEX, SUM_MX, Sum
 EVERY = [ADDMM, ADDMM_FLOAT32, COMBINE, SUM_MX, SUM_FLEX]
 WRITERS = [ADDMM, COMBINE]
 SMALL = (5, 48, 24)
-spare_memory = test_shapes.spare_memory
 
 
 @each(WRITERS)

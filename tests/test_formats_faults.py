@@ -127,7 +127,7 @@ def test_tensors_may_be_on_a_card_that_is_not_current(backend, case):
 
 
 @pytest.mark.gpu
-def test_offsets_pass_32_bits(device):
+def test_offsets_pass_32_bits(device, spare_memory):
     rows, k = 2**19 + 64, 4096
     x = torch.zeros(rows, k, dtype=BF16, device=device)
     x[-64:] = Draw().normal(64, k)

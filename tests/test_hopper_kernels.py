@@ -171,7 +171,7 @@ def test_long_sums_stay_within_their_bound(forced, device):
     forced.case.verify(arguments)
 
 
-def test_rows_may_start_past_2_to_the_31(forced, device):
+def test_rows_may_start_past_2_to_the_31(forced, device, spare_memory):
     out = BF16 if forced.out == FP32 and not forced.kernel.stock else forced.out
     case = dataclasses.replace(forced.case, out=out, bias=out)
     arguments = case.build((3, 16, 256), device)

@@ -129,7 +129,7 @@ def test_drawn_products(device, seed):
     case.verify(case.build(shape, device, seed))
 
 
-def test_weights_past_2_to_the_31_bytes(device):
+def test_weights_past_2_to_the_31_bytes(device, spare_memory):
     case, times = WEIGHTS[0], 1100
     arguments = case.build((3, 512, 4096), device)
     (expected,) = case.verify(arguments)

@@ -113,7 +113,7 @@ def test_a_thousand_replays_give_the_same_bits(forced, device):
 
 
 @each(CORE_SPARSE)
-def test_rows_may_start_past_2_to_the_31(case, device):
+def test_rows_may_start_past_2_to_the_31(case, device, spare_memory):
     arguments = case.build((3, 3, 256), device)
     for name in ("a", "bt_nzs", "out"):
         case.verify(arguments | {name: far_apart(arguments[name])})

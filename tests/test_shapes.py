@@ -55,13 +55,6 @@ def test_drawn_shapes_and_values(backend, case, seed):
     case.verify(case.build(shape, backend.device, seed, exact=choose.random() < 0.5))
 
 
-@pytest.fixture
-def spare_memory():
-    """Hands a test's gigabytes back to the card, which other test processes share."""
-    yield
-    torch.cuda.empty_cache()
-
-
 def far_apart(tensor):
     """A copy whose third row or matrix starts 2^31 elements in. The gaps are never touched."""
     if is_column_major(tensor):

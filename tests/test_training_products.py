@@ -156,7 +156,7 @@ def test_a_graph_replays_with_new_values_and_groups(device, recipe):
 
 
 @pytest.mark.gpu
-def test_offsets_pass_32_bits(device):
+def test_offsets_pass_32_bits(device, spare_memory):
     tokens, recipe = 2**19 + 64, training.Recipe("fp8_block")
     last = Problem.draw([64], 16, 4096, device)
     x, dy = (torch.nn.functional.pad(rows, (0, 0, tokens - 64, 0)) for rows in (last.x, last.dy))

@@ -1,0 +1,82 @@
+"""Scaled products, and `linear`."""
+
+from functools import partial
+
+from cases import Linear, Product
+from every_op import ScaledMm
+from operands import E4M3, E5M2, INT8
+from oracles import ACTIVATIONS
+from stress import plans
+from stress.dice import FLOATS, Source
+
+PAIRS = [*6 * [(E4M3, E4M3)], *4 * [(INT8, INT8)], (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
+MOST = (700, 700, 3000)
+# CUTLASS's kernel needs dense vectors, and rows of `out` that start and end on 16 bytes.
+_STOCK_LAYOUTS = {
+    "out": ["dense", "column_slice", "every_other_row"],
+    **{name: ["dense"] for name in ("a_scales", "b_scales", "bias", "azp_adj", "azp")},
+}
+
+
+def activation(dice):
+    return dice.pick(*ACTIVATIONS) if dice.chance(0.4) else None
+
+
+def least_shape(blocks):
+    """With one block of K, block scales could pass for vectors and want another kernel."""
+    return 1, 1, 129 if blocks else 1
+
+
+def product(dice, zero_points=False, writes=None):
+    """One of vLLM's ops, or with `writes` qgemm's own."""
+    a, b = (INT8, INT8) if zero_points else dice.pick(*PAIRS)
+    blocks, out = a != INT8 and dice.chance(0.35), dice.pick(*FLOATS)
+    zero_points |= writes is not None and a == INT8 and dice.chance(0.5)
+    options = {
+        "a_scales": "block" if blocks else dice.pick("token", "tensor"),
+        "b_scales": dice.pick("channel", "tensor"),
+        "out": out,
+        "bias": dice.pick(None, out, *FLOATS),
+        "zero_points": dice.pick("token", "tensor") if zero_points else None,
+    }
+    if writes is None:
+        case = Product("product", a, b, **options)
+    else:
+        options |= {"activation": activation(dice), "fast_accum": dice.chance(0.7)}
+        case = ScaledMm("product", a, b, **options, writes=writes)
+    if not plans.is_wanted(dice):
+        return dice.trial(case, dice.shape(MOST))
+    promoted = blocks or not (case.fast_accum or a == INT8)
+    plain = case.activation is None and case.bias in (None, out)
+    pick = plans.Pick(dice, a, b, out, promoted=promoted, plain_epilogue=plain)
+    shape = pick.shape((1, 8 if pick.stock else 1, 1), least_shape(blocks))
+    return pick.forced(dice.trial(case, shape, _STOCK_LAYOUTS if pick.stock else None))
+
+
+def linear(dice):
+    weight = dice.pick(E4M3, E4M3, E4M3, INT8, INT8, E5M2)
+    blocks = weight != INT8 and dice.chance(0.4)
+    case = Linear(
+        "linear",
+        weight,
+        "block" if blocks else dice.pick("channel", "tensor"),
+        x=dice.pick(*FLOATS),
+        bias=dice.chance(0.5),
+        asymmetric=weight == INT8 and dice.chance(0.5),
+        static=dice.chance(0.2),
+        activation=activation(dice),
+    )
+    if not plans.is_wanted(dice):
+        return dice.trial(case, dice.shape(MOST))
+    codes = INT8 if weight == INT8 else E4M3
+    pick = plans.Pick(dice, codes, weight, case.x, promoted=blocks, plain_epilogue=False)
+    return pick.forced(dice.trial(case, pick.shape((1, 1, 1), least_shape(blocks))))
+
+
+SOURCES = [
+    Source("cutlass_scaled_mm", product, 140, 4, 4),
+    Source("cutlass_scaled_mm_azp", partial(product, zero_points=True), 50),
+    Source("_scaled_mm", partial(product, writes=()), 50),
+    Source("_scaled_mm_out", partial(product, writes=("out",)), 50),
+    Source("_linear", linear, 50, 2, 4),
+]

@@ -1,0 +1,55 @@
+"""`matmul`, and the quantizers of the MX formats and HiFloat8."""
+
+from functools import partial
+
+from every_op import NewMatmul
+from format_cases import BOTH, KINDS, PLAIN, Matmul, Quantizer
+from format_oracles import MX
+from operands import blocks
+from stress import plans
+from stress.dice import ELEMENTS, FLOATS, Source
+
+_MANY_TOKENS = (1024, 2048)  # M and N, from which Hopper decodes the weights in a pass of its own
+
+
+def _case(dice, kind, tokens, weights):
+    accumulate = kind is Matmul and dice.chance(0.5)
+    return kind("matmul", dice.pick(*tokens), dice.pick(*weights), dice.pick(*FLOATS), accumulate)
+
+
+def matmul(dice, kind):
+    if not dice.native:
+        return dice.trial(_case(dice, kind, KINDS, KINDS), dice.shape((600, 600, 2500)))
+    case = _case(dice, kind, ["bf16", *PLAIN, *MX], MX)
+    trial = dice.trial(case, dice.shape((400, 600, 5000), least=(1, 1, 1)))
+    steps = blocks(trial.shape[2], 256 if case.b == "mxfp4" else 128)
+    return plans.forced_mx(dice, trial, steps) if plans.is_wanted(dice) else trial
+
+
+def many_tokens(dice):
+    m, n = (size + dice.own.randrange(40) for size in _MANY_TOKENS)
+    return dice.trial(_case(dice, Matmul, ["bf16", *MX], MX), (m, n, dice.size(80)))
+
+
+def quantizer(dice, dual):
+    format = dice.pick(*MX, "hifloat8", *2 * ["fp8_block"][:dual])
+    case = Quantizer(
+        "quantizer",
+        format,
+        BOTH if dual else (dice.pick(*BOTH),),
+        dice.pick((1, 128), (128, 128)) if format == "fp8_block" else None,
+        dice.pick("up", "floor") if format in MX else "up",
+        dice.pick(*FLOATS),
+    )
+    # HiFloat8's oracle measures each value against every code.
+    elements = ELEMENTS // (20 if format == "hifloat8" else 2)
+    return dice.trial(case, dice.shape((600, 1, 1200), elements))
+
+
+SOURCES = [
+    Source("_matmul", partial(matmul, kind=NewMatmul), 25, 4, 4),
+    Source("_matmul_out", partial(matmul, kind=Matmul), 35, 4, 4),
+    Source("_matmul_out", many_tokens, 1, 0, 0),
+    Source("_quantize", partial(quantizer, dual=False)),
+    Source("_quantize_dual", partial(quantizer, dual=True), 0, 4, 4),
+]

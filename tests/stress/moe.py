@@ -1,0 +1,62 @@
+"""The MoE layer, with 8-bit, 16-bit and MXFP4 experts."""
+
+import torch
+
+from expert_cases import INT32, INT64, Layer
+from mx_cases import MxLayer
+from operands import BF16, E4M3, E5M2, FP16, INT8, blocks
+from stress import plans
+from stress.dice import ELEMENTS, Source
+from stress.grouped import weight_layouts
+
+
+def _options(dice):
+    experts = dice.pick(1, 2, 3, 3, 4, 5, 9)
+    return {
+        "x": dice.pick(BF16, FP16),
+        "bias": dice.chance(0.5),
+        "activation": dice.pick("silu", "silu", "gelu", "gelu_tanh", "swiglu_oai"),
+        "index": dice.pick(INT32, INT64),
+        "experts": experts,
+        "topk": dice.form.randint(1, min(experts, 4)),
+    }
+
+
+def _trial(dice, case, multiples, least):
+    """Some choices name no expert, and some layers hold their experts in another order."""
+    most = dice.pick((4, 300, 1200), (700, 150, 400), (300, 100, 1200))
+    elements = ELEMENTS // (case.experts + 2)
+    _, n, k = shape = dice.shape(most, elements, multiples, least if dice.native else None)
+    each_byte = 2 if isinstance(case, MxLayer) else 1
+    rows = {"w13": blocks(k, each_byte), "w2": blocks(n, each_byte)}
+    trial = dice.trial(case, shape, {name: weight_layouts(dice, rows[name]) for name in rows})
+    if dice.chance(0.3):
+        ids = trial.arguments["topk_ids"]
+        ids[dice.draw.integers(0, 4, *ids.shape) == 0] = -1
+    if dice.chance(0.2):
+        order = torch.randperm(case.experts + 1, generator=dice.draw.generator)
+        trial.arguments["expert_map"], trial.layouts["expert_map"] = order.int() - 1, "dense"
+    return trial
+
+
+def layer(dice):
+    options = _options(dice)
+    weight = dice.pick(E4M3, E4M3, INT8, *([] if dice.native else [E5M2, options["x"]]))
+    scales = dice.pick("channel", "tensor", *2 * ["block"][: weight != INT8])
+    case = Layer("layer", weight, scales if weight.itemsize == 1 else None, **options)
+    promoted, step = case.scales == "block", 8 if dice.native else 1
+    trial = _trial(dice, case, (1, step, step), (1, 1, 129 if promoted else 1))
+    if not plans.is_wanted(dice):
+        return trial
+    pick = plans.Pick(dice, weight, weight, case.x, promoted=promoted, groups=case.experts)
+    return pick.forced(trial)
+
+
+def mx_layer(dice):
+    case = MxLayer("mxfp4", **_options(dice))
+    trial = _trial(dice, case, (1, 1, 8 if dice.native else 1), (1, 3, 1))
+    steps = blocks(min(trial.shape[1:]), 256)
+    return plans.forced_mx(dice, trial, steps) if plans.is_wanted(dice) else trial
+
+
+SOURCES = [Source("_fused_moe", layer, 45, 3, 3), Source("_fused_moe", mx_layer, 20)]

@@ -1,0 +1,95 @@
+"""Picks a kernel of the native catalogue, a shape around its tile, and one of its schedules."""
+
+import contextlib
+import functools
+import re
+
+import torch
+
+from qgemm._backends.hopper import tuning
+from stress.dice import ELEMENTS
+from test_hopper_kernels import CATALOGUE, CODES, _plan
+from test_hopper_mx import TILES as MX_TILES
+from test_hopper_sparse import CODES as SPARSE_CODES
+
+_OPERANDS = {pair: name for name, pair in CODES.items()}
+_OPERANDS |= {(dtype, dtype): name for name, dtype in SPARSE_CODES.items()}
+_PINNED_SHARE = 0.85  # the planner chooses for the rest
+_LONG_SHARE = 0.02
+# The two largest MX tiles lack the shared memory for other splits.
+_MX_SPLITS = {8: (1, 2, 4, 8), 9: (1,)}
+
+ran = set()  # the names of the kernels that this process has launched under a pin
+
+
+def kernel_names():
+    return [f"#{index}" for index in range(len(CATALOGUE))] + [f"mx{tile}" for tile in MX_TILES]
+
+
+@functools.cache
+def _device():
+    return _plan.Device(tuning.device_clusters())
+
+
+def _candidates(shape, a, b, out, options, index=tuning.ANY):
+    operands = getattr(_plan.Operands, _OPERANDS[a, b])
+    output = getattr(_plan.Float, str(out).removeprefix("torch."))
+    problem = _plan.Problem(*shape, operands, output, **dict(options))
+    return _plan.candidates(problem, _device(), _plan.Pin(index))
+
+
+@functools.cache
+def _serving(*kind):
+    return sorted({plan.kernel for plan in _candidates((1, 1, 1), *kind)})
+
+
+def is_wanted(dice):
+    return dice.native and dice.chance(_PINNED_SHARE)
+
+
+class Pick:
+    """A kernel for these dtypes and these options of `_plan.Problem`."""
+
+    def __init__(self, dice, a, b, out, **options):
+        self.dice, self.kind = dice, (a, b, out, tuple(options.items()))
+        self.index = dice.pick(*_serving(*self.kind))
+        self.tile, self.stock = CATALOGUE[self.index].tile, CATALOGUE[self.index].stock
+
+    def shape(self, multiples, least, elements=ELEMENTS):
+        """Of a few tiles each way. Some are instead so long that each block has several tiles."""
+        dice, sides = self.dice, (self.tile.tokens, self.tile.channels)
+        if not dice.chance(_LONG_SHARE):
+            most = (max(5 * sides[0], 100), max(5 * sides[1], 300), 3000)
+            return dice.shape(most, elements + 2 * sides[0] * sides[1], multiples, least)
+        shape, axis = list(dice.shape((24, 24, 48), elements, multiples, least)), dice.pick(0, 1)
+        shape[axis] += sides[axis] * dice.own.randint(133, 200)
+        return tuple(shape)
+
+    def forced(self, trial):
+        plan = self.dice.pick(*_candidates(trial.shape, *self.kind, self.index))
+        return trial._replace(plan=f"{plan} {plan.pin}", pin=functools.partial(_pinned, plan.pin))
+
+
+@contextlib.contextmanager
+def _pinned(fields):
+    with tuning.pinned(fields):
+        yield
+    ran.update(re.findall(r"#\d+", torch.ops.qgemm_hopper.last_plan()))
+
+
+def forced_mx(dice, trial, steps):
+    """With a tile of the kernel for MX weights, and a split of its `steps` of K."""
+    tile = dice.pick(*MX_TILES)
+    split = dice.pick(*(each for each in _MX_SPLITS.get(tile, range(1, 9)) if each <= steps))
+    pin = functools.partial(_pinned_mx, tile, split)
+    return trial._replace(plan=f"MX tile {tile}, split {split}", pin=pin)
+
+
+@contextlib.contextmanager
+def _pinned_mx(tile, split):
+    torch.ops.qgemm_hopper.pin_mx([tile, split])
+    try:
+        yield
+    finally:
+        torch.ops.qgemm_hopper.pin_mx([])
+    ran.add(f"mx{tile}")

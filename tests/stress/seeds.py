@@ -1,0 +1,50 @@
+"""What each seed stands for. That depends on neither the machine nor the options of a run."""
+
+import random
+from typing import NamedTuple
+
+from qgemm._backends import NAMES as BACKENDS
+from stress import dense, formats, grouped, moe, quantizers, queries, sparse, sums, training
+from stress.dice import Dice, Source
+
+FAMILIES = {
+    module.__name__.removeprefix("stress."): module.SOURCES
+    for module in (dense, quantizers, grouped, moe, sparse, formats, sums, training, queries)
+}
+ERA = 1_000_000  # seeds, over which a lane of Triton's keeps its form
+
+
+class Lane(NamedTuple):
+    family: str
+    backend: str
+    source: Source
+
+
+LANES = [
+    Lane(family, backend, source)
+    for family, sources in FAMILIES.items()
+    for source in sources
+    for backend in BACKENDS
+    for _ in range(getattr(source, backend))
+]
+random.Random(0).shuffle(LANES)
+
+
+def lane_of(seed):
+    return LANES[seed % len(LANES)]
+
+
+def trial_of(seed):
+    lane = lane_of(seed)
+    return lane.source.draw(Dice(seed, lane.backend, f"{seed // ERA} {seed % len(LANES)}"))
+
+
+def select(first, count, families, backends):
+    """The first `count` seeds from `first` on that are of these families and backends."""
+    starts = [
+        seed
+        for seed in range(first, first + len(LANES))
+        if lane_of(seed).family in families and lane_of(seed).backend in backends
+    ]
+    places = (divmod(index, len(starts)) for index in range(count if starts else 0))
+    return [cycle * len(LANES) + starts[place] for cycle, place in places]

@@ -1,0 +1,55 @@
+"""`addmm` and `reduce`."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from affine_cases import Affine
+from cases import OPS
+from operands import E4M3, E5M2
+from stress.dice import FLOATS, Source
+from sum_cases import Sum
+
+
+@dataclass(frozen=True)
+class SumOp(Sum):
+    """Through the public op, which `qgemm.reduce` passes by."""
+
+    def call(self, **arguments):
+        results = OPS.reduce(**arguments, dim=self.dim, y_dtype=self.y, y_has_mx=self.y_mx)
+        return results[: 1 + self.y_mx]
+
+
+def addmm(dice, writes):
+    case = Affine(
+        "addmm",
+        dice.pick(*FLOATS),
+        dice.pick("rr", "rc", "cr", "cc"),
+        dice.pick("n", "1n", "mn", "m1", "11", ""),
+        dice.pick(0, 1, 0.5),
+        dice.pick(1, -2.0),
+        writes,
+    )
+    return dice.trial(case, dice.shape((600, 600, 1500)))
+
+
+def reduce(dice, kind):
+    dim, flex = dice.pick(0, 1, 2), kind is Sum and dice.chance(0.3)
+    x_mx, y_mx = dim != 2 and dice.chance(0.25), not flex and dice.chance(0.25)
+    axes = (None, None, "mnk", "mk", "mn", "nk", "k")
+    case = kind(
+        "reduce",
+        dim,
+        dice.pick(E4M3, E5M2, *([] if x_mx else FLOATS)),
+        dice.pick(E4M3, E5M2, *([] if y_mx else FLOATS)),
+        *(dice.pick(*axes), dice.pick(*axes), x_mx, y_mx, flex),
+        writes=dice.pick((), ("y",)) if kind is Sum else (),
+    )
+    return dice.trial(case, dice.shape(dice.pick((60, 600, 9), (6, 24, 3000), (50, 100, 70))))
+
+
+SOURCES = [
+    Source("addmm", partial(addmm, writes=()), 0, 3, 3),
+    Source("_addmm_out", partial(addmm, writes=("out",)), 0, 3, 3),
+    Source("reduce", partial(reduce, kind=SumOp)),
+    Source("_reduce_out", partial(reduce, kind=Sum), 0, 4, 4),
+]

@@ -1,0 +1,47 @@
+"""The quantizer and the grouped products of `qgemm.training`."""
+
+from functools import partial
+
+from gradient_cases import FLOATS as PLAIN
+from gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
+from stress.dice import ELEMENTS, FLOATS, Source
+from training_oracles import RECIPES
+
+# Each recipe's activation or gradient, and what it meets.
+_PAIRS = [
+    *((kind, kind) for kind in (*PLAIN, "mxfp8_e4m3", "mxfp4", "hifloat8", "fp8", "fp8_block")),
+    *(("mxfp8_e5m2", "mxfp8_e4m3"), ("fp8_e5m2", "fp8")),
+]
+_MOST, _ELEMENTS = (700, 300, 400), ELEMENTS // 3
+
+
+def _trial(dice, case):
+    """Codes and scales come only from the quantizers, and keep their layout."""
+    coded = () if case.a in PLAIN else ("a", "a_scales", "b", "b_scales")
+    return dice.trial(case, dice.shape(_MOST, _ELEMENTS), {name: ["dense"] for name in coded})
+
+
+def quantizer(dice):
+    options = dice.pick(*RECIPES), dice.chance(0.5), dice.pick(*FLOATS), dice.size(6)
+    return dice.trial(GroupQuantizer("quantizer", *options), dice.shape((700, 1, 400), _ELEMENTS))
+
+
+def matmul(dice):
+    a, b = dice.pick(*_PAIRS)
+    options = dice.pick(*FLOATS), dice.chance(0.5), dice.size(5)
+    return _trial(dice, GroupedMatmul("matmul", a, b.replace("block", "square"), *options))
+
+
+def gradient(dice, writes):
+    a, b = dice.pick(*_PAIRS)
+    dense = a in (*PLAIN, "fp8_block") and dice.chance(0.3)
+    options = dice.pick(*FLOATS), None if dense else dice.size(5), writes
+    return _trial(dice, GroupedGradient("gradient", a, b, *options))
+
+
+SOURCES = [
+    Source("_quantize_groups", quantizer, 0, 3, 3),
+    Source("_grouped_matmul", matmul, 0, 3, 3),
+    Source("_grouped_gradient", partial(gradient, writes=()), 0, 3, 3),
+    Source("_grouped_gradient_add", partial(gradient, writes=("out",))),
+]
