@@ -16,13 +16,13 @@ SHOWN_FAILURES = 3  # in full, of each op on each backend
 
 def parse(words):
     parser = argparse.ArgumentParser(description=__doc__)
-    add, backends = parser.add_argument, runner.available_backends()
+    add = parser.add_argument
     add("--count", type=int, default=1000, help="how many cases to run")
     add("--processes", type=int, default=len(os.sched_getaffinity(0)))
     add("--seconds", type=float, default=math.inf, help="start no case after this long")
     add("--first", type=int, default=0, help="the seed to start from")
     add("--family", nargs="+", choices=table.FAMILIES, default=list(table.FAMILIES))
-    add("--backend", nargs="+", choices=backends, default=backends)
+    add("--backend", nargs="+", choices=table.BACKENDS, help="by default, all that can run")
     add("--seeds", type=int, nargs="+", help="run just these, one at a time, in this process")
     add("--patience", type=float, default=60, help="seconds without a result that make a hang")
     add(
@@ -31,9 +31,14 @@ def parse(words):
         help="for compute-sanitizer: one process, and an exact allocation for each tensor",
     )
     options = parser.parse_args(words)
-    for seed in options.seeds or ():
-        if (needed := table.lane_of(seed).backend) not in backends:
-            parser.error(f"seed {seed} needs the {needed} backend, and there are only {backends}")
+    if options.sanitizer:
+        # torch reads this as CUDA starts. Its cache would hide each tensor's end.
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    backends = runner.available_backends()
+    options.backend = options.backend or backends
+    for name in (*options.backend, *(table.lane_of(seed).backend for seed in options.seeds or ())):
+        if name not in backends:
+            parser.error(f"the {name} backend cannot run here, only {' and '.join(backends)}")
     return options
 
 
@@ -44,8 +49,7 @@ def one_at_a_time(seeds, options):
     for seed in seeds:
         if time.monotonic() > end:
             return
-        lane = table.lane_of(seed)
-        print(f"seed {seed}: {lane.source.op} on {lane.backend}", flush=True)
+        print(f"seed {seed}: {table.lane_of(seed)}", flush=True)
         faulthandler.dump_traceback_later(options.patience, exit=True, file=sys.__stderr__)
         failures = runner.run([seed], options.sanitizer)
         faulthandler.cancel_dump_traceback_later()
@@ -67,9 +71,6 @@ def main(words=None):
     seeds = options.seeds or table.select(
         options.first, options.count, options.family, options.backend
     )
-    if options.sanitizer:
-        # torch reads this at its first allocation. Its cache would hide each tensor's end.
-        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     if options.seeds or options.sanitizer:
         outcomes = one_at_a_time(seeds, options)
     else:
@@ -80,8 +81,7 @@ def main(words=None):
         checked += done
         kernels |= ran
         for failure in failures:
-            lane = table.lane_of(failure.seeds[0])
-            alike = failed[f"{lane.source.op} on {lane.backend}"]
+            alike = failed[str(table.lane_of(failure.seeds[0]))]
             alike.append(failure.seeds)
             if len(alike) <= SHOWN_FAILURES:
                 print(failure, flush=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import re
 
 import torch
@@ -15,7 +16,8 @@ from test_hopper_sparse import CODES as SPARSE_CODES
 _OPERANDS = {pair: name for name, pair in CODES.items()}
 _OPERANDS |= {(dtype, dtype): name for name, dtype in SPARSE_CODES.items()}
 _PINNED_SHARE = 0.85  # the planner chooses for the rest
-_LONG_SHARE = 0.02
+_LONG_SHARE = 0.04
+_STEP = 128  # of K
 # The two largest MX tiles lack the shared memory for other splits.
 _MX_SPLITS = {8: (1, 2, 4, 8), 9: (1,)}
 
@@ -52,18 +54,22 @@ class Pick:
 
     def __init__(self, dice, a, b, out, **options):
         self.dice, self.kind = dice, (a, b, out, tuple(options.items()))
+        self.groups = options.get("groups", 1)
         self.index = dice.pick(*_serving(*self.kind))
         self.tile, self.stock = CATALOGUE[self.index].tile, CATALOGUE[self.index].stock
 
     def shape(self, multiples, least, elements=ELEMENTS):
-        """Of a few tiles each way. Some are instead so long that each block has several tiles."""
+        """Of a few tiles, or of many steps of K, or so long that each block has several tiles."""
         dice, sides = self.dice, (self.tile.tokens, self.tile.channels)
-        if not dice.chance(_LONG_SHARE):
-            most = (max(5 * sides[0], 100), max(5 * sides[1], 300), 3000)
-            return dice.shape(most, elements + 2 * sides[0] * sides[1], multiples, least)
-        shape, axis = list(dice.shape((24, 24, 48), elements, multiples, least)), dice.pick(0, 1)
-        shape[axis] += sides[axis] * dice.own.randint(133, 200)
-        return tuple(shape)
+        if dice.chance(_LONG_SHARE):
+            small, more, axis = (24, 24, 48), [0, 0, 0], dice.pick(0, 1)
+            more[axis] = sides[axis] * (dice.own.randint(133, 200) // (self.groups if axis else 1))
+        elif dice.chance(0.3):
+            small, more = (*sides, 300), (0, 0, _STEP * dice.own.randint(1, 12))
+        else:
+            small = (max(4 * sides[0], 100), max(4 * sides[1], 300), 1200)
+            more = (*(side * dice.pick(0, 0, 1, 1, 2) for side in sides), 0)
+        return tuple(map(operator.add, dice.shape(small, elements // 2, multiples, least), more))
 
     def forced(self, trial):
         plan = self.dice.pick(*_candidates(trial.shape, *self.kind, self.index))

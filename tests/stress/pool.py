@@ -33,7 +33,7 @@ def _serve(connection, run):
         failures = run(connection.recv())
 
 
-def _tasks(seeds, batch):
+def _tasks(seeds):
     """Each is a few batches of one lane, so that only one process compiles its Triton kernels.
 
     Those take longest, and go first. Every lane has its turn before any has a second.
@@ -41,7 +41,7 @@ def _tasks(seeds, batch):
     lanes = collections.defaultdict(list)
     for seed in sorted(seeds, key=lambda seed: table.lane_of(seed).backend != "triton"):
         lanes[seed % len(table.LANES)].append(seed)
-    each = (_runs_of(_BATCHES_A_TASK, _runs_of(batch, lane)) for lane in lanes.values())
+    each = (_runs_of(_BATCHES_A_TASK, _runs_of(BATCH, lane)) for lane in lanes.values())
     return collections.deque(filter(None, itertools.chain(*itertools.zip_longest(*each))))
 
 
@@ -73,9 +73,9 @@ class _Worker:
             return f"The process died, with status {self.process.exitcode}."
 
 
-def outcomes(seeds, processes, seconds, patience, batch=BATCH, run=runner.run):
+def outcomes(seeds, processes, seconds, patience, run=runner.run):
     """Yields the seeds that have been checked, their failures, and the kernels that have run."""
-    tasks, end = _tasks(seeds, batch), time.monotonic() + seconds
+    tasks, end = _tasks(seeds), time.monotonic() + seconds
     workers = [_Worker(run) for _ in range(min(processes, len(tasks)))]
     try:
         while workers:

@@ -24,12 +24,9 @@ class Failure(NamedTuple):
     what: str
 
     def __str__(self):
-        lanes = dict.fromkeys(
-            f"{e.source.op} on {e.backend}" for e in map(table.lane_of, self.seeds)
-        )
         seeds = " ".join(map(str, self.seeds))
         return (
-            f"FAILED seed {seeds}: {', '.join(lanes)}\n{self.what}\n"
+            f"FAILED seed {seeds}: {table.lane_of(self.seeds[0])}\n{self.what}\n"
             f"Repeat it with: python tests/run_stress.py --seeds {seeds}\n"
         )
 

@@ -19,6 +19,9 @@ class Lane(NamedTuple):
     backend: str
     source: Source
 
+    def __str__(self):
+        return f"{self.source.op} on {self.backend}"
+
 
 LANES = [
     Lane(family, backend, source)
