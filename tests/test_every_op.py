@@ -153,6 +153,7 @@ LIBC.mallinfo.restype = _HeapCounts
 def memory_in_use():
     """Bytes on the card, bytes from malloc, and Python's blocks."""
     gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4096 of the names that C code looks up
     on_card = 0
     if torch.cuda.is_available():
         torch.cuda.synchronize()
@@ -207,6 +208,7 @@ def test_a_small_leak_would_be_seen(leak, message):
 def no_memory_left(device):
     """Lets this process take no more of the card, and uses up the blocks that it has."""
     held = []
+    gc.disable()  # garbage must not free a block meanwhile
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-9, device)
     try:
@@ -217,6 +219,7 @@ def no_memory_left(device):
         yield
     finally:
         held.clear()
+        gc.enable()
         torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 

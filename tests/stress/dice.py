@@ -62,7 +62,8 @@ class Dice:
             if m * n + m * k + n * k <= elements:
                 break
         if self.compiles:
-            return tuple(map(self._nearby, shape))
+            shape = [self._nearby(size) for size in shape]
+            return (0 if self.own.random() < 0.02 else shape[0], *shape[1:])
         if least is None and self.chance(0.03):
             shape[self.pick(0, 1, 2)] = 0
         return tuple(shape)
