@@ -45,6 +45,13 @@ def test_tokens_and_outputs_may_reach_past_2_to_the_31(backend, case, spare_memo
         torch.cuda.empty_cache()
 
 
+@pytest.mark.parametrize("name", ["input", "result"])
+def test_a_quantizers_columns_may_reach_past_2_to_the_31(backend, name, spare_memory):
+    case = BY_OP["dynamic_per_token_scaled_fp8_quant"]
+    arguments = case.build((5, 16, 48), backend.device)
+    case.verify(arguments | {name: spread(arguments[name].t().contiguous()).t()})
+
+
 PERIOD = 384  # tokens: whole blocks, and no divisor of 2^31
 
 

@@ -225,12 +225,13 @@ def dynamic_codes(
     first = tile * tile_columns
     end = tl.minimum(first + tile_columns, k)
     x_rows = x + rows * x_down
+    steps = tl.arange(0, COLUMNS).to(tl.int64)[None, :]  # the interpreter narrows `start`
 
     peaks = tl.zeros((ROWS, COLUMNS), tl.int32)
     lows = tl.full((ROWS, COLUMNS), float("inf"), tl.float32)
     highs = -lows
     for start in range(first, end, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
+        columns = start + steps
         inside = (rows < m) & (columns < end)
         values = _load(x_rows + columns * x_right, inside)
         peaks = tl.maximum(peaks, magnitude_bits(values))
@@ -254,7 +255,7 @@ def dynamic_codes(
     tl.store(scales + scale_rows * scales_down + tile * scales_right, scale, mask=writes)
 
     for start in range(first, end, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
+        columns = start + steps
         inside = (rows < m) & (columns < end)
         scaled = tl.div_rn(_load(x_rows + columns * x_right, inside), scale)
         encoded = encode(scaled, zero_point, lowest, highest, FRACTION_BITS)
