@@ -66,12 +66,14 @@ def main(name, order):
     import triton
 
     import qgemm
-    from every_op import EVERY_OP, SMALL
+    from every_op import BY_OP, EVERY_OP, SMALL
     from qgemm._backends.triton import traits
 
     routes = []
     with mock.patch.object(triton.JITFunction, "run") as run:
         for case in EVERY_OP:
+            if case is BY_OP["cutlass_sparse_compress"]:  # it is plain torch on every device
+                continue
             run.reset_mock()
             for call in qgemm.explain(case.call, **case.build(SMALL, device)).calls:
                 routes.append((call.op, call.backend, run.called))

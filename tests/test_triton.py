@@ -126,6 +126,5 @@ def test_every_op_on_a_private_device_reaches_triton(name, row, order):
     assert {(backend, launched) for _, backend, launched in report["routes"]} == {("triton", True)}
     registered = "\n".join(torch._C._dispatch_get_all_op_names())
     names = re.findall(r"^qgemm::_?(\w+?)(?:_out|_add)?$", registered, re.M)
-    # Compression is plain torch on every device.
     ops = {name for name in names if not re.search("declined|support|compress", name)}
     assert {op for op, _, _ in report["routes"]} == ops
