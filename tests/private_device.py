@@ -5,6 +5,7 @@ script because a process names that device once. Its tensors lie in the CPU's me
 ops on them run there, and Triton's launches do nothing.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -55,13 +56,16 @@ def register(name):
 
     library = torch.library.Library("_", "IMPL")
     library.fallback(on_the_cpu, "PrivateUse1")
-    return device, library
+    # torch's own `arange` would resize an alias.
+    aten = torch.library.Library("aten", "IMPL")
+    aten.impl("arange", functools.partial(on_the_cpu, torch.ops.aten.arange.default), "PrivateUse1")
+    return device, (library, aten)
 
 
 def main(name, order):
     if order == "before":
         importlib.import_module("qgemm")
-    device, _library = register(name)
+    device, _libraries = register(name)
 
     import triton
 
