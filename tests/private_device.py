@@ -5,6 +5,7 @@ script because a process names that device once. Its tensors lie in the CPU's me
 ops on them run there, and Triton's launches do nothing.
 """
 
+import functools
 import importlib
 import json
 import sys
@@ -55,23 +56,28 @@ def register(name):
 
     library = torch.library.Library("_", "IMPL")
     library.fallback(on_the_cpu, "PrivateUse1")
-    return device, library
+    # torch's own `arange` would resize an alias.
+    aten = torch.library.Library("aten", "IMPL")
+    aten.impl("arange", functools.partial(on_the_cpu, torch.ops.aten.arange.default), "PrivateUse1")
+    return device, (library, aten)
 
 
 def main(name, order):
     if order == "before":
         importlib.import_module("qgemm")
-    device, _library = register(name)
+    device, _libraries = register(name)
 
     import triton
 
     import qgemm
-    from every_op import EVERY_OP, SMALL
+    from every_op import BY_OP, EVERY_OP, SMALL
     from qgemm._backends.triton import traits
 
     routes = []
     with mock.patch.object(triton.JITFunction, "run") as run:
         for case in EVERY_OP:
+            if case is BY_OP["cutlass_sparse_compress"]:  # it is plain torch on every device
+                continue
             run.reset_mock()
             for call in qgemm.explain(case.call, **case.build(SMALL, device)).calls:
                 routes.append((call.op, call.backend, run.called))
