@@ -57,7 +57,9 @@ add_library(qgemm_ops MODULE
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
-target_link_options(qgemm_ops PRIVATE -Wl,--exclude-libs,ALL)
 set_target_properties(qgemm_ops PROPERTIES SKIP_BUILD_RPATH ON)
 
+set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_property(TARGET qgemm_ops _plan APPEND PROPERTY LINK_OPTIONS "LINKER:--version-script=${exports}")
+set_property(TARGET qgemm_ops _plan APPEND PROPERTY LINK_DEPENDS "${exports}")
 install(TARGETS qgemm_ops _plan LIBRARY DESTINATION qgemm)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,6 +55,9 @@ def test_without_nvcc_the_wheel_is_python_alone_and_works(build_without_nvcc, tm
     assert "there is no nvcc on PATH, so it installs without its Hopper kernels" in build.stderr
     (wheel,) = tmp_path.glob("torch_qgemm-*-py3-none-any.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    assert (tmp_path / "site/qgemm/py.typed").exists()
+    licences = {path.name for path in tmp_path.glob("site/*.dist-info/licenses/**/*")}
+    assert licences >= {"LICENSE", "NOTICE", "CUTLASS_LICENSE.txt", "PYBIND11_LICENSE.txt"}
     script = COMPUTE + "compute(); print(qgemm.__file__, qgemm._backends.hopper.native.load())"
     run = python("-c", script, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert run.stdout.startswith(str(tmp_path / "site")), run.stderr
@@ -64,6 +68,22 @@ def test_asking_for_the_native_library_without_nvcc_fails_in_one_line(build_with
     build = build_without_nvcc("1")
     assert build.returncode != 0
     assert build.stderr.splitlines()[-1] == "QGEMM_NATIVE is 1, but there is no nvcc on PATH."
+
+
+@pytest.mark.planner
+@pytest.mark.parametrize(
+    ("library", "exports"), [("libqgemm_ops.so", []), ("_plan.*.so", ["PyInit__plan"])]
+)
+def test_the_libraries_export_nothing_that_torchs_could_bind_to(library, exports):
+    (path,) = native._LIBRARY.parent.glob(library)
+    symbols = subprocess.check_output(["nm", "--dynamic", "--defined-only", path], text=True)
+    assert [line.split()[-1] for line in symbols.splitlines()] == exports
+
+
+def test_the_release_build_refuses_a_python_before_it_installs_anything():
+    run = subprocess.run([ROOT / "release/build", "3.12", "3.9"], capture_output=True, text=True)
+    assert run.returncode == 2
+    assert run.stderr == "The Python version is '3.9'. It must be one of 3.10 3.11 3.12 3.13.\n"
 
 
 def test_it_works_with_no_home_to_write_to_and_after_a_fork(tmp_path):
@@ -87,6 +107,14 @@ def test_a_child_forked_after_import_can_use_the_card():
     )
     run = python("-c", script, cwd=ROOT)
     assert run.returncode == 0, run.stderr
+
+
+def test_a_hopper_card_under_too_old_a_driver_says_so(monkeypatch):
+    cause = "this driver stops at CUDA 11"
+    monkeypatch.setattr(native, "is_hopper", lambda device: True)
+    monkeypatch.setattr(native, "load", lambda: None)
+    monkeypatch.setattr(torch.ops, "qgemm_hopper", SimpleNamespace(driver_obstacle=lambda: cause))
+    assert native.obstacle.__wrapped__(torch.device("cuda", 0)) == cause
 
 
 @pytest.mark.parametrize(
