@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kMostThreads)
   };
 
   wait_for_predecessor();
-  Packet<T> held[kPackets];
+  Packet<T> held[kPackets] = {};  // left undefined, it spills under nvcc 12
   for_each_packet([&](int i, int column) { held[i] = load<T, true>(job, row, column, kPacket); });
   const float bound = amax_bound(job);
   Range<kZeroPoints> range;
