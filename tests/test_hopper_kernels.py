@@ -123,7 +123,7 @@ def test_parked_tiles_leave_whole_whatever_the_length_of_k(forced, device):
 
 
 def test_rows_that_start_anywhere_end_anywhere_in_a_chunk(forced, device):
-    """An odd N starts 16 rows at every place in a sector. A last chunk under 8 values is apart."""
+    """An odd N starts 16 rows at every place in a sector."""
     for past in (8,) if forced.kernel.stock else (7, 9, 63, 65, 71, 73):
         arguments = forced.case.build((19, forced.tile.channels + past, 144), device)
         if forced.kernel.stock:

@@ -9,8 +9,8 @@
 namespace qgemm {
 namespace {
 
-// Measured, not fitted: writing rows that start anywhere takes this many times as long.
-constexpr double kUnalignedWrite = 1.4, kUnalignedSwappedWrite = 3;
+// Measured, not fitted: writing a value at a time takes this many times as long.
+constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
 
 // `costs`, with the sparse kernels' own constants in place of the others.
 Costs for_sparse(Costs costs) {
@@ -139,7 +139,8 @@ class Estimate {
   }
 
   double write_factor() const {
-    if (problem_.output == Float::kFP32) return kernel_.family == Family::kStock ? 2 : 4;
+    if (problem_.output == Float::kFP32)
+      return kernel_.family == Family::kStock ? 2 : 2 * kUnalignedWrite;
     if (!problem_.aligned_output) return tile_.swapped ? kUnalignedSwappedWrite : kUnalignedWrite;
     return 1 + costs_.swapped_write * tile_.swapped;
   }

@@ -48,8 +48,7 @@ std::optional<Plan> with_stages(Plan plan, const Problem& problem) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
   if (plan.occupancy != Occupancy::kAlone && !tile.fits_twice()) return {};
   const int budget = plan.occupancy == Occupancy::kAlone ? kWholeSm : kHalfSm;
-  plan.carries = !problem.aligned_output && problem.output != Float::kFP32;
-  const int taken = tile.smem_bytes(0, plan.split, plan.carries) + table_bytes(problem.groups);
+  const int taken = tile.smem_bytes(0, plan.split) + table_bytes(problem.groups);
   plan.stages = std::min((budget - taken) / tile.stage_bytes(), tile.most_stages());
   if (plan.stages < 3) return {};
   return plan;

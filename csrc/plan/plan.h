@@ -48,9 +48,8 @@ struct Plan {
   int cluster_tokens, cluster_channels, split;
   Occupancy occupancy;
   int stages;
-  int clusters;          // in the grid
-  Raster raster;         // of one tile of tokens, if grouped
-  bool carries = false;  // whether each warp has room for Tile::carry_bytes
+  int clusters;   // in the grid
+  Raster raster;  // of one tile of tokens, if grouped
 
   int cluster_size() const { return cluster_tokens * cluster_channels * split; }
 };

@@ -88,11 +88,6 @@ struct Tile {
     return std::max(1, chunks() - (registers() - least_registers()) / (kChunkBytes / 128));
   }
 
-  // Where rows of results start anywhere, a sector of each may outlive its slot.
-  constexpr int carry_bytes() const {
-    return !swapped && width > kChunkColumns && slots() < chunks() ? 32 * kStripRows : 0;
-  }
-
   // What a stage holds of each token, and of each channel. 16-bit weights have only half as many
   // positions as there is room for.
   constexpr int token_bytes() const { return depth * kStep; }
@@ -115,12 +110,12 @@ struct Tile {
                     kSmemAlignment);
   }
   constexpr int part_bytes() const { return 32 * 4 * sums(); }  // a warp's share of split-K
-  constexpr int warp_scratch_bytes(int split, bool carries) const {
-    return std::max(slots() * kChunkBytes + carries * carry_bytes(), (split - 1) * part_bytes());
+  constexpr int warp_scratch_bytes(int split) const {
+    return std::max(slots() * kChunkBytes, (split - 1) * part_bytes());
   }
-  constexpr int smem_bytes(int stages, int split, bool carries) const {
+  constexpr int smem_bytes(int stages, int split) const {
     return header_bytes() + stages * stage_bytes() +
-           divide_up(warps() * teams, split) * warp_scratch_bytes(split, carries);
+           divide_up(warps() * teams, split) * warp_scratch_bytes(split);
   }
 };
 

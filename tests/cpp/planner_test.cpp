@@ -68,7 +68,7 @@ void every_grouped_problem_has_plans_that_fit(const Device& device) {
     EXPECT(!plans.empty());
     for (const Plan& plan : plans) {
       const Tile& tile = kCatalogue[plan.kernel].tile;
-      const int bytes = tile.smem_bytes(plan.stages, 1, plan.carries) + table_bytes(problem.groups);
+      const int bytes = tile.smem_bytes(plan.stages, 1) + table_bytes(problem.groups);
       const double time = estimate(plan, problem, device);
       EXPECT(tile.grouped && tile.promoted == problem.promoted, describe(plan));
       EXPECT(tile.tokens() % tile.granule() == 0 && tile.granule() % 16 == 0, describe(plan));
@@ -97,7 +97,7 @@ void expect_sound(const Plan& plan, const Problem& problem, const Device& device
     EXPECT(problem.aligned_output && problem.plain_epilogue && kernel.output == problem.output,
            name);
   } else {
-    EXPECT(tile.smem_bytes(plan.stages, plan.split, plan.carries) <= 232448, name);
+    EXPECT(tile.smem_bytes(plan.stages, plan.split) <= 232448, name);
   }
   const double time = estimate(plan, problem, device);
   EXPECT(std::isfinite(time) && time > 0, name);

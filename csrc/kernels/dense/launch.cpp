@@ -48,7 +48,7 @@ void fill_and_launch(Params& params, const Gemm& gemm, const Plan& plan, int dev
 
   const dim3 cluster(plan.cluster_tokens, plan.cluster_channels, plan.split);
   const dim3 grid(plan.clusters * cluster.x, cluster.y, cluster.z);
-  const int smem_bytes = tile.smem_bytes(plan.stages, plan.split, plan.carries);
+  const int smem_bytes = tile.smem_bytes(plan.stages, plan.split);
   launch_dependent(ready_kernel(plan.kernel, device),
                    {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
 }

@@ -52,8 +52,7 @@ void launch(const GroupedGemm& product, const Plan& plan, int device, cudaStream
   }
 
   const dim3 cluster(1, plan.cluster_channels), grid(plan.clusters, cluster.y);
-  const int smem_bytes =
-      tile.smem_bytes(plan.stages, 1, plan.carries) + table_bytes(product.groups);
+  const int smem_bytes = tile.smem_bytes(plan.stages, 1) + table_bytes(product.groups);
   launch_dependent(ready_kernel(plan.kernel, device),
                    {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
 }

@@ -13,7 +13,7 @@ void fill_common(Params& params, const Gemm& gemm, const Plan& plan) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
   params.gemm = gemm;
   params.stages = plan.stages;
-  params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split, plan.carries);
+  params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
   params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
   if (tile.promoted && params.aligned_output) {
     const Box chunk =

@@ -175,12 +175,7 @@ class Writer {
     const uint4* units = slots_ + slot * kChunkBytes / 16;
     const Extent extent = extent_of(chunk);
     __syncwarp();
-    if (block_.params.aligned_output) return write_units(units, extent);
-    if constexpr (C::kSwapped) {
-      write_values(units, extent);
-    } else {
-      write_shifted(units, extent, chunk);
-    }
+    block_.params.aligned_output ? write_units(units, extent) : write_values(units, extent);
   }
 
   // A token's line is a unit of gates and a unit of ups. In the epilogue their arithmetic would
@@ -259,17 +254,19 @@ class Writer {
     }
   }
 
-  // A swapped strip's rows that start anywhere go a value at a time, two tokens across the warp.
+  // Rows that start anywhere go a value at a time, still side by side across the warp.
   __device__ __forceinline__ void write_values(const uint4* slot, Extent extent) const {
     auto [out, lines, span] = extent;
     // The swizzle repeats after kTurns, so a lane's addresses are constants from a few bases.
-    constexpr int kTurns = 8;
+    constexpr int kLineValues = 8 * kLineUnits, kTurns = C::kSwapped ? 8 : 16;
+    constexpr int kLinesAtOnce = 32 * kTurns / kLineValues,
+                  kLinesATurn = divide_up(32, kLineValues);
     const int64_t pitch = block_.params.gemm.out.pitch;
-    const int line = block_.lane / kStripRows, offset = block_.lane % kStripRows;
+    const int line = block_.lane / kLineValues, offset = block_.lane % kLineValues;
     const auto* from = reinterpret_cast<const uint16_t*>(slot) + block_.lane % 8;
     out += line * pitch + offset;
 #pragma unroll 1
-    for (int left = lines; left > 0; left -= 2 * kTurns, from += 32 * kTurns) {
+    for (int left = lines; left > 0; left -= kLinesAtOnce, from += 32 * kTurns) {
       uint16_t values[kTurns];
 #pragma unroll
       for (int i = 0; i < kTurns; ++i) {
@@ -277,62 +274,12 @@ class Writer {
         values[i] = (from + 8 * (unit % 4 ^ block_.lane / 8))[8 * (unit - unit % 4)];
       }
 #pragma unroll
-      for (int i = 0; i < kTurns; ++i, out += 2 * pitch) {
-        store_if(2 * i < left - line && offset < span, out, values[i]);
+      for (int i = 0; i < kTurns; ++i) {
+        const int down = 32 * i / kLineValues, across = 32 * i % kLineValues;
+        store_if(down < left - line && across < span - offset, out + across, values[i]);
+        if (across + 32 >= kLineValues) out += kLinesATurn * pitch;
       }
     }
-  }
-
-  // The 8 values that start `skipped` into the 16 of `low` and `high`.
-  static __device__ __forceinline__ uint4 shifted(uint4 low, uint4 high, int skipped) {
-    uint32_t words[] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-    for (int i = 0; i < 6; ++i) words[i] = skipped & 4 ? words[i + 2] : words[i];
-#pragma unroll
-    for (int i = 0; i < 5; ++i) words[i] = skipped & 2 ? words[i + 1] : words[i];
-    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], 16 * skipped); };
-    return {word(0), word(1), word(2), word(3)};
-  }
-
-  // An upright strip's rows that start anywhere. L2 is slow to take part of a sector, so each
-  // line's stores lag behind the chunk by as much as puts them on whole ones. What that leaves of a
-  // chunk goes with the next, and only a tile's two edges go a value at a time.
-  __device__ __forceinline__ void write_shifted(const uint4* slot, Extent extent,
-                                                unsigned chunk) const {
-    constexpr int kSector = 16;  // values
-    constexpr bool kCarries = C::kTile.carry_bytes() > 0;
-    const Gemm& gemm = block_.params.gemm;
-    const int rest = gemm.n - position_of_chunk(chunk).channel;
-    const bool opens = chunk % kSlabChunks == 0 || rest < 8;
-    const bool closes = (chunk + 1) % kSlabChunks == 0 || rest < kChunkColumns + 8;
-    uint4* const carried = slots_ + kSlots * kChunkBytes / 16;  // each line's last two units
-    // Settled, so that nothing made from it holds a register through the mainloop.
-    const unsigned lane = settle(block_.lane, block_.lane), place = lane % kLineUnits;
-#pragma unroll 1
-    for (int line = lane / kLineUnits; line < extent.lines; line += 32 / kLineUnits) {
-      uint16_t* const out = extent.out + line * gemm.out.pitch;
-      const int lag = reinterpret_cast<uintptr_t>(out) / 2 % kSector, first = 8 * place - lag;
-      const auto unit = [&](int at) {
-        const uint4* const own = slot + swizzle(kLineUnits * line + (at >> 3 & 7));
-        if (at >= 0 || opens) return own;
-        return kCarries ? carried + 2 * line + (at >> 3 & 1) : own - kChunkBytes / 16;
-      };
-      const auto write_value = [&](int at, int end) {
-        store_if(at >= 0 && at < end, out + at,
-                 reinterpret_cast<const uint16_t*>(unit(at))[at & 7]);
-      };
-      store_if(first + 8 <= extent.span && (first >= 0 || !opens), out + first,
-               shifted(*unit(first), *unit(first + 8), first));
-      if (opens) write_value(place, min(extent.span, -lag & 7));
-      if (closes) {
-        const int done = min((extent.span + lag) & ~7, kChunkColumns) - lag;
-#pragma unroll
-        for (int i = 0; i < kSector; i += 8) write_value(done + i + place, extent.span);
-      }
-    }
-    if (!kCarries || closes) return;
-    __syncwarp();
-    carried[lane] = slot[swizzle(lane / 2 * kLineUnits + kLineUnits - 2 + lane % 2)];
   }
 
   const Block<C>& block_;
