@@ -60,6 +60,9 @@ def build(name, dtype=torch.float32, **changes):
     for key, parameter in model.named_parameters():
         if key.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.1)
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):  # as every `from_pretrained` gives it
+            buffer.data = buffer.float()
     return model
 
 

@@ -138,9 +138,12 @@ def test_a_missing_or_misshapen_mxfp4_tensor_is_named(tmp_path, key, tensor):
     assert_named(tmp_path, key, tensor)
 
 
-def test_packed_experts_that_cannot_run_are_refused(tmp_path):
-    write_mxfp4(build("gpt_oss"), tmp_path)
-    edit_config(tmp_path, lambda config: config.update(swiglu_limit=3.0))
+def test_packed_experts_that_cannot_run_are_refused(tmp_path, monkeypatch):
+    model = build("gpt_oss")
+    experts = type(model.get_submodule(STACK))
+    write_mxfp4(model, tmp_path)
+    # Only later releases of transformers read the gate's limit from the config.
+    monkeypatch.setattr(experts, "limit", property(lambda _: 3.0, lambda *_: None), raising=False)
     with pytest.raises(ValueError, match=f"{STACK} holds experts that .* cannot run"):
         qgemm.hf.from_pretrained(tmp_path)
     edit_config(tmp_path, lambda config: config.pop("quantization_config"))
