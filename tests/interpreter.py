@@ -51,7 +51,13 @@ def enable():
             return interpreter.TensorHandle(result.data.astype(bool), interpreter.tl.int1)
         return result
 
+    def store(builder, pointers, value, *rest):
+        # Triton 3.2 lets numpy widen a cumsum of int32, and would store eight bytes of each.
+        data = value.data.astype(interpreter._get_np_dtype(value.dtype.scalar), copy=False)
+        return plain_store(builder, pointers, interpreter.TensorHandle(data, value.dtype), *rest)
+
     builder = interpreter.InterpreterBuilder
+    plain_store, builder.create_masked_store = builder.create_masked_store, store
     plain_splat, builder.create_splat = builder.create_splat, splat
     builder.cast_impl = builder.create_fp_to_fp = convert
     builder.create_dot, builder.create_fma = dot, fma
