@@ -12,8 +12,7 @@ from qgemm._backends.triton import affine_tiles, autotune, sqmma, traits
 from qgemm._backends.triton.affine_kernels import addmm_by_descriptors, addmm_by_pointers
 from qgemm._backends.triton.affine_tiles import Tiling
 from qgemm._backends.triton.launch import power_of_two
-
-_ALIGNMENT = 16  # bytes: of a descriptor's address and strides, and of the widest load
+from qgemm._backends.triton.operands import ALIGNMENT
 
 
 def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> None:
@@ -51,7 +50,7 @@ def _has_aligned_lines(matrix: Tensor, axis: int) -> bool:
     return (
         matrix.stride(axis) == 1
         and pitch >= matrix.shape[axis]
-        and (matrix.data_ptr() | pitch * matrix.itemsize) % _ALIGNMENT == 0
+        and (matrix.data_ptr() | pitch * matrix.itemsize) % ALIGNMENT == 0
     )
 
 
@@ -133,7 +132,7 @@ def _constants(tiling: Tiling) -> dict[str, int]:
 
 def _layout(matrix: Tensor) -> tuple[str | None, int]:
     """The contiguous axis of `matrix` [size, K], and the elements that one load of it may take."""
-    widest = _ALIGNMENT // matrix.itemsize
+    widest = ALIGNMENT // matrix.itemsize
     for along, axis in (("inner", 1), ("outer", 0)):
         if matrix.stride(axis) == 1:
             return along, 1 if (matrix.shape[axis] | matrix.stride(1 - axis)) % widest else widest

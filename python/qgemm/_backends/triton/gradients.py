@@ -19,10 +19,10 @@ from qgemm._backends.triton.gradient_kernels import float_product, group_sums
 from qgemm._backends.triton.grouped import grouped_mm
 from qgemm._backends.triton.launch import INTERPRETED, launch
 from qgemm._backends.triton.mixed import decoded, matmul
+from qgemm._backends.triton.operands import ALIGNMENT
 
 _FP8 = ("e4m3", "e5m2")
 _ROOMY = 200 * 1024  # bytes of shared memory
-_ALIGNMENT = 16  # bytes, of a descriptor's rows
 _FLOAT_TILE = 64
 
 
@@ -146,7 +146,7 @@ def _scale_rows(side: Operand) -> Tensor | None:
 def _suits_descriptor(codes: Tensor) -> bool:
     """Each line must start on 16 bytes, as must each block's scales."""
     (stride, unit), (lines, length) = codes.stride(), codes.shape
-    aligned = (stride | codes.data_ptr() | 4 * lines) % _ALIGNMENT == 0
+    aligned = (stride | codes.data_ptr() | 4 * lines) % ALIGNMENT == 0
     return unit == 1 and stride >= length and aligned
 
 

@@ -3,27 +3,13 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.protocol import BLOCK, SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
+from qgemm._backends.protocol import BLOCK
 from qgemm._backends.triton.codes import decode
-from qgemm._backends.triton.epilogue import activate
+from qgemm._backends.triton.epilogue import gated
 from qgemm._backends.triton.raster import tile_of
 from qgemm._backends.triton.schedule import SLOT
 
 _BLOCK = tl.constexpr(BLOCK)
-_LIMIT = tl.constexpr(SWIGLU_OAI_LIMIT)
-_SLOPE = tl.constexpr(SWIGLU_OAI_SLOPE)
-
-
-@triton.jit
-def _gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "swiglu_oai":
-        # `minimum` would hide a NaN.
-        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
-        up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up))
-        hidden = gate * tl.sigmoid(gate * _SLOPE) * (up + 1)
-    else:
-        hidden = activate(gate, ACTIVATION) * up
-    return hidden
 
 
 # Only what decides the width of the main loads and stores is specialised.
@@ -170,7 +156,7 @@ def grouped_product(
         values = tl.trans(values)
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(values, (ROWS, WIDTH, 2)))
-        values = _gated(gate, up, ACTIVATION)
+        values = gated(gate, up, ACTIVATION)
     columns = left + tl.arange(0, WIDTH)[None, :]
     out_tile = out + out_rows[:, None] * out_row_stride + columns * out_column_stride
     tl.store(out_tile, values.to(out.dtype.element_ty), mask=in_rows[:, None] & (columns < n))

@@ -29,27 +29,26 @@ def store_mx_scales(
 
 
 @triton.jit
-def element_codes(
+def fp8_codes(
     values: tl.tensor,
     inverse: tl.tensor,
     largest: tl.tensor,
     FRACTION_BITS: tl.constexpr,
     LEAST_EXPONENT: tl.constexpr,
 ) -> tl.tensor:
-    """The codes of `values` * `inverse`. Under a NaN, all their bits but the sign are set.
+    """The FP8 codes of `values` * `inverse`. Under a NaN they are 0x7F.
 
     Adding a float whose last bit is worth one step rounds to nearest even, and leaves the count
     of steps in the low bits. Those of the addend already count the codes of lower exponents.
     """
-    SIGN_BIT: tl.constexpr = 3 if FRACTION_BITS == 1 else 7
     DROPPED: tl.constexpr = 23 - FRACTION_BITS
     LEAST: tl.constexpr = (127 + LEAST_EXPONENT) << 23
     size = tl.minimum(tl.abs(values) * inverse, largest)
     power = tl.maximum(size.to(tl.int32, bitcast=True) & _INFINITY_BITS, LEAST)
     addend = power + (power >> DROPPED) + ((DROPPED << 23) - (LEAST >> DROPPED))
     steps = (size + addend.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
-    sign = (values.to(tl.int32, bitcast=True) >> (31 - SIGN_BIT)) & (1 << SIGN_BIT)
-    return tl.where(inverse == inverse, steps | sign, (1 << SIGN_BIT) - 1).to(tl.int8)
+    sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return tl.where(inverse == inverse, steps | sign, 0x7F).to(tl.int8)
 
 
 @triton.jit

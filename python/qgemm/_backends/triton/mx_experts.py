@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.protocol import Projection, ceil_div
-from qgemm._backends.triton.grouped_kernel import _gated
+from qgemm._backends.triton.epilogue import gated
 from qgemm._backends.triton.launch import adjacent_columns, launch
 from qgemm._backends.triton.mixed_kernel import add_product, load_mx_scales, load_values
 from qgemm._backends.triton.raster import tile_of
@@ -116,7 +116,7 @@ def mx_experts_product(
         ]
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(values, (ROWS, COLUMNS // 2, 2)))
-        values = _gated(gate, up, ACTIVATION)
+        values = gated(gate, up, ACTIVATION)
     columns = left + tl.arange(0, COLUMNS // PAIR)[None, :]
     inside = (places < end)[:, None] & (columns < n)
     tl.store(out + targets[:, None] * n + columns, values.to(out.dtype.element_ty), mask=inside)

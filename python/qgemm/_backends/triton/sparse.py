@@ -10,11 +10,12 @@ from torch import Tensor
 
 from qgemm._backends import sparsity
 from qgemm._backends.protocol import ceil_div
-from qgemm._backends.triton import products, tilings, traits
+from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
-from qgemm._backends.triton.epilogue import load_vector
+from qgemm._backends.triton.epilogue import load_vector, with_strides
 from qgemm._backends.triton.launch import launch
-from qgemm._backends.triton.products import _aligned, _load_codes, _vector
+from qgemm._backends.triton.operands import aligned, load_codes
+from qgemm._backends.triton.parts import add_parts
 from qgemm._backends.triton.raster import tile_of
 
 _SLAB_BYTES = tl.constexpr(sparsity.SLAB_BYTES)
@@ -38,11 +39,10 @@ def sparse_mm(
     step, width = tiling.step // a.itemsize, max(ceil_div(k, _GRAIN), 1) * _GRAIN
     # The expanded tile may pass through shared memory, where it takes the room of one stage.
     steps, stages = ceil_div(k, step), min(max(tiling.stages - 1, 1), _MOST_STAGES)
-    a, kept, meta = _aligned(a, width, False), _aligned(kept, width // 2, False), meta.contiguous()
+    a, kept, meta = aligned(a, width, False), aligned(kept, width // 2, False), meta.contiguous()
     if decoding:
         a, kept = as_bytes(a), as_bytes(kept)
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
-    epilogue = [argument for vector in (a_scales, b_scales, bias) for argument in _vector(vector)]
 
     integer, target = a.dtype == torch.int8 and not decoding, out
     if parts > 1:
@@ -52,7 +52,7 @@ def sparse_mm(
         down * across * parts,
         *(target, *target.stride(), a, a.stride(0), kept, kept.stride(0), meta, meta.shape[1]),
         *(m, n, width, width // 2, down, across, steps, ceil_div(steps, parts)),
-        *((None, 0) * 3 if parts > 1 else epilogue),
+        *((None, 0) * 3 if parts > 1 else with_strides((a_scales, b_scales, bias))),
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         STEP=step,
@@ -64,15 +64,7 @@ def sparse_mm(
         num_stages=stages,
     )
     if parts > 1:
-        across = ceil_div(n, products._SUMMED_COLUMNS)
-        launch(
-            products.sum_parts,
-            m * across,
-            *(out, *out.stride(), target, parts, m, n, across, *epilogue, *(None, 0) * 2),
-            COLUMNS=products._SUMMED_COLUMNS,
-            MOST_PARTS=tilings.MOST_PARTS,
-            ACTIVATION=None,
-        )
+        add_parts(out, target, (a_scales, b_scales, bias, None, None), None)
 
 
 @triton.jit
@@ -154,9 +146,9 @@ def sparse_product(
     SUM: tl.constexpr = tl.int32 if INTEGER else tl.float32
     total, begin = tl.zeros((COLUMNS, ROWS), SUM), part * part_steps
     for step in tl.range(begin, tl.minimum(begin + part_steps, steps), num_stages=STAGES):
-        x = _load_codes(a, a_down, top, m, step * STEP, k, ROWS, STEP, False, True)
+        x = load_codes(a, a_down, top, m, step * STEP, k, ROWS, STEP, False, True)
         start = step * (STEP // 2)
-        y = _load_codes(kept, kept_down, left, n, start, half, COLUMNS, STEP // 2, False, True)
+        y = load_codes(kept, kept_down, left, n, start, half, COLUMNS, STEP // 2, False, True)
         pairs = tl.load(meta + tl.cast(step, tl.int64) * (STEP // 8) * meta_rows)
         x, y = tl.trans(x), _expand(y, pairs, COLUMNS, STEP, WIDE)
         if DECODING:

@@ -7,7 +7,7 @@ from qgemm._backends.encodings import MX_BLOCK
 from qgemm._backends.token_blocks import HADAMARD, HADAMARD_SIGNS
 from qgemm._backends.triton.codes import cast_to_fp8, divide, e2m1_codes, encode
 from qgemm._backends.triton.hifloat8 import hifloat8_codes
-from qgemm._backends.triton.mx import element_codes, store_mx_scales
+from qgemm._backends.triton.mx import fp8_codes, store_mx_scales
 from qgemm._backends.triton.scales import magnitude_bits
 from qgemm._backends.triton.schedule import SLOT
 
@@ -159,7 +159,7 @@ def _line_bytes(
         elif CASTS:
             blocks = cast_to_fp8(blocks * inverse, highest, FRACTION_BITS)
         else:
-            blocks = element_codes(blocks, inverse, highest, FRACTION_BITS, LEAST_EXPONENT)
+            blocks = fp8_codes(blocks, inverse, highest, FRACTION_BITS, LEAST_EXPONENT)
         tile = tl.reshape(blocks, (LINES, LENGTH))
     elif KIND == "block":
         own = _scale_of(tl.max(magnitude_bits(tile), 1), highest, least_scale, CASTS)
