@@ -1,5 +1,5 @@
-# The planner: no CUDA, no torch.
-add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp plan/work.cpp)
+# The planners: no CUDA, no torch.
+add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp plan/mx.cpp plan/work.cpp)
 target_include_directories(qgemm_plan PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 
 find_python_package(pybind11 pybind11_package)
@@ -13,7 +13,7 @@ add_library(qgemm_kernels STATIC
   kernels/common/device.cu kernels/common/launch.cpp kernels/common/tensor_map.cpp
   kernels/dense/launch.cpp kernels/grouped/launch.cpp kernels/instances.cpp
   kernels/moe/direct.cu kernels/moe/layer.cpp kernels/moe/passes.cu
-  kernels/mx/layer.cpp kernels/mx/plan.cpp kernels/mx/product.cpp kernels/mx/staging.cu
+  kernels/mx/layer.cpp kernels/mx/product.cpp kernels/mx/staging.cu
   kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 set_source_files_properties(kernels/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})

@@ -18,7 +18,7 @@ from operands import BF16, FP16, FP32, LAYOUTS, verify_in_layout
 
 pytestmark = pytest.mark.hopper
 
-TILES = range(10)  # of kTiles, in csrc/kernels/mx/tile.h
+TILES = range(10)  # of kTiles, in csrc/plan/mx_tile.h
 WEIGHTS = [Matmul(format, "bf16", format) for format in MX]
 OTHERS = [
     Matmul("fp16", "fp16", "mxfp4", FP16, accumulate=True),

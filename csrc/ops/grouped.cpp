@@ -3,14 +3,10 @@
 #include "kernels/grouped/launch.h"
 #include "kernels/moe/layer.h"
 #include "ops/product.h"
+#include "ops/routing.h"
 
 namespace qgemm::ops {
 namespace {
-
-Indices indices_of(const View& view) {
-  if (view.absent()) return {};
-  return {view.data, view.rank == 1 ? view.stride(0) : 1, !view.is_int32()};
-}
 
 // `weights` is [E, N, K], `scales` [E, N] or [E, N / 128, K / 128], and `bias` [E, N].
 GroupedGemm product_of(const View& weights, const View& scales, const View& bias, Float output) {
@@ -70,7 +66,7 @@ int64_t fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w
                   Tensor w13_scales, MaybeTensor w13_bias, Tensor w2, Tensor w2_scales,
                   MaybeTensor w2_bias, Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map,
                   int64_t gate) {
-  const View out(out_tensor), x(x_tensor), ids(topk_ids), map(expert_map);
+  const View out(out_tensor), x(x_tensor);
   const Float type = x.float_type().value();
   moe::Layer layer{};
   layer.x = {x.data, x.stride(0)};
@@ -78,13 +74,7 @@ int64_t fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w
   layer.w13 = product_of(w13, w13_scales, w13_bias, type);
   layer.w2 = product_of(w2, w2_scales, w2_bias, type);
   layer.gate = moe::Gate(gate);
-  layer.routing = {int(ids.size(0)),
-                   int(ids.size(1)),
-                   layer.w13.groups,
-                   indices_of(ids),
-                   indices_of(map),
-                   int(map.count),
-                   static_cast<const float*>(topk_weights.data_ptr())};
+  layer.routing = routing_of(topk_ids, expert_map, topk_weights, layer.w13.groups);
 
   const OnDevice device(out.device);
   return moe::run(layer, workspace.data_ptr(), plan_for, device.index(), device.stream());

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "plan/raster.h"
@@ -20,6 +21,12 @@ struct Problem {
   // A grouped product has these. Only the device knows how many of its m rows each group has.
   int groups = 0, expected_rows = 0;
   bool sparse = false;  // whether the weights are 2:4
+
+  // The binding makes a new field an error here, until it joins the key.
+  auto key() const {
+    const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse] = *this;
+    return std::tuple{m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse};
+  }
 };
 
 // A grouped kernel keeps a table of its groups in shared memory.

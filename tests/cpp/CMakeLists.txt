@@ -1,10 +1,12 @@
-foreach(name epilogue planner kernels grouped sparse)
-  add_executable(${name}_test ${name}_test.cpp)
-  add_test(NAME ${name} COMMAND ${name}_test)
-endforeach()
-target_link_libraries(epilogue_test PRIVATE qgemm_plan)
-target_link_libraries(planner_test PRIVATE qgemm_plan)
-target_link_libraries(kernels_test PRIVATE qgemm_kernels)
-target_link_libraries(grouped_test PRIVATE qgemm_kernels)
-target_link_libraries(sparse_test PRIVATE qgemm_kernels)
+# Adds a test for each name after `library`, which it links.
+function(add_tests library)
+  foreach(name ${ARGN})
+    add_executable(${name}_test ${name}_test.cpp)
+    target_link_libraries(${name}_test PRIVATE ${library})
+    add_test(NAME ${name} COMMAND ${name}_test)
+  endforeach()
+endfunction()
+
+add_tests(qgemm_plan cache epilogue planner)
+add_tests(qgemm_kernels mx kernels grouped sparse)
 set_tests_properties(kernels grouped sparse PROPERTIES SKIP_RETURN_CODE 77) # where there is no Hopper card

@@ -4,6 +4,7 @@
 #include <set>
 #include <stdexcept>
 
+#include "cards.h"
 #include "expect.h"
 #include "plan/catalogue.h"
 #include "plan/cost.h"
@@ -13,9 +14,6 @@
 using namespace qgemm;
 
 namespace {
-
-constexpr Device kH100{{132, 66, 39, 30, 22, 17, 15, 15}};
-constexpr Device kSmallestMigSlice{{16, 8, 5, 4, 3, 2, 2, 2}};
 
 void a_divisor_agrees_with_division() {
   std::mt19937 random(5);

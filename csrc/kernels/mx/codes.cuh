@@ -12,7 +12,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
-#include "kernels/mx/tile.h"
+#include "plan/mx_tile.h"
 
 namespace qgemm::mx {
 

@@ -41,8 +41,8 @@ void run(const Layer& layer, void* workspace, Planner planner, int device, cudaS
     product.ends = routing.ends;
     product.out = out;
     Problem problem = product.problem();
-    const int all_experts = std::max(routing.experts, routing.map.data ? routing.map_size : 0);
-    problem.rows = divide_up<int64_t>(int64_t(problem.rows) * routing.experts, all_experts);
+    problem.rows =
+        divide_up<int64_t>(int64_t(problem.rows) * routing.experts, routing.all_experts());
     problem.most_rows = routing.tokens << product.halved;
     multiply(product, planner(problem, device), device, stream);
   };

@@ -16,7 +16,7 @@ struct Layer {
 
 int64_t workspace_bytes(int choices, int experts, int hidden, int inner, bool halved);
 
-using Planner = Plan (*)(const Problem& problem, int device);
+using Planner = const Plan& (*)(const Problem& problem, int device);
 
 // `workspace` starts on 16 bytes, and `device` is current.
 void run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream);

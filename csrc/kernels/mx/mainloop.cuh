@@ -103,7 +103,7 @@ template <class C>
 __device__ __forceinline__ void multiply_steps(const Params& params, const Memory<C>& memory,
                                                const Work<C>& work, int2 rows,
                                                float (&sums)[C::kTokens / 2]) {
-  Scales<C> scales(params.product, memory, work, rows);
+  Scales<C> scales(params, memory, work, rows);
   const auto chunk_of = [](int row) {
     int at = row * kStep + (threadIdx.x % 4 ^ row % 8) * 16;
     asm volatile("" : "+r"(at));  // or it would be worked out again in each step

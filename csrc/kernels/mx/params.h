@@ -15,6 +15,7 @@ struct Params {
   int split, stages;
   bool weights_read_once;
   bool paired_output;  // two adjacent channels may be stored as one
+  ScaleBytes scales;
 };
 
 // The kernel for kTiles[tile]. Each element's kernels compile in a unit of their own.

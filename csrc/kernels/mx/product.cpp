@@ -14,6 +14,7 @@ void multiply(const Product& product, const Plan& plan, int device, cudaStream_t
 
   Params params{};
   params.product = product;
+  params.scales = product.scale_bytes();
   const bool full_tiles = !product.ends && (rows < tile.tokens || rows % tile.tokens == 0);
   params.box_tokens = std::min(full_tiles ? tile.tokens : tile.granule(), rows);
   const int row_bytes = element == Element::kE2M1 ? divide_up(product.k, 2) : product.k;

@@ -5,7 +5,8 @@
 
 #include "kernels/gemm.h"
 #include "kernels/moe/passes.h"
-#include "kernels/mx/plan.h"
+#include "kernels/mx/scale_bytes.h"
+#include "plan/mx.h"
 
 namespace qgemm::mx {
 
@@ -42,6 +43,11 @@ struct Product {
   QGEMM_PORTABLE int rows() const { return m << halved; }
   Problem problem() const {
     return {weights.element, rows(), n << gated, k, staged, groups, rows()};
+  }
+  ScaleBytes scale_bytes() const {
+    const auto& [first, pitch] = weights.scales;
+    const int64_t last_row = (groups - 1) * weights.scales_stride + ((n << gated) - 1) * pitch;
+    return {first, first + last_row + divide_up(k, kBlock)};
   }
 };
 

@@ -1,7 +1,8 @@
 // A consumer thread's scale bytes, which it copies for itself, a batch of steps ahead.
 //
 // A row's scales may start on any byte, which TMA cannot follow. So three threads of the row's quad
-// copy the aligned chunks that hold a batch, with zeros for whatever lies past the row's end.
+// copy the aligned chunks that hold a batch, with zeros for whatever lies past the row's end. A
+// chunk at either end of the whole tensor may have to be read a byte at a time.
 #pragma once
 
 #include "kernels/mx/block.cuh"
@@ -13,20 +14,22 @@ class Scales {
  public:
   static constexpr int kOfStep = C::kValues / kBlock, kSteps = kBatchScales / kOfStep;
 
-  __device__ __forceinline__ Scales(const Product& product, const Memory<C>& memory,
-                                    const Work<C>& work, int2 rows) {
+  __device__ __forceinline__ Scales(const Params& params, const Memory<C>& memory,
+                                    const Work<C>& work, int2 rows)
+      : tensor_(params.scales) {
+    const Product& product = params.product;
     const int first = work.first_step * kOfStep, t = threadIdx.x % 4;
     const int count = min(divide_up(product.k, kBlock) - first, work.steps * kOfStep);
     slot_ = shared_address(memory.scales()) + threadIdx.x / 4 * kWindow;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const uint8_t* const start = work.scales_of(product, i ? rows.y : rows.x) + first;
-      const int lead = reinterpret_cast<uintptr_t>(start) % 16;
-      from_[i] = start - lead + 16 * t;
-      left_[i] = count + lead - 16 * t;
+      const int lead = reinterpret_cast<uintptr_t>(start) % kChunk;
+      from_[i] = start - lead + kChunk * t;
+      left_[i] = count + lead - kChunk * t;
       own_[i] = slot_ + i * kHalfBytes + lead + t * kOfStep / 8;
     }
-    slot_ += 16 * t;
+    slot_ += kChunk * t;
     if (work.steps) fetch(0);
   }
 
@@ -71,15 +74,24 @@ class Scales {
     if (threadIdx.x % 4 == 3) return;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int bytes = min(max(left_[i] - batch * kBatchScales, 0), 16);
-      asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(
-                       slot_ + buffer(batch) + i * kHalfBytes),
-                   "l"(from_[i] + batch * kBatchScales - (bytes ? 0 : threadIdx.x % 4 * 16)),
-                   "r"(bytes)
+      const uint8_t* const from = from_[i] + batch * kBatchScales;
+      const uint32_t to = slot_ + buffer(batch) + i * kHalfBytes;
+      const int bytes = min(max(left_[i] - batch * kBatchScales, 0), kChunk);
+      if (tensor_.can_copy(from, bytes)) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                     "r"(bytes)
+                     : "memory");
+        continue;
+      }
+      uint32_t words[4];
+      tensor_.read(from, bytes, words);
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]),
+                   "r"(words[1]), "r"(words[2]), "r"(words[3])
                    : "memory");
     }
   }
 
+  const ScaleBytes& tensor_;
   const uint8_t* from_[2];  // the thread's chunk of the first batch
   int left_[2];             // bytes from there to the last scale
   uint32_t slot_, own_[2];  // in shared memory: where that chunk goes, and its first scales

@@ -8,7 +8,7 @@ from qgemm._backends.encodings import Operand
 from qgemm._backends.hopper import layouts, portable
 from qgemm._backends.protocol import Projection
 
-# As csrc/kernels/mx/tile.h and csrc/kernels/moe/passes.h have them.
+# As csrc/plan/mx_tile.h and csrc/kernels/moe/passes.h have them.
 _STEP = 128  # bytes of a row of weights
 GATES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "swiglu_oai": 3}
 

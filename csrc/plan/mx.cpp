@@ -1,4 +1,4 @@
-#include "kernels/mx/plan.h"
+#include "plan/mx.h"
 
 #include <cmath>
 #include <stdexcept>

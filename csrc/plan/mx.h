@@ -2,8 +2,9 @@
 #pragma once
 
 #include <string>
+#include <tuple>
 
-#include "kernels/mx/tile.h"
+#include "plan/mx_tile.h"
 #include "plan/plan.h"
 
 namespace qgemm::mx {
@@ -13,6 +14,11 @@ struct Problem {
   int rows, n, k;  // rows of tokens, as many as are expected in all groups; and rows of weights
   bool staged;
   int groups, most_rows;  // the second of one group, unless a token picks it twice
+
+  auto key() const {
+    const auto& [element, rows, n, k, staged, groups, most_rows] = *this;
+    return std::tuple{element, rows, n, k, staged, groups, most_rows};
+  }
 };
 
 struct Plan {

@@ -1,0 +1,7 @@
+// Cards for the planners' tests, which need none.
+#pragma once
+
+#include "plan/plan.h"
+
+constexpr qgemm::Device kH100{{132, 66, 39, 30, 22, 17, 15, 15}};
+constexpr qgemm::Device kSmallestMigSlice{{16, 8, 5, 4, 3, 2, 2, 2}};
