@@ -164,6 +164,7 @@ def coded(tensor, format="mxfp4", split=(1, 3), **options):
         (lambda: {"group_split": [3, 2]}, r"group_split\[1\] is 2. It must be from 0 to 1"),
         (lambda: {"group_split": [3, 2], "group_list_type": 0}, "It must be from 3 to 4"),
         (lambda: {"group_split": [1.0, 3.0]}, "a list of integers"),
+        (lambda: {"group_split": list(torch.tensor([1.5, 2.5]))}, "a list of integers"),
         (lambda: {"group_split": torch.ones(2)}, "group_split has dtype torch.float32"),
         (lambda: {"group_split": torch.tensor([3, 2])}, "ends group 1 before row 5"),
         (lambda: {"A": coded(X)}, "Only one of A and B"),

@@ -126,6 +126,18 @@ def test_one_compiled_graph_serves_every_m(device, recipe, grouped):
         assert_all_same(results, problem.step(layer, recipe, *split))
 
 
+@some_recipes("fp8_block", "plain")
+def test_a_compiled_layer_takes_a_list_of_counts_that_changes(device, recipe):
+    torch.compiler.reset()
+    layer = Problem.draw([0, 0], 16, 48, device, FP32).layer(grouped=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for step, counts in enumerate(([5, 9], [7, 30], [20, 3], [0, 12], [140, 1])):
+        problem = Problem.draw(counts, 16, 48, device, FP32)
+        problem = problem._replace(weight=layer.weight.detach(), bias=layer.bias.detach())
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            problem.check(problem.step(layer, recipe, counts, call=compiled), recipe)
+
+
 def test_a_compiled_function_follows_the_recipe_in_force(problem):
     def forward(x):
         with autocast(Recipe("mxfp4")):

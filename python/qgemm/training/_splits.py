@@ -35,8 +35,15 @@ def check_count(ends: Tensor, count: int, owner: str) -> None:
         )
 
 
+def _is_integer(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_floating_point()
+    # torch.compile can tell that a size which varies is an int, but not what attributes it has.
+    return isinstance(value, int) or hasattr(value, "__index__")
+
+
 def _check_list(values: object, are_counts: int, tokens: int) -> None:
-    if not isinstance(values, list | tuple) or not all(hasattr(v, "__index__") for v in values):
+    if not isinstance(values, list | tuple) or not all(map(_is_integer, values)):
         raise ValueError(f"group_split is {values!r}. It must be a tensor or a list of integers.")
     start = 0
     for group, value in enumerate(values):
