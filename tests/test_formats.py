@@ -67,6 +67,17 @@ def test_the_scale_goes_up_one_ulp_past_the_largest_value(backend, format, large
 
 
 @each_mx
+def test_blocks_of_zeros_stay_zeros_where_the_cpu_flushes_denormals(format):
+    x = torch.tensor([[0.0], [3.0]]).expand(2, 32)
+    torch.set_flush_denormal(True)
+    try:
+        q = qgemm.quantize(x, format)
+    finally:
+        torch.set_flush_denormal(False)
+    assert_quantized(q, x)
+
+
+@each_mx
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_bad_value_spoils_only_its_own_blocks(backend, encoder, format, bad):
     x = values(40, 71, device=backend.device)

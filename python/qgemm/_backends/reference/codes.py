@@ -24,7 +24,9 @@ def mx_divide(values: Tensor, scales: Tensor, element: Element, round_up: bool) 
     exponents = (amax.view(torch.int32) + element.carry(round_up)) >> 23
     chosen = (exponents - element.largest_exponent).clamp(min=0)
     scales.copy_(torch.where(amax.isfinite(), chosen, MX_NAN))
-    return (blocks / mx_values(scales)[..., None]).flatten(-2)[..., :length]
+    # Under `torch.set_flush_denormal`, byte 0 reads as zero, and dividing by it would give NaN.
+    inverses = mx_values(254 - scales)  # 255 wraps round to itself
+    return (blocks * inverses[..., None]).flatten(-2)[..., :length]
 
 
 def e2m1_codes(values: Tensor) -> Tensor:
