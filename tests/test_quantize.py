@@ -39,7 +39,7 @@ def assert_same_tensor(result, expected):
 def test_values_come_back_within_half_a_step(device, format, block, half_gap, axis):
     x = values(2, 144, 272, device=device)
     q = qgemm.quantize(x, format, axis=axis, block=block)
-    ones = qgemm.QuantizedTensor(torch.ones_like(x), q.scales, format, axis, x.shape, block)
+    ones = qgemm.QuantizedTensor(torch.ones_like(q.data), q.scales, format, axis, x.shape, block)
     assert ((q.dequantize() - x).abs() <= half_gap * ones.dequantize() + 2**-22 * x.abs()).all()
     oracles.assert_same(q.dequantize(BF16), q.dequantize().to(BF16))
 
@@ -122,6 +122,7 @@ def test_it_passes_into_and_out_of_a_compiled_function(device):
     [
         ({"format": "fp6"}, "format is 'fp6'.*'fp8', 'fp8_e5m2', .*'mxfp4' or 'hifloat8'"),
         ({"format": "fp8", "axis": 3}, "axis is 3.*from -3 to 2"),
+        ({"format": "fp8", "axis": True}, "axis is True.*an int"),
         ({"format": "fp8", "block": (1, 128)}, "block is .* must be None"),
         ({"format": "fp8", "rounding": "down"}, "rounding is 'down'"),
         ({"format": "fp8_block", "axis": None}, "axis is None"),
@@ -132,3 +133,34 @@ def test_it_passes_into_and_out_of_a_compiled_function(device):
 def test_a_bad_option_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         qgemm.quantize(values(2, 4, 8), **options)
+
+
+@pytest.mark.parametrize("quantize", [qgemm.quantize, qgemm.quantize_dual])
+def test_values_that_are_not_a_tensor_are_named(quantize):
+    with pytest.raises(ValueError, match=r"x is a ndarray\. It must be a tensor"):
+        quantize(values(4, 8).numpy(), "fp8")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (lambda q: {"scales": q.scales[:, 0]}, r"scales has shape \(8,\).*shape \(8, 1\)"),
+        (lambda q: {"axis": 0}, r"scales has shape \(8, 1\).*shape \(1, 8\)"),
+        (lambda q: {"format": "fp8_block", "block": (128, 128)}, r"scales has shape \(8, 1\)"),
+        (lambda q: {"data": q.data.view(torch.uint8)}, "data has dtype torch.uint8"),
+        (lambda q: {"scales": q.scales.to("meta")}, "scales is on device meta"),
+        (lambda q: {"scales": None}, "scales is a NoneType"),
+        (lambda q: {"shape": (4, 16)}, r"data has shape \(8, 8\).*shape \(4, 16\)"),
+        (lambda q: {"shape": (64,)}, r"shape is \(64,\). It must have rank 2"),
+    ],
+)
+def test_parts_that_do_not_fit_give_no_values(changes, message):
+    q = qgemm.quantize(values(8, 8), "fp8")  # square, so that wrong scales would broadcast
+    with pytest.raises(ValueError, match=message):
+        qgemm.QuantizedTensor(**vars(q) | changes(q)).dequantize()
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, E4M3, "cpu"], ids=str)
+def test_values_come_only_in_a_dtype_that_holds_them(dtype):
+    with pytest.raises(ValueError, match=r"dtype is .*torch\.float32 or torch\.float64"):
+        qgemm.quantize(values(4, 8), "fp8").dequantize(dtype)

@@ -32,16 +32,22 @@ class QuantizedTensor:
     block: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        self.block = formats.checked_block(self.format, self.data.dim(), self.axis, self.block)
+        formats.check_tensor("data", self.data)
+        formats.check_tensor("scales", self.scales)
+        rank = self.data.dim()
+        if not isinstance(self.shape, tuple | list) or len(self.shape) != rank:
+            raise ValueError(f"shape is {self.shape!r}. It must have rank {rank}, as data has.")
+        self.block = formats.checked_block(self.format, rank, self.axis, self.block)
         self.shape = torch.Size(self.shape)
         # These are read as bits, so a part of another dtype or shape would give wrong values.
         if formats.FORMATS[self.format].scaling in ("mx", "tensor"):
-            formats.check_parts(
-                "", self.data, self.scales, self.format, self.axis, self.shape, self.block
-            )
+            self._check_parts()
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values: each code times its scale, in float32 or wider, rounded to `dtype`."""
+        checks.one_of("dtype", dtype, (*checks.FLOATS, torch.float64))
+        self._check_parts()
+        checks.same_device("scales", self.scales, "data", self.data)
         wide = torch.promote_types(dtype, torch.float32)
         scales = self.scales
         if formats.FORMATS[self.format].scaling == "mx" and self.axis is not None:
@@ -68,6 +74,11 @@ class QuantizedTensor:
             raise ValueError(f"device is {device}. To get values of a dtype, call dequantize.")
         data, scales = self.data.to(device), self.scales.to(device)
         return QuantizedTensor(data, scales, self.format, self.axis, self.shape, self.block)
+
+    def _check_parts(self) -> None:
+        formats.check_parts(
+            "", self.data, self.scales, self.format, self.axis, self.shape, self.block
+        )
 
     def _code_values(self) -> Tensor:
         if self.format == "mxfp4" and self.axis is not None:
@@ -109,6 +120,7 @@ def quantize(
         rounding: "up" or "floor": how an MX format picks its powers of two. Under "floor" the
             largest values may saturate. It does not change float32 scales.
     """
+    formats.check_tensor("x", x)
     block = formats.checked_block(format, x.dim(), axis, block)
     formats.check_rounding(rounding)
     if axis is None:
@@ -126,6 +138,7 @@ def quantize_dual(
 
     Training needs both, since a product and its gradient contract different axes of `x`.
     """
+    formats.check_tensor("x", x)
     if x.dim() < 2:
         raise checks.bad_shape("x", x, "rank 2 or more")
     block = formats.checked_block(format, x.dim(), -1, block)

@@ -44,6 +44,11 @@ def rule_of(format: str, gradient: bool) -> ScaleRule:
     return _HIFLOAT8_GRADIENT if gradient and format == "hifloat8" else FORMATS[format].rule
 
 
+def check_tensor(name: str, given: object) -> None:
+    if not isinstance(given, Tensor):
+        raise ValueError(f"{name} is a {type(given).__name__}. It must be a tensor.")
+
+
 def check_rounding(rounding: str) -> None:
     checks.one_of("rounding", rounding, ("up", "floor"))
 
@@ -53,8 +58,9 @@ def checked_block(
 ) -> Tile | None:
     """Check that `axis` and `block` suit the format and the rank, and return the block in force."""
     checks.one_of("format", format, tuple(FORMATS))
-    if axis is not None and not (isinstance(axis, int) and -rank <= axis < rank):
-        axes = f"None or from {-rank} to {rank - 1}" if rank else "None"
+    is_int = isinstance(axis, int) and not isinstance(axis, bool)
+    if axis is not None and not (is_int and -rank <= axis < rank):
+        axes = f"None or an int from {-rank} to {rank - 1}" if rank else "None"
         raise ValueError(f"axis is {axis!r}. For a tensor of rank {rank} it must be {axes}.")
     if axis is None and FORMATS[format].scaling in ("block", "mx"):
         raise ValueError(f"axis is None. Format {format!r} needs the axis that blocks lie along.")
@@ -70,7 +76,7 @@ def checked_block(
             f"axis is {axis}, in a tensor of rank {rank}. With block {_BLOCKS[1]} the rank must "
             "be 2 or more, and axis one of the last two."
         )
-    return block[0], block[1]
+    return int(block[0]), int(block[1])
 
 
 def part_shapes(
