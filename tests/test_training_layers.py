@@ -91,6 +91,37 @@ def test_under_torchs_autocast_results_are_16_bit_and_gradients_are_not(device, 
     assert [result.dtype for result in results] == [BF16, FP32, FP32, FP32]
 
 
+def test_torchs_autocast_does_not_turn_integers_into_an_input():
+    layer, ids = training.Linear(8, 8), torch.ones(4, 8, dtype=torch.int64)
+    with torch.autocast("cpu"), autocast(Recipe()), pytest.raises(ValueError, match="x has dtype"):
+        layer(ids)
+
+
+@some_recipes("fp8", "plain")
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("weight", (1, 6, 8)),
+        ("weight", (3, 6, 8)),
+        ("bias", (6,)),
+        ("bias", (1, 6)),
+        ("bias", (2, 1)),
+    ],
+)
+def test_a_parameter_that_does_not_fit_the_groups_is_named(recipe, name, shape):
+    layer = training.GroupedLinear(2, 8, 6)
+    setattr(layer, name, nn.Parameter(torch.ones(shape)))
+    with autocast(recipe), pytest.raises(ValueError, match=rf"{name} has shape .* shape \(2, "):
+        layer(torch.ones(4, 8), [1, 3])
+
+
+def test_a_bias_may_be_a_row(device):
+    problem, recipe = Problem.draw([5], 16, 48, device, FP32), Recipe()
+    layer = problem.layer(grouped=False)
+    layer.bias = nn.Parameter(problem.bias)
+    problem.check(problem.step(layer, recipe), recipe)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("own", [True, False], ids=["own", "torch"])
 def test_checkpointing_gives_the_same_gradients(problem, reentrant, own):
@@ -240,6 +271,9 @@ def test_convert_leaves_what_skip_names():
         (lambda x: MXFP8MatMul.apply(x, x.t()), r"x has shape \(4, 8\).*\(\.\.\., 4\)"),
         (lambda x: MXFP8MatMul.apply(x, x[0]), r"weight has shape \(8,\)"),
         (lambda x: MXFP8MatMul.apply(x.double(), x), "x has dtype torch.float64"),
+        (lambda x: MXFP8MatMul.apply(x, qgemm.quantize(x, "fp8")), "weight is a QuantizedTensor"),
+        (lambda x: MXFP8MatMul.apply(x.to("meta"), x), "x is on device meta.*as weight is"),
+        (lambda x: training.GroupedLinear(1, 8, 8)([x], [4]), "x is a list"),
         (lambda x: training.GroupedLinear(0, 8, 8), "num_gemms is 0"),
         (lambda x: training.GroupedLinear(3, 8, 8)(x, [2, 2]), "has 2 groups. It must have 3"),
         (lambda x: training.GroupedLinear(1, 8, 8)(x.half(), [4]), "x has dtype torch.float16"),

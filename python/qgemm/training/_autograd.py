@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from qgemm._grouped import sum_each_group
-from qgemm._ops import checks
+from qgemm._ops import checks, epilogue, stacks
 from qgemm._ops.gradients import check_by_weight
 from qgemm.training import _lines
 from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
@@ -25,6 +25,7 @@ def linear(
     """`x` [..., K] by `weight` [N, K], or by [G, N, K] with `ends`."""
     checks.dtype("x", x, checks.FLOATS)
     checks.dtype("weight", weight, checks.FLOATS)
+    checks.same_device("x", x, "weight", weight)
     if recipe is None:
         checks.dtype("x", x, (weight.dtype,), ", to match weight, unless a recipe is in force")
     if weight.dim() != (2 if ends is None else 3):
@@ -32,6 +33,12 @@ def linear(
     n, k = weight.shape[-2:]
     if not x.dim() or x.shape[-1] != k:
         raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
+    if ends is None:
+        bias = epilogue.bias_vector(bias, n)
+    elif weight.shape[0] != (count := ends.shape[0]):
+        raise checks.bad_shape("weight", weight, f"shape ({count}, N, K): a matrix for each group")
+    else:
+        bias = stacks.bias("bias", bias, count, n)
     if not torch.compiler.is_compiling():
         check_by_weight("x", x.shape, "weight", weight.shape)
     keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
