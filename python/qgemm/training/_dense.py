@@ -35,19 +35,39 @@ def general_gemm(
         bias: [N], of any float dtype.
     """
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
-    a, b = _oriented(A, B, usage_a, usage_b)
+    a, b = _oriented(A, B, usage_a, usage_b, ("A", "B"))
+    if bias is not None:
+        formats.check_tensor("bias", bias)
+        checks.same_device("bias", bias, "A", _codes(a))
     if _has_float32(a, b):
         return _float32_product(a, b, epilogue.bias_vector(bias, b.shape[1])).to(out_dtype)
     return qgemm.matmul(a, b, out_dtype, bias=bias)
 
 
-@torch.no_grad()
 def general_gemm_add(
     main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, out_dtype: torch.dtype
 ) -> None:
     """Add op(A) @ op(B) to `main_grad`, which keeps its dtype: `out_dtype` is ignored."""
-    a, b = _oriented(A, B, usage_a, usage_b)
+    _add(main_grad, A, B, usage_a, usage_b, ("A", "B"))
+
+
+def matmul_add(main_grad: Tensor, inp: Operand, grad_out: Operand) -> None:
+    """`main_grad += grad_out.T @ inp`. The leading axes of a plain tensor are all tokens."""
+    a, b = (
+        side.flatten(0, -2) if isinstance(side, Tensor) and side.dim() > 2 else side
+        for side in (grad_out, inp)
+    )
+    _add(main_grad, a, b, "LT", "RN", ("grad_out", "inp"))
+
+
+@torch.no_grad()
+def _add(
+    main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, names: tuple[str, str]
+) -> None:
+    a, b = _oriented(A, B, usage_a, usage_b, names)
+    formats.check_tensor("main_grad", main_grad)
     checks.dtype("main_grad", main_grad, checks.FLOATS)
+    checks.same_device("main_grad", main_grad, names[0], _codes(a))
     shape = (*a.shape[:-1], b.shape[1])
     if main_grad.shape != shape:
         raise checks.bad_shape("main_grad", main_grad, f"shape {shape}, that of the product")
@@ -61,27 +81,23 @@ def general_gemm_add(
         qgemm.matmul(a, b, out=main_grad, accumulate=True)
 
 
-def matmul_add(main_grad: Tensor, inp: Operand, grad_out: Operand) -> None:
-    """`main_grad += grad_out.T @ inp`. The leading axes of a plain tensor are all tokens."""
-    a, b = (
-        side.flatten(0, -2) if isinstance(side, Tensor) and side.dim() > 2 else side
-        for side in (grad_out, inp)
-    )
-    general_gemm_add(main_grad, a, b, "LT", "RN", main_grad.dtype)
-
-
-def _oriented(A: Operand, B: Operand, usage_a: str, usage_b: str) -> tuple[Side, Side]:
+def _oriented(
+    A: Operand, B: Operand, usage_a: str, usage_b: str, names: tuple[str, str]
+) -> tuple[Side, Side]:
     checks.one_of("usage_a", usage_a, ("LN", "LT"))
     checks.one_of("usage_b", usage_b, ("RN", "RT"))
-    a, b = _side("A", A, usage_a), _side("B", B, usage_b)
+    left, right = names
+    a, b = _side(left, A, usage_a), _side(right, B, usage_b)
+    checks.same_device(right, _codes(b), left, _codes(a))
     if a.shape[-1] != b.shape[0]:
         raise ValueError(
-            f"Under usage {usage_a!r} A has shape {tuple(a.shape)}, and under {usage_b!r} B has "
-            f"shape {tuple(b.shape)}. B must have as many rows as A has columns."
+            f"Under usage {usage_a!r} {left} has shape {tuple(a.shape)}, and under {usage_b!r} "
+            f"{right} has shape {tuple(b.shape)}. {right} must have as many rows as {left} has "
+            "columns."
         )
     if not torch.compiler.is_compiling():
-        (m, _), (_, n) = limits.matrix("A", a.shape), limits.matrix("B", b.shape)
-        limits.result("A", m, "B", n)
+        (m, _), (_, n) = limits.matrix(left, a.shape), limits.matrix(right, b.shape)
+        limits.result(left, m, right, n)
     return a, b
 
 
@@ -104,6 +120,10 @@ def _side(name: str, given: Any, usage: str) -> Side:
             f"quantized along axis {axis}."
         )
     return given.t() if usage[1] == "T" else given
+
+
+def _codes(side: Side) -> Tensor:
+    return side if isinstance(side, Tensor) else side.data
 
 
 def _can_contract(side: QuantizedTensor, axis: int) -> bool:

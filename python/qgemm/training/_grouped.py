@@ -147,7 +147,9 @@ def general_grouped_gemm(
     a._check_groups("A", ends)
     weight, bias = b._rows if layout == "TN" else b._along_tokens(ends), None
     if use_bias:
-        bias = stacks.bias("biases", _stacked("biases", biases).detach(), *weight.data.shape[:2])
+        given = _stacked("biases", biases).detach()
+        bias = stacks.bias("biases", given, *weight.data.shape[:2])
+        checks.same_device("biases", given, "B", weight.data)
     return _lines.by_weight(
         a._rows, weight, _splits.on_device_of(weight.data, ends), bias, out_dtype
     )
@@ -195,7 +197,7 @@ def _viewed(out: Tensor, shape: tuple[int, int, int]) -> Tensor:
     if not isinstance(out, Tensor):
         raise ValueError(f"out is a {type(out).__name__}. It must be one tensor.")
     flatter = out.dim() < 3 and out.numel() == shape[0] * shape[1] * shape[2]
-    if out.shape != shape and not (flatter and (out.shape[-1] == shape[2] or out.is_contiguous())):
+    if out.shape != shape and not (flatter and (out.is_contiguous() or out.shape[-1] == shape[2])):
         raise checks.bad_shape("out", out, f"shape {shape}, or be such a tensor flattened")
     return out.detach().view(shape)
 
@@ -211,6 +213,7 @@ def _operands(A: object, B: object) -> tuple[GroupedTensor, GroupedTensor]:
     if formats[0] != formats[1]:
         of_a, of_b = (f"quantized to {name!r}" if name else "not quantized" for name in formats)
         raise ValueError(f"A is {of_a}, and B is {of_b}. They must have one format.")
+    checks.same_device("B", b._rows.data, "A", a._rows.data)
     if a.recipe is None:
         checks.dtype("B", b._rows.data, (a._rows.data.dtype,), ", to match A")
     if len(a.shape) != 2:
@@ -244,6 +247,8 @@ def _stacked(name: str, given: object) -> Tensor:
             f"{name} is a {type(given).__name__}. It must be a tensor, or a list of one or more "
             "tensors of one shape."
         )
+    for index, part in enumerate(parts):
+        checks.same_device(f"{name}[{index}]", part, f"{name}[0]", parts[0])
     return torch.stack(parts)
 
 
