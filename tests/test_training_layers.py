@@ -255,6 +255,29 @@ def test_convert_swaps_what_quantize_model_would_and_keeps_the_parameters(kind):
     assert 0 < error < 2**-3
 
 
+@pytest.mark.parametrize("kind", ["linear", "parametrized", "conv1d"])
+def test_convert_keeps_all_of_a_layers_state(kind):
+    if kind == "conv1d":
+        layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(6, 8)
+    else:
+        layer = nn.Linear(8, 6)
+    if kind == "parametrized":
+        nn.utils.parametrizations.weight_norm(layer)
+    layer.register_buffer("steps", torch.zeros(()))
+    layer.register_buffer("scratch", torch.zeros(()), persistent=False)
+    model, x = nn.Sequential(layer), Draw().normal(4, 8)
+    state = model.state_dict(keep_vars=True)
+    kept = training.convert(model).state_dict(keep_vars=True)
+    assert list(kept) == list(state) and all(kept[name] is state[name] for name in state)
+    assert model[0] is not layer and model[0].scratch is layer.scratch
+    gradients = (torch.autograd.grad(each(x).sum(), layer.parameters()) for each in (model, layer))
+    torch.testing.assert_close(*gradients)
+    weight = layer.weight.t() if kind == "conv1d" else layer.weight
+    problem = Problem(x, weight[None], layer.bias[None], torch.zeros(4, 6), [4])
+    with autocast(Recipe()):
+        training_oracles.assert_matches([model(x)], problem.expected(Recipe())[:1])
+
+
 def test_convert_leaves_what_skip_names():
     model = training.convert(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), skip="1")
     assert [type(layer) for layer in model] == [training.Linear, nn.Linear]

@@ -1,10 +1,10 @@
 """Swaps a model's linear layers and stacked experts for ones that follow the recipe in force."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from qgemm.nn._linear import is_float_linear
 from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
@@ -28,9 +28,8 @@ def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
 class TransposedLinear(nn.Module):
     """Stands for transformers' `Conv1D`, whose weight is [in_features, out_features]."""
 
-    def __init__(self, layer: Any) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight, layer.bias
+    weight: Tensor
+    bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
         return project(x, self.weight.t(), self.bias)
@@ -72,7 +71,26 @@ def _converted(layer: nn.Module) -> nn.Module:
     new: nn.Module
     if isinstance(layer, nn.Linear):
         new = Linear(layer.in_features, layer.out_features, device="meta")
-        new.weight, new.bias = layer.weight, layer.bias
+        del new.weight, new.bias
+        _share_state(new, layer)
+    elif is_float_linear(layer):
+        new = TransposedLinear()
+        _share_state(new, layer)
     else:
-        new = TransposedLinear(layer) if is_float_linear(layer) else Experts(layer)
-    return new.train(layer.training)
+        new = Experts(layer)
+    new.training = layer.training
+    return new
+
+
+def _share_state(new: nn.Module, layer: nn.Module) -> None:
+    """Give `new` all that `layer` has in its state dict, which may be more than weight and bias."""
+    for name in getattr(layer, "parametrizations", ()):
+        # This adds the property that computes `name`. What it reads is replaced below.
+        new.register_buffer(name, torch.empty(0))
+        parametrize.register_parametrization(new, name, nn.Identity())
+    new._parameters.update(layer._parameters)
+    new._buffers.update(layer._buffers)
+    new._non_persistent_buffers_set.update(layer._non_persistent_buffers_set)
+    new._modules.update(layer._modules)
+    for name in {"weight", "bias"} & vars(layer).keys():  # if they are plain attributes
+        setattr(new, name, getattr(layer, name))
