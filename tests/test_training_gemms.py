@@ -104,6 +104,12 @@ def test_gradients_are_added_into_out_and_empty_groups_leave_it(backend, recipe)
     oracles.assert_same(first.view_as(before)[::2], before[::2])
 
 
+def test_a_gradient_of_one_element_may_be_added_to_a_scalar(device):
+    out, x = torch.tensor(1.0, device=device), torch.full((4, 1), 2.0, device=device)
+    general_grouped_gemm_add_(out, x, x, [4])
+    assert out == 17
+
+
 @some_recipes("mxfp8", "mxfp4", "fp8_block")
 def test_each_groups_blocks_start_at_its_first_row(backend, recipe):
     counts = [0, 37, 1, 0, 95]
