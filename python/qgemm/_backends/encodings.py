@@ -40,7 +40,7 @@ class Coded(NamedTuple):
     """Where a quantizer writes a stack of matrices, with scales along the last axis."""
 
     codes: Tensor  # contiguous, of rank 3
-    scales: Tensor  # the same
+    scales: Tensor  # of rank 3; float32 ones may lie block by block, as the products read them
 
 
 class Operand(NamedTuple):
