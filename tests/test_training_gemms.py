@@ -104,6 +104,12 @@ def test_gradients_are_added_into_out_and_empty_groups_leave_it(backend, recipe)
     oracles.assert_same(first.view_as(before)[::2], before[::2])
 
 
+def test_a_gradient_of_one_element_may_be_added_to_a_scalar(device):
+    out, x = torch.tensor(1.0, device=device), torch.full((4, 1), 2.0, device=device)
+    general_grouped_gemm_add_(out, x, x, [4])
+    assert out == 17
+
+
 @some_recipes("mxfp8", "mxfp4", "fp8_block")
 def test_each_groups_blocks_start_at_its_first_row(backend, recipe):
     counts = [0, 37, 1, 0, 95]
@@ -157,6 +163,9 @@ def coded(tensor, format="mxfp4", split=(1, 3), **options):
         (lambda: {"layout": "NN"}, r"B has shape \(2, 6, 8\).*\(G, 8, K\)"),
         (lambda: {"B": W.half()}, "B has dtype torch.float16"),
         (lambda: {"B": [X, DY]}, "B is a list"),
+        (lambda: {"B": W.to("meta")}, "B is on device meta.*as A is"),
+        (lambda: {"B": [W[0], W[1].to("meta")]}, r"B\[1\] is on device meta"),
+        (lambda: {"use_bias": True, "biases": DY[:2].to("meta")}, "biases is on device meta"),
         (lambda: {"A": W}, r"A has shape \(2, 6, 8\)"),
         (lambda: {"use_bias": True}, "biases is a NoneType"),
         (lambda: {"use_bias": True, "biases": X}, r"biases has shape \(4, 8\)"),
@@ -164,6 +173,7 @@ def coded(tensor, format="mxfp4", split=(1, 3), **options):
         (lambda: {"group_split": [3, 2]}, r"group_split\[1\] is 2. It must be from 0 to 1"),
         (lambda: {"group_split": [3, 2], "group_list_type": 0}, "It must be from 3 to 4"),
         (lambda: {"group_split": [1.0, 3.0]}, "a list of integers"),
+        (lambda: {"group_split": list(torch.tensor([1.5, 2.5]))}, "a list of integers"),
         (lambda: {"group_split": torch.ones(2)}, "group_split has dtype torch.float32"),
         (lambda: {"group_split": torch.tensor([3, 2])}, "ends group 1 before row 5"),
         (lambda: {"A": coded(X)}, "Only one of A and B"),
@@ -192,6 +202,12 @@ def test_a_bad_grouped_argument_is_named(changes, message):
         (lambda: general_gemm(X, [X], "LN", "RT", FP32), "B is a list"),
         (lambda: matmul_add(X, X, DY), r"main_grad has shape \(4, 8\).*\(6, 8\)"),
         (lambda: matmul_add(W[0], qgemm.quantize(X, "fp8"), DY), "quantized along axis -1"),
+        (lambda: general_gemm(X, X.to("meta"), "LN", "RT", FP32), "B is on device meta.*as A is"),
+        (lambda: general_gemm(X, X, "LN", "RT", FP32, [1.0] * 4), "bias is a list"),
+        (lambda: matmul_add(None, X, DY), "main_grad is a NoneType"),
+        (lambda: matmul_add(W[0].to("meta"), X, DY), "main_grad is on device meta"),
+        (lambda: matmul_add(W[0], X.double(), DY), "inp has dtype torch.float64"),
+        (lambda: matmul_add(W[0], X, DY[1:]), "inp must have as many rows as grad_out"),
         (lambda: GroupedTensor(X).get_data("N"), "usage is 'N'"),
     ],
 )

@@ -91,6 +91,37 @@ def test_under_torchs_autocast_results_are_16_bit_and_gradients_are_not(device, 
     assert [result.dtype for result in results] == [BF16, FP32, FP32, FP32]
 
 
+def test_torchs_autocast_does_not_turn_integers_into_an_input():
+    layer, ids = training.Linear(8, 8), torch.ones(4, 8, dtype=torch.int64)
+    with torch.autocast("cpu"), autocast(Recipe()), pytest.raises(ValueError, match="x has dtype"):
+        layer(ids)
+
+
+@some_recipes("fp8", "plain")
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("weight", (1, 6, 8)),
+        ("weight", (3, 6, 8)),
+        ("bias", (6,)),
+        ("bias", (1, 6)),
+        ("bias", (2, 1)),
+    ],
+)
+def test_a_parameter_that_does_not_fit_the_groups_is_named(recipe, name, shape):
+    layer = training.GroupedLinear(2, 8, 6)
+    setattr(layer, name, nn.Parameter(torch.ones(shape)))
+    with autocast(recipe), pytest.raises(ValueError, match=rf"{name} has shape .* shape \(2, "):
+        layer(torch.ones(4, 8), [1, 3])
+
+
+def test_a_bias_may_be_a_row(device):
+    problem, recipe = Problem.draw([5], 16, 48, device, FP32), Recipe()
+    layer = problem.layer(grouped=False)
+    layer.bias = nn.Parameter(problem.bias)
+    problem.check(problem.step(layer, recipe), recipe)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("own", [True, False], ids=["own", "torch"])
 def test_checkpointing_gives_the_same_gradients(problem, reentrant, own):
@@ -124,6 +155,18 @@ def test_one_compiled_graph_serves_every_m(device, recipe, grouped):
         with torch.compiler.set_stance("default" if m == 131 else "fail_on_recompile"):
             results = problem.step(layer, recipe, *split, call=compiled)
         assert_all_same(results, problem.step(layer, recipe, *split))
+
+
+@some_recipes("fp8_block", "plain")
+def test_a_compiled_layer_takes_a_list_of_counts_that_changes(device, recipe):
+    torch.compiler.reset()
+    layer = Problem.draw([0, 0], 16, 48, device, FP32).layer(grouped=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for step, counts in enumerate(([5, 9], [7, 30], [20, 3], [0, 12], [140, 1])):
+        problem = Problem.draw(counts, 16, 48, device, FP32)
+        problem = problem._replace(weight=layer.weight.detach(), bias=layer.bias.detach())
+        with torch.compiler.set_stance("default" if step < 2 else "fail_on_recompile"):
+            problem.check(problem.step(layer, recipe, counts, call=compiled), recipe)
 
 
 def test_a_compiled_function_follows_the_recipe_in_force(problem):
@@ -212,6 +255,29 @@ def test_convert_swaps_what_quantize_model_would_and_keeps_the_parameters(kind):
     assert 0 < error < 2**-3
 
 
+@pytest.mark.parametrize("kind", ["linear", "parametrized", "conv1d"])
+def test_convert_keeps_all_of_a_layers_state(kind):
+    if kind == "conv1d":
+        layer = pytest.importorskip("transformers.pytorch_utils").Conv1D(6, 8)
+    else:
+        layer = nn.Linear(8, 6)
+    if kind == "parametrized":
+        nn.utils.parametrizations.weight_norm(layer)
+    layer.register_buffer("steps", torch.zeros(()))
+    layer.register_buffer("scratch", torch.zeros(()), persistent=False)
+    model, x = nn.Sequential(layer), Draw().normal(4, 8)
+    state = model.state_dict(keep_vars=True)
+    kept = training.convert(model).state_dict(keep_vars=True)
+    assert list(kept) == list(state) and all(kept[name] is state[name] for name in state)
+    assert model[0] is not layer and model[0].scratch is layer.scratch
+    gradients = (torch.autograd.grad(each(x).sum(), layer.parameters()) for each in (model, layer))
+    torch.testing.assert_close(*gradients)
+    weight = layer.weight.t() if kind == "conv1d" else layer.weight
+    problem = Problem(x, weight[None], layer.bias[None], torch.zeros(4, 6), [4])
+    with autocast(Recipe()):
+        training_oracles.assert_matches([model(x)], problem.expected(Recipe())[:1])
+
+
 def test_convert_leaves_what_skip_names():
     model = training.convert(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), skip="1")
     assert [type(layer) for layer in model] == [training.Linear, nn.Linear]
@@ -228,6 +294,9 @@ def test_convert_leaves_what_skip_names():
         (lambda x: MXFP8MatMul.apply(x, x.t()), r"x has shape \(4, 8\).*\(\.\.\., 4\)"),
         (lambda x: MXFP8MatMul.apply(x, x[0]), r"weight has shape \(8,\)"),
         (lambda x: MXFP8MatMul.apply(x.double(), x), "x has dtype torch.float64"),
+        (lambda x: MXFP8MatMul.apply(x, qgemm.quantize(x, "fp8")), "weight is a QuantizedTensor"),
+        (lambda x: MXFP8MatMul.apply(x.to("meta"), x), "x is on device meta.*as weight is"),
+        (lambda x: training.GroupedLinear(1, 8, 8)([x], [4]), "x is a list"),
         (lambda x: training.GroupedLinear(0, 8, 8), "num_gemms is 0"),
         (lambda x: training.GroupedLinear(3, 8, 8)(x, [2, 2]), "has 2 groups. It must have 3"),
         (lambda x: training.GroupedLinear(1, 8, 8)(x.half(), [4]), "x has dtype torch.float16"),
