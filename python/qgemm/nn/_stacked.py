@@ -6,6 +6,7 @@ and its result is held against each formula that `fused_moe` knows.
 """
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
+from qgemm._backends.reference.moe import _gated
+from qgemm._ops import fused_moe
 from qgemm._ops.checks import FLOATS
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
@@ -23,17 +25,8 @@ _HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
 # Of a token's norm: above float32's rounding, and below the gap between the two GELUs.
 _TOLERANCE = 2e-5
 
-
-def _swiglu_oai(gate: Tensor, up: Tensor) -> Tensor:
-    gate, up = gate.clamp(max=SWIGLU_OAI_LIMIT), up.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT)
-    return gate * torch.sigmoid(SWIGLU_OAI_SLOPE * gate) * (up + 1)
-
-
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "silu": lambda gate, up: functional.silu(gate) * up,
-    "gelu": lambda gate, up: functional.gelu(gate) * up,
-    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
-    "swiglu_oai": _swiglu_oai,
+    name: functools.partial(_gated, activation=name) for name in fused_moe.ACTIVATIONS
 }
 
 
