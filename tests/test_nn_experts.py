@@ -234,6 +234,7 @@ def test_codes_of_another_dtype_are_refused_not_cast():
     ("call", "message"),
     [
         (lambda: Experts(2, 8, 8, activation="relu"), "activation is 'relu'.*'swiglu_oai'"),
+        (lambda: Experts(2, 8, -1), "intermediate_size is -1.*0 or more"),
         (lambda: Experts.from_float(float_experts(), "int4"), "format is 'int4'"),
         (lambda: Experts.from_float(nn.Linear(8, 8)), "experts is a .*Linear"),
         (lambda: Experts.from_float(torch.ones(2, 8, 8)), "experts is a torch.Tensor"),

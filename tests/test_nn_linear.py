@@ -248,6 +248,12 @@ def test_weights_of_another_dtype_are_refused_not_cast(other):
     assert_same_codes(layer, random_layer("fp8"))
 
 
+@pytest.mark.parametrize("size", [-1, 4.0, None])
+def test_a_bad_size_is_named(size):
+    with pytest.raises(ValueError, match=f"in_features is {size}.*an integer, 0 or more"):
+        Linear(size, 4)
+
+
 def test_an_unknown_format_lists_the_known_ones():
     with pytest.raises(ValueError, match=r"'int4'.*'fp8', 'int8', 'int8_azp', 'fp8_block'"):
         qgemm.nn.Linear.from_float(nn.Linear(8, 8), "int4")

@@ -238,6 +238,22 @@ def test_an_unknown_format_is_refused_even_with_no_layer_to_swap():
         quantize_model(nn.ReLU(), "fp4")
 
 
+@pytest.mark.parametrize("skip", [None, 3, ["a", 3], [nn.Linear]])
+def test_a_skip_that_holds_no_patterns_is_named(skip):
+    with pytest.raises(ValueError, match=r"skip is .*must hold patterns"):
+        quantize_model(layers("a"), skip=skip)
+
+
+def test_a_weight_of_another_dtype_is_named_before_any_layer_changes():
+    model = layers("a", b=nn.Linear(16, 16, dtype=torch.float64))
+    with pytest.raises(ValueError, match=r"model\.b\.weight has dtype torch.float64.*bfloat16"):
+        quantize_model(model)
+    assert not quantized(model)
+    with pytest.raises(ValueError, match=r"linear\.weight has dtype torch.float64"):
+        qgemm.nn.Linear.from_float(model["b"])
+    assert quantized(quantize_model(model, skip="b")) == {"a"}
+
+
 def test_progress_is_shown_only_on_request(capsys):
     quantize_model(layers("a", "b"))
     assert capsys.readouterr().err == ""

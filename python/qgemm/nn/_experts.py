@@ -7,7 +7,7 @@ import qgemm
 from qgemm._ops import checks
 from qgemm.nn._formats import experts_format, layer_format
 from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
-from qgemm.nn._weights import Weights
+from qgemm.nn._weights import Weights, check_sizes
 
 
 class Experts(nn.Module):
@@ -37,6 +37,9 @@ class Experts(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        check_sizes(
+            num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size
+        )
         checks.one_of("activation", activation, tuple(ACTIVATIONS))
         self.num_experts = num_experts
         self.hidden_size = hidden_size

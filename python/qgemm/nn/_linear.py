@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import qgemm
 from qgemm._ops import checks
 from qgemm.nn._formats import FORMATS, layer_format, whole_groups
-from qgemm.nn._weights import Weights
+from qgemm.nn._weights import Weights, check_sizes
 
 
 class Linear(Weights):
@@ -40,6 +40,7 @@ class Linear(Weights):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        check_sizes(in_features=in_features, out_features=out_features)
         super().__init__((out_features, in_features), bias, format, device, dtype)
         self.in_features = in_features
         self.out_features = out_features
@@ -62,6 +63,7 @@ class Linear(Weights):
                 f"linear is a {type(linear).__module__}.{type(linear).__name__}. "
                 "It must be a torch.nn.Linear or a transformers Conv1D."
             )
+        check_weight("linear", linear)
         weight, bias = _weight_and_bias(linear)
         state = layout.state(*layout.quantize(weight))
         if bias is not None:
@@ -123,6 +125,12 @@ class Linear(Weights):
 
 def is_float_linear(module: object) -> bool:
     return isinstance(module, nn.Linear) or _is_conv1d(module)
+
+
+def check_weight(name: str, layer: Any) -> None:
+    """Stacked experts need no such check: those of another dtype are not recognized."""
+    if is_float_linear(layer):
+        checks.dtype(f"{name}.weight", layer.weight, checks.FLOATS)
 
 
 def _is_conv1d(module: object) -> bool:

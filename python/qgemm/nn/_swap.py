@@ -1,5 +1,6 @@
 """Swaps a model's linear layers and stacked experts for quantized ones."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import TypeVar, cast
 
@@ -7,7 +8,7 @@ from torch import nn
 
 from qgemm.nn._experts import Experts
 from qgemm.nn._formats import layer_format
-from qgemm.nn._linear import Linear, is_float_linear
+from qgemm.nn._linear import Linear, check_weight, is_float_linear
 from qgemm.nn._stacked import holds_stacked_experts
 from qgemm.nn._survey import log_exemptions, survey
 
@@ -38,7 +39,8 @@ def quantize_model(
     """
     layer_format(format)
     label = f"quantizing to {format}" if progress else None
-    return swap_layers(model, skip, lambda layer: quantized(layer, format), progress=label)
+    replacement = functools.partial(quantized, format=format)
+    return swap_layers(model, skip, replacement, check=check_weight, progress=label)
 
 
 def quantized(layer: nn.Module, format: str) -> nn.Module:
@@ -51,18 +53,25 @@ def swap_layers(
     replacement: Callable[[nn.Module], nn.Module],
     *,
     done: tuple[type[nn.Module], ...] = (),
+    check: Callable[[str, nn.Module], None] = lambda name, layer: None,
     progress: str | None = None,
 ) -> Model:
-    """Replace each layer that may be, unless its class is among those `done`, one at a time."""
+    """Replace each layer that may be, unless its class is among those `done`, one at a time.
+
+    `check` sees them all first, so that an error from it leaves the model as it was.
+    """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
+    patterns = _patterns(skip)
     if is_float_linear(model) or holds_stacked_experts(model):
         return model if isinstance(model, done) else cast(Model, replacement(model))
 
-    sites = survey(model, (skip,) if isinstance(skip, str) else tuple(skip))
+    sites = survey(model, patterns)
     sites = [site for site in sites if not isinstance(model.get_submodule(site.names[0]), done)]
     log_exemptions(sites)
     chosen = [site.names for site in sites if site.exemption is None]
+    for names in chosen:
+        check(f"model.{names[0]}", model.get_submodule(names[0]))
     if progress:
         from tqdm.auto import tqdm
 
@@ -72,3 +81,13 @@ def swap_layers(
         for name in names:
             model.set_submodule(name, layer)
     return model
+
+
+def _patterns(skip: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(skip, str):
+        return (skip,)
+    if isinstance(skip, Iterable):
+        skip = tuple(skip)
+        if all(isinstance(pattern, str) for pattern in skip):
+            return skip
+    raise ValueError(f"skip is {skip!r}. It must hold patterns of names, such as ['lm_head'].")

@@ -1,7 +1,7 @@
 """The codes, scales and bias of a layer, and what keeps them intact as it is moved and saved."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,12 @@ class Weights(nn.Module):
 
     def _follow_codes(self) -> None:
         """Bring up to date whatever a subclass derives from the codes."""
+
+
+def check_sizes(**sizes: SupportsIndex) -> None:
+    for name, size in sizes.items():
+        if not isinstance(size, SupportsIndex) or int(size) < 0:
+            raise ValueError(f"{name} is {size!r}. It must be an integer, 0 or more.")
 
 
 def _aligned_zeros(
