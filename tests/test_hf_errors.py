@@ -75,6 +75,9 @@ def test_another_scheme_is_named_beside_those_that_load(folder, quantization, ca
         ({"quantization_config": compressed(ignore=["re:("])}, "malformed"),
         ({"quantization_config": compressed(ignore=["re:.*q_proj"])}, f"{QUERY}.*ignores"),
         ({"architectures": ["Nonesuch"]}, "Nonesuch"),
+        ({"architectures": {"a": 1}}, "architectures {'a': 1}"),
+        ({"text_config": 3}, "text_config 3"),
+        ({"transformers_weights": 3}, "transformers_weights 3"),
         ({"hidden_act": "SILU"}, "config.json.*SILU"),
         ({"vocab_size": 64.0}, "config.json.*vocab_size"),
         ({"num_hidden_layers": 2}, r"no model\.layers\.1\."),
@@ -174,7 +177,23 @@ def test_a_missing_file_is_named(tmp_path, pattern):
         qgemm.hf.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("index", ["{}", '{"weight_map": []}', '{"weight_map": {"a": 3}}'])
+def test_an_index_that_names_no_files_is_named(folder, index):
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(ValueError, match=r"index\.json has no weight_map"):
+        qgemm.hf.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda:99", 1.5])
+def test_a_device_that_the_machine_lacks_is_named(original, name):
+    with pytest.raises(ValueError, match=f"device is {name!r}.*'cpu'"):
+        qgemm.hf.from_pretrained(original, device=name)
+
+
 def test_bad_arguments_are_named(original):
+    with pytest.raises(ValueError, match="name_or_path is a NoneType"):
+        qgemm.hf.from_pretrained(None)
     with pytest.raises(ValueError, match=r"format is 'int4'.*'fp8_block'"):
         qgemm.hf.from_pretrained(original, "int4")
     with pytest.raises(ValueError, match=r"format is 'int8'.*quantized already.*'fp8'"):

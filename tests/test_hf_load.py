@@ -315,6 +315,15 @@ def test_loading_takes_little_more_device_memory_than_the_model(tmp_path, device
     assert torch.cuda.max_memory_allocated(device) - before <= 1.2 * size
 
 
+def test_a_config_that_holds_infinity_loads(tmp_path):
+    sizes = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 8, "chunk_size": 4}
+    config = transformers.Mamba2Config(vocab_size=64, num_hidden_layers=1, n_groups=1, **sizes)
+    transformers.Mamba2ForCausalLM(config).save_pretrained(tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path)
+    assert model.config.time_step_limit[1] == float("inf")
+    assert error(model, theirs(tmp_path)) < FP8_ERROR
+
+
 def test_importing_the_module_leaves_transformers_alone():
     code = "import sys, qgemm.hf; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -24,7 +24,7 @@ def from_pretrained(
     """
     from qgemm.hf._load import load  # transformers is an extra, and takes seconds to import
 
-    return load(os.fspath(name_or_path), format, device)
+    return load(_text("name_or_path", name_or_path), format, device)
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -38,4 +38,10 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     from qgemm.hf._save import save
 
-    save(model, os.fspath(path))
+    save(model, _text("path", path))
+
+
+def _text(name: str, path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, (str, os.PathLike)):
+        raise ValueError(f"{name} is a {type(path).__name__}. It must be a str or a Path.")
+    return os.fspath(path)

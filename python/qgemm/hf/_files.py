@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import huggingface_hub
 import safetensors.torch
+import transformers
 from torch import Tensor
 
 CONFIG = "config.json"
@@ -35,11 +36,21 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    """JSON has no infinity, so transformers tags it. Mamba's configs hold one."""
+    settings = read_json(folder / CONFIG)
+    for key, kind in ((POINTER, str), ("text_config", dict)):
+        if not isinstance(settings.get(key), kind | None):
+            raise ValueError(f"{CONFIG} has {key} {settings[key]!r}. It must be a {kind.__name__}.")
+    return cast(dict[str, Any], transformers.PreTrainedConfig._decode_special_floats(settings))
+
+
 def shards(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{index} has no weight_map, which must name each tensor's file.")
-    return sorted(set(weight_map.values()))
+    files = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not files or not all(isinstance(file, str) for file in files):
+        raise ValueError(f"{index} has no weight_map that names each tensor's file.")
+    return sorted(set(files))
 
 
 def read_tensors(name: str, pointer: str | None) -> dict[str, Tensor]:

@@ -46,10 +46,9 @@ def load(
     """`from_pretrained`. With `dequantize`, the model has the codes' values, and float layers."""
     if format is not None:
         layer_format(format)
-    # A device that this machine lacks fails here, before a download.
-    device = torch.empty(0, device=device).device
+    device = _present(device)  # before a download
     folder = _files.folder_with(name, _files.CONFIG, _files.GENERATION_CONFIG)
-    settings = _files.read_json(folder / _files.CONFIG)
+    settings = _files.read_config(folder)
     schemes = take_schemes(settings)
     if schemes is not None and format is not None:
         schemes = schemes.loaded_as(format, name)
@@ -229,6 +228,18 @@ class _Plan:
         )
 
 
+def _present(device: torch.device | str | int | None) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    # A build of torch without the device's backend raises either of the first two.
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            f"device is {device!r}. It must be one device of this machine, such as 'cpu' or "
+            f"'cuda:0'. torch says: {cause}"
+        ) from error
+
+
 def _replaceable(sites: list[Site]) -> dict[str, str]:
     """The first name of each layer that may be replaced, by any of its names."""
     return {name: site.names[0] for site in sites if site.exemption is None for name in site.names}
@@ -243,7 +254,8 @@ def _scheme(schemes: Schemes, in_file: str, in_model: str) -> Scheme:
 
 def _model_class(settings: dict[str, Any]) -> Any:
     names = settings.get("architectures")
-    found = getattr(transformers, str(names[0]), None) if names else None
+    first = names[0] if isinstance(names, list) and names else None
+    found = getattr(transformers, str(first), None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise ValueError(
             f"config.json has architectures {names!r}. It must list a model class of "
