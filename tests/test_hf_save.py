@@ -7,6 +7,8 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from transformers import conversion_mapping
+from transformers import core_model_loading as loading
 
 import qgemm.hf
 from checkpoints import (
@@ -25,7 +27,7 @@ from checkpoints import (
     write_fp8,
     write_mxfp4,
 )
-from qgemm.nn import quantize_model
+from qgemm.nn import Linear, quantize_model
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
 ERRORS = {
@@ -118,6 +120,81 @@ def test_ragged_experts_are_saved_as_they_came(tmp_path):
     before, after = (safetensors.torch.load_file(tmp_path / d / "model.safetensors") for d in "ab")
     assert before.keys() == after.keys()
     assert all(torch.equal(before[key].float(), after[key].float()) for key in before)
+
+
+def with_rule(monkeypatch, source, targets, operation):
+    """Give Llama's files a conversion, as some models' have in later releases of transformers."""
+    find = conversion_mapping.get_checkpoint_conversion_mapping
+
+    def rules(name):
+        if name != "llama":
+            return find(name)
+        return [loading.WeightConverter(source, targets, operations=[operation])]
+
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", rules)
+
+
+@pytest.mark.parametrize("suffix", ["", ".weight"])
+@pytest.mark.parametrize("skip", [[], ["up_proj"], ["up_proj", "gate_proj"]], ids=str)
+def test_layers_that_files_join_are_saved(tmp_path, monkeypatch, skip, suffix):
+    halves = [f"mlp.gate_proj{suffix}", f"mlp.up_proj{suffix}"]
+    with_rule(monkeypatch, f"mlp.joined{suffix}", halves, loading.Chunk(dim=0))
+    model = quantize_model(build("llama"), "int8", skip=["lm_head", *skip])
+    qgemm.hf.save_pretrained(model, tmp_path)
+    keys = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert ("model.layers.0.mlp.joined.weight" in keys) == (len(skip) == 2)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
+    assert_same_weights(model, widened(theirs(tmp_path)))
+
+
+def test_a_layer_that_is_converted_under_its_own_name_is_refused(tmp_path, monkeypatch):
+    with_rule(monkeypatch, "q_proj.weight", "q_proj.weight", loading.Transpose(0, 1))
+    with pytest.raises(ValueError, match=r"converts .*q_proj\.weight.*in skip"):
+        qgemm.hf.save_pretrained(quantize_model(build("llama")), tmp_path)
+
+
+def test_compiled_parts_are_saved_under_their_own_names(tmp_path):
+    expected, model = (quantize_model(build("llama", **TINY)) for _ in range(2))
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    model.model.norm = torch.compile(model.model.norm)
+    qgemm.hf.save_pretrained(torch.compile(model), tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda model: model.model.layers.pop(0), r"has no model\.layers\.0\..*config gives"),
+        (lambda model: model.config.update({"vocab_size": 70}), r"\(64, 40\).*\(70, 40\)"),
+        (lambda model: model.config.update({"intermediate_size": 8}), r"\(24, 40\).*\(8, 40\)"),
+        (lambda model: model.add_module("extra", Linear(4, 4)), r"gives no extra\.weight"),
+        (lambda model: model.to("meta"), "on the meta device"),
+    ],
+)
+def test_a_model_that_would_not_load_does_not_replace_one_that_does(tmp_path, change, cause):
+    model = quantize_model(build("llama", **TINY))
+    qgemm.hf.save_pretrained(model, tmp_path)
+    before = contents(tmp_path)
+    change(model)
+    with pytest.raises(ValueError, match=cause):
+        qgemm.hf.save_pretrained(model, tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_path_that_is_no_folder_is_named(tmp_path):
+    model = quantize_model(build("llama", **TINY))
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(NotADirectoryError, match=r"path is .*file, a file"):
+        qgemm.hf.save_pretrained(model, tmp_path / "file")
+    with pytest.raises(ValueError, match="path is a LlamaForCausalLM"):
+        qgemm.hf.save_pretrained(tmp_path, model)
+    assert contents(tmp_path) == {"file": b"mine"}
+
+
+def test_saved_files_have_the_permissions_of_any_new_file(tmp_path):
+    qgemm.hf.save_pretrained(quantize_model(build("llama", **TINY)), tmp_path)
+    (tmp_path / "new").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
 
 
 def test_a_loaded_model_generates_by_its_saved_settings(tmp_path):

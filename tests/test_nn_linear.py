@@ -251,7 +251,7 @@ def test_weights_of_another_dtype_are_refused_not_cast(other):
 @pytest.mark.parametrize("size", [-1, 4.0, None])
 def test_a_bad_size_is_named(size):
     with pytest.raises(ValueError, match=f"in_features is {size}.*an integer, 0 or more"):
-        Linear(size, 4)
+        qgemm.nn.Linear(size, 4)
 
 
 def test_an_unknown_format_lists_the_known_ones():

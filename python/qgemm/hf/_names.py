@@ -1,6 +1,7 @@
 """Translates between the names of tensors in a model and in its files, by transformers' rules."""
 
 import copy
+import functools
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -39,6 +40,14 @@ class Skeleton:
             return name, converter is None
         return key if key in self.state else None, True
 
+    def is_converted(self, layer: str) -> bool:
+        """Whether files hold the linear `layer` joined to others, or with its rows reordered."""
+        return any(rule.rename_source_key(f"{layer}.weight")[1] for rule in self._reversed)
+
+    @functools.cached_property
+    def _reversed(self) -> list[Any]:
+        return [rule.reverse_transform() for rule in self._converters]
+
     def experts_of(self, layer: str) -> tuple[str, str, tuple[str, ...]] | None:
         """If the file's `layer` is one expert's: its stack's name in model and file, a spelling."""
         match = _EXPERT.fullmatch(layer)
@@ -57,8 +66,8 @@ class Skeleton:
 
 
 def names_in_files(model: Any, layers: Iterable[str]) -> dict[str, str]:
-    """What the model's files call each of these modules."""
-    # transformers renames tensors, not names. No rule reshapes a tensor that is called `marker`.
+    """What the model's files call each of these modules, none of which `is_converted`."""
+    # transformers renames tensors, not names.
     layers = list(layers)
     markers = {f"{name}.marker": torch.tensor(index) for index, name in enumerate(layers)}
     renamed = revert_weight_conversion(model, markers)

@@ -30,6 +30,8 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 @contextlib.contextmanager
 def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) -> Iterator[Path]:
     """Yield a folder to write the files of `keys` in, and then make them `folder`'s checkpoint."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"path is {folder}, a file. It must be a folder, or not exist.")
     old = _own_files(folder)
     for file in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *keys):
         if file not in old and os.path.lexists(folder / file):
@@ -50,6 +52,7 @@ def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) 
         _write_json(staging / "pending.json", config | {POINTER: pending})
         _write_json(staging / CONFIG, config)
         for path in staging.iterdir():
+            shutil.copymode(staging / CONFIG, path)  # safetensors' files are private
             _flush(path)
     except BaseException:
         shutil.rmtree(staging)

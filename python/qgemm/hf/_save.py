@@ -65,22 +65,27 @@ def save(model: Any, path: str) -> None:
 
 def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = {_unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
     layers: dict[str, Any] = {
         name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))
     }
     if not layers:
         raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
     plain = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-    skeleton, in_files = (
-        Skeleton(type(model), model.config),
-        names_in_files(model, [*layers, *plain]),
-    )
+    skeleton = Skeleton(type(model), model.config)
+    floats = _float_state(model, layers, skeleton)
+    if any(map(skeleton.is_converted, layers)):
+        # transformers would not convert scales along with codes, but it reads its own names too.
+        _check_own_names_load(skeleton)
+        tensors, in_files = floats, {name: name for name in (*layers, *plain)}
+    else:
+        tensors = revert_weight_conversion(model, floats)
+        unconverted = (name for name in plain if not skeleton.is_converted(name))
+        in_files = names_in_files(model, [*layers, *unconverted])
 
-    tensors = revert_weight_conversion(model, _float_state(model, layers))
     # Routers and experts are linear layers to vLLM, whatever they are here.
     matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
-    ignore = {*plain, *(in_files[name] for name in plain)}
+    ignore = {*plain, *(in_files.get(name, name) for name in plain)}
     ignore.update(key.removesuffix(".weight") for key in matrices)
 
     if model.config.model_type == "gpt_oss" and all(map(_fits_packed_stacks, layers.values())):
@@ -97,11 +102,9 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
             parts = dict(_projections(layer, in_files[name], skeleton))
             # transformers finds the experts' scheme by a pattern that names them.
             schemes[rf"re:{re.escape(in_files[name])}\.\d+\.\w+$"] = scheme
-        elif isinstance(skeleton.model.get_submodule(name), nn.Linear):
+        else:
             parts = {in_files[name]: _linear_state(layer)}
             schemes[name] = schemes[in_files[name]] = scheme
-        else:
-            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
         for part, state in parts.items():
             for key, tensor in state.items():
                 is_packed = key == "weight" and layer.format == "mxfp4"
@@ -109,16 +112,62 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     return tensors, describe(schemes, sorted(ignore))
 
 
-def _float_state(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
+def _unwrapped(name: str) -> str:
+    """`name` without the step into any `torch.compile` wrapper."""
+    return name.replace("._orig_mod", "")
+
+
+def _float_state(model: Any, layers: dict[str, Any], skeleton: Skeleton) -> dict[str, Any]:
     """What lies outside the quantized layers, with each tied tensor once."""
-    state = model.state_dict(keep_vars=True)
+    state = {_unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+    if hollow := next((key for key, tensor in state.items() if tensor.is_meta), None):
+        raise ValueError(f"model.{hollow} is on the meta device. It must hold values to be saved.")
     for name, layer in layers.items():
         for key in layer.state_dict(prefix=f"{name}.", keep_vars=True):
             del state[key]
+    _check_config_fits(state, layers, skeleton)
     for alias, source in model.all_tied_weights_keys.items():
         if alias in state and state[alias] is state.get(source):
             del state[alias]
     return {key: tensor.detach() for key, tensor in state.items()}
+
+
+def _check_config_fits(floats: dict[str, Any], layers: dict[str, Any], skeleton: Skeleton) -> None:
+    """A checkpoint that its config does not describe cannot load, yet would replace a good one."""
+    wanted = {key: tuple(tensor.shape) for key, tensor in skeleton.state.items()}
+    found = {key: tuple(tensor.shape) for key, tensor in floats.items()}
+    originals = dict(skeleton.model.named_modules(remove_duplicate=False))
+    for name, layer in layers.items():
+        if isinstance(layer, Experts):  # the order of their axes differs from model to model
+            stacks = [key for key in wanted if key.rpartition(".")[0] == name] or [name]
+            found |= {key: wanted.get(key, (layer.num_experts,)) for key in stacks}
+            continue
+        shape = layer.out_features, layer.in_features
+        if not isinstance(originals.get(name), nn.Linear | None):
+            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
+        found[f"{name}.weight"] = shape
+        if layer.bias is not None:
+            found[f"{name}.bias"] = shape[:1]
+    # Further float tensors, such as a head of the user's, are saved and harm no reader.
+    for key in [*wanted, *(key for key in found if key not in floats)]:
+        if found.get(key) != wanted.get(key):
+            ours, theirs = (
+                f"{key} of shape {side[key]}" if key in side else f"no {key}"
+                for side in (found, wanted)
+            )
+            raise ValueError(
+                f"model has {ours}, but its config gives {theirs}, so the checkpoint would not "
+                "load. Make model.config describe the model."
+            )
+
+
+def _check_own_names_load(skeleton: Skeleton) -> None:
+    for key in skeleton.state:
+        if skeleton.destination(key) != (key, True):
+            raise ValueError(
+                f"transformers converts {key} as it loads, so it would not read back. To "
+                "save the model, put the layers that its files join or reorder in skip."
+            )
 
 
 def _linear_state(layer: Linear) -> Entries:
