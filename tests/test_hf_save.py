@@ -58,6 +58,7 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
         *[("llama", format) for format in ERRORS],
         *[(name, "fp8") for name in ("gpt_neox", "mixtral", "qwen3_moe")],
         *[("mixtral", format) for format in ("mxfp4", "fp8_sparse")],
+        *[(name, "fp8_block") for name in ("mixtral", "qwen3_moe")],
     ],
 )
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
@@ -114,6 +115,17 @@ def test_static_scales_and_mixed_formats_are_saved(tmp_path):
     assert torch.equal(logits(theirs(tmp_path / "b")), logits(theirs(tmp_path / "a")))
 
 
+def test_experts_in_whole_blocks_are_saved_as_they_came(tmp_path):
+    write_fp8(build("qwen3_moe"), tmp_path / "a")
+    model = qgemm.hf.from_pretrained(tmp_path / "a")
+    for _ in range(2):
+        qgemm.hf.save_pretrained(model, tmp_path / "b")
+    before, after = (safetensors.torch.load_file(tmp_path / d / "model.safetensors") for d in "ab")
+    assert before.keys() == after.keys()
+    assert all(torch.equal(before[key].float(), after[key].float()) for key in before)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
+
+
 def test_ragged_experts_are_saved_as_they_came(tmp_path):
     write_fp8(build("mixtral", intermediate_size=136), tmp_path / "a", scale="weight_scale")
     qgemm.hf.save_pretrained(qgemm.hf.from_pretrained(tmp_path / "a"), tmp_path / "b")
@@ -144,6 +156,13 @@ def test_layers_that_files_join_are_saved(tmp_path, monkeypatch, skip, suffix):
     keys = safetensors.torch.load_file(tmp_path / "model.safetensors")
     assert ("model.layers.0.mlp.joined.weight" in keys) == (len(skip) == 2)
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize("skip", [[], ["up_proj"], ["up_proj", "gate_proj"]], ids=str)
+def test_transformers_reads_layers_that_files_join(tmp_path, monkeypatch, skip):
+    with_rule(monkeypatch, "mlp.joined", ["mlp.gate_proj", "mlp.up_proj"], loading.Chunk(dim=0))
+    model = quantize_model(build("llama"), "int8", skip=["lm_head", *skip])
+    qgemm.hf.save_pretrained(model, tmp_path)
     assert_same_weights(model, widened(theirs(tmp_path)))
 
 
@@ -164,7 +183,7 @@ def test_compiled_parts_are_saved_under_their_own_names(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda model: model.model.layers.pop(0), r"has no model\.layers\.0\..*config gives"),
+        (lambda model: model.model.layers.pop(1), r"has no model\.layers\.1\..*config gives"),
         (lambda model: model.config.update({"vocab_size": 70}), r"\(64, 40\).*\(70, 40\)"),
         (lambda model: model.config.update({"intermediate_size": 8}), r"\(24, 40\).*\(8, 40\)"),
         (lambda model: model.add_module("extra", Linear(4, 4)), r"gives no extra\.weight"),
@@ -172,7 +191,7 @@ def test_compiled_parts_are_saved_under_their_own_names(tmp_path):
     ],
 )
 def test_a_model_that_would_not_load_does_not_replace_one_that_does(tmp_path, change, cause):
-    model = quantize_model(build("llama", **TINY))
+    model = quantize_model(build("llama", **TINY, num_hidden_layers=2))
     qgemm.hf.save_pretrained(model, tmp_path)
     before = contents(tmp_path)
     change(model)

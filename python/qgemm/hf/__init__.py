@@ -30,6 +30,7 @@ def from_pretrained(
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Save a quantized model in the folder `path`, in the compressed-tensors layout.
 
+    Experts that transformers cannot read in that layout get gpt-oss's or DeepSeek's, if they fit.
     A checkpoint that qgemm saved there before is replaced in one step. Other files stay.
 
     Args:

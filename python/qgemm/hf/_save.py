@@ -1,4 +1,4 @@
-"""Writes a quantized model's tensors and config in compressed-tensors' layout, or gpt-oss's."""
+"""Writes a quantized model's tensors and config in compressed-tensors' layout, or a model's own."""
 
 import copy
 import functools
@@ -17,14 +17,15 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from qgemm import sparse
 from qgemm._backends.encodings import MX_BLOCK
+from qgemm._backends.protocol import BLOCK
 from qgemm.hf import _files
 from qgemm.hf._layers import PACKED
 from qgemm.hf._names import Skeleton, names_in_files
 from qgemm.hf._publish import replacing
-from qgemm.hf._schemes import Scheme, describe, describe_packed_experts
+from qgemm.hf._schemes import Scheme, describe, describe_blocks, describe_packed_experts
 from qgemm.nn import Experts, Linear
 from qgemm.nn._formats import layer_format
-from qgemm.nn._stacked import DOWN, GATE_UP, recognize
+from qgemm.nn._stacked import DOWN, GATE_UP, holds_stacked_experts, recognize
 from qgemm.nn._static import StaticLinear
 
 SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
@@ -95,6 +96,9 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
             )
         return tensors, describe_packed_experts(sorted(ignore))
 
+    # transformers reads experts with block scales only in DeepSeek's layout.
+    has_experts = any(isinstance(layer, Experts) for layer in layers.values())
+    as_deepseek = has_experts and all(map(_has_whole_blocks, layers.values()))
     schemes = {}
     for name, layer in layers.items():
         scheme = Scheme(layer.format, isinstance(layer, StaticLinear))
@@ -105,10 +109,13 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         else:
             parts = {in_files[name]: _linear_state(layer)}
             schemes[name] = schemes[in_files[name]] = scheme
+        renamed = {"weight": PACKED} if layer.format == "mxfp4" else {}
+        renamed |= {"weight_scale": "weight_scale_inv"} if as_deepseek else {}
         for part, state in parts.items():
-            for key, tensor in state.items():
-                is_packed = key == "weight" and layer.format == "mxfp4"
-                tensors[f"{part}.{PACKED if is_packed else key}"] = tensor
+            tensors |= {f"{part}.{renamed.get(key, key)}": tensor for key, tensor in state.items()}
+    if as_deepseek:
+        ignore.update(name for name, module in modules.items() if holds_stacked_experts(module))
+        return tensors, describe_blocks(sorted(ignore))
     return tensors, describe(schemes, sorted(ignore))
 
 
@@ -180,6 +187,15 @@ def _linear_state(layer: Linear) -> Entries:
             lambda: sparse.decompress(layer.weight, meta)[:, : layer.in_features],
         )
     return state
+
+
+def _has_whole_blocks(layer: Linear | Experts) -> bool:
+    """transformers takes a block's size from the count of scales, and misreads ragged ones."""
+    if layer.format != "fp8_block" or isinstance(layer, StaticLinear):
+        return False
+    if isinstance(layer, Experts):
+        return layer.hidden_size % BLOCK == layer.intermediate_size % BLOCK == 0
+    return layer.in_features % BLOCK == layer.out_features % BLOCK == 0
 
 
 def _fits_packed_stacks(layer: Linear | Experts) -> bool:

@@ -104,6 +104,12 @@ def describe_packed_experts(ignore: list[str]) -> dict[str, Any]:
     return {"quant_method": "mxfp4", "modules_to_not_convert": ignore, **PRODUCER}
 
 
+def describe_blocks(ignore: list[str]) -> dict[str, Any]:
+    """The config of DeepSeek's layout, in which every quantized layer is `"fp8_block"`."""
+    scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": _BLOCK}
+    return {"quant_method": "fp8", **scheme, "modules_to_not_convert": ignore, **PRODUCER}
+
+
 def _matches(name: str, target: str) -> bool:
     return bool(re.match(target[3:], name)) if target.startswith("re:") else name == target
 
