@@ -52,7 +52,9 @@ def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) 
         _write_json(staging / "pending.json", config | {POINTER: pending})
         _write_json(staging / CONFIG, config)
         for path in staging.iterdir():
-            shutil.copymode(staging / CONFIG, path)  # safetensors' files are private
+            # safetensors' files are private. A file system with one mode for all may refuse chmod.
+            if path.stat().st_mode != (staging / CONFIG).stat().st_mode:
+                shutil.copymode(staging / CONFIG, path)
             _flush(path)
     except BaseException:
         shutil.rmtree(staging)
