@@ -1,4 +1,4 @@
-"""Writes a quantized model's tensors and config in compressed-tensors' layout, or gpt-oss's."""
+"""Writes a quantized model's tensors and config in compressed-tensors' layout, or a model's own."""
 
 import copy
 import functools
@@ -17,14 +17,15 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from qgemm import sparse
 from qgemm._backends.encodings import MX_BLOCK
+from qgemm._backends.protocol import BLOCK
 from qgemm.hf import _files
 from qgemm.hf._layers import PACKED
 from qgemm.hf._names import Skeleton, names_in_files
 from qgemm.hf._publish import replacing
-from qgemm.hf._schemes import Scheme, describe, describe_packed_experts
+from qgemm.hf._schemes import Scheme, describe, describe_blocks, describe_packed_experts
 from qgemm.nn import Experts, Linear
 from qgemm.nn._formats import layer_format
-from qgemm.nn._stacked import DOWN, GATE_UP, recognize
+from qgemm.nn._stacked import DOWN, GATE_UP, holds_stacked_experts, recognize
 from qgemm.nn._static import StaticLinear
 
 SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
@@ -65,22 +66,27 @@ def save(model: Any, path: str) -> None:
 
 def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = {_unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
     layers: dict[str, Any] = {
         name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))
     }
     if not layers:
         raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
     plain = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-    skeleton, in_files = (
-        Skeleton(type(model), model.config),
-        names_in_files(model, [*layers, *plain]),
-    )
+    skeleton = Skeleton(type(model), model.config)
+    floats = _float_state(model, layers, skeleton)
+    if any(map(skeleton.is_converted, layers)):
+        # transformers would not convert scales along with codes, but it reads its own names too.
+        _check_own_names_load(skeleton)
+        tensors, in_files = floats, {name: name for name in (*layers, *plain)}
+    else:
+        tensors = revert_weight_conversion(model, floats)
+        unconverted = (name for name in plain if not skeleton.is_converted(name))
+        in_files = names_in_files(model, [*layers, *unconverted])
 
-    tensors = revert_weight_conversion(model, _float_state(model, layers))
     # Routers and experts are linear layers to vLLM, whatever they are here.
     matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
-    ignore = {*plain, *(in_files[name] for name in plain)}
+    ignore = {*plain, *(in_files.get(name, name) for name in plain)}
     ignore.update(key.removesuffix(".weight") for key in matrices)
 
     if model.config.model_type == "gpt_oss" and all(map(_fits_packed_stacks, layers.values())):
@@ -90,6 +96,9 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
             )
         return tensors, describe_packed_experts(sorted(ignore))
 
+    # transformers reads experts with block scales only in DeepSeek's layout.
+    has_experts = any(isinstance(layer, Experts) for layer in layers.values())
+    as_deepseek = has_experts and all(map(_has_whole_blocks, layers.values()))
     schemes = {}
     for name, layer in layers.items():
         scheme = Scheme(layer.format, isinstance(layer, StaticLinear))
@@ -97,28 +106,75 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
             parts = dict(_projections(layer, in_files[name], skeleton))
             # transformers finds the experts' scheme by a pattern that names them.
             schemes[rf"re:{re.escape(in_files[name])}\.\d+\.\w+$"] = scheme
-        elif isinstance(skeleton.model.get_submodule(name), nn.Linear):
+        else:
             parts = {in_files[name]: _linear_state(layer)}
             schemes[name] = schemes[in_files[name]] = scheme
-        else:
-            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
+        renamed = {"weight": PACKED} if layer.format == "mxfp4" else {}
+        renamed |= {"weight_scale": "weight_scale_inv"} if as_deepseek else {}
         for part, state in parts.items():
-            for key, tensor in state.items():
-                is_packed = key == "weight" and layer.format == "mxfp4"
-                tensors[f"{part}.{PACKED if is_packed else key}"] = tensor
+            tensors |= {f"{part}.{renamed.get(key, key)}": tensor for key, tensor in state.items()}
+    if as_deepseek:
+        ignore.update(name for name, module in modules.items() if holds_stacked_experts(module))
+        return tensors, describe_blocks(sorted(ignore))
     return tensors, describe(schemes, sorted(ignore))
 
 
-def _float_state(model: Any, layers: dict[str, Any]) -> dict[str, Tensor]:
+def _unwrapped(name: str) -> str:
+    """`name` without the step into any `torch.compile` wrapper."""
+    return name.replace("._orig_mod", "")
+
+
+def _float_state(model: Any, layers: dict[str, Any], skeleton: Skeleton) -> dict[str, Any]:
     """What lies outside the quantized layers, with each tied tensor once."""
-    state = model.state_dict(keep_vars=True)
+    state = {_unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+    if hollow := next((key for key, tensor in state.items() if tensor.is_meta), None):
+        raise ValueError(f"model.{hollow} is on the meta device. It must hold values to be saved.")
     for name, layer in layers.items():
         for key in layer.state_dict(prefix=f"{name}.", keep_vars=True):
             del state[key]
+    _check_config_fits(state, layers, skeleton)
     for alias, source in model.all_tied_weights_keys.items():
         if alias in state and state[alias] is state.get(source):
             del state[alias]
     return {key: tensor.detach() for key, tensor in state.items()}
+
+
+def _check_config_fits(floats: dict[str, Any], layers: dict[str, Any], skeleton: Skeleton) -> None:
+    """A checkpoint that its config does not describe cannot load, yet would replace a good one."""
+    wanted = {key: tuple(tensor.shape) for key, tensor in skeleton.state.items()}
+    found = {key: tuple(tensor.shape) for key, tensor in floats.items()}
+    originals = dict(skeleton.model.named_modules(remove_duplicate=False))
+    for name, layer in layers.items():
+        if isinstance(layer, Experts):  # the order of their axes differs from model to model
+            stacks = [key for key in wanted if key.rpartition(".")[0] == name] or [name]
+            found |= {key: wanted.get(key, (layer.num_experts,)) for key in stacks}
+            continue
+        shape = layer.out_features, layer.in_features
+        if not isinstance(originals.get(name), nn.Linear | None):
+            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
+        found[f"{name}.weight"] = shape
+        if layer.bias is not None:
+            found[f"{name}.bias"] = shape[:1]
+    # Further float tensors, such as a head of the user's, are saved and harm no reader.
+    for key in [*wanted, *(key for key in found if key not in floats)]:
+        if found.get(key) != wanted.get(key):
+            ours, theirs = (
+                f"{key} of shape {side[key]}" if key in side else f"no {key}"
+                for side in (found, wanted)
+            )
+            raise ValueError(
+                f"model has {ours}, but its config gives {theirs}, so the checkpoint would not "
+                "load. Make model.config describe the model."
+            )
+
+
+def _check_own_names_load(skeleton: Skeleton) -> None:
+    for key in skeleton.state:
+        if skeleton.destination(key) != (key, True):
+            raise ValueError(
+                f"transformers converts {key} as it loads, so it would not read back. To "
+                "save the model, put the layers that its files join or reorder in skip."
+            )
 
 
 def _linear_state(layer: Linear) -> Entries:
@@ -131,6 +187,15 @@ def _linear_state(layer: Linear) -> Entries:
             lambda: sparse.decompress(layer.weight, meta)[:, : layer.in_features],
         )
     return state
+
+
+def _has_whole_blocks(layer: Linear | Experts) -> bool:
+    """transformers takes a block's size from the count of scales, and misreads ragged ones."""
+    if layer.format != "fp8_block" or isinstance(layer, StaticLinear):
+        return False
+    if isinstance(layer, Experts):
+        return layer.hidden_size % BLOCK == layer.intermediate_size % BLOCK == 0
+    return layer.in_features % BLOCK == layer.out_features % BLOCK == 0
 
 
 def _fits_packed_stacks(layer: Linear | Experts) -> bool:
