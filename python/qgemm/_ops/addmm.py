@@ -19,7 +19,7 @@ def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
 @op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result)
 def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     shape = _checked_shape(bias, mat1, mat2)
-    _check_limits(mat1, mat2)
+    limits.product("mat1", mat1.shape, "mat2", mat2.shape)
     out = mat1.new_empty(shape)
     _run(out, bias.expand(shape), mat1, mat2, beta, alpha)
     return out
@@ -30,7 +30,7 @@ def _addmm_out(
     out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1
 ) -> None:
     shape = _checked_shape(bias, mat1, mat2)
-    _check_limits(mat1, mat2)
+    limits.product("mat1", mat1.shape, "mat2", mat2.shape)
     checks.dtype("out", out, (mat1.dtype,), ", as mat1 is")
     if out.shape != shape:
         raise checks.bad_shape("out", out, f"shape {shape}", mat1=mat1, mat2=mat2)
@@ -74,11 +74,6 @@ def _checked_shape(bias: Tensor, mat1: Tensor, mat2: Tensor) -> tuple[int, int]:
     if bias.dim() > 2 or any(size != 1 and size != full for size, full in sizes):
         raise checks.bad_shape("bias", bias, f"a shape that broadcasts to ({m}, {n})")
     return m, n
-
-
-def _check_limits(mat1: Tensor, mat2: Tensor) -> None:
-    (m, _), (_, n) = limits.matrix("mat1", mat1.shape), limits.matrix("mat2", mat2.shape)
-    limits.result("mat1", m, "mat2", n)
 
 
 def _is_same(out: Tensor, bias: Tensor) -> bool:

@@ -68,6 +68,12 @@ def result(left: str, m: int, right: str, n: int) -> None:
         )
 
 
+def product(left: str, a: Sequence[int], right: str, b: Sequence[int]) -> None:
+    """The operands of shapes `a` [..., K] and `b` [K, N], and their result."""
+    (m, _), (_, n) = matrix(left, a), matrix(right, b)
+    result(left, m, right, n)
+
+
 def int8_sum(name: str, k: int, zero_points: bool = False) -> None:
     longest = _LONGEST_INT8_SUM_WITH_ZERO_POINTS if zero_points else _LONGEST_INT8_SUM
     if k > longest:

@@ -88,12 +88,11 @@ def _canonical(a: Side, b: Side, bias: Tensor | None) -> tuple[Operand, Operand,
             f"b has shape {tuple(b.shape)}. For a of shape {tuple(a.shape)} it must have shape "
             f"({k}, N)."
         )
-    (m, _), (_, n) = limits.matrix("a", a.shape), limits.matrix("b", b.shape)
-    limits.result("a", m, "b", n)
+    limits.product("a", a.shape, "b", b.shape)
     if a.format == b.format == "int8":
         limits.int8_sum("a", k)
     left, right = _operand("a", a, len(a.shape) - 1), _operand("b", b, 0)
-    return left, right, k, epilogue.bias_vector(bias, n)
+    return left, right, k, epilogue.bias_vector(bias, b.shape[1])
 
 
 def _operand(name: str, side: Side, k_axis: int) -> Operand:
