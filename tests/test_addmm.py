@@ -30,8 +30,7 @@ def verify_with_gradients(bias, mat1, mat2, **scalars):
     exact = [each.detach().double().requires_grad_() for each in (bias, mat1, mat2)]
     wanted = torch.autograd.grad(torch.addmm(*exact, **scalars), exact, grad.double())
     alpha, beta = scalars.get("alpha", 1), scalars.get("beta", 1)
-    # The bias's gradient is rounded twice, as torch's is.
-    relative = torch.finfo(bias.dtype).eps / 2 + (grad.numel() + 2) * oracles.ROUNDOFF
+    relative = (grad.numel() + 2) * oracles.ROUNDOFF
     errors = [
         abs(beta) * relative * grad.double().abs().sum_to_size(bias.shape),
         exact_addmm(bias, grad, mat2.t(), 0, alpha)[1],
@@ -62,6 +61,20 @@ def test_gradients_of_random_operands(backend, case):
     verify_with_gradients(
         *(arguments[name].requires_grad_() for name in INPUTS), beta=3, alpha=-0.7
     )
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (1, 2), (257, 1), (257, 2)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype", "beta"),
+    [(BF16, FP32, 1), (BF16, FP32, 257), (FP16, FP32, 1), (FP16, FP16, 0.25), (FP16, FP16, 0)],
+    ids=str,
+)
+def test_the_bias_gradient_is_rounded_only_to_its_own_dtype(device, dtype, bias_dtype, beta, shape):
+    # A column sums to 257 * 256, which bfloat16 rounds and float16 cannot hold.
+    grad = torch.full((257, 2), 256, dtype=dtype, device=device)
+    bias = torch.zeros(shape, dtype=bias_dtype, device=device, requires_grad=True)
+    qgemm.addmm(bias, grad, grad[:2], beta=beta).backward(grad)
+    oracles.assert_same(bias.grad, (beta * grad.double().sum_to_size(shape)).to(bias_dtype))
 
 
 def test_a_gradient_has_a_gradient():

@@ -95,7 +95,7 @@ def _run(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alp
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     bias, mat1, mat2, ctx.beta, ctx.alpha = inputs
-    ctx.bias_shape = bias.shape
+    ctx.bias_shape, ctx.bias_dtype = bias.shape, bias.dtype
     ctx.save_for_backward(
         mat1 if mat2.requires_grad else None, mat2 if mat1.requires_grad else None
     )
@@ -108,12 +108,21 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if 0 in grad.stride():  # as that of a sum has; no wide load could follow it
         grad = grad.contiguous()
     return (
-        grad.sum_to_size(ctx.bias_shape) * ctx.beta if of_bias else None,
+        _bias_gradient(grad, ctx.bias_shape, ctx.bias_dtype, ctx.beta) if of_bias else None,
         ADDMM(unread, grad, mat2.t(), 0, ctx.alpha) if of_mat1 else None,
         ADDMM(unread, mat1.t(), grad, 0, ctx.alpha) if of_mat2 else None,
         None,
         None,
     )
+
+
+def _bias_gradient(grad: Tensor, shape: torch.Size, dtype: torch.dtype, beta: float) -> Tensor:
+    """Rounded once: the sum may not fit the dtype of `grad` where the result fits `dtype`."""
+    if axes := [axis for axis, size in enumerate((1, 1, *shape)[-2:]) if size == 1]:
+        grad = grad.sum(axes, dtype=torch.float32).view(shape)
+    elif grad.dtype != dtype:
+        grad = grad.float()
+    return (grad if beta == 1 else grad * beta).to(dtype)
 
 
 def _autocast(bias: Tensor, mat1: Tensor, mat2: Tensor, *scalars: float) -> Tensor:
