@@ -43,6 +43,8 @@ def _axes(tensor: Tensor) -> list[tuple[int, int]]:
 
 def _reach(tensor: Tensor, pitch: int | None = None) -> int:
     """The bytes from the first element to the last, but for axes that step by whole pitches."""
+    if pitch is None and tensor.is_contiguous():
+        return tensor.nbytes
     axes = (axis for axis in _axes(tensor) if pitch is None or axis[0] % pitch)
     return tensor.itemsize + sum(stride * (size - 1) for stride, size in axes)
 
