@@ -28,6 +28,32 @@ def test_every_op_has_a_case_that_calls_it():
         assert ops_called(case, case.build(SMALL, "cpu")) == {op}
 
 
+@each(case for case in BY_OP.values() if case.writes)
+def test_overwriting_a_saved_tensor_fails_its_backward_pass(backend, case):
+    arguments = case.build((5, 16, 48), backend.device)
+    anchor = torch.zeros((), requires_grad=True)
+    losses = [_Saves.apply(anchor, arguments[name]) for name in case.writes]
+    with _backends.through_python():  # a call that stays in C++ marks nothing
+        case.call(**arguments)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+class _Saves(torch.autograd.Function):
+    """Keeps a tensor of any dtype for its backward pass."""
+
+    @staticmethod
+    def forward(ctx, anchor, tensor):
+        ctx.save_for_backward(tensor)
+        return anchor.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        assert ctx.saved_tensors
+        return grad, None
+
+
 def spread(tensor):
     """A copy whose last line starts past 2^31 elements. The gaps are never touched."""
     if is_column_major(tensor):

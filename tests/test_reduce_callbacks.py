@@ -72,6 +72,15 @@ def test_a_sum_in_parts_calls_it_once(backend):
     oracles.assert_same(y, 2 * x.sum(0))
 
 
+def test_overwriting_a_saved_y_fails_its_backward_pass(backend):
+    x = integers(backend.device, 3, 5, 16)
+    y = x[0].clone()
+    loss = (torch.ones_like(y, requires_grad=True) * y).sum()
+    qgemm.reduce(x, 0, y=y, postprocess_fn1=callback(backend.name, "doubled"))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_empty_records_ask_for_nothing(device):
     x, nothing = integers(device, 3, 5, 16), qgemm.PostprocessFn()
     y, _ = qgemm.reduce(x, 0, postprocess_fn1=nothing, postprocess_fn2=nothing)

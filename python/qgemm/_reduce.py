@@ -168,3 +168,5 @@ def _run_with_callbacks(job: Reduction) -> None:
     outputs.check_writable({"y": job.y}, **arguments)
     with torch.no_grad():
         run(job)
+    written = (job.y, job.actual_scale, job.checksum_scale)
+    torch.autograd.graph.increment_version([each for each in written if each is not None])

@@ -39,7 +39,6 @@ def _addmm_out(
         {"out": out}, bias=None if _is_same(out, bias) else bias, mat1=mat1, mat2=mat2
     )
     _run(out, bias, mat1, mat2, beta, alpha)
-    torch.autograd.graph.increment_version(out)
 
 
 ADDMM = torch.ops.qgemm.addmm.default

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from qgemm._ops import checks
 
@@ -31,7 +32,7 @@ def op(
 
     def register(kernel: Kernel) -> Kernel:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        guarded = _guarded(kernel, schema)
+        guarded = _marking_writes(_guarded(kernel, schema), schema)
         _LIBRARY.impl(name, guarded, _EVERY_DEVICE)
         # One meta tensor among real ones sends a call to the fake kernel, so that checks too.
         torch.library.register_fake(f"qgemm::{name}", _guarded(fake, schema), lib=_LIBRARY)
@@ -58,6 +59,21 @@ def _guarded(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
             return kernel(*args)
 
     return guarded
+
+
+def _marking_writes(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
+    """Kernels write through pointers, so autograd must be told that a saved tensor has changed."""
+    aliases = [parameter.alias_info for parameter in torch._C.parse_schema(schema).arguments]
+    is_written = [alias is not None and alias.is_write for alias in aliases]
+    if not any(is_written):
+        return kernel
+
+    def marking(*args: Any) -> Any:
+        result = kernel(*args)
+        increment_version([arg for arg in itertools.compress(args, is_written) if arg is not None])
+        return result
+
+    return marking
 
 
 def _refuse_misplaced(arguments: dict[str, Any]) -> None:
