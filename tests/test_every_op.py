@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import itertools
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import test_compile
 from cases import each
 from every_op import BY_OP, QUERIES, SMALL, ops_called, registered_ops
 from expert_cases import on_kernels
@@ -26,6 +28,24 @@ def test_every_op_has_a_case_that_calls_it():
     assert {*BY_OP, *QUERIES} == registered_ops()
     for op, case in BY_OP.items():
         assert ops_called(case, case.build(SMALL, "cpu")) == {op}
+
+
+# The other ops serve `quantize`, `matmul` and training, whose operands are not plain tensors.
+@pytest.mark.parametrize("op", [op for op in BY_OP if not re.search("^_quant|matmul|gradient", op)])
+def test_none_for_a_tensor_that_an_op_needs_is_named(op):
+    case = BY_OP[op]
+    arguments = case.build((5, 16, 48), "cpu")
+    with test_compile._LastCall() as mode:
+        case.call(**arguments)
+    function, args = mode.call
+    for index, parameter in enumerate(function._schema.arguments):
+        if str(parameter.type) == "Tensor":
+            given = [arg.clone().zero_() if torch.is_tensor(arg) else arg for arg in args]
+            given[index] = None
+            versions = [arg._version for arg in given if torch.is_tensor(arg)]
+            with pytest.raises(ValueError, match=f"^{parameter.name} is None. It must be a tensor"):
+                function(*given)
+            assert versions == [arg._version for arg in given if torch.is_tensor(arg)]
 
 
 @each(case for case in BY_OP.values() if case.writes)

@@ -114,6 +114,12 @@ def test_a_bad_weight_is_named(function, shape, dtype, cause):
         function(torch.zeros(shape, dtype=dtype))
 
 
+@pytest.mark.parametrize("function", [qgemm.sparse.prune, qgemm.sparse.compress])
+def test_a_quantized_tensor_in_place_of_its_codes_is_named(function):
+    with pytest.raises(ValueError, match=r"^weight has type QuantizedTensor\. It must be a tensor"):
+        function(qgemm.quantize(torch.zeros(4, 8), "fp8"))
+
+
 def test_one_graph_serves_every_m_but_1(device):
     torch.compiler.reset()
     test_compile.test_one_graph_serves_every_m_but_1(device, SPARSE_FP8)

@@ -16,6 +16,7 @@ def prune(weight: Tensor) -> Tensor:
 
     The others become zero. Of equal magnitudes the earlier stays, and a NaN counts as infinite.
     """
+    checks.tensor("weight", weight)
     checks.dtype("weight", weight, (*checks.FLOATS, *checks.CODES))
     if not weight.dim() or weight.shape[-1] % sparsity.GROUP:
         raise checks.bad_shape("weight", weight, "shape (..., K), where K is a multiple of 4")
@@ -38,6 +39,7 @@ def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
 
     Each four along K must have at most two non-zeros. The check of that waits for the device.
     """
+    checks.tensor("weight", weight)
     check_weight("weight", weight)
     for rows in strips(0 if weight.is_meta else len(weight), weight.shape[1]):
         counts = sparsity.groups(sparsity.is_nonzero(weight[rows])).sum(2, dtype=torch.uint8)
@@ -55,6 +57,8 @@ def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def decompress(bt_nzs: Tensor, bt_meta: Tensor) -> Tensor:
     """The weight [N, K] that `compress` made these of."""
+    checks.tensor("bt_nzs", bt_nzs)
+    checks.tensor("bt_meta", bt_meta)
     compressed_size(bt_nzs, bt_meta)
     checks.same_device("bt_meta", bt_meta, "bt_nzs", bt_nzs)
     return sparsity.decompress(bt_nzs.detach(), bt_meta)

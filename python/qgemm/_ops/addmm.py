@@ -50,7 +50,7 @@ def addmm_into(
 ) -> Tensor:
     if torch.is_grad_enabled():
         for name, tensor in (("bias", bias), ("mat1", mat1), ("mat2", mat2), ("out", out)):
-            if tensor.requires_grad:
+            if getattr(tensor, "requires_grad", False):
                 raise ValueError(
                     f"{name} requires grad, but a call with out has no gradients. Leave out "
                     "unset, or call under torch.no_grad()."

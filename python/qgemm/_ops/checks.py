@@ -26,6 +26,16 @@ def one_of(name: str, value: object, choices: Sequence[object]) -> None:
         raise ValueError(f"{name} is {value!r}. It must be {either(choices)}.")
 
 
+def tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise bad_type(name, value, "a tensor")
+
+
+def bad_type(name: str, value: object, wanted: str) -> ValueError:
+    given = "is None" if value is None else f"has type {type(value).__name__}"
+    return ValueError(f"{name} {given}. It must be {wanted}.")
+
+
 def dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype], when: str = "") -> None:
     if tensor.dtype not in allowed:
         raise ValueError(f"{name} has dtype {tensor.dtype}. It must be {either(allowed)}{when}.")

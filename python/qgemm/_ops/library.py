@@ -56,7 +56,14 @@ def _guarded(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
             _refuse_misplaced(dict(zip(names, args, strict=False)))
         # The ops have no gradient. Autograd must not make one up from the torch calls inside.
         with torch._C._AutoDispatchBelowAutograd():
-            return kernel(*args)
+            try:
+                return kernel(*args)
+            except (AttributeError, TypeError):
+                # torch lets None stand for any tensor. Looking for it first would slow every call.
+                for parameter, arg in zip(parameters, args, strict=False):
+                    if str(parameter.type) == "Tensor":
+                        checks.tensor(parameter.name, arg)
+                raise
 
     return guarded
 

@@ -33,6 +33,7 @@ def new_results(
     shrink: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
     """`y`, unless it is given, and its MX scales, if it has any."""
+    checks.tensor("x", x)
     rows, columns = _result_shape(x, dim, shrink)
     if not torch.compiler.is_compiling():
         limits.axes("x", x.shape)
