@@ -1,9 +1,11 @@
 """The functions that the fused sum applies to its result."""
 
 import importlib
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import oracles
 import qgemm
@@ -114,8 +116,40 @@ def test_the_wrong_kind_of_function_is_refused(backend, name):
         (callback("reference", "doubled", reduction_n=2), r"returned shape \(5, 18\)"),
         (callback("reference", "doubled", fn_arg_do_not_specialize=("a",)), "has 'a'"),
         (callback("reference", "gated", torch.ones(1, device="meta"), 2), r"\[0\] is on device"),
+        (callback("reference", "doubled", fn=lambda tile: None), "returned None"),
+        (torch.relu, "^postprocess_fn1 has type.*a qgemm.PostprocessFn"),
+        (qgemm.PostprocessFn(torch.relu), "^postprocess_fn1.specs has type.*a qgemm.FnSpecs"),
     ],
 )
 def test_a_bad_callback_is_named(given, message):
     with pytest.raises(ValueError, match=message):
         qgemm.reduce(integers("cpu", 3, 5, 18), 0, postprocess_fn1=given)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": None}, "^x is None"),
+        ({"scale": 2.0}, "^scale has type float.*a tensor"),
+        ({"x_flex": torch.ones(2)}, "^x_flex has type Tensor.*a qgemm.InFlexData"),
+        ({"y_flex": qgemm.InFlexData()}, "^y_flex has type InFlexData.*a qgemm.OutFlexData"),
+    ],
+)
+def test_an_argument_of_a_wrong_type_is_named(changes, message):
+    good = {"x": integers("cpu", 3, 5, 18), "postprocess_fn1": callback("reference", "doubled")}
+    with pytest.raises(ValueError, match=message):
+        qgemm.reduce(dim=0, **good | changes)
+
+
+def test_another_librarys_records_are_taken():
+    x = integers("cpu", 3, 5, 16)
+    y, _ = qgemm.reduce(x, 0, x_flex=SimpleNamespace(dtype=None, scale=torch.tensor(2.0)))
+    oracles.assert_same(y, 2 * x.sum(0))
+
+
+@pytest.mark.parametrize("mode", [torch.device("meta"), FakeTensorMode()], ids=["meta", "fake"])
+def test_tensors_without_memory_give_the_results_shape(mode):
+    first = callback("reference", "gated", 1, 2)
+    with mode:
+        y, scales = qgemm.reduce(torch.empty(3, 5, 140), 0, y_has_mx=True, postprocess_fn1=first)
+    assert (y.shape, y.dtype, scales.shape) == ((5, 70), E4M3, (5, 3))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from qgemm._backends.reduction import Callback, Reduction
 from qgemm._ops import checks, outputs
 from qgemm._ops.reduce import REDUCE_OUT, VALUES, new_results, run
+
+Record = TypeVar("Record")
 
 _BYTES = (torch.uint8, torch.int8)
 _SHRINKS = (1, 2, 4, 8, 16, 32)
@@ -99,7 +101,9 @@ def reduce(
         postprocess_fn1: `fn(tile, *fn_args)`, applied to the sum.
         postprocess_fn2: `fn(tile, *fn_args, target_dtype=...)`, applied last, unless `y_has_mx`.
     """
-    x_flex, y_flex = x_flex or _NO_IN_FLEX, y_flex or _NO_OUT_FLEX
+    checks.tensor("x", x)
+    x_flex = _NO_IN_FLEX if x_flex is None else _record("x_flex", x_flex, InFlexData)
+    y_flex = _NO_OUT_FLEX if y_flex is None else _record("y_flex", y_flex, OutFlexData)
     if y_has_mx is None:
         y_has_mx = x_mxscale is not None
     first = _callback("postprocess_fn1", postprocess_fn1, _SHRINKS)
@@ -127,6 +131,13 @@ def reduce(
     return y, y_mxscale
 
 
+def _record(name: str, given: Record, kind: type[Record]) -> Record:
+    """Any class with the fields of `kind` will do, since triton_kernels has its own."""
+    if type(given) is kind or all(hasattr(given, field) for field in kind.__annotations__):
+        return given
+    raise checks.bad_type(name, given, f"a qgemm.{kind.__name__}")
+
+
 def _typed(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """`tensor`, viewed as `dtype` if it holds bytes."""
     if dtype is None or dtype == tensor.dtype or tensor.dtype not in _BYTES + checks.FP8:
@@ -136,9 +147,14 @@ def _typed(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def _callback(name: str, given: PostprocessFn | None, shrinks: tuple[int, ...]) -> Callback | None:
-    if given is None or given.specs is None or given.specs.fn is None:
+    if given is None:
         return None
-    specs, names = given.specs, tuple(given.specs.fn_arg_names)
+    specs = _record(name, given, PostprocessFn).specs
+    if specs is not None:
+        _record(f"{name}.specs", specs, FnSpecs)
+    if specs is None or specs.fn is None:
+        return None
+    names = tuple(specs.fn_arg_names)
     checks.one_of(f"{name}.specs.reduction_n", specs.reduction_n, shrinks)
     if len(given.fn_args) != len(names):
         raise ValueError(
@@ -150,7 +166,7 @@ def _callback(name: str, given: PostprocessFn | None, shrinks: tuple[int, ...]) 
             f"names from fn_arg_names, {names}."
         )
     unspecialised = tuple(names.index(key) for key in specs.fn_arg_do_not_specialize)
-    return Callback(name, given.specs.fn, tuple(given.fn_args), unspecialised, specs.reduction_n)
+    return Callback(name, specs.fn, tuple(given.fn_args), unspecialised, specs.reduction_n)
 
 
 def _run_with_callbacks(job: Reduction) -> None:
@@ -163,8 +179,11 @@ def _run_with_callbacks(job: Reduction) -> None:
         if isinstance(value, Tensor)
     }
     for name, value in (job._asdict() | arguments).items():
-        if isinstance(value, Tensor):
+        if value is not None and name not in ("dim", "saturate_inf", "first", "second"):
+            checks.tensor(name, value)
             checks.same_device(name, value, "x", job.x)
+    if job.x.untyped_storage().device.type == "meta":  # as a fake tensor's is too
+        return
     outputs.check_writable({"y": job.y}, **arguments)
     with torch.no_grad():
         run(job)

@@ -33,7 +33,6 @@ def new_results(
     shrink: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
     """`y`, unless it is given, and its MX scales, if it has any."""
-    checks.tensor("x", x)
     rows, columns = _result_shape(x, dim, shrink)
     if not torch.compiler.is_compiling():
         limits.axes("x", x.shape)
@@ -79,6 +78,7 @@ def _reduce(
     y_flex_saturate_inf: bool = False,
     y_has_mx: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
+    checks.tensor("x", x)
     if y_dtype is not None:
         checks.one_of("y_dtype", y_dtype, VALUES)
     y, y_mxscale = new_results(

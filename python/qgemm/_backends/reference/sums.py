@@ -61,6 +61,8 @@ def _total(job: Reduction) -> Tensor:
 
 def _apply(callback: Callback, values: Tensor, shape: torch.Size, **keywords: Any) -> Tensor:
     result = callback.fn(values.clone(), *callback.args, **keywords)
+    if not isinstance(result, Tensor):
+        raise ValueError(f"{callback.name} returned {result!r}. It must return a tensor.")
     if result.shape != shape:
         raise ValueError(
             f"{callback.name} returned shape {tuple(result.shape)}. For a tile of shape "
