@@ -19,7 +19,7 @@ def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
 @op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result)
 def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     shape = _checked_shape(bias, mat1, mat2)
-    _check_limits(mat1, mat2)
+    limits.product("mat1", mat1.shape, "mat2", mat2.shape)
     out = mat1.new_empty(shape)
     _run(out, bias.expand(shape), mat1, mat2, beta, alpha)
     return out
@@ -30,7 +30,7 @@ def _addmm_out(
     out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1
 ) -> None:
     shape = _checked_shape(bias, mat1, mat2)
-    _check_limits(mat1, mat2)
+    limits.product("mat1", mat1.shape, "mat2", mat2.shape)
     checks.dtype("out", out, (mat1.dtype,), ", as mat1 is")
     if out.shape != shape:
         raise checks.bad_shape("out", out, f"shape {shape}", mat1=mat1, mat2=mat2)
@@ -39,7 +39,6 @@ def _addmm_out(
         {"out": out}, bias=None if _is_same(out, bias) else bias, mat1=mat1, mat2=mat2
     )
     _run(out, bias, mat1, mat2, beta, alpha)
-    torch.autograd.graph.increment_version(out)
 
 
 ADDMM = torch.ops.qgemm.addmm.default
@@ -51,7 +50,7 @@ def addmm_into(
 ) -> Tensor:
     if torch.is_grad_enabled():
         for name, tensor in (("bias", bias), ("mat1", mat1), ("mat2", mat2), ("out", out)):
-            if tensor.requires_grad:
+            if getattr(tensor, "requires_grad", False):
                 raise ValueError(
                     f"{name} requires grad, but a call with out has no gradients. Leave out "
                     "unset, or call under torch.no_grad()."
@@ -76,11 +75,6 @@ def _checked_shape(bias: Tensor, mat1: Tensor, mat2: Tensor) -> tuple[int, int]:
     return m, n
 
 
-def _check_limits(mat1: Tensor, mat2: Tensor) -> None:
-    (m, _), (_, n) = limits.matrix("mat1", mat1.shape), limits.matrix("mat2", mat2.shape)
-    limits.result("mat1", m, "mat2", n)
-
-
 def _is_same(out: Tensor, bias: Tensor) -> bool:
     """Whether two matrices of one shape have each element in the same bytes."""
     axes = zip(out.shape, out.stride(), bias.stride(), strict=True)
@@ -100,7 +94,7 @@ def _run(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alp
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     bias, mat1, mat2, ctx.beta, ctx.alpha = inputs
-    ctx.bias_shape = bias.shape
+    ctx.bias_shape, ctx.bias_dtype = bias.shape, bias.dtype
     ctx.save_for_backward(
         mat1 if mat2.requires_grad else None, mat2 if mat1.requires_grad else None
     )
@@ -113,12 +107,21 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if 0 in grad.stride():  # as that of a sum has; no wide load could follow it
         grad = grad.contiguous()
     return (
-        grad.sum_to_size(ctx.bias_shape) * ctx.beta if of_bias else None,
+        _bias_gradient(grad, ctx.bias_shape, ctx.bias_dtype, ctx.beta) if of_bias else None,
         ADDMM(unread, grad, mat2.t(), 0, ctx.alpha) if of_mat1 else None,
         ADDMM(unread, mat1.t(), grad, 0, ctx.alpha) if of_mat2 else None,
         None,
         None,
     )
+
+
+def _bias_gradient(grad: Tensor, shape: torch.Size, dtype: torch.dtype, beta: float) -> Tensor:
+    """Rounded once: the sum may not fit the dtype of `grad` where the result fits `dtype`."""
+    if axes := [axis for axis, size in enumerate((1, 1, *shape)[-2:]) if size == 1]:
+        grad = grad.sum(axes, dtype=torch.float32).view(shape)
+    elif grad.dtype != dtype:
+        grad = grad.float()
+    return (grad if beta == 1 else grad * beta).to(dtype)
 
 
 def _autocast(bias: Tensor, mat1: Tensor, mat2: Tensor, *scalars: float) -> Tensor:
