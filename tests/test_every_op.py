@@ -48,6 +48,14 @@ def test_none_for_a_tensor_that_an_op_needs_is_named(op):
             assert versions == [arg._version for arg in given if torch.is_tensor(arg)]
 
 
+@each(case for op, case in BY_OP.items() if op != "addmm")  # which follows it, as torch's does
+def test_autocast_to_another_dtype_changes_nothing(backend, case):
+    arguments = case.build((5, 16, 48), backend.device)
+    with torch.autocast(backend.device.type, torch.float16):
+        results = case.call(**arguments)
+    case.check(arguments, results)
+
+
 @each(case for case in BY_OP.values() if case.writes)
 def test_overwriting_a_saved_tensor_fails_its_backward_pass(backend, case):
     arguments = case.build((5, 16, 48), backend.device)

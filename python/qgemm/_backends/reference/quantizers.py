@@ -32,8 +32,9 @@ def quantize_tensor(codes: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) ->
 
 def find_tensor_scale(scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
     _trace.kernel("torch ops: the tensor's largest magnitude")
-    amax = torch.stack([x[rows].abs().amax() for rows in strips(*x.shape)]).amax()
-    scale.copy_(_symmetric_scales(amax.float(), rule, None))
+    # Under autocast, `stack` refuses the other 16-bit dtype.
+    amax = torch.stack([x[rows].abs().amax().float() for rows in strips(*x.shape)]).amax()
+    scale.copy_(_symmetric_scales(amax, rule, None))
 
 
 def quantize_tiles(
