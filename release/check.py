@@ -28,6 +28,13 @@ class InstalledWheel(unittest.TestCase):
             torch.ops.qgemm_hopper.device_clusters(-1)
         self.assertEqual(uncaught_exceptions(), 0)
 
+    def test_a_call_that_the_library_declines_gets_pythons_error(self) -> None:
+        # Under this key even CPU tensors start in C++.
+        cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+        quantize = torch.ops.qgemm.dynamic_scaled_fp8_quant.default
+        with self.assertRaisesRegex(ValueError, "^result is None. It must be a tensor"):
+            quantize.redispatch(cuda, None, torch.ones(2, 16), torch.ones(1))
+
     def test_the_planner_writes_numbers_to_a_stream_and_raises(self) -> None:
         plan = importlib.import_module("qgemm._plan")
         problem = plan.Problem(16, 4096, 4096)

@@ -15,6 +15,12 @@ View::View(const MaybeTensor& tensor) {
 }
 
 void View::read(AtenTensorHandle handle) {
+  bool defined;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_is_defined(handle, &defined));
+  if (!defined) {  // None for a required tensor. It is on no device, so Python gets the call.
+    rank = 0;
+    return;
+  }
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(handle, &rank));
