@@ -66,7 +66,10 @@ def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format
     source = build(name, torch.bfloat16 if format.startswith("mx") else torch.float32)
     model = quantize_model(source, format, skip=["lm_head", "embed_out", "v_proj"])
     qgemm.hf.save_pretrained(model, tmp_path)
-    loaded, report = theirs(tmp_path, output_loading_info=True)
+    options = {}
+    if name != "llama" and format == "fp8_block":  # beside a GPU it would fetch kernels for these
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    loaded, report = theirs(tmp_path, output_loading_info=True, **options)
     assert not any(report.values())
     assert error(model.float(), widened(loaded)) < ERRORS[format]
     assert_same_weights(model, loaded)
