@@ -137,7 +137,7 @@ def test_a_bad_option_is_named(options, message):
 
 @pytest.mark.parametrize("quantize", [qgemm.quantize, qgemm.quantize_dual])
 def test_values_that_are_not_a_tensor_are_named(quantize):
-    with pytest.raises(ValueError, match=r"x is a ndarray\. It must be a tensor"):
+    with pytest.raises(ValueError, match=r"x has type ndarray\. It must be a tensor"):
         quantize(values(4, 8).numpy(), "fp8")
 
 
@@ -149,7 +149,7 @@ def test_values_that_are_not_a_tensor_are_named(quantize):
         (lambda q: {"format": "fp8_block", "block": (128, 128)}, r"scales has shape \(8, 1\)"),
         (lambda q: {"data": q.data.view(torch.uint8)}, "data has dtype torch.uint8"),
         (lambda q: {"scales": q.scales.to("meta")}, "scales is on device meta"),
-        (lambda q: {"scales": None}, "scales is a NoneType"),
+        (lambda q: {"scales": None}, "scales is None"),
         (lambda q: {"shape": (4, 16)}, r"data has shape \(8, 8\).*shape \(4, 16\)"),
         (lambda q: {"shape": (64,)}, r"shape is \(64,\). It must have rank 2"),
     ],

@@ -32,8 +32,8 @@ class QuantizedTensor:
     block: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
-        formats.check_tensor("data", self.data)
-        formats.check_tensor("scales", self.scales)
+        checks.tensor("data", self.data)
+        checks.tensor("scales", self.scales)
         rank = self.data.dim()
         if not isinstance(self.shape, tuple | list) or len(self.shape) != rank:
             raise ValueError(f"shape is {self.shape!r}. It must have rank {rank}, as data has.")
@@ -120,7 +120,7 @@ def quantize(
         rounding: "up" or "floor": how an MX format picks its powers of two. Under "floor" the
             largest values may saturate. It does not change float32 scales.
     """
-    formats.check_tensor("x", x)
+    checks.tensor("x", x)
     block = formats.checked_block(format, x.dim(), axis, block)
     formats.check_rounding(rounding)
     if axis is None:
@@ -138,7 +138,7 @@ def quantize_dual(
 
     Training needs both, since a product and its gradient contract different axes of `x`.
     """
-    formats.check_tensor("x", x)
+    checks.tensor("x", x)
     if x.dim() < 2:
         raise checks.bad_shape("x", x, "rank 2 or more")
     block = formats.checked_block(format, x.dim(), -1, block)

@@ -13,6 +13,7 @@ from qgemm._backends.encodings import Coded, Operand
 from qgemm._backends.reduction import Reduction
 from qgemm._backends.rule import ScaleRule
 
+ALIGNMENT = 16  # bytes: of the widest load, and of the rows that TMA or a descriptor follows
 BLOCK = 128  # the side of the block that one block scale covers
 Tile = tuple[int, int]  # the rows and columns that share a scale
 

@@ -32,3 +32,7 @@ class ScaleRule(NamedTuple):
     least_scale: float = SMALLEST_NORMAL
     power_of_two: bool = False  # round the scale up to one, by its bits
     span_zero: bool = False
+
+
+E4M3 = ScaleRule(-448.0, 448.0)
+INT8 = ScaleRule(-128.0, 127.0)

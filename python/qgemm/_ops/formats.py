@@ -8,12 +8,10 @@ from torch import Tensor
 
 from qgemm._backends.encodings import MX_BLOCK, MX_SCALES, PACKED_E2M1
 from qgemm._backends.protocol import BLOCK, Tile, ceil_div
-from qgemm._backends.rule import ScaleRule
+from qgemm._backends.rule import E4M3, INT8, ScaleRule
 from qgemm._ops import checks
 
-E4M3 = ScaleRule(-448.0, 448.0)
 E5M2 = ScaleRule(-57344.0, 57344.0)
-INT8 = ScaleRule(-128.0, 127.0)
 # HiFloat8's precision tapers, so amax goes on the last value that has three bits of mantissa.
 HIFLOAT8 = ScaleRule(-15.0, 15.0)
 # A gradient needs range more, and gets the last value that has two.
@@ -42,11 +40,6 @@ _BLOCKS = ((1, BLOCK), (BLOCK, BLOCK))
 
 def rule_of(format: str, gradient: bool) -> ScaleRule:
     return _HIFLOAT8_GRADIENT if gradient and format == "hifloat8" else FORMATS[format].rule
-
-
-def check_tensor(name: str, given: object) -> None:
-    if not isinstance(given, Tensor):
-        raise ValueError(f"{name} is a {type(given).__name__}. It must be a tensor.")
 
 
 def check_rounding(rounding: str) -> None:

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.hopper.layouts import TMA_ALIGNMENT
-from qgemm._backends.protocol import BLOCK, Backend, ceil_div
-from qgemm._ops import checks, epilogue, formats, limits
+from qgemm._backends.protocol import ALIGNMENT, BLOCK, Backend, ceil_div
+from qgemm._backends.rule import E4M3, INT8
+from qgemm._ops import checks, epilogue, limits
 from qgemm._ops.library import op
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 # A range without 0 could need a zero point so large that its correction overflows int32.
-_INT8_RULE = formats.INT8._replace(span_zero=True)
+_INT8_RULE = INT8._replace(span_zero=True)
 
 
 def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -80,7 +80,7 @@ def linear(
 
 
 def _padded(count: int, itemsize: int) -> int:
-    return count + -count % (TMA_ALIGNMENT // itemsize)
+    return count + -count % (ALIGNMENT // itemsize)
 
 
 def _quantize_tokens(
@@ -89,7 +89,7 @@ def _quantize_tokens(
     m, k = x.shape
     scales = x.new_empty((m, 1), dtype=torch.float32)
     azp = x.new_empty((m, 1), dtype=torch.int32) if asymmetric else None
-    rule = _INT8_RULE if codes.dtype == torch.int8 else formats.E4M3
+    rule = _INT8_RULE if codes.dtype == torch.int8 else E4M3
     backend.quantize_tiles(codes, scales, x, (1, k), rule, azp, None)
     return scales.view(m), None if azp is None else azp.view(m)
 
@@ -99,7 +99,7 @@ def _quantize_blocks(backend: Backend, codes: Tensor, x: Tensor) -> Tensor:
     m, k = x.shape
     shape, strides = (m, ceil_div(k, BLOCK)), (1, _padded(m, torch.float32.itemsize))
     scales = torch.empty_strided(shape, strides, dtype=torch.float32, device=x.device)
-    backend.quantize_tiles(codes, scales, x, (1, BLOCK), formats.E4M3, None, None)
+    backend.quantize_tiles(codes, scales, x, (1, BLOCK), E4M3, None, None)
     return scales
 
 

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._backends.protocol import Tile, ceil_div
-from qgemm._backends.rule import SMALLEST_NORMAL, ScaleRule
-from qgemm._ops import checks, formats, limits, outputs
+from qgemm._backends.rule import E4M3, INT8, SMALLEST_NORMAL, ScaleRule
+from qgemm._ops import checks, limits, outputs
 from qgemm._ops.library import op
 
 _E4M3 = (torch.float8_e4m3fn,)
 
 # vLLM's least scales, kept so that the codes are the same as its own.
-_FP8_TOKEN_RULE = formats.E4M3._replace(least_scale=1 / (448 * 512))
+_FP8_TOKEN_RULE = E4M3._replace(least_scale=1 / (448 * 512))
 _LEAST_UE8M0_SCALE = 1e-10
 
 
@@ -61,10 +61,10 @@ def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> No
     outputs.check_writable({"result": result, "scale": first}, input=input)
     backend = _backends.select("dynamic_scaled_fp8_quant", x.device)
     if not x.numel():
-        first.fill_(formats.E4M3.least_scale)
+        first.fill_(E4M3.least_scale)
         return
     with outputs.as_matrix(result, x.shape[1]) as codes:
-        backend.quantize_tensor(codes[: len(x)], first, x, formats.E4M3)
+        backend.quantize_tensor(codes[: len(x)], first, x, E4M3)
 
 
 @op(
@@ -96,7 +96,7 @@ def dynamic_scaled_int8_quant(
     if azp is not None:
         _check_per_token("azp", azp, checks.INT32, input)
     outputs.check_writable({"result": result, "scale": scale, "azp": azp}, input=input)
-    _run_dynamic("dynamic_scaled_int8_quant", result, scale, x, x.shape[1], formats.INT8, azp=azp)
+    _run_dynamic("dynamic_scaled_int8_quant", result, scale, x, x.shape[1], INT8, azp=azp)
 
 
 @op(
@@ -200,9 +200,9 @@ def _check_per_token(
 def _group_rule(eps: float, fp8_min: float, fp8_max: float, scale_ue8m0: bool) -> ScaleRule:
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}. It must be finite, and 0 or more.")
-    if not formats.E4M3.lowest <= fp8_min <= 0:
+    if not E4M3.lowest <= fp8_min <= 0:
         raise ValueError(f"fp8_min is {fp8_min}. It must be from -448 to 0.")
-    if not 0 < fp8_max <= formats.E4M3.highest:
+    if not 0 < fp8_max <= E4M3.highest:
         raise ValueError(f"fp8_max is {fp8_max}. It must be above 0 and at most 448.")
     least_scale = _LEAST_UE8M0_SCALE if scale_ue8m0 else SMALLEST_NORMAL
     return ScaleRule(fp8_min, fp8_max, eps, least_scale, power_of_two=scale_ue8m0)

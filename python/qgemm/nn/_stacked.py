@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgemm._backends.reference.moe import _gated
+from qgemm._backends.reference.moe import gated
 from qgemm._ops import fused_moe
 from qgemm._ops.checks import FLOATS
 
@@ -26,7 +26,7 @@ _HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
 _TOLERANCE = 2e-5
 
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    name: functools.partial(_gated, activation=name) for name in fused_moe.ACTIVATIONS
+    name: functools.partial(gated, activation=name) for name in fused_moe.ACTIVATIONS
 }
 
 

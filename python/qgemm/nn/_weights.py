@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qgemm._backends import sparsity
 from qgemm._backends.encodings import MX_SCALES
-from qgemm._backends.hopper.layouts import TMA_ALIGNMENT
+from qgemm._backends.protocol import ALIGNMENT
 from qgemm.nn._formats import layer_format
 
 Self = TypeVar("Self", bound="Weights")
@@ -65,7 +65,7 @@ class Weights(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and self.weight.shape[-1] % TMA_ALIGNMENT:
+        if not keep_vars and self.weight.shape[-1] % ALIGNMENT:
             # safetensors refuses a tensor that does not fill its storage.
             dense = self.weight.clone(memory_format=torch.contiguous_format)
             destination[prefix + "weight"] = dense
@@ -114,13 +114,13 @@ def _aligned_zeros(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None
 ) -> Tensor:
     *outer, columns = shape
-    stride = -(-columns // TMA_ALIGNMENT) * TMA_ALIGNMENT
+    stride = -(-columns // ALIGNMENT) * ALIGNMENT
     return torch.zeros(*outer, stride, dtype=dtype, device=device)[..., :columns]
 
 
 def _with_aligned_rows(codes: Tensor) -> Tensor:
     """`codes` if the kernels can read them where they lie, or else a copy with padded rows."""
     wanted = _aligned_zeros(codes.shape, codes.dtype, "meta").stride()
-    if codes.stride() == wanted and codes.storage_offset() % TMA_ALIGNMENT == 0:
+    if codes.stride() == wanted and codes.storage_offset() % ALIGNMENT == 0:
         return codes
     return _aligned_zeros(codes.shape, codes.dtype, codes.device).copy_(codes)

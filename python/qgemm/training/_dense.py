@@ -37,7 +37,7 @@ def general_gemm(
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
     a, b = _oriented(A, B, usage_a, usage_b, ("A", "B"))
     if bias is not None:
-        formats.check_tensor("bias", bias)
+        checks.tensor("bias", bias)
         checks.same_device("bias", bias, "A", _codes(a))
     if _has_float32(a, b):
         return _float32_product(a, b, epilogue.bias_vector(bias, b.shape[1])).to(out_dtype)
@@ -65,7 +65,7 @@ def _add(
     main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, names: tuple[str, str]
 ) -> None:
     a, b = _oriented(A, B, usage_a, usage_b, names)
-    formats.check_tensor("main_grad", main_grad)
+    checks.tensor("main_grad", main_grad)
     checks.dtype("main_grad", main_grad, checks.FLOATS)
     checks.same_device("main_grad", main_grad, names[0], _codes(a))
     shape = (*a.shape[:-1], b.shape[1])
@@ -96,8 +96,7 @@ def _oriented(
             "columns."
         )
     if not torch.compiler.is_compiling():
-        (m, _), (_, n) = limits.matrix(left, a.shape), limits.matrix(right, b.shape)
-        limits.result(left, m, right, n)
+        limits.product(left, a.shape, right, b.shape)
     return a, b
 
 

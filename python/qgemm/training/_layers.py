@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgemm._ops import checks, formats
+from qgemm._ops import checks
 from qgemm.training import _autograd, _splits
 from qgemm.training._recipe import Recipe, in_force
 
@@ -23,8 +23,8 @@ class MXFP8MatMul:
         With `need_grad`, only quantized copies are kept for the backward pass. Without it the
         originals are, and a backward pass quantizes them, to the same gradients.
         """
-        formats.check_tensor("x", x)
-        formats.check_tensor("weight", weight)
+        checks.tensor("x", x)
+        checks.tensor("weight", weight)
         recipe = _DEFAULT if in_force.recipe is None else in_force.recipe
         return _autograd.linear(x, weight, None, None, recipe, need_grad)
 
@@ -72,7 +72,7 @@ class GroupedLinear(nn.Module):
 
     def forward(self, x: Tensor, group_split: _splits.Split) -> Tensor:
         """`x` is [T, in_features], sorted by group, and `group_split` counts each group's rows."""
-        formats.check_tensor("x", x)
+        checks.tensor("x", x)
         ends = _splits.group_ends(group_split, 1, math.prod(x.shape[:-1]))
         _splits.check_count(ends, self.num_gemms, "the layer has")
         return project(x, self.weight, self.bias, _splits.on_device_of(x, ends))
@@ -89,7 +89,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None 
     recipe = in_force.recipe
     if recipe is None and ends is None:
         return functional.linear(x, weight, bias)
-    formats.check_tensor("x", x)
+    checks.tensor("x", x)
     device = x.device.type
     if x.dtype in checks.FLOATS and not x.is_meta and torch.is_autocast_enabled(device):
         x = x.to(torch.get_autocast_dtype(device))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-TMA_ALIGNMENT = 16  # bytes
+from qgemm._backends.protocol import ALIGNMENT
 
 
 def has_dense_rows(matrix: Tensor) -> bool:
@@ -28,8 +28,8 @@ def suits_tma(codes: Tensor, k_axis: int) -> bool:
     step, pitch = codes.stride(k_axis), codes.stride(1 - k_axis)
     return (
         (step == 1 or k == 1)
-        and (lines == 1 or (pitch >= k and pitch * codes.element_size() % TMA_ALIGNMENT == 0))
-        and codes.data_ptr() % TMA_ALIGNMENT == 0
+        and (lines == 1 or (pitch >= k and pitch * codes.element_size() % ALIGNMENT == 0))
+        and codes.data_ptr() % ALIGNMENT == 0
     )
 
 
@@ -37,7 +37,7 @@ def stack_suits_tma(weights: Tensor) -> bool:
     """The same for [E, N, K], whose matrices must also follow one another."""
     (count, n, k), (stride, pitch, _) = weights.shape, weights.stride()
     size = n * pitch if n > 1 else k
-    in_order = count == 1 or (stride >= size and stride % TMA_ALIGNMENT == 0)
+    in_order = count == 1 or (stride >= size and stride % ALIGNMENT == 0)
     return in_order and suits_tma(weights[0], k_axis=1)
 
 
@@ -45,7 +45,7 @@ def for_tma(codes: Tensor, k_axis: int) -> Tensor:
     if suits_tma(codes, k_axis):
         return codes
     k = codes.shape[k_axis]
-    pitch = k + -k % TMA_ALIGNMENT
+    pitch = k + -k % ALIGNMENT
     strides = (pitch, 1) if k_axis else (1, pitch)
     copy = torch.empty_strided(codes.shape, strides, dtype=codes.dtype, device=codes.device)
     return copy.copy_(codes)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qgemm import _trace
 from qgemm._backends.hopper import layouts, portable
+from qgemm._backends.protocol import ALIGNMENT
 
 
 def sparse_mm(
@@ -22,7 +23,7 @@ def sparse_mm(
         return
     target = layouts.writable(out)
     a, kept = layouts.for_tma(a, k_axis=1), layouts.for_tma(kept, k_axis=1)
-    if not meta.is_contiguous() or meta.data_ptr() % layouts.TMA_ALIGNMENT:
+    if not meta.is_contiguous() or meta.data_ptr() % ALIGNMENT:
         meta = meta.clone(memory_format=torch.contiguous_format)
     torch.ops.qgemm_hopper.sparse_mm.default(target, a, kept, meta, a_scales, b_scales, bias)
     if _trace.active():

@@ -30,7 +30,7 @@ def fused_moe(
     total = x.new_zeros(x.shape, dtype=torch.float32)
     if len(choices):
         gate, up = _project(x[tokens], w13, ends).chunk(2, 1)
-        down = _project(_gated(gate, up, activation).to(x.dtype), w2, ends)
+        down = _project(gated(gate, up, activation).to(x.dtype), w2, ends)
         down *= topk_weights[tokens, places, None]
         for place in range(topk):
             total[tokens[places == place]] += down[places == place]
@@ -57,7 +57,7 @@ def _project(x: Tensor, projection: Projection, ends: Tensor) -> Tensor:
     return out
 
 
-def _gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     if activation != "swiglu_oai":
         return ACTIVATIONS[activation](gate) * up
     gate, up = gate.clamp(max=SWIGLU_OAI_LIMIT), up.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT)

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm._backends.protocol import ceil_div
+from qgemm._backends.protocol import ALIGNMENT, ceil_div
 from qgemm._backends.triton import affine_tiles, autotune, sqmma, traits
 from qgemm._backends.triton.affine_kernels import addmm_by_descriptors, addmm_by_pointers
 from qgemm._backends.triton.affine_tiles import Tiling
 from qgemm._backends.triton.launch import power_of_two
-from qgemm._backends.triton.operands import ALIGNMENT
 
 
 def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qgemm._backends.encodings import Operand
-from qgemm._backends.protocol import BLOCK, ceil_div
+from qgemm._backends.protocol import ALIGNMENT, BLOCK, ceil_div
 from qgemm._backends.token_blocks import block_length, padded_length
 from qgemm._backends.triton import schedule, traits
 from qgemm._backends.triton.edges import group_edges
@@ -19,7 +19,6 @@ from qgemm._backends.triton.gradient_kernels import float_product, group_sums
 from qgemm._backends.triton.grouped import grouped_mm
 from qgemm._backends.triton.launch import INTERPRETED, launch
 from qgemm._backends.triton.mixed import decoded, matmul
-from qgemm._backends.triton.operands import ALIGNMENT
 
 _FP8 = ("e4m3", "e5m2")
 _ROOMY = 200 * 1024  # bytes of shared memory

@@ -6,9 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qgemm._backends.protocol import ALIGNMENT
 from qgemm._backends.triton.launch import zero_padded
-
-ALIGNMENT = 16  # bytes: of the widest load, and of a descriptor's address and strides
 
 
 def aligned(codes: Tensor, width: int, described: bool) -> Tensor:

@@ -5,12 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.protocol import BLOCK, ceil_div
+from qgemm._backends.protocol import ALIGNMENT, BLOCK, ceil_div
 from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
 from qgemm._backends.triton.epilogue import VECTOR_STRIDES, VECTORS, finish, with_strides
 from qgemm._backends.triton.launch import launch
-from qgemm._backends.triton.operands import ALIGNMENT, aligned, load_codes, operand
+from qgemm._backends.triton.operands import aligned, load_codes, operand
 from qgemm._backends.triton.parts import add_parts
 from qgemm._backends.triton.raster import tile_of
 
