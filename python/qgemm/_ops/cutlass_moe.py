@@ -80,16 +80,15 @@ def get_cutlass_moe_mm_data(
     _check_count("num_experts", num_experts, limits.MOST_EXPERTS)
     sizes = _sizes(n, k, is_gated)
     written = _checked_problems(problem_sizes1, problem_sizes2, num_experts)
-    vectors = [
+    for name, vector, length in (
         ("expert_offsets", expert_offsets, num_experts + 1),
         ("input_permutation", input_permutation, choices),
         ("output_permutation", output_permutation, choices),
-    ]
-    if blockscale_offsets is not None:
-        vectors.append(("blockscale_offsets", blockscale_offsets, num_experts + 1))
-    for name, vector, length in vectors:
-        _check_indices(name, vector, (length,))
-        written[name] = vector
+        ("blockscale_offsets", blockscale_offsets, num_experts + 1),
+    ):
+        if vector is not None:
+            _check_indices(name, vector, (length,))
+            written[name] = vector
     outputs.check_writable(written, topk_ids=topk_ids)
 
     backend = _backends.select("get_cutlass_moe_mm_data", topk_ids.device)

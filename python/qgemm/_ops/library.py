@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -32,10 +32,11 @@ def op(
 
     def register(kernel: Kernel) -> Kernel:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        guarded = _marking_writes(_guarded(kernel, schema), schema)
+        parameters = torch._C.parse_schema(schema).arguments
+        guarded = _marking_writes(_guarded(kernel, parameters), parameters)
         _LIBRARY.impl(name, guarded, _EVERY_DEVICE)
         # One meta tensor among real ones sends a call to the fake kernel, so that checks too.
-        torch.library.register_fake(f"qgemm::{name}", _guarded(fake, schema), lib=_LIBRARY)
+        torch.library.register_fake(f"qgemm::{name}", _guarded(fake, parameters), lib=_LIBRARY)
         if starts_in_cpp:
             declined = _LIBRARY.define(f"_declined_{schema.rpartition('->')[0]}-> str")
             _LIBRARY.impl(declined, _returning_errors(guarded), _EVERY_DEVICE)
@@ -44,33 +45,29 @@ def op(
     return register
 
 
-def _guarded(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
-    """`kernel`, for tensors on one device only, and out of autograd's sight."""
-    parameters = torch._C.parse_schema(schema).arguments
+def _guarded(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Callable[..., Any]:
+    """`kernel`, with every tensor that it needs, all on one device, and out of autograd's sight."""
     names = [parameter.name for parameter in parameters]
     is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
+    needed = [index for index, each in enumerate(parameters) if str(each.type) == "Tensor"]
 
     def guarded(*args: Any) -> Any:
         devices = [arg.device for arg in itertools.compress(args, is_tensor) if arg is not None]
         if devices and devices.count(devices[0]) < len(devices):
             _refuse_misplaced(dict(zip(names, args, strict=False)))
+        for index in needed:
+            if args[index] is None:  # torch lets it stand for any tensor
+                raise checks.bad_type(names[index], None, "a tensor")
         # The ops have no gradient. Autograd must not make one up from the torch calls inside.
         with torch._C._AutoDispatchBelowAutograd():
-            try:
-                return kernel(*args)
-            except (AttributeError, TypeError):
-                # torch lets None stand for any tensor. Looking for it first would slow every call.
-                for parameter, arg in zip(parameters, args, strict=False):
-                    if str(parameter.type) == "Tensor":
-                        checks.tensor(parameter.name, arg)
-                raise
+            return kernel(*args)
 
     return guarded
 
 
-def _marking_writes(kernel: Callable[..., Any], schema: str) -> Callable[..., Any]:
+def _marking_writes(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Callable[..., Any]:
     """Kernels write through pointers, so autograd must be told that a saved tensor has changed."""
-    aliases = [parameter.alias_info for parameter in torch._C.parse_schema(schema).arguments]
+    aliases = [parameter.alias_info for parameter in parameters]
     is_written = [alias is not None and alias.is_write for alias in aliases]
     if not any(is_written):
         return kernel

@@ -78,7 +78,6 @@ def _reduce(
     y_flex_saturate_inf: bool = False,
     y_has_mx: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    checks.tensor("x", x)
     if y_dtype is not None:
         checks.one_of("y_dtype", y_dtype, VALUES)
     y, y_mxscale = new_results(

@@ -57,7 +57,6 @@ def cutlass_scaled_mm_azp(
     bias: Tensor | None = None,
 ) -> None:
     _check_matrix("a", a, "(M, K)")
-    checks.tensor("azp_adj", azp_adj)
     _write("cutlass_scaled_mm_azp", out, Product(a, b, a_scales, b_scales, bias, azp_adj, azp))
 
 
