@@ -7,11 +7,12 @@ namespace qgemm::mx {
 
 enum class Element { kE2M1, kE4M3, kE5M2 };
 
-constexpr int kBlock = 32;                    // values that share a scale
-constexpr int kPanel = 64;                    // values of K in one swizzled row of tokens
-constexpr int kBatchScales = 32;              // of a row, that are copied at a time
-constexpr int kWindow = kBatchScales + 16;    // the aligned bytes that hold them
-constexpr int kHeaderBytes = kSmemAlignment;  // the barriers
+constexpr int kBlock = 32;                      // values that share a scale
+constexpr int kPanel = 64;                      // values of K in one swizzled row of tokens
+constexpr int kBatchScales = 32;                // of a row, that are copied at a time
+constexpr int kChunk = 16;                      // bytes of them in one copy
+constexpr int kWindow = kBatchScales + kChunk;  // the aligned bytes that hold them
+constexpr int kHeaderBytes = kSmemAlignment;    // the barriers
 constexpr int kLoaderRegisters = 48;
 
 // The values of K in one step, which is kStep bytes of each row of weights.

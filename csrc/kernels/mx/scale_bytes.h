@@ -3,11 +3,10 @@
 
 #include <cstdint>
 
+#include "plan/mx_tile.h"
 #include "plan/portable.h"
 
 namespace qgemm::mx {
-
-constexpr int kChunk = 16;
 
 // Of the chunk at `from`, the first `bytes` are wanted, and zeros stand for the rest.
 struct ScaleBytes {
