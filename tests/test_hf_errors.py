@@ -192,7 +192,7 @@ def test_a_device_that_the_machine_lacks_is_named(original, name):
 
 
 def test_bad_arguments_are_named(original):
-    with pytest.raises(ValueError, match="name_or_path is a NoneType"):
+    with pytest.raises(ValueError, match="name_or_path is None"):
         qgemm.hf.from_pretrained(None)
     with pytest.raises(ValueError, match=r"format is 'int4'.*'fp8_block'"):
         qgemm.hf.from_pretrained(original, "int4")

@@ -208,7 +208,7 @@ def test_a_path_that_is_no_folder_is_named(tmp_path):
     (tmp_path / "file").write_text("mine")
     with pytest.raises(NotADirectoryError, match=r"path is .*file, a file"):
         qgemm.hf.save_pretrained(model, tmp_path / "file")
-    with pytest.raises(ValueError, match="path is a LlamaForCausalLM"):
+    with pytest.raises(ValueError, match="path has type LlamaForCausalLM"):
         qgemm.hf.save_pretrained(tmp_path, model)
     assert contents(tmp_path) == {"file": b"mine"}
 

@@ -175,7 +175,7 @@ def altered(q, **changes):
         ({"b": torch.ones(64, dtype=BF16)}, r"b has shape \(64,\)"),
         ({"a": torch.ones((), dtype=BF16)}, "a has shape .*rank 1 or more"),
         ({"a": torch.ones(4, 64)}, "a has dtype torch.float32.*unless a is a QuantizedTensor"),
-        ({"a": (side("fp8", 4, 64),) * 2}, "a is a tuple"),
+        ({"a": (side("fp8", 4, 64),) * 2}, "a has type tuple"),
         ({"a": altered(side("fp8", 4, 64), scales=torch.ones(3, 1))}, "a.scales has shape"),
         ({"a": altered(side("fp8", 4, 64), format="int8")}, "a.data has dtype"),
         ({"a": side("fp8", 4, 64).to("meta")}, "a is on device meta"),

@@ -303,7 +303,7 @@ def test_convert_leaves_what_skip_names():
         (lambda x: training.GroupedLinear(0, 8, 8), "num_gemms is 0"),
         (lambda x: training.GroupedLinear(3, 8, 8)(x, [2, 2]), "has 2 groups. It must have 3"),
         (lambda x: training.GroupedLinear(1, 8, 8)(x.half(), [4]), "x has dtype torch.float16"),
-        (lambda x: training.convert(x), "model is a Tensor"),
+        (lambda x: training.convert(x), "model has type Tensor"),
     ],
 )
 def test_a_bad_argument_is_named(call, message):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qgemm import _ops
+from qgemm._ops import checks
 from qgemm._ops.matmul import Side
 from qgemm._quantized import QuantizedTensor
 
@@ -106,7 +107,5 @@ def _side(name: str, given: Tensor | QuantizedTensor) -> Side:
     if isinstance(given, Tensor):
         return Side(given, None, None, None, given.shape, None)
     if not isinstance(given, QuantizedTensor):
-        raise ValueError(
-            f"{name} is a {type(given).__name__}. It must be a tensor or a QuantizedTensor."
-        )
+        raise checks.bad_type(name, given, "a tensor or a QuantizedTensor")
     return Side(given.data, given.scales, given.format, given.axis, given.shape, given.block)

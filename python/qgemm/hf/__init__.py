@@ -5,6 +5,8 @@ import os
 import torch
 from torch import nn
 
+from qgemm._ops import checks
+
 __all__ = ["from_pretrained", "save_pretrained"]
 
 
@@ -44,5 +46,5 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 def _text(name: str, path: str | os.PathLike[str]) -> str:
     if not isinstance(path, (str, os.PathLike)):
-        raise ValueError(f"{name} is a {type(path).__name__}. It must be a str or a Path.")
+        raise checks.bad_type(name, path, "a str or a Path")
     return os.fspath(path)

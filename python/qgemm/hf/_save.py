@@ -18,6 +18,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from qgemm import sparse
 from qgemm._backends.encodings import MX_BLOCK
 from qgemm._backends.protocol import BLOCK
+from qgemm._ops import checks
 from qgemm.hf import _files
 from qgemm.hf._layers import PACKED
 from qgemm.hf._names import Skeleton, names_in_files
@@ -44,7 +45,7 @@ Entries = dict[str, Tensor | _Deferred]
 def save(model: Any, path: str) -> None:
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     if not isinstance(model, transformers.PreTrainedModel):
-        raise ValueError(f"model is a {type(model).__name__}. It must be a transformers model.")
+        raise checks.bad_type("model", model, "a transformers model")
     tensors, quantization = _contents(model)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype

@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 
 from torch import nn
 
+from qgemm._ops import checks
 from qgemm.nn._experts import Experts
 from qgemm.nn._formats import layer_format
 from qgemm.nn._linear import Linear, check_weight, is_float_linear
@@ -61,7 +62,7 @@ def swap_layers(
     `check` sees them all first, so that an error from it leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
-        raise ValueError(f"model is a {type(model).__name__}. It must be a torch.nn.Module.")
+        raise checks.bad_type("model", model, "a torch.nn.Module")
     patterns = _patterns(skip)
     if is_float_linear(model) or holds_stacked_experts(model):
         return model if isinstance(model, done) else cast(Model, replacement(model))

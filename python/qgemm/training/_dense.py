@@ -106,10 +106,7 @@ def _side(name: str, given: Any, usage: str) -> Side:
     if isinstance(given, Tensor):
         checks.dtype(name, given, checks.FLOATS)
     elif not isinstance(given, QuantizedTensor):
-        raise ValueError(
-            f"{name} is a {type(given).__name__}. It must be a tensor, a QuantizedTensor or the "
-            "pair from quantize_dual."
-        )
+        raise checks.bad_type(name, given, "a tensor, a QuantizedTensor or quantize_dual's pair")
     if len(given.shape) != 2 and not (usage == "LN" and given.shape):
         raise ValueError(f"{name} has shape {tuple(given.shape)}. It must have rank 2.")
     axis = -1 if usage in ("LN", "RT") else -2

@@ -195,7 +195,7 @@ def _weight_gradient(
 
 def _viewed(out: Tensor, shape: tuple[int, int, int]) -> Tensor:
     if not isinstance(out, Tensor):
-        raise ValueError(f"out is a {type(out).__name__}. It must be one tensor.")
+        raise checks.bad_type("out", out, "one tensor")
     flatter = out.dim() < 3 and out.numel() == shape[0] * shape[1] * shape[2]
     if out.shape != shape and not (flatter and (out.is_contiguous() or out.shape[-1] == shape[2])):
         raise checks.bad_shape("out", out, f"shape {shape}, or be such a tensor flattened")
@@ -243,10 +243,7 @@ def _stacked(name: str, given: object) -> Tensor:
         return given
     parts = list(given) if isinstance(given, list | tuple | torch.nn.ParameterList) else []
     if not parts or any(not isinstance(p, Tensor) or p.shape != parts[0].shape for p in parts):
-        raise ValueError(
-            f"{name} is a {type(given).__name__}. It must be a tensor, or a list of one or more "
-            "tensors of one shape."
-        )
+        raise checks.bad_type(name, given, "a tensor, or a list of one or more of one shape")
     for index, part in enumerate(parts):
         checks.same_device(f"{name}[{index}]", part, f"{name}[0]", parts[0])
     return torch.stack(parts)
