@@ -12,7 +12,7 @@ from qgemm._backends import sparsity
 from qgemm._backends.protocol import ceil_div
 from qgemm._backends.triton import tilings, traits
 from qgemm._backends.triton.codes import as_bytes, decode
-from qgemm._backends.triton.epilogue import load_vector, with_strides
+from qgemm._backends.triton.epilogue import finish, with_strides
 from qgemm._backends.triton.launch import launch
 from qgemm._backends.triton.operands import aligned, load_codes
 from qgemm._backends.triton.parts import add_parts
@@ -155,11 +155,12 @@ def sparse_product(
             x, y = decode(x), decode(y)
         total = tl.dot(y, x, total, out_dtype=SUM)
 
+    values = tl.trans(total)
     if a_scales is not None:
-        total = total.to(tl.float32) * load_vector(b_scales, b_scales_stride, columns, n)[:, None]
-        total *= load_vector(a_scales, a_scales_stride, rows, m)[None, :]
-    if bias is not None:
-        total += load_vector(bias, bias_stride, columns, n).to(tl.float32)[:, None]
-    rows, columns = rows[None, :], columns[:, None]
+        values = finish(
+            values, rows, columns, m, n, a_scales, a_scales_stride, b_scales, b_scales_stride,
+            bias, bias_stride, None, 0, None, 0, None,
+        )  # fmt: skip
+    rows, columns = rows[:, None], columns[None, :]
     results = out + (part.to(tl.int64) * m + rows) * out_down + columns * out_right
-    tl.store(results, total.to(out.dtype.element_ty), mask=(rows < m) & (columns < n))
+    tl.store(results, values.to(out.dtype.element_ty), mask=(rows < m) & (columns < n))
