@@ -72,10 +72,8 @@ __device__ __forceinline__ void load_16_bit_bias(float (&to)[kCount], const Gemm
   }
 }
 
-// With one set of vectors the warp waits for its copies, and one lane arrives. With more it goes on
-// to the next tile, so each lane's copies arrive as well.
-template <class C>
-constexpr int kVectorArrivals = C::kVectorSets == 1 ? 1 : 33;
+// Each lane's copies arrive as they land, and one lane does for the warp's plain stores.
+constexpr int kVectorArrivals = 32 + 1;
 
 // Strides, absent inputs and the bias's type all end here, so the epilogue has one form.
 template <class C>
@@ -107,12 +105,12 @@ __device__ __forceinline__ void load_vectors(const Block<C>& block) {
     }
     if (lane == 0) to.origin = origin;
     Barrier& full = header.vectors_full[tile % (C::kTeams * C::kVectorSets)];
-    C::kVectorSets == 1 ? wait_for_copies() : full.arrive_after_copies();
+    full.arrive_after_copies();
     __syncwarp();
     if (lane == 0) full.arrive();
     ++tile;
   });
-  if (C::kVectorSets > 1) wait_for_copies();
+  wait_for_copies();
 }
 
 }  // namespace qgemm::tiled

@@ -64,7 +64,7 @@ __device__ __forceinline__ void make_barriers(const Block<C>& block) {
     } else if (threadIdx.x == 96) {
       init(header.scales_full, 32);
       init(header.scales_empty, C::kWarps);
-      init(header.vectors_full, kVectorArrivals<C>);
+      init(header.vectors_full, kVectorArrivals);
       init(header.vectors_empty, C::kWarps);
       header.parts.init(1);
     }
