@@ -2,6 +2,7 @@
 #include "kernels/common/launch.h"
 #include "kernels/common/scan.cuh"
 #include "kernels/common/store.cuh"
+#include "kernels/moe/choices.cuh"
 #include "kernels/mx/codes.cuh"
 #include "kernels/mx/staging.h"
 
@@ -11,6 +12,17 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kUnit = 32;  // places of a staged row that one thread writes
 
+// For the end of a row, which may be the end of its tensor's memory.
+__device__ __forceinline__ uint4 load_bytes(const uint8_t* from, int count) {
+  uint4 words = {};
+#pragma unroll 1
+  while (count > 0) {
+    words = {words.x << 8 | __ldcg(from + --count), __funnelshift_l(words.x, words.y, 8),
+             __funnelshift_l(words.y, words.z, 8), __funnelshift_l(words.z, words.w, 8)};
+  }
+  return words;
+}
+
 // Eight values of a row, from `first`. All its loads are issued before any is waited for.
 struct Packet {
   uint4 words = {};
@@ -18,16 +30,17 @@ struct Packet {
 
   __device__ __forceinline__ void load(const Source& x, int row, int first) {
     if (first >= x.k) return;
-    const uint8_t* const bytes = x.bytes.data + row * x.bytes.pitch;
-    if (!x.scales.data) {
-      words = __ldcg(reinterpret_cast<const uint4*>(bytes) + first / 8);
-      return;
-    }
-    scale = x.scales.data[row * x.scales.pitch + first / kBlock];
-    if (x.element == Element::kE2M1) {
-      words.x = __ldcs(reinterpret_cast<const uint32_t*>(bytes) + first / 8);
+    const int size = !x.scales.data ? 16 : x.element == Element::kE2M1 ? 4 : 8;  // in bytes
+    const uint8_t* const bytes = x.bytes.data + row * x.bytes.pitch + first / 8 * size;
+    if (x.scales.data) scale = x.scales.data[row * x.scales.pitch + first / kBlock];
+    if (x.k - first < 8) {
+      words = load_bytes(bytes, divide_up((x.k - first) * size, 8));
+    } else if (size == 16) {
+      words = __ldcg(reinterpret_cast<const uint4*>(bytes));
+    } else if (size == 8) {
+      reinterpret_cast<uint2&>(words) = __ldcs(reinterpret_cast<const uint2*>(bytes));
     } else {
-      reinterpret_cast<uint2&>(words) = __ldcs(reinterpret_cast<const uint2*>(bytes) + first / 8);
+      words.x = __ldcs(reinterpret_cast<const uint32_t*>(bytes));
     }
   }
 
@@ -131,11 +144,10 @@ struct Scattering {
 constexpr int kScatterThreads = 256;
 constexpr int kScatterBlocks = 512, kLeastSlice = 32;  // every block reads every choice
 
-// Or `routing.experts`, if it has none here.
 __device__ __forceinline__ int expert_of(const moe::Routing& routing, int choice) {
-  uint64_t id = routing.ids[choice];
-  if (routing.map.data) id = id < routing.map_size ? routing.map[id] : -1;
-  return id < routing.experts ? id : routing.experts;
+  int expert[1];
+  moe::find_experts(routing, choice, 0, expert);
+  return expert[0];
 }
 
 // A block for each expert and each slice of the choices. It counts those that sort before its own.
