@@ -72,8 +72,8 @@ __device__ __forceinline__ void load_16_bit_bias(float (&to)[kCount], const Gemm
   }
 }
 
-// Each lane's copies arrive as they land, and one lane does for the warp's plain stores.
-constexpr int kVectorArrivals = 32 + 1;
+// Each lane arrives for its plain stores, and again as its copies land.
+constexpr int kVectorArrivals = 2 * 32;
 
 // Strides, absent inputs and the bias's type all end here, so the epilogue has one form.
 template <class C>
@@ -106,8 +106,7 @@ __device__ __forceinline__ void load_vectors(const Block<C>& block) {
     if (lane == 0) to.origin = origin;
     Barrier& full = header.vectors_full[tile % (C::kTeams * C::kVectorSets)];
     full.arrive_after_copies();
-    __syncwarp();
-    if (lane == 0) full.arrive();
+    full.arrive();
     ++tile;
   });
   wait_for_copies();

@@ -65,7 +65,7 @@ __device__ __forceinline__ void make_barriers(const Block<C>& block) {
       init(header.scales_full, 32);
       init(header.scales_empty, C::kWarps);
       init(header.vectors_full, kVectorArrivals);
-      init(header.vectors_empty, C::kWarps);
+      init(header.vectors_empty, 32 * C::kWarps);
       header.parts.init(1);
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -100,10 +100,6 @@ __device__ __forceinline__ void consume(const Block<C>& block) {
     header.vectors_full[block.team + set.stage].wait(set.parity);
     const Vectors<C>& vectors = header.vectors[set.stage];
     const typename C::Origin origin = vectors.origin;
-    const auto release_vectors = [&] {
-      __syncwarp();
-      if (block.lane == 0) header.vectors_empty[set.stage].arrive();
-    };
     remove_zero_points(block, vectors, sums);
     if constexpr (C::kPromoted) {
       if (has_vectors) {
@@ -118,13 +114,13 @@ __device__ __forceinline__ void consume(const Block<C>& block) {
     if (usual_output && !(kWritesLater && block.exists(patch))) {
       writer.write_now(value, origin);
       if (kWritesLater) return;
-      release_vectors();
+      header.vectors_empty[set.stage].arrive();
       continue;
     }
     float values[C::kSums];
 #pragma unroll
     for (int i = 0; i < C::kSums; ++i) values[i] = value(i);
-    release_vectors();
+    header.vectors_empty[set.stage].arrive();
     if constexpr (!C::kGrouped) activate_values(gemm.activation, values);
     writer.park(values, origin);
     if (!kWritesLater) writer.write_parked();
