@@ -96,15 +96,16 @@ def cast_to_fp8(scaled: tl.tensor, highest: tl.tensor, FRACTION_BITS: tl.constex
 def e2m1_codes(values: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     """The code of `values` * `inverse` in the low byte of an int32. Under a NaN it is 7.
 
-    The code rises along three ever flatter lines, so it is the least of them. Adding 2^23 rounds
-    each to nearest even, and leaves it in the low bits.
+    The code is the sum of three ramps that rise in turn. Adding each to 2^23 rounds it to nearest
+    even, and leaves it in the low bits. An NVIDIA card clamps to [0, 1] for nothing.
     """
-    size = tl.abs(values * inverse)
-    halves = (size * 2.0 + _TWO_TO_23).to(tl.int32, bitcast=True)
-    ones = (size + (_TWO_TO_23 + 2)).to(tl.int32, bitcast=True)
-    twos = (size * 0.5 + (_TWO_TO_23 + 4)).to(tl.int32, bitcast=True)
-    codes = tl.minimum(tl.minimum(halves, ones), tl.minimum(twos, ((127 + 23) << 23) + 7))
-    return codes | (values.to(tl.int32, bitcast=True) >> 28) & tl.where(inverse == inverse, 8, 0)
+    half, is_number = tl.abs(values) * (inverse * 0.5), inverse == inverse
+    codes = tl.where(is_number, _TWO_TO_23, _TWO_TO_23 + 7)
+    for ramp in tl.static_range(3):
+        rise = half - ramp
+        codes += tl.minimum(tl.where(rise > 0, rise, 0.0), 1.0) * (4 >> ramp)
+    sign = (values.to(tl.int32, bitcast=True) >> 28) & tl.where(is_number, 8, 0)
+    return codes.to(tl.int32, bitcast=True) | sign
 
 
 def as_bytes(codes: Tensor) -> Tensor:

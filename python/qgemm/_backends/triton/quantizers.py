@@ -16,6 +16,7 @@ from qgemm._backends.triton.scales import asymmetric_scale, magnitude_bits, symm
 _FRACTION_BITS = {torch.int8: 0, torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 
 _WIDE = {"ROWS": 4, "COLUMNS": 1024, "num_warps": 8}
+_PEAK = _WIDE | {"ROWS": 8}
 _NARROW = {"ROWS": 32, "COLUMNS": BLOCK, "num_warps": 8}
 _SQUARE = {"ROWS": BLOCK, "COLUMNS": 32, "num_warps": 8}
 
@@ -24,7 +25,7 @@ def quantize_static(
     codes: Tensor, x: Tensor, scales: Tensor, tile: Tile, azp: Tensor | None
 ) -> None:
     limits = (torch.finfo if codes.is_floating_point() else torch.iinfo)(codes.dtype)
-    programs, across = _wide_grid(x)
+    programs, across = _grid(x, _WIDE)
     launch(
         static_codes,
         programs,
@@ -42,9 +43,9 @@ def quantize_tensor(codes: Tensor, scale: Tensor, x: Tensor, rule: ScaleRule) ->
 
 
 def find_tensor_scale(scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
-    programs, across = _wide_grid(x)
+    programs, across = _grid(x, _PEAK)
     peak = x.new_zeros(1, dtype=torch.int32)
-    launch(tensor_peak, programs, *_matrix(x), *x.shape, across, peak, **_WIDE)
+    launch(tensor_peak, programs, *_matrix(x), *x.shape, across, peak, **_PEAK)
     limits = (rule.highest, rule.least_amax, rule.least_scale)
     launch(tensor_scale, 1, peak, scale, *limits, POWER_OF_TWO=rule.power_of_two, num_warps=1)
 
@@ -79,10 +80,10 @@ def _matrix(matrix: Tensor | None) -> tuple[Any, ...]:
     return (None, 0, 0) if matrix is None else (matrix, *matrix.stride())
 
 
-def _wide_grid(x: Tensor) -> tuple[int, int]:
+def _grid(x: Tensor, tile: dict[str, int]) -> tuple[int, int]:
     """How many programs cover `x` with one load each, and how many of them lie side by side."""
-    across = ceil_div(x.shape[1], _WIDE["COLUMNS"])
-    return ceil_div(x.shape[0], _WIDE["ROWS"]) * across, across
+    across = ceil_div(x.shape[1], tile["COLUMNS"])
+    return ceil_div(x.shape[0], tile["ROWS"]) * across, across
 
 
 @triton.jit
@@ -113,10 +114,13 @@ def tensor_peak(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Raise `peak` to the bits of the largest magnitude. The programs' order cannot change it."""
+    """Raise `peak` to the bits of the largest magnitude. The programs' order cannot change it.
+
+    Rows go from last to first, so the pass that follows starts on what is still in L2.
+    """
     rows, place = _place(first_program, across, ROWS)
     columns = place * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    values = _load(x + rows * x_down + columns * x_right, (rows < m) & (columns < k))
+    values = _load(x + (m - 1 - rows) * x_down + columns * x_right, (rows < m) & (columns < k))
     tl.atomic_max(peak, tl.max(magnitude_bits(values)))
 
 
