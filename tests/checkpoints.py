@@ -49,6 +49,11 @@ MODELS = {
 FP8_ERROR, INT8_ERROR = 8**0.5 * 2**-4 / 3**0.5, 8**0.5 * 8 / 127 / 12**0.5
 # MX layers round their activations to bf16: 2^-9 / sqrt(3), and the experts' results too.
 MX_ERROR = 8**0.5 * 2**-8 / 3**0.5
+ERRORS = {
+    **dict.fromkeys(["fp8", "fp8_block", "fp8_sparse"], FP8_ERROR),
+    **dict.fromkeys(["int8", "int8_azp", "int8_sparse"], INT8_ERROR),
+    **dict.fromkeys(["mxfp8_e4m3", "mxfp4"], MX_ERROR),
+}
 TOKENS = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
 
 
@@ -77,10 +82,27 @@ def widened(model):
     return torch.nn.Module.float(model)
 
 
+def read_by_transformers(folder):
+    """The model in `folder`, of which transformers must find every tensor and no other."""
+    options = {}
+    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
+    if quantization["quant_method"] == "fp8":  # beside a GPU it would fetch kernels for these
+        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model, report = load(folder, output_loading_info=True, **options)
+    assert not any(report.values())
+    return model
+
+
 def error(ours, theirs):
     """The distance between two models' logits, as a share of their norm."""
     ours, theirs = logits(ours), logits(theirs)
     return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+def allowed_error(model):
+    """That of the coarsest format in `model`. Experts asked for MXFP8 are FP8."""
+    return max(ERRORS[layer.format] for layer in model.modules() if hasattr(layer, "format"))
 
 
 def assert_same_bits(model, other):

@@ -45,6 +45,7 @@ def compressed(weights=(), inputs=(), **changes):
         ({"load_in_8bit": True}, "no quant_method"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size [1, 32]"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size [64, 64]"),
         (compressed(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
         (compressed(format="mxfp8-quantized"), "all.weights.strategy 'channel'"),
         (compressed(MX, format="mxfp4-pack-quantized"), "all.weights.num_bits 8"),

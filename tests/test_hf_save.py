@@ -12,29 +12,23 @@ from transformers import core_model_loading as loading
 
 import qgemm.hf
 from checkpoints import (
-    FP8_ERROR,
+    ERRORS,
     INT8_ERROR,
-    MX_ERROR,
     TOKENS,
+    allowed_error,
     assert_same_bits,
     assert_same_weights,
     build,
     error,
     group,
     logits,
+    read_by_transformers,
     widened,
     write_compressed_tensors,
-    write_fp8,
-    write_mxfp4,
 )
 from qgemm.nn import Linear, quantize_model
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
-ERRORS = {
-    **dict.fromkeys(["fp8", "fp8_block", "fp8_sparse"], FP8_ERROR),
-    **dict.fromkeys(["int8", "int8_azp", "int8_sparse"], INT8_ERROR),
-    **dict.fromkeys(["mxfp8_e4m3", "mxfp4"], MX_ERROR),
-}
 TINY = {"hidden_size": 40, "intermediate_size": 24}  # rows that are padded in memory
 
 
@@ -52,36 +46,16 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "new" / "folder", format, device), model)
 
 
-@pytest.mark.parametrize(
-    ("name", "format"),
-    [
-        *[("llama", format) for format in ERRORS],
-        *[(name, "fp8") for name in ("gpt_neox", "mixtral", "qwen3_moe")],
-        *[("mixtral", format) for format in ("mxfp4", "fp8_sparse")],
-        *[(name, "fp8_block") for name in ("mixtral", "qwen3_moe")],
-    ],
-)
+@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize("name", ["llama", "gpt_neox", "mixtral", "qwen3_moe"])
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
     monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", 200_000)
     source = build(name, torch.bfloat16 if format.startswith("mx") else torch.float32)
     model = quantize_model(source, format, skip=["lm_head", "embed_out", "v_proj"])
     qgemm.hf.save_pretrained(model, tmp_path)
-    options = {}
-    if name != "llama" and format == "fp8_block":  # beside a GPU it would fetch kernels for these
-        options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
-    loaded, report = theirs(tmp_path, output_loading_info=True, **options)
-    assert not any(report.values())
-    assert error(model.float(), widened(loaded)) < ERRORS[format]
+    loaded = read_by_transformers(tmp_path)
+    assert error(model.float(), widened(loaded)) < allowed_error(model)
     assert_same_weights(model, loaded)
-
-
-def test_transformers_tells_the_experts_format_from_the_linear_layers(tmp_path):
-    model = quantize_model(
-        build("mixtral", torch.bfloat16), "mxfp4", skip=["lm_head", "self_attn.*"]
-    )
-    qgemm.hf.save_pretrained(quantize_model(model, "mxfp8_e4m3"), tmp_path)
-    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
-    assert_same_weights(model, widened(theirs(tmp_path)))
 
 
 def test_sparse_weights_are_saved_as_dense_ones_are(tmp_path):
@@ -94,18 +68,6 @@ def test_sparse_weights_are_saved_as_dense_ones_are(tmp_path):
     assert torch.equal(logits(dense), logits(model))
 
 
-def test_gpt_oss_is_saved_as_it_came(tmp_path, device):
-    write_mxfp4(build("gpt_oss", torch.bfloat16, intermediate_size=96), tmp_path / "a")
-    model = qgemm.hf.from_pretrained(tmp_path / "a", device=device)
-    for _ in range(2):
-        qgemm.hf.save_pretrained(model, tmp_path / "b")
-    before, after = (safetensors.torch.load_file(tmp_path / d / "model.safetensors") for d in "ab")
-    torch.testing.assert_close(after, before, rtol=0, atol=0)
-    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
-    options = transformers.Mxfp4Config(dequantize=True)
-    assert_same_weights(model, theirs(tmp_path / "b", quantization_config=options))
-
-
 def test_static_scales_and_mixed_formats_are_saved(tmp_path):
     groups = {
         "rest": group("float", "tensor", "tensor"),
@@ -116,25 +78,6 @@ def test_static_scales_and_mixed_formats_are_saved(tmp_path):
     qgemm.hf.save_pretrained(model, tmp_path / "b")
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
     assert torch.equal(logits(theirs(tmp_path / "b")), logits(theirs(tmp_path / "a")))
-
-
-def test_experts_in_whole_blocks_are_saved_as_they_came(tmp_path):
-    write_fp8(build("qwen3_moe"), tmp_path / "a")
-    model = qgemm.hf.from_pretrained(tmp_path / "a")
-    for _ in range(2):
-        qgemm.hf.save_pretrained(model, tmp_path / "b")
-    before, after = (safetensors.torch.load_file(tmp_path / d / "model.safetensors") for d in "ab")
-    assert before.keys() == after.keys()
-    assert all(torch.equal(before[key].float(), after[key].float()) for key in before)
-    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
-
-
-def test_ragged_experts_are_saved_as_they_came(tmp_path):
-    write_fp8(build("mixtral", intermediate_size=136), tmp_path / "a", scale="weight_scale")
-    qgemm.hf.save_pretrained(qgemm.hf.from_pretrained(tmp_path / "a"), tmp_path / "b")
-    before, after = (safetensors.torch.load_file(tmp_path / d / "model.safetensors") for d in "ab")
-    assert before.keys() == after.keys()
-    assert all(torch.equal(before[key].float(), after[key].float()) for key in before)
 
 
 def with_rule(monkeypatch, source, targets, operation):

@@ -33,6 +33,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Save a quantized model in the folder `path`, in the compressed-tensors layout.
 
     Experts that transformers cannot read in that layout get gpt-oss's or DeepSeek's, if they fit.
+    If it cannot read the model in any, the logger `qgemm.hf` warns.
     A checkpoint that qgemm saved there before is replaced in one step. Other files stay.
 
     Args:

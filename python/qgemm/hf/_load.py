@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from qgemm._ops.checks import FLOATS
-from qgemm.hf import _files, _layers
+from qgemm.hf import _blocks, _files, _layers
 from qgemm.hf._layers import COMPANIONS, PACKED, Stored
 from qgemm.hf._names import Skeleton
 from qgemm.hf._schemes import Scheme, Schemes, take_schemes
@@ -61,6 +61,8 @@ def load(
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise ValueError(f"config.json does not make a {model_class.__name__}. {cause}") from error
     tensors = _files.read_tensors(name, pointer)
+    if schemes is not None:
+        tensors = _blocks.merged(tensors, schemes.side)
 
     sites = [] if dequantize else survey(skeleton.model, () if schemes else ("lm_head",))
     plan = _Plan(skeleton, tensors, dtype or _dtype(config, tensors), device, dequantize)

@@ -42,7 +42,11 @@ class Skeleton:
 
     def is_converted(self, layer: str) -> bool:
         """Whether files hold the linear `layer` joined to others, or with its rows reordered."""
-        return any(rule.rename_source_key(f"{layer}.weight")[1] for rule in self._reversed)
+        return self.converts(f"{layer}.weight")
+
+    def converts(self, key: str) -> bool:
+        """Whether files hold the model's tensor `key` split up, joined to others or reordered."""
+        return any(rule.rename_source_key(key)[1] for rule in self._reversed)
 
     @functools.cached_property
     def _reversed(self) -> list[Any]:

@@ -17,13 +17,13 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from qgemm import sparse
 from qgemm._backends.encodings import MX_BLOCK
-from qgemm._backends.protocol import BLOCK
 from qgemm._ops import checks
-from qgemm.hf import _files
+from qgemm.hf import _blocks, _files
 from qgemm.hf._layers import PACKED
 from qgemm.hf._names import Skeleton, names_in_files
 from qgemm.hf._publish import replacing
 from qgemm.hf._schemes import Scheme, describe, describe_blocks, describe_packed_experts
+from qgemm.hf._unreadable import warn_if_unreadable
 from qgemm.nn import Experts, Linear
 from qgemm.nn._formats import layer_format
 from qgemm.nn._stacked import DOWN, GATE_UP, holds_stacked_experts, recognize
@@ -76,12 +76,17 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     plain = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     skeleton = Skeleton(type(model), model.config)
     floats = _float_state(model, layers, skeleton)
+    of_experts = {layer.format for layer in layers.values() if isinstance(layer, Experts)}
     if any(map(skeleton.is_converted, layers)):
         # transformers would not convert scales along with codes, but it reads its own names too.
         _check_own_names_load(skeleton)
         tensors, in_files = floats, {name: name for name in (*layers, *plain)}
     else:
-        tensors = revert_weight_conversion(model, floats)
+        # Beside MXFP4 experts, transformers takes all that it converts for packed codes.
+        converted = filter(skeleton.converts, floats) if "mxfp4" in of_experts else ()
+        as_they_are = [key for key in converted if skeleton.destination(key) == (key, True)]
+        tensors = {key: floats.pop(key) for key in as_they_are}
+        tensors |= revert_weight_conversion(model, floats)
         unconverted = (name for name in plain if not skeleton.is_converted(name))
         in_files = names_in_files(model, [*layers, *unconverted])
 
@@ -98,26 +103,38 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         return tensors, describe_packed_experts(sorted(ignore))
 
     # transformers reads experts with block scales only in DeepSeek's layout.
-    has_experts = any(isinstance(layer, Experts) for layer in layers.values())
-    as_deepseek = has_experts and all(map(_has_whole_blocks, layers.values()))
-    schemes = {}
+    as_deepseek = bool(of_experts) and {*map(_scheme, layers.values())} == {Scheme("fp8_block")}
+    side, schemes = _blocks.whole_side(layers.values()), {}
     for name, layer in layers.items():
-        scheme = Scheme(layer.format, isinstance(layer, StaticLinear))
+        scheme = _scheme(layer)
         if isinstance(layer, Experts):
             parts = dict(_projections(layer, in_files[name], skeleton))
             # transformers finds the experts' scheme by a pattern that names them.
-            schemes[rf"re:{re.escape(in_files[name])}\.\d+\.\w+$"] = scheme
+            schemes[_each_expert(in_files[name])] = scheme
         else:
             parts = {in_files[name]: _linear_state(layer)}
             schemes[name] = schemes[in_files[name]] = scheme
         renamed = {"weight": PACKED} if layer.format == "mxfp4" else {}
-        renamed |= {"weight_scale": "weight_scale_inv"} if as_deepseek else {}
         for part, state in parts.items():
+            if as_deepseek:
+                state[_blocks.SCALES] = _divided(state.pop("weight_scale"), state["weight"], side)
             tensors |= {f"{part}.{renamed.get(key, key)}": tensor for key, tensor in state.items()}
+    stacks = [name for name, module in modules.items() if holds_stacked_experts(module)]
     if as_deepseek:
-        ignore.update(name for name, module in modules.items() if holds_stacked_experts(module))
-        return tensors, describe_blocks(sorted(ignore))
-    return tensors, describe(schemes, sorted(ignore))
+        return tensors, describe_blocks(sorted({*ignore, *stacks}), side)
+    # vLLM asks for the scheme of each expert, even if the files hold them as one stack.
+    ignore.update(_each_expert(name) for name in stacks if f"{name}.{DOWN}" in tensors)
+    warn_if_unreadable(layers.values())
+    multiply = "mxfp4" not in of_experts and any(map(skeleton.converts, skeleton.state))
+    return tensors, describe(schemes, sorted(ignore), multiply)
+
+
+def _scheme(layer: Linear | Experts) -> Scheme:
+    return Scheme(layer.format, isinstance(layer, StaticLinear))
+
+
+def _each_expert(stack: str) -> str:
+    return rf"re:{re.escape(stack)}\.\d+\.\w+$"
 
 
 def _unwrapped(name: str) -> str:
@@ -190,19 +207,15 @@ def _linear_state(layer: Linear) -> Entries:
     return state
 
 
-def _has_whole_blocks(layer: Linear | Experts) -> bool:
-    """transformers takes a block's size from the count of scales, and misreads ragged ones."""
-    if layer.format != "fp8_block" or isinstance(layer, StaticLinear):
-        return False
-    if isinstance(layer, Experts):
-        return layer.hidden_size % BLOCK == layer.intermediate_size % BLOCK == 0
-    return layer.in_features % BLOCK == layer.out_features % BLOCK == 0
+def _divided(scales: Any, weight: Any, side: int) -> _Deferred:
+    rows, columns = (size // side for size in weight.shape)
+    make = functools.partial(_blocks.divided, scales, side, rows, columns)
+    return _Deferred(rows * columns * scales.itemsize, make)
 
 
 def _fits_packed_stacks(layer: Linear | Experts) -> bool:
-    if not (isinstance(layer, Experts) and layer.format == "mxfp4"):
-        return False
-    return layer.hidden_size % MX_BLOCK == layer.intermediate_size % MX_BLOCK == 0
+    is_packed = isinstance(layer, Experts) and layer.format == "mxfp4"
+    return is_packed and _blocks.whole_side([layer]) >= MX_BLOCK
 
 
 def _packed_stacks(layer: Experts, stack: str, original: nn.Module) -> Entries:

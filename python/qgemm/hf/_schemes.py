@@ -1,22 +1,29 @@
 """Reads and writes the `quantization_config` of a checkpoint."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from qgemm._backends.encodings import MX_BLOCK
+from qgemm._backends.protocol import BLOCK
+from qgemm.hf._blocks import SIDES
 from qgemm.nn._formats import layer_format
 
 PRODUCER = {"producer": "qgemm"}
 
-_BLOCK = [128, 128]
+_BLOCK = [BLOCK, BLOCK]
 _MX = {"mxfp8-quantized": ("mxfp8_e4m3", 8), "mxfp4-pack-quantized": ("mxfp4", 4)}  # format, bits
 _STORAGE = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision", *_MX)
 # qgemm's own key: the config groups whose weights are 2:4. Other readers take them as dense.
 _SPARSE_GROUPS = "sparse_groups"
+# transformers decodes all that it stacks or splits by one group: the first with a pattern that says
+# "experts". Under an FP8 group it multiplies codes of any dtype by their scales, and passes floats
+# on. Under any other it wants packed codes, which vLLM does not take for INT8. So this group, which
+# sorts first, is FP8 and matches no layer.
+_HINT, _HINT_TARGET = "experts_hint", "re:no_experts$"
 _LOADABLE = (
     "qgemm loads 16-bit checkpoints; compressed-tensors with FP8 or INT8 weights and activations "
     "and scales by tensor, channel or (FP8) 128 x 128 block, or with MXFP8 or MXFP4 weights; "
@@ -32,6 +39,7 @@ class Scheme(NamedTuple):
 class Schemes(NamedTuple):
     by_target: dict[str, Scheme]  # a target is a layer's name, "re:" and a pattern, or a class
     ignore: Sequence[str] = ()
+    side: int = BLOCK  # of a block of scales in the files
 
     def of(self, *names: str) -> Scheme | None:
         """The scheme of the linear layer with these names. The narrowest target wins."""
@@ -78,21 +86,29 @@ def take_schemes(config: dict[str, Any]) -> Schemes | None:
         raise ValueError(f"quantization_config in config.json is malformed: {error!r}") from error
 
 
-def describe(layers: dict[str, Scheme], ignore: list[str]) -> dict[str, Any]:
-    """The compressed-tensors config of a model whose `layers`, by name or pattern, have these."""
+def describe(layers: dict[str, Scheme], ignore: list[str], multiply: bool) -> dict[str, Any]:
+    """The compressed-tensors config of a model whose `layers`, by name or pattern, have these.
+
+    With `multiply`, transformers takes the tensors that it converts as unpacked.
+    """
     names = defaultdict(list)
     for name, scheme in layers.items():
         names[scheme].append(name)
-    commonest, *others = sorted(names, key=lambda scheme: -len(names[scheme]))
+    # With `dequantize=True`, transformers gives every linear layer the first group's scheme.
+    linears = Counter(scheme for name, scheme in layers.items() if not name.startswith("re:"))
+    commonest, *others = sorted(names, key=lambda scheme: -linears[scheme])
     groups = [_group(commonest, ["Linear"]), *(_group(scheme, names[scheme]) for scheme in others)]
     storage = {group["format"] for group in groups}
     schemes = enumerate([commonest, *others])
     sparse = [f"group_{index}" for index, scheme in schemes if layer_format(scheme.format).sparse]
+    named = {f"group_{index}": group for index, group in enumerate(groups)}
+    if multiply and any(layer_format(s.format).dtype != torch.float8_e4m3fn for s in names):
+        named[_HINT] = _group(Scheme("fp8"), [_HINT_TARGET])
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": storage.pop() if len(storage) == 1 else "mixed-precision",
-        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "config_groups": named,
         "ignore": ignore,
         **({_SPARSE_GROUPS: sparse} if sparse else {}),
         **PRODUCER,
@@ -104,9 +120,9 @@ def describe_packed_experts(ignore: list[str]) -> dict[str, Any]:
     return {"quant_method": "mxfp4", "modules_to_not_convert": ignore, **PRODUCER}
 
 
-def describe_blocks(ignore: list[str]) -> dict[str, Any]:
+def describe_blocks(ignore: list[str], side: int) -> dict[str, Any]:
     """The config of DeepSeek's layout, in which every quantized layer is `"fp8_block"`."""
-    scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": _BLOCK}
+    scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [side, side]}
     return {"quant_method": "fp8", **scheme, "modules_to_not_convert": ignore, **PRODUCER}
 
 
@@ -124,10 +140,13 @@ def _fp8(config: dict[str, Any]) -> Schemes:
     """Its lists of 16-bit layers are not read: the dtype of each weight tells the same."""
     _require(config, "fmt", None, "e4m3")
     _require(config, "expert_dtype", None, "fp8")
-    _require(config, "weight_block_size", None, _BLOCK)
+    # Only in qgemm's own files do smaller blocks repeat the scales of whole ones.
+    sides = SIDES if PRODUCER.items() <= config.items() else (BLOCK,)
+    _require(config, "weight_block_size", None, *([side, side] for side in sides))
     _require(config, "activation_scheme", None, "dynamic", "static")
-    format = "fp8_block" if config.get("weight_block_size") else "fp8"
-    return Schemes({"Linear": Scheme(format, config.get("activation_scheme") == "static")})
+    block = config.get("weight_block_size")
+    scheme = Scheme("fp8_block" if block else "fp8", config.get("activation_scheme") == "static")
+    return Schemes({"Linear": scheme}, side=int(block[0]) if block else BLOCK)
 
 
 def _compressed_tensors(config: dict[str, Any]) -> Schemes:
@@ -145,6 +164,7 @@ def _compressed_tensors(config: dict[str, Any]) -> Schemes:
         if name in (config.get(_SPARSE_GROUPS) or []) and scheme.format in ("fp8", "int8"):
             scheme = Scheme(f"{scheme.format}_sparse")
         by_target.update(dict.fromkeys(_patterns(group["targets"]), scheme))
+    by_target.pop(_HINT_TARGET, None)
     return Schemes(by_target, _patterns(config.get("ignore") or []))
 
 
