@@ -75,20 +75,8 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
     plain = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     skeleton = Skeleton(type(model), model.config)
-    floats = _float_state(model, layers, skeleton)
     of_experts = {layer.format for layer in layers.values() if isinstance(layer, Experts)}
-    if any(map(skeleton.is_converted, layers)):
-        # transformers would not convert scales along with codes, but it reads its own names too.
-        _check_own_names_load(skeleton)
-        tensors, in_files = floats, {name: name for name in (*layers, *plain)}
-    else:
-        # Beside MXFP4 experts, transformers takes all that it converts for packed codes.
-        converted = filter(skeleton.converts, floats) if "mxfp4" in of_experts else ()
-        as_they_are = [key for key in converted if skeleton.destination(key) == (key, True)]
-        tensors = {key: floats.pop(key) for key in as_they_are}
-        tensors |= revert_weight_conversion(model, floats)
-        unconverted = (name for name in plain if not skeleton.is_converted(name))
-        in_files = names_in_files(model, [*layers, *unconverted])
+    tensors, in_files = _float_entries(model, layers, plain, skeleton, "mxfp4" in of_experts)
 
     # Routers and experts are linear layers to vLLM, whatever they are here.
     matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
@@ -127,6 +115,24 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     warn_if_unreadable(layers.values())
     multiply = "mxfp4" not in of_experts and any(map(skeleton.converts, skeleton.state))
     return tensors, describe(schemes, sorted(ignore), multiply)
+
+
+def _float_entries(
+    model: Any, layers: dict[str, Any], plain: list[str], skeleton: Skeleton, packed_experts: bool
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The float tensors by their names in the files, and the names there of all these layers."""
+    floats = _float_state(model, layers, skeleton)
+    if any(map(skeleton.is_converted, layers)):
+        # transformers would not convert scales along with codes, but it reads its own names too.
+        _check_own_names_load(skeleton)
+        return floats, {name: name for name in (*layers, *plain)}
+    # Beside packed experts, transformers takes all that it converts for packed codes.
+    converted = filter(skeleton.converts, floats) if packed_experts else ()
+    as_they_are = [key for key in converted if skeleton.destination(key) == (key, True)]
+    tensors = {key: floats.pop(key) for key in as_they_are}
+    tensors |= revert_weight_conversion(model, floats)
+    unconverted = (name for name in plain if not skeleton.is_converted(name))
+    return tensors, names_in_files(model, [*layers, *unconverted])
 
 
 def _scheme(layer: Linear | Experts) -> Scheme:
