@@ -35,9 +35,11 @@ def divided(scales: Tensor, side: int, rows: int, columns: int) -> Tensor:
 
 def merged(tensors: dict[str, Tensor], side: int) -> dict[str, Tensor]:
     """A checkpoint's `tensors`, with their blocks of `side` joined into those that kernels take."""
+    if side == BLOCK:
+        return tensors
     joined, repeats = dict(tensors), BLOCK // side
     for key, scales in tensors.items():
-        if repeats == 1 or not key.endswith(SCALES) or scales.dim() != 2:
+        if not key.endswith(SCALES) or scales.dim() != 2:
             continue
         joined[key] = scales[::repeats, ::repeats]
         expected = divided(joined[key], side, *scales.shape).float()

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from qgemm.hf._files import CONFIG, GENERATION_CONFIG, INDEX, POINTER, WEIGHTS, read_json, shards
-from qgemm.hf._schemes import PRODUCER
+from qgemm.hf._schemes import is_own
 
 _STAGING = ".qgemm-save-"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
@@ -73,10 +73,9 @@ def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) 
 def _own_files(folder: Path) -> set[str]:
     """The names of the files of the checkpoint in `folder`, if qgemm saved it."""
     try:
-        is_own = PRODUCER.items() <= read_json(folder / CONFIG)["quantization_config"].items()
+        if not is_own(read_json(folder / CONFIG)["quantization_config"]):
+            return set()
     except (AttributeError, FileNotFoundError, KeyError, ValueError):
-        is_own = False
-    if not is_own:
         return set()
     listed = shards(folder / INDEX) if (folder / INDEX).exists() else []
     return {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *filter(_SHARD.fullmatch, listed)}

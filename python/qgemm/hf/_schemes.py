@@ -86,6 +86,11 @@ def take_schemes(config: dict[str, Any]) -> Schemes | None:
         raise ValueError(f"quantization_config in config.json is malformed: {error!r}") from error
 
 
+def is_own(config: dict[str, Any]) -> bool:
+    """Whether qgemm wrote this `quantization_config`."""
+    return PRODUCER.items() <= config.items()
+
+
 def describe(layers: dict[str, Scheme], ignore: list[str], multiply: bool) -> dict[str, Any]:
     """The compressed-tensors config of a model whose `layers`, by name or pattern, have these.
 
@@ -141,7 +146,7 @@ def _fp8(config: dict[str, Any]) -> Schemes:
     _require(config, "fmt", None, "e4m3")
     _require(config, "expert_dtype", None, "fp8")
     # Only in qgemm's own files do smaller blocks repeat the scales of whole ones.
-    sides = SIDES if PRODUCER.items() <= config.items() else (BLOCK,)
+    sides = SIDES if is_own(config) else (BLOCK,)
     _require(config, "weight_block_size", None, *([side, side] for side in sides))
     _require(config, "activation_scheme", None, "dynamic", "static")
     block = config.get("weight_block_size")
