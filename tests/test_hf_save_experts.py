@@ -68,8 +68,9 @@ def test_experts_left_in_16_bits_read_back(tmp_path, caplog, name, skip, format)
         ("int8", FIRST_LAYER, "fp8"),
     ],
 )
-def test_transformers_tells_each_layers_format(tmp_path, caplog, first, skip, second):
-    model = mixed(first, skip, second)
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
+def test_transformers_tells_each_layers_format(tmp_path, caplog, name, first, skip, second):
+    model = mixed(first, skip, second, name)
     qgemm.hf.save_pretrained(model, tmp_path)
     assert not warnings(caplog)
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
