@@ -11,9 +11,8 @@ from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.reference.codes import mx_values
 from qgemm._ops.checks import FLOATS
 from qgemm.hf._schemes import Scheme
+from qgemm.nn import DOWN, GATE_UP, Arithmetic, StaticLinear, recognize
 from qgemm.nn._formats import experts_format, layer_format
-from qgemm.nn._stacked import DOWN, GATE_UP, Arithmetic, recognize
-from qgemm.nn._static import StaticLinear
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are multipliers
 _INPUT_SCALES = ("input_scale", "activation_scale")

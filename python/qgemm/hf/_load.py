@@ -16,15 +16,14 @@ import transformers
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from qgemm._convert import Site, find_layers, log_exemptions
 from qgemm._ops.checks import FLOATS
 from qgemm.hf import _blocks, _files, _layers
 from qgemm.hf._layers import COMPANIONS, PACKED, Stored
 from qgemm.hf._names import Skeleton
 from qgemm.hf._schemes import Scheme, Schemes, take_schemes
+from qgemm.nn import DOWN, GATE_UP, quantize_layer
 from qgemm.nn._formats import layer_format
-from qgemm.nn._stacked import DOWN, GATE_UP
-from qgemm.nn._survey import Site, log_exemptions, survey
-from qgemm.nn._swap import quantized
 
 _DEFAULT_FORMAT = "fp8"
 _CACHE_SCALES = (".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point")
@@ -64,7 +63,7 @@ def load(
     if schemes is not None:
         tensors = _blocks.merged(tensors, schemes.side)
 
-    sites = [] if dequantize else survey(skeleton.model, () if schemes else ("lm_head",))
+    sites = [] if dequantize else find_layers(skeleton.model, () if schemes else ("lm_head",))
     plan = _Plan(skeleton, tensors, dtype or _dtype(config, tensors), device, dequantize)
     if schemes is None:
         log_exemptions(sites)
@@ -103,7 +102,7 @@ class _Plan:
         """Plan for a 16-bit checkpoint."""
         replaceable, stacks = _replaceable(sites), {}
         for name in replaceable.values():
-            self.builders[name] = lambda layer: quantized(layer.to(self.device), format)
+            self.builders[name] = lambda layer: quantize_layer(layer.to(self.device), format)
         # transformers maps other weights from their files, but would stack experts in memory.
         for layer in self._stored(_LAYER):
             found = self.skeleton.experts_of(layer)

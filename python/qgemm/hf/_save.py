@@ -24,10 +24,8 @@ from qgemm.hf._names import Skeleton, names_in_files
 from qgemm.hf._publish import replacing
 from qgemm.hf._schemes import Scheme, describe, describe_blocks, describe_packed_experts
 from qgemm.hf._unreadable import warn_if_unreadable
-from qgemm.nn import Experts, Linear
+from qgemm.nn import DOWN, GATE_UP, Experts, Linear, StaticLinear, holds_stacked_experts, recognize
 from qgemm.nn._formats import layer_format
-from qgemm.nn._stacked import DOWN, GATE_UP, holds_stacked_experts, recognize
-from qgemm.nn._static import StaticLinear
 
 SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
 

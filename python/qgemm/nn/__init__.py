@@ -1,7 +1,16 @@
 """Quantized layers, and the function that puts them into a model."""
 
+# The names outside `__all__` are for qgemm's other packages.
 from qgemm.nn._experts import Experts
+from qgemm.nn._float_layers import DOWN as DOWN
+from qgemm.nn._float_layers import GATE_UP as GATE_UP
+from qgemm.nn._float_layers import Arithmetic as Arithmetic
+from qgemm.nn._float_layers import holds_stacked_experts as holds_stacked_experts
+from qgemm.nn._float_layers import is_float_linear as is_float_linear
+from qgemm.nn._float_layers import recognize as recognize
 from qgemm.nn._linear import Linear
-from qgemm.nn._swap import quantize_model
+from qgemm.nn._model import quantize_layer as quantize_layer
+from qgemm.nn._model import quantize_model
+from qgemm.nn._static import StaticLinear as StaticLinear
 
 __all__ = ["Experts", "Linear", "quantize_model"]

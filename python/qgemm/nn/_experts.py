@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 import qgemm
 from qgemm._ops import checks
+from qgemm.nn._float_layers import ACTIVATIONS, DOWN, GATE_UP, recognize
 from qgemm.nn._formats import experts_format, layer_format
-from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
 from qgemm.nn._weights import Weights, check_sizes
 
 

@@ -1,12 +1,11 @@
 """The quantized linear layer."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 import qgemm
 from qgemm._ops import checks
+from qgemm.nn._float_layers import check_weight, is_float_linear, weight_and_bias
 from qgemm.nn._formats import FORMATS, layer_format, whole_groups
 from qgemm.nn._weights import Weights, check_sizes
 
@@ -64,7 +63,7 @@ class Linear(Weights):
                 "It must be a torch.nn.Linear or a transformers Conv1D."
             )
         check_weight("linear", linear)
-        weight, bias = _weight_and_bias(linear)
+        weight, bias = weight_and_bias(linear)
         state = layout.state(*layout.quantize(weight))
         if bias is not None:
             state["bias"] = bias.clone()
@@ -121,25 +120,3 @@ class Linear(Weights):
             self._column_sums.copy_(sums)  # a captured graph holds its address
         else:
             self._column_sums = sums
-
-
-def is_float_linear(module: object) -> bool:
-    return isinstance(module, nn.Linear) or _is_conv1d(module)
-
-
-def check_weight(name: str, layer: Any) -> None:
-    """Stacked experts need no such check: those of another dtype are not recognized."""
-    if is_float_linear(layer):
-        checks.dtype(f"{name}.weight", layer.weight, checks.FLOATS)
-
-
-def _is_conv1d(module: object) -> bool:
-    # By name, since importing transformers takes seconds and it may not be installed.
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
-def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight as [out_features, in_features], which Conv1D stores transposed."""
-    weight = linear.weight.detach()
-    bias = None if linear.bias is None else linear.bias.detach()
-    return weight.t() if _is_conv1d(linear) else weight, bias

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from qgemm.nn._linear import is_float_linear
-from qgemm.nn._stacked import ACTIVATIONS, DOWN, GATE_UP, recognize
-from qgemm.nn._swap import Model, swap_layers
+from qgemm._convert import Model, swap_layers
+from qgemm.nn import DOWN, GATE_UP, is_float_linear, recognize
+from qgemm.nn._float_layers import ACTIVATIONS
 from qgemm.training._layers import Linear, project
 
 

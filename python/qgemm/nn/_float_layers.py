@@ -1,6 +1,6 @@
-"""Recognizes float experts that are stacked in 3-D parameters, and finds out what they compute.
+"""Recognizes the float layers that can be quantized: linear ones, and experts stacked in 3-D.
 
-Parameters of the same names and shapes serve models that clamp their gate, interleave it with the
+Experts of the same names and shapes serve models that clamp their gate, interleave it with the
 up rows or normalize each expert's result. So a copy of the module is run on tiny stand-in weights,
 and its result is held against each formula that `fused_moe` knows.
 """
@@ -16,8 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._backends.reference.moe import gated
-from qgemm._ops import fused_moe
-from qgemm._ops.checks import FLOATS
+from qgemm._ops import checks, fused_moe
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
@@ -28,6 +27,28 @@ _TOLERANCE = 2e-5
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     name: functools.partial(gated, activation=name) for name in fused_moe.ACTIVATIONS
 }
+
+
+def is_float_linear(module: object) -> bool:
+    return isinstance(module, nn.Linear) or _is_conv1d(module)
+
+
+def check_weight(name: str, layer: Any) -> None:
+    """Stacked experts need no such check: those of another dtype are not recognized."""
+    if is_float_linear(layer):
+        checks.dtype(f"{name}.weight", layer.weight, checks.FLOATS)
+
+
+def _is_conv1d(module: object) -> bool:
+    # By name, since importing transformers takes seconds and it may not be installed.
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
+    """The weight as [out_features, in_features], which Conv1D stores transposed."""
+    weight = linear.weight.detach()
+    bias = None if linear.bias is None else linear.bias.detach()
+    return weight.t() if _is_conv1d(linear) else weight, bias
 
 
 class Arithmetic(NamedTuple):
@@ -95,7 +116,7 @@ def _is_transposed(module: nn.Module) -> bool | None:
     state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
     found = {name: tuple(tensor.shape) for name, tensor in state.items()}
     if len(found.get(DOWN, ())) != 3 or not all(
-        isinstance(tensor, nn.Parameter) and tensor.dtype in FLOATS and tensor.numel()
+        isinstance(tensor, nn.Parameter) and tensor.dtype in checks.FLOATS and tensor.numel()
         for tensor in state.values()
     ):
         return None

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qgemm.nn._linear import is_float_linear
-from qgemm.nn._stacked import holds_stacked_experts, recognize
-from qgemm.nn._weight_reads import reads_weight
+from qgemm._convert.weight_reads import reads_weight
+from qgemm.nn import holds_stacked_experts, is_float_linear, recognize
 
 logger = logging.getLogger("qgemm.nn")
 
@@ -26,7 +25,7 @@ class Site(NamedTuple):
     exemption: str | None  # why it must stay
 
 
-def survey(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
+def find_layers(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
     names_of = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         if is_float_linear(module) or holds_stacked_experts(module):
