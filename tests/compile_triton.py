@@ -67,7 +67,7 @@ def compile_calls(target, calls):
     from triton.backends.compiler import GPUTarget
 
     from qgemm import _backends
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     gpu, row = TARGETS[target]
     triton.runtime.driver.set_active(

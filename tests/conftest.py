@@ -45,7 +45,7 @@ def pytest_configure(config):
         interpreter.enable()
         config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.*")
     if row := config.getoption("--traits"):
-        from qgemm._backends.triton import traits
+        from qgemm._backends.triton.runtime import traits
 
         if row not in traits.TABLE:
             raise pytest.UsageError(f"--traits is {row}. It must be one of {list(traits.TABLE)}.")

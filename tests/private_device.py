@@ -71,7 +71,7 @@ def main(name, order):
 
     import qgemm
     from every_op import BY_OP, EVERY_OP, SMALL
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     routes = []
     with mock.patch.object(triton.JITFunction, "run") as run:

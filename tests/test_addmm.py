@@ -107,7 +107,7 @@ def test_each_layout_is_read_in_place(backend, layout, shape):
     case = Affine(layout, FP16, layout)
     kernel = kernel_of(case, case.build(shape, backend.device, exact=False))
     if backend.name != "reference":
-        from qgemm._backends.triton import traits
+        from qgemm._backends.triton.runtime import traits
 
         described = shape == ALIGNED and traits.of(backend.device).descriptors
         assert kernel.startswith("addmm_by_descriptors" if described else "addmm_by_pointers")

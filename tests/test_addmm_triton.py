@@ -30,13 +30,13 @@ def on_triton():
 @pytest.fixture
 def launches(monkeypatch):
     """Each launch's constants, and what MUSA's variable was during it."""
-    seen, launch = [], module("launch").launch
+    seen, launch = [], module("runtime.launch").launch
 
     def recorded(*args, **constants):
         seen.append(constants | {"sqmma": os.environ.get("MUSA_ENABLE_SQMMA")})
         launch(*args, **constants)
 
-    monkeypatch.setattr(module("launch"), "launch", recorded)
+    monkeypatch.setattr(module("runtime.launch"), "launch", recorded)
     return seen
 
 
@@ -44,7 +44,7 @@ def launches(monkeypatch):
 @pytest.mark.parametrize(("dtype", "k"), [(BF16, 264), (BF16, 132), (FP32, 40)], ids=str)
 @pytest.mark.parametrize("half", [0, 1])
 def test_every_tile_gives_the_product(monkeypatch, device, dtype, k, half):
-    tiles, traits = module("affine_tiles"), module("traits")
+    tiles, traits = module("gemm.addmm_tilings"), module("runtime.traits")
     # With two processors, each program of the descriptor kernel takes several tiles.
     own = traits.of(device)._replace(processors=2)
     monkeypatch.setattr(traits, "of", lambda device: own)
@@ -57,7 +57,7 @@ def test_every_tile_gives_the_product(monkeypatch, device, dtype, k, half):
 
 
 def test_the_heuristic_fills_the_processors_before_it_takes_large_tiles():
-    tiles, hopper = module("affine_tiles"), module("traits").TABLE["hopper"]
+    tiles, hopper = module("gemm.addmm_tilings"), module("runtime.traits").TABLE["hopper"]
     picks = [
         tiles.likely_best(tiles.candidates(hopper, 2, True, 0), size, size, 132)[:2]
         for size in (256, 1024, 8192)
@@ -93,13 +93,13 @@ def test_sqmma_is_set_only_while_musa_may_compile(monkeypatch, device, launches,
     if callers is not None:
         monkeypatch.setenv("MUSA_ENABLE_SQMMA", callers)
     ADDMM.verify(ADDMM.build(SHAPE, device))
-    monkeypatch.setattr(module("traits"), "row", lambda device: "musa")
-    monkeypatch.setattr(module("sqmma"), "_compiled", set())
+    monkeypatch.setattr(module("runtime.traits"), "row", lambda device: "musa")
+    monkeypatch.setattr(module("runtime.sqmma"), "_compiled", set())
     for case in (ADDMM, ADDMM, ADDMM_FLOAT32, ADDMM_FLOAT32):
         case.verify(case.build(SHAPE, device))
     assert [each["sqmma"] for each in launches] == [callers, "1", callers, None, callers]
 
-    monkeypatch.setattr(module("launch"), "launch", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(module("runtime.launch"), "launch", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         ADDMM.verify(ADDMM.build((5, 7, 9), device))
     assert os.environ.get("MUSA_ENABLE_SQMMA") == callers
@@ -108,9 +108,9 @@ def test_sqmma_is_set_only_while_musa_may_compile(monkeypatch, device, launches,
 @pytest.fixture
 def tuning(monkeypatch, tmp_path):
     """A search among two tiles, with nothing remembered."""
-    tiles, candidates = module("affine_tiles"), module("affine_tiles").candidates
+    tiles, candidates = module("gemm.addmm_tilings"), module("gemm.addmm_tilings").candidates
     monkeypatch.setattr(tiles, "candidates", lambda *args: candidates(*args)[:2])
-    monkeypatch.setattr(module("autotune"), "_winners", {})
+    monkeypatch.setattr(module("runtime.autotune"), "_winners", {})
     monkeypatch.setenv("QGEMM_AUTOTUNE", "1")
     monkeypatch.setenv("QGEMM_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
@@ -126,7 +126,7 @@ def timed(monkeypatch, tuning, launches):
         seen.append(launches[-1])
         return -launches[-1]["ROWS"] * launches[-1]["COLUMNS"]
 
-    monkeypatch.setattr(module("autotune"), "_time", time)
+    monkeypatch.setattr(module("runtime.autotune"), "_time", time)
     return seen
 
 
@@ -140,7 +140,7 @@ def test_nothing_is_searched_unless_asked(monkeypatch, device, tuning, timed):
 def test_one_search_serves_a_bucket_of_m_and_the_next_process(device, tuning, timed, launches):
     for m in (40, 33, 64):
         ADDMM.verify(ADDMM.build((m, *SHAPE[1:]), device))
-        module("autotune")._winners.clear()
+        module("runtime.autotune")._winners.clear()
         assert len(timed) == 2
         assert launches[-1] == timed[0]
     ADDMM.verify(ADDMM.build((65, *SHAPE[1:]), device))
@@ -162,7 +162,7 @@ def test_a_damaged_result_is_searched_again(device, tuning, timed, text):
     (path,) = tuning.iterdir()
     good = json.loads(path.read_text())
     path.write_text(json.dumps({"tiling": good["tiling"] | {"rows": 3}}) if text is None else text)
-    module("autotune")._winners.clear()
+    module("runtime.autotune")._winners.clear()
     ADDMM.verify(ADDMM.build(SHAPE, device))
     assert len(timed) == 4
     assert json.loads(path.read_text()) == good
@@ -184,7 +184,7 @@ def test_a_search_waits_until_no_graph_is_being_captured(monkeypatch, device, ti
             capture.enter_context(torch.cuda.graph(torch.cuda.CUDAGraph()))
         else:
             patch = capture.enter_context(monkeypatch.context())
-            patch.setattr(module("autotune"), "_is_capturing", lambda device: True)
+            patch.setattr(module("runtime.autotune"), "_is_capturing", lambda device: True)
         ADDMM.call(**arguments)
     assert not timed
     ADDMM.verify(arguments)

@@ -24,7 +24,7 @@ each_rounding = pytest.mark.parametrize("rounding", ["up", "floor"])
 def encoder(request, monkeypatch, backend):
     """Triton makes FP8 by a cast where the device has a good one, and elsewhere from the bits."""
     if request.param == "bits" and backend.name != "reference":
-        from qgemm._backends.triton import traits
+        from qgemm._backends.triton.runtime import traits
 
         lacking = traits.of(backend.device)._replace(fp8_casts=False)
         monkeypatch.setattr(traits, "of", lambda device: lacking)
@@ -178,7 +178,7 @@ def test_a_large_input_gets_the_blocks_that_a_small_one_does(monkeypatch, backen
 @pytest.mark.triton
 @pytest.mark.parametrize("kind", [*MX, "fp8_block", "fp8_square"])
 def test_the_dual_of_blocks_is_one_launch(monkeypatch, device, kind):
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     roomy = traits.of(device)._replace(largest_tile=128 * 128)
     monkeypatch.setattr(traits, "of", lambda device: roomy)

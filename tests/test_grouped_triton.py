@@ -14,7 +14,7 @@ pytestmark = pytest.mark.triton
 
 def kernels(monkeypatch, case, shape, device, **changes):
     """Verify `case` on a device whose traits have `changes`, and return what it launched."""
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     changed = traits.of(device)._replace(**changes)
     monkeypatch.setattr(traits, "of", lambda device: changed)
@@ -26,7 +26,7 @@ def kernels(monkeypatch, case, shape, device, **changes):
 @each([Grouped("e5m2", E5M2), MOE_BLOCK])
 def test_devices_without_fp8_decode_it(monkeypatch, device, case):
     launched = kernels(monkeypatch, case, (9, 80, 144), device, fp8=False)
-    assert all("decoding=True" in line for line in launched if "grouped_product" in line)
+    assert all("decoding=True" in line for line in launched if "grouped_gemm" in line)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_nothing_to_multiply_leaves_the_addends(backend, case, shape):
 @each([*MATMULS, Matmul("halves", "mxfp4", "fp16"), Matmul("int8", "int8", "int8", FP32, True)])
 @pytest.mark.parametrize(("tiling", "parts"), [("_SOME_TOKENS", 3), ("_MANY_TOKENS", 1)])
 def test_every_tile_gives_the_product(device, case, tiling, parts):
-    from qgemm._backends.triton import mixed
+    from qgemm._backends.triton.gemm import mixed
 
     plan = getattr(mixed, tiling), parts
     with qgemm.backend("triton"), mock.patch.object(mixed, "plan", lambda *_: plan):
@@ -53,12 +53,12 @@ def test_every_tile_gives_the_product(device, case, tiling, parts):
 @pytest.mark.triton
 @each([MXFP4_WEIGHTS, *MATMULS[1::2], Matmul("blocks", "fp8_block", "mxfp4")])
 def test_many_lines_are_decoded_once(device, case):
-    from qgemm._backends.triton import mixed
+    from qgemm._backends.triton.gemm import mixed
 
     sizes = {"_MANY_LINES": 20, "_suits_wide_tiles": lambda *_: case.accumulate}
     with qgemm.backend("triton"), mock.patch.multiple(mixed, **sizes):
         (call,) = qgemm.explain(case.verify, case.build((21, 35, 601), device)).calls
-    assert call.kernels[0].startswith("decode_lines")
+    assert call.kernels[0].startswith("decode_rows")
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_e5m2", "int8", "hifloat8", *MX])

@@ -45,7 +45,7 @@ def test_any_layer_matches_the_oracle(seed):
 @pytest.mark.triton
 @pytest.mark.parametrize("counts", [[0, 130, 3], [144]], ids=str)
 def test_a_program_takes_a_run_of_tiles(monkeypatch, device, counts):
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     alone, recipe = traits.of(device)._replace(processors=1), training.Recipe("fp8_block")
     monkeypatch.setattr(traits, "of", lambda device: alone)
@@ -64,7 +64,7 @@ def test_a_program_takes_a_run_of_tiles(monkeypatch, device, counts):
 @some_recipes("fp8", "fp8_block")
 @pytest.mark.parametrize("row", ["ada", "ascend"])
 def test_devices_with_fewer_features_match_the_oracle(monkeypatch, device, recipe, row):
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     lesser = traits.TABLE[row]._replace(fp8=traits.TABLE[row].fp8 and traits.of(device).fp8)
     monkeypatch.setattr(traits, "of", lambda device: lesser)

@@ -25,15 +25,15 @@ DISTINCT_ROWS = ["ampere", "ada", "hopper", "blackwell_rtx", "amd", "musa", "asc
 
 @pytest.fixture
 def traits():
-    return importlib.import_module("qgemm._backends.triton.traits")
+    return importlib.import_module("qgemm._backends.triton.runtime.traits")
 
 
 @pytest.fixture
 def pretend(monkeypatch, traits, device):
     """Forces Triton, with a row's traits, and fails any launch that such a device would refuse."""
-    from qgemm._backends.triton.products import product
+    from qgemm._backends.triton.gemm.dense import dense_gemm
 
-    own, bind = traits.of(device), type(product).__getitem__
+    own, bind = traits.of(device), type(dense_gemm).__getitem__
 
     def pretend(row, **changes):
         # With few processors, small problems take large tiles too.
@@ -58,7 +58,7 @@ def pretend(monkeypatch, traits, device):
             return run
 
         monkeypatch.setattr(traits, "of", lambda device: given)
-        monkeypatch.setattr(type(product), "__getitem__", checked)
+        monkeypatch.setattr(type(dense_gemm), "__getitem__", checked)
 
     with qgemm.backend("triton"), np.errstate(all="ignore"):
         yield pretend

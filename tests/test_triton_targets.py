@@ -44,7 +44,7 @@ def matching(kernel, pattern):
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("module", MODULES)
 def test_kernels_compile_fit_and_serve_every_m(module, target):
-    from qgemm._backends.triton import traits
+    from qgemm._backends.triton.runtime import traits
 
     device, calls, seen = traits.TABLE[TARGETS[target][1]], compiled(target, module), set()
     for name, kernels in calls.items():

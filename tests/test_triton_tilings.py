@@ -43,13 +43,13 @@ def test_every_tiling_gives_the_product(device, case, index, m, n):
 def test_parts_of_k_sum_to_the_product(device, case, index, parts):
     with forced_tiling(index, parts):
         kernels = kernels_of(case, case.build((21, 528 if index == 2 else 80, LONG_K), device))
-    assert [kernel.partition(":")[0] for kernel in kernels] == ["product", "sum_parts"]
+    assert [kernel.partition(":")[0] for kernel in kernels] == ["dense_gemm", "reduce_splits"]
 
 
 @each(["block_fp16"])
 def test_parts_without_an_epilogue_are_summed_by_reduce(device, case):
     with forced_tiling(0, 3):
-        assert kernels_of(case, case.build((21, 80, LONG_K), device))[1].startswith("fused_sum")
+        assert kernels_of(case, case.build((21, 80, LONG_K), device))[1].startswith("fused_reduce")
 
 
 @each(["int8_azp_token", "int8_gelu_tanh"])
@@ -87,7 +87,8 @@ def test_a_full_card_gives_the_product(device, case, shape):
 
 
 def test_plans_fit_the_device_and_split_into_a_small_workspace():
-    from qgemm._backends.triton import tilings, traits
+    from qgemm._backends.triton.gemm import tilings
+    from qgemm._backends.triton.runtime import traits
 
     choose, splits = random.Random(0), 0
     for _ in range(2000):
@@ -114,7 +115,8 @@ def test_plans_fit_the_device_and_split_into_a_small_workspace():
     ],
 )
 def test_tiles_grow_with_the_problem_and_only_few_tiles_split(shape, rows, columns, split):
-    from qgemm._backends.triton import tilings, traits
+    from qgemm._backends.triton.gemm import tilings
+    from qgemm._backends.triton.runtime import traits
 
     tiling, parts = tilings.choose(traits.TABLE["hopper"], *shape, False, False)
     assert (tiling.rows, tiling.columns, parts > 1) == (rows, columns, split)

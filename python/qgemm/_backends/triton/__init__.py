@@ -1,23 +1,23 @@
 """The Triton backend, for accelerators other than Hopper. Importing it imports Triton."""
 
-from qgemm._backends.triton.affine import addmm
-from qgemm._backends.triton.gradients import grouped_gradient, grouped_matmul
-from qgemm._backends.triton.grouped import grouped_mm, problems_mm
-from qgemm._backends.triton.launch import INTERPRETED
-from qgemm._backends.triton.mixed import matmul
-from qgemm._backends.triton.moe import fused_moe
-from qgemm._backends.triton.products import block_scaled_mm, scaled_mm
-from qgemm._backends.triton.quantizers import quantize_static, quantize_tensor, quantize_tiles
-from qgemm._backends.triton.routing import describe_problems, sort_choices
-from qgemm._backends.triton.sparse import sparse_mm
-from qgemm._backends.triton.sums import reduce
-from qgemm._backends.triton.two_way import (
+from qgemm._backends.triton.gemm.addmm import addmm
+from qgemm._backends.triton.gemm.dense import block_scaled_mm, scaled_mm
+from qgemm._backends.triton.gemm.grouped import grouped_mm, problems_mm
+from qgemm._backends.triton.gemm.mixed import matmul
+from qgemm._backends.triton.gemm.sparse import sparse_mm
+from qgemm._backends.triton.gemm.wgrad import grouped_gradient, grouped_matmul
+from qgemm._backends.triton.moe.layer import fused_moe
+from qgemm._backends.triton.moe.routing import describe_problems, sort_choices
+from qgemm._backends.triton.quantize.dual import (
     quantize_blocks,
     quantize_groups,
     quantize_hifloat8,
     quantize_lines,
     quantize_mx,
 )
+from qgemm._backends.triton.quantize.rowwise import quantize_static, quantize_tensor, quantize_tiles
+from qgemm._backends.triton.reduce.launcher import reduce
+from qgemm._backends.triton.runtime.launch import INTERPRETED
 
 __all__ = [
     "INTERPRETED",

@@ -1,0 +1,1 @@
+"""Device functions between codes and values."""

@@ -1,0 +1,1 @@
+"""Dense, grouped, sparse and weight-gradient GEMMs."""

@@ -1,0 +1,145 @@
+"""Launches `addmm`: by descriptors where the device and the layouts allow, or else by pointers."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qgemm._backends.protocol import ALIGNMENT, ceil_div
+from qgemm._backends.triton.gemm import addmm_tilings
+from qgemm._backends.triton.gemm.addmm_kernels import addmm_by_descriptors, addmm_by_pointers
+from qgemm._backends.triton.gemm.addmm_tilings import Tiling
+from qgemm._backends.triton.runtime import autotune, sqmma, traits
+from qgemm._backends.triton.runtime.launch import power_of_two
+
+
+def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> None:
+    if out.stride(0) == 1 and out.stride(1) != 1 and len(out) > 1:
+        out, bias, mat1, mat2 = out.t(), bias.t(), mat2.t(), mat1.t()
+    (m, k), n = mat1.shape, mat2.shape[1]
+    device = traits.of(out.device)
+    described = device.descriptors and k > 0 and _can_describe(out, mat1, mat2)
+    bias_strides = [bias.stride(axis) or None if bias.shape[axis] > 1 else None for axis in (0, 1)]
+    run = functools.partial(
+        _by_descriptors if described else _by_pointers,
+        *((bias, *bias_strides), mat1, mat2, beta, alpha),
+    )
+    bias_bytes = 0 if None in bias_strides else 2 if _is_tidy(bias) else 4
+    tilings = addmm_tilings.candidates(device, out.itemsize, described, bias_bytes)
+    tiling = None
+    if os.environ.get("QGEMM_AUTOTUNE") == "1":
+        bucket = power_of_two(m)
+        layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
+        problem = ("addmm", str(out.dtype), bucket, n, k, described, bias_bytes, *layouts)
+        tiling = autotune.best(problem, tilings, run, out)
+    run(out, tiling or addmm_tilings.likely_best(tilings, m, n, device.processors))
+
+
+def _can_describe(out: Tensor, mat1: Tensor, mat2: Tensor) -> bool:
+    # A store of whole 16-byte units cannot touch what lies beside a slice of columns.
+    if out.itemsize != 2 or out.shape[1] % 8 or not _has_aligned_lines(out, 1):
+        return False
+    return all(_has_aligned_lines(each, int(each.stride(1) == 1)) for each in (mat1, mat2))
+
+
+def _has_aligned_lines(matrix: Tensor, axis: int) -> bool:
+    """Whether `matrix` is contiguous along `axis`, in separate lines that start on 16 bytes."""
+    pitch = matrix.stride(1 - axis)
+    return (
+        matrix.stride(axis) == 1
+        and pitch >= matrix.shape[axis]
+        and (matrix.data_ptr() | pitch * matrix.itemsize) % ALIGNMENT == 0
+    )
+
+
+def _is_tidy(bias: Tensor) -> bool:
+    """Whether Triton sees that it can load a matrix in wide runs, and so move it in 16 bits."""
+    down, right = bias.stride()
+    return (bias.itemsize, right) == (2, 1) and (bias.data_ptr() | down | bias.shape[1]) % 16 == 0
+
+
+def _describe(matrix: Tensor, rows: int, columns: int) -> Any:
+    """A descriptor of `matrix`, or of its transpose if that is the row-major one."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # older releases have none
+
+    (height, width), (down, right) = matrix.shape, matrix.stride()
+    if right == 1:
+        return TensorDescriptor(matrix, [height, width], [down, 1], [rows, columns])
+    return TensorDescriptor(matrix, [width, height], [right, 1], [columns, rows])
+
+
+def _by_descriptors(
+    bias: tuple[Any, ...],
+    mat1: Tensor,
+    mat2: Tensor,
+    beta: float,
+    alpha: float,
+    out: Tensor,
+    tiling: Tiling,
+) -> None:
+    m, n = out.shape
+    down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
+    programs = min(down * across, traits.of(out.device).processors)
+    sqmma.launch(
+        True,
+        addmm_by_descriptors,
+        programs,
+        *bias,
+        _describe(out, tiling.rows, tiling.stored_columns),
+        _describe(mat1, tiling.rows, tiling.step),
+        _describe(mat2, tiling.step, tiling.columns),
+        *(beta, alpha, m, n, down, across, ceil_div(len(mat2), tiling.step), programs),
+        A_TRANSPOSED=mat1.stride(1) != 1,
+        B_TRANSPOSED=mat2.stride(1) != 1,
+        HALVES=tiling.stored_columns < tiling.columns,
+        **_constants(tiling),
+    )
+
+
+def _by_pointers(
+    bias: tuple[Any, ...],
+    mat1: Tensor,
+    mat2: Tensor,
+    beta: float,
+    alpha: float,
+    out: Tensor,
+    tiling: Tiling,
+) -> None:
+    (m, k), n = mat1.shape, mat2.shape[1]
+    down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
+    (a_along, a_grain), (b_along, b_grain) = _layout(mat1), _layout(mat2.t())
+    sqmma.launch(
+        out.itemsize == 2,
+        addmm_by_pointers,
+        down * across,
+        *(*bias, out, *out.stride(), mat1, *mat1.stride(), mat2, *mat2.stride(), k),
+        *(beta, alpha, m, n, down, across, ceil_div(k, tiling.step)),
+        A_ALONG=a_along,
+        A_GRAIN=a_grain,
+        B_ALONG=b_along,
+        B_GRAIN=b_grain,
+        PRECISION=_precision(mat1),
+        **_constants(tiling),
+    )
+
+
+def _constants(tiling: Tiling) -> dict[str, int]:
+    names = ("ROWS", "COLUMNS", "STEP", "num_warps", "num_stages")
+    return dict(zip(names, tiling[:5], strict=True))
+
+
+def _layout(matrix: Tensor) -> tuple[str | None, int]:
+    """The contiguous axis of `matrix` [size, K], and the elements that one load of it may take."""
+    widest = ALIGNMENT // matrix.itemsize
+    for along, axis in (("inner", 1), ("outer", 0)):
+        if matrix.stride(axis) == 1:
+            return along, 1 if (matrix.shape[axis] | matrix.stride(1 - axis)) % widest else widest
+    return None, 1
+
+
+def _precision(matrix: Tensor) -> str | None:
+    """None is the target's default: TF32 where it has that."""
+    exact = matrix.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+    return "ieee" if exact else None

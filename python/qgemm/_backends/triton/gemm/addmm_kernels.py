@@ -1,0 +1,177 @@
+"""`addmm`'s kernels. A matrix's `down` and `right` are its strides to the next row and column."""
+
+import triton
+import triton.language as tl
+
+from qgemm._backends.triton.gemm.raster import tile_of
+from qgemm._backends.triton.reduce.kernel import in_grains
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    bias: tl.tensor,
+    bias_down: tl.tensor,
+    bias_right: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+) -> tl.tensor:
+    """alpha * `total` + beta * `bias`. The bias has None for each stride that would be 0."""
+    offsets = tl.zeros((1, 1), tl.int64)
+    wanted = tl.zeros((1, 1), tl.float32) != beta
+    if bias_down is not None:
+        offsets, wanted = offsets + rows[:, None] * bias_down, wanted & (rows[:, None] < m)
+    if bias_right is not None:
+        offsets, wanted = offsets + columns[None, :] * bias_right, wanted & (columns[None, :] < n)
+    return total * alpha + tl.load(bias + offsets, mask=wanted, other=0.0).to(tl.float32) * beta
+
+
+@triton.jit(do_not_specialize=["m", "down", "across", "steps", "programs", "first_program"])
+def addmm_by_descriptors(
+    bias: tl.tensor,
+    bias_down: tl.tensor,
+    bias_right: tl.tensor,
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    beta: tl.tensor,
+    alpha: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    steps: tl.tensor,
+    programs: tl.tensor,
+    first_program: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr,
+    B_TRANSPOSED: tl.constexpr,
+    HALVES: tl.constexpr,
+) -> None:
+    """Each program takes tile after tile, and loads for the next while it stores the last.
+
+    `out`, `a` and `b` are descriptors, the last two perhaps of the TRANSPOSED operand. A tile that
+    is stored in HALVES needs half the shared memory for it.
+    """
+    tl.assume(steps > 0)
+    program = first_program + tl.program_id(0)
+    # With a count of its own, the store does not tie the loads to the tile that it writes.
+    stored = program - programs
+    for tile in tl.range(program, down * across, programs, flatten=True):
+        tile_row, tile_column = tile_of(tile, down, across)
+        top, left = tile_row * ROWS, tile_column * COLUMNS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(steps):
+            start = step * STEP
+            a_tile = a.load([start, top]).T if A_TRANSPOSED else a.load([top, start])
+            b_tile = b.load([left, start]).T if B_TRANSPOSED else b.load([start, left])
+            total = tl.dot(a_tile, b_tile, total)
+
+        stored += programs
+        out_row, out_column = tile_of(stored, down, across)
+        out_top, out_left = out_row * ROWS, out_column * COLUMNS
+        WIDTH: tl.constexpr = COLUMNS // 2 if HALVES else COLUMNS
+        rows = out_top.to(tl.int64) + tl.arange(0, ROWS)
+        columns = out_left.to(tl.int64) + tl.arange(0, WIDTH)
+        if HALVES:
+            first, second = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, WIDTH)), (0, 2, 1)))
+        else:
+            first = total
+        first = _finish(first, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
+        out.store([out_top, out_left], first.to(out.dtype))
+        if HALVES:
+            columns += WIDTH
+            second = _finish(second, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
+            out.store([out_top, out_left + WIDTH], second.to(out.dtype))
+
+
+@triton.jit
+def _load_step(
+    matrix: tl.tensor,
+    outer_stride: tl.tensor,
+    inner_stride: tl.tensor,
+    outer: tl.tensor,
+    inner: tl.tensor,
+    size: tl.tensor,
+    k: tl.tensor,
+    start: tl.tensor,
+    ALONG: tl.constexpr,
+    GRAIN: tl.constexpr,
+) -> tl.tensor:
+    """A tile from `start` of K on. `inner` counts along K, and `outer` along the other axis.
+
+    The stride ALONG one axis is 1. GRAIN divides that axis's size and the other stride.
+    """
+    if ALONG == "inner":
+        inner_stride, outer_stride, k = 1, in_grains(outer_stride, GRAIN), in_grains(k, GRAIN)
+    if ALONG == "outer":
+        outer_stride, inner_stride, size = 1, in_grains(inner_stride, GRAIN), in_grains(size, GRAIN)
+    offsets = outer * outer_stride + inner.to(tl.int64) * inner_stride
+    inside = (outer < size) & (inner < k - start)
+    return tl.load(matrix + start.to(tl.int64) * inner_stride + offsets, mask=inside, other=0.0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("a_down", "a_right", "b_down", "b_right"),
+        *("m", "k", "down", "across", "steps", "first_program"),
+    ]
+)
+def addmm_by_pointers(
+    bias: tl.tensor,
+    bias_down: tl.tensor,
+    bias_right: tl.tensor,
+    out: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+    a: tl.tensor,
+    a_down: tl.tensor,
+    a_right: tl.tensor,
+    b: tl.tensor,
+    b_down: tl.tensor,
+    b_right: tl.tensor,
+    k: tl.tensor,
+    beta: tl.tensor,
+    alpha: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    steps: tl.tensor,
+    first_program: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    A_ALONG: tl.constexpr,
+    A_GRAIN: tl.constexpr,
+    B_ALONG: tl.constexpr,
+    B_GRAIN: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """A program computes one tile."""
+    tile_row, tile_column = tile_of(first_program + tl.program_id(0), down, across)
+    rows = tile_row.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    inner = tl.arange(0, STEP)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(steps):
+        start = step * STEP
+        a_tile = _load_step(
+            a, a_down, a_right, rows[:, None], inner[None, :], m, k, start, A_ALONG, A_GRAIN
+        )
+        b_tile = _load_step(
+            b, b_right, b_down, columns[None, :], inner[:, None], n, k, start, B_ALONG, B_GRAIN
+        )
+        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
+    values = _finish(total, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
+    tl.store(
+        out + rows[:, None] * out_down + columns[None, :] * out_right,
+        values.to(out.dtype.element_ty),
+        mask=(rows[:, None] < m) & (columns[None, :] < n),
+    )

@@ -1,0 +1,87 @@
+"""The tiles that `addmm` may take on a device, and the heuristic that picks one."""
+
+import functools
+from typing import NamedTuple
+
+from qgemm._backends.protocol import ceil_div
+from qgemm._backends.triton.runtime.traits import Traits
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    step: int  # of K
+    warps: int
+    stages: int  # in the tables, the most that are of use
+    # An estimate of a processor's rate, relative to the best. Only a search takes a tile of 0.
+    speed: float = 0.0
+
+    @property
+    def stored_columns(self) -> int:
+        """A descriptor stores a large tile in halves, which leaves room for one more stage."""
+        return self.columns // 2 if self.rows * self.columns > 128 * 128 else self.columns
+
+
+_BY_DESCRIPTORS = (
+    Tiling(128, 256, 64, warps=8, stages=4, speed=1.0),
+    Tiling(128, 128, 64, warps=8, stages=5, speed=0.88),
+    Tiling(64, 128, 64, warps=4, stages=6, speed=0.6),
+    Tiling(64, 64, 128, warps=4, stages=4, speed=0.4),
+    Tiling(64, 32, 128, warps=4, stages=6, speed=0.25),
+    Tiling(128, 256, 64, warps=8, stages=3),
+    Tiling(128, 128, 64, warps=4, stages=5),
+    Tiling(128, 128, 128, warps=8, stages=3),
+    Tiling(64, 128, 128, warps=4, stages=4),
+)
+_BY_POINTERS = {
+    2: (
+        Tiling(128, 128, 32, warps=8, stages=4, speed=1.0),
+        Tiling(64, 64, 64, warps=4, stages=4, speed=0.6),
+        Tiling(16, 64, 128, warps=4, stages=4, speed=0.2),
+        Tiling(128, 256, 32, warps=8, stages=3),
+        Tiling(128, 128, 32, warps=4, stages=4),
+        Tiling(128, 128, 64, warps=8, stages=3),
+        Tiling(64, 128, 32, warps=4, stages=4),
+    ),
+    4: (
+        Tiling(128, 64, 16, warps=4, stages=3, speed=1.0),
+        Tiling(32, 32, 32, warps=4, stages=3, speed=0.4),
+        Tiling(128, 128, 16, warps=8, stages=3),
+        Tiling(64, 64, 32, warps=4, stages=3),
+    ),
+}
+_BARRIER_BYTES = 2048  # and the rest that the compiler keeps in shared memory
+
+
+@functools.cache
+def candidates(
+    device: Traits, itemsize: int, descriptors: bool, bias_bytes: int
+) -> tuple[Tiling, ...]:
+    """The tiles that fit the device, each with as many stages as there is room for.
+
+    The bias passes through `bias_bytes` of shared memory for each element of the result.
+    """
+    fitted = []
+    for tiling in _BY_DESCRIPTORS if descriptors else _BY_POINTERS[itemsize]:
+        room = device.shared_memory - _BARRIER_BYTES
+        if descriptors:
+            # The result and the bias need their room while the next tile's loads go on.
+            room -= tiling.rows * tiling.stored_columns * (itemsize + bias_bytes)
+        stage = (tiling.rows + tiling.columns) * tiling.step * itemsize
+        stages = min(tiling.stages, room // stage)
+        if stages >= 2 and tiling.rows * tiling.columns <= device.largest_tile:
+            # Two stages hide too little of a load's latency.
+            speed = tiling.speed if stages > 2 else tiling.speed / 2
+            fitted.append(tiling._replace(stages=stages, speed=speed))
+    return tuple(dict.fromkeys(fitted))
+
+
+@functools.lru_cache(maxsize=4096)
+def likely_best(tilings: tuple[Tiling, ...], m: int, n: int, processors: int) -> Tiling:
+    """The one whose waves of tiles should end first."""
+
+    def time(tiling: Tiling) -> float:
+        waves = ceil_div(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns), processors)
+        return waves * tiling.rows * tiling.columns / tiling.speed
+
+    return min((tiling for tiling in tilings if tiling.speed), key=time)

@@ -1,0 +1,1 @@
+"""Devices, launches and autotuning."""
