@@ -30,7 +30,7 @@ from checkpoints import (
     write_mxfp4,
 )
 from format_oracles import mx_codes, values
-from qgemm.hf import _load
+from qgemm._integrations.transformers import load as _load
 from qgemm.nn import Experts, Linear, quantize_model
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained

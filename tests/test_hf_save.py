@@ -39,7 +39,7 @@ def contents(folder):
 @pytest.mark.parametrize("format", ERRORS)
 @pytest.mark.parametrize("name", ["llama", "mixtral", "deepseek_v3"])
 def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, name, format):
-    monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", 200_000)
+    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", 200_000)
     sizes = {"hidden_size": 200, "moe_intermediate_size": 128}
     model = quantize_model(build(name, torch.bfloat16, **sizes).to(device), format)
     qgemm.hf.save_pretrained(model, tmp_path / "new" / "folder")
@@ -49,7 +49,7 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
 @pytest.mark.parametrize("format", ERRORS)
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "mixtral", "qwen3_moe"])
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
-    monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", 200_000)
+    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", 200_000)
     source = build(name, torch.bfloat16 if format.startswith("mx") else torch.float32)
     model = quantize_model(source, format, skip=["lm_head", "embed_out", "v_proj"])
     qgemm.hf.save_pretrained(model, tmp_path)
@@ -176,7 +176,7 @@ def test_a_save_that_dies_at_any_step_leaves_a_whole_checkpoint(tmp_path, monkey
     """A copy of the folder, taken between two steps, is what a kill would leave there."""
     old, new = (quantize_model(build("llama", **TINY), format) for format in ("fp8", "int8"))
     folder, remains = tmp_path / "model", []
-    monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", shard_bytes[0])
+    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", shard_bytes[0])
     qgemm.hf.save_pretrained(old, folder)
     (folder / "tokenizer.json").write_text("mine")
 
@@ -187,7 +187,7 @@ def test_a_save_that_dies_at_any_step_leaves_a_whole_checkpoint(tmp_path, monkey
 
         return run
 
-    monkeypatch.setattr("qgemm.hf._save.SHARD_BYTES", shard_bytes[1])
+    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", shard_bytes[1])
     with monkeypatch.context() as patch:
         for module, name in [(os, "replace"), (os, "link"), (os, "unlink")]:
             patch.setattr(module, name, copying_after(getattr(module, name)))

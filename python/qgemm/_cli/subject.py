@@ -16,7 +16,7 @@ import qgemm
 from qgemm._cli.arguments import DEFAULT_FORMAT
 from qgemm._cli.console import CommandError, first_line
 from qgemm._cli.passages import PASSAGES
-from qgemm.hf import _load
+from qgemm._integrations.transformers import load as _load
 
 MOST_TOKENS = 64  # of each passage
 QUANTIZED = (qgemm.nn.Linear, qgemm.nn.Experts)

@@ -24,7 +24,9 @@ def from_pretrained(
             format's sparse twin if its weights are 2:4.
         device: where the model goes, by default torch's default device.
     """
-    from qgemm.hf._load import load  # transformers is an extra, and takes seconds to import
+    from qgemm._integrations.transformers.load import (
+        load,  # transformers is an extra, and takes seconds to import
+    )
 
     return load(_text("name_or_path", name_or_path), format, device)
 
@@ -40,7 +42,7 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
         model: a transformers model, from `from_pretrained` or `qgemm.nn.quantize_model`.
         path: the folder, which is made if it is missing.
     """
-    from qgemm.hf._save import save
+    from qgemm._integrations.transformers.save import save
 
     save(model, _text("path", path))
 

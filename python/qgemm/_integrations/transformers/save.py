@@ -17,13 +17,13 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from qgemm import sparse
 from qgemm._backends.encodings import MX_BLOCK
+from qgemm._checkpoints import blocks, files
+from qgemm._checkpoints.config import Scheme, describe, describe_blocks, describe_packed_experts
+from qgemm._checkpoints.layers import PACKED
+from qgemm._checkpoints.publish import replacing
+from qgemm._integrations.transformers.names import Skeleton, names_in_files
+from qgemm._integrations.transformers.unreadable import warn_if_unreadable
 from qgemm._ops import checks
-from qgemm.hf import _blocks, _files
-from qgemm.hf._layers import PACKED
-from qgemm.hf._names import Skeleton, names_in_files
-from qgemm.hf._publish import replacing
-from qgemm.hf._schemes import Scheme, describe, describe_blocks, describe_packed_experts
-from qgemm.hf._unreadable import warn_if_unreadable
 from qgemm.nn import DOWN, GATE_UP, Experts, Linear, StaticLinear, holds_stacked_experts, recognize
 from qgemm.nn._formats import layer_format
 
@@ -48,12 +48,12 @@ def save(model: Any, path: str) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
-    settings.pop(_files.POINTER, None)
+    settings.pop(files.POINTER, None)
 
     shards = _shards(tensors)
     with replacing(Path(path).expanduser(), settings, shards) as staging:
         if model.can_generate():
-            model.generation_config.to_json_file(staging / _files.GENERATION_CONFIG)
+            model.generation_config.to_json_file(staging / files.GENERATION_CONFIG)
         total = sum(tensor.nbytes for tensor in tensors.values())
         with tqdm(total=total, desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
             for file, keys in shards.items():
@@ -90,7 +90,7 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
 
     # transformers reads experts with block scales only in DeepSeek's layout.
     as_deepseek = bool(of_experts) and {*map(_scheme, layers.values())} == {Scheme("fp8_block")}
-    side, schemes = _blocks.whole_side(layers.values()), {}
+    side, schemes = blocks.whole_side(layers.values()), {}
     for name, layer in layers.items():
         scheme = _scheme(layer)
         if isinstance(layer, Experts):
@@ -103,7 +103,7 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         renamed = {"weight": PACKED} if layer.format == "mxfp4" else {}
         for part, state in parts.items():
             if as_deepseek:
-                state[_blocks.SCALES] = _divided(state.pop("weight_scale"), state["weight"], side)
+                state[blocks.SCALES] = _divided(state.pop("weight_scale"), state["weight"], side)
             tensors |= {f"{part}.{renamed.get(key, key)}": tensor for key, tensor in state.items()}
     stacks = [name for name, module in modules.items() if holds_stacked_experts(module)]
     if as_deepseek:
@@ -213,13 +213,13 @@ def _linear_state(layer: Linear) -> Entries:
 
 def _divided(scales: Any, weight: Any, side: int) -> _Deferred:
     rows, columns = (size // side for size in weight.shape)
-    make = functools.partial(_blocks.divided, scales, side, rows, columns)
+    make = functools.partial(blocks.divided, scales, side, rows, columns)
     return _Deferred(rows * columns * scales.itemsize, make)
 
 
 def _fits_packed_stacks(layer: Linear | Experts) -> bool:
     is_packed = isinstance(layer, Experts) and layer.format == "mxfp4"
-    return is_packed and _blocks.whole_side([layer]) >= MX_BLOCK
+    return is_packed and blocks.whole_side([layer]) >= MX_BLOCK
 
 
 def _packed_stacks(layer: Experts, stack: str, original: nn.Module) -> Entries:
@@ -285,7 +285,7 @@ def _shards(tensors: Entries) -> dict[str, list[str]]:
         groups[-1].append(key)
         room -= tensors[key].nbytes
     if len(groups) == 1:
-        return {_files.WEIGHTS: groups[0]}
+        return {files.WEIGHTS: groups[0]}
     name = "model-{:05}-of-{:05}.safetensors".format
     return {name(number, len(groups)): keys for number, keys in enumerate(groups, 1)}
 

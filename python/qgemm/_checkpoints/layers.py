@@ -9,8 +9,8 @@ from torch import Tensor, nn
 import qgemm
 from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
 from qgemm._backends.reference.codes import mx_values
+from qgemm._checkpoints.config import Scheme
 from qgemm._ops.checks import FLOATS
-from qgemm.hf._schemes import Scheme
 from qgemm.nn import DOWN, GATE_UP, Arithmetic, StaticLinear, recognize
 from qgemm.nn._formats import experts_format, layer_format
 

@@ -9,7 +9,7 @@ import torch
 
 from qgemm._backends.encodings import MX_BLOCK
 from qgemm._backends.protocol import BLOCK
-from qgemm.hf._blocks import SIDES
+from qgemm._checkpoints.blocks import SIDES
 from qgemm.nn._formats import layer_format
 
 PRODUCER = {"producer": "qgemm"}

@@ -20,8 +20,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qgemm.hf._files import CONFIG, GENERATION_CONFIG, INDEX, POINTER, WEIGHTS, read_json, shards
-from qgemm.hf._schemes import is_own
+from qgemm._checkpoints.config import is_own
+from qgemm._checkpoints.files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    POINTER,
+    WEIGHTS,
+    read_json,
+    shards,
+)
 
 _STAGING = ".qgemm-save-"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")

@@ -16,12 +16,12 @@ import transformers
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from qgemm._checkpoints import blocks, files, layers
+from qgemm._checkpoints.config import Scheme, Schemes, take_schemes
+from qgemm._checkpoints.layers import COMPANIONS, PACKED, Stored
 from qgemm._convert import Site, find_layers, log_exemptions
+from qgemm._integrations.transformers.names import Skeleton
 from qgemm._ops.checks import FLOATS
-from qgemm.hf import _blocks, _files, _layers
-from qgemm.hf._layers import COMPANIONS, PACKED, Stored
-from qgemm.hf._names import Skeleton
-from qgemm.hf._schemes import Scheme, Schemes, take_schemes
 from qgemm.nn import DOWN, GATE_UP, quantize_layer
 from qgemm.nn._formats import layer_format
 
@@ -46,12 +46,12 @@ def load(
     if format is not None:
         layer_format(format)
     device = _present(device)  # before a download
-    folder = _files.folder_with(name, _files.CONFIG, _files.GENERATION_CONFIG)
-    settings = _files.read_config(folder)
+    folder = files.folder_with(name, files.CONFIG, files.GENERATION_CONFIG)
+    settings = files.read_config(folder)
     schemes = take_schemes(settings)
     if schemes is not None and format is not None:
         schemes = schemes.loaded_as(format, name)
-    pointer = settings.pop(_files.POINTER, None)
+    pointer = settings.pop(files.POINTER, None)
     model_class = _model_class(settings)
     try:
         config = model_class.config_class.from_dict(settings)
@@ -59,9 +59,9 @@ def load(
     except Exception as error:  # a model's own code may fail in any way on a bad value
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise ValueError(f"config.json does not make a {model_class.__name__}. {cause}") from error
-    tensors = _files.read_tensors(name, pointer)
+    tensors = files.read_tensors(name, pointer)
     if schemes is not None:
-        tensors = _blocks.merged(tensors, schemes.side)
+        tensors = blocks.merged(tensors, schemes.side)
 
     sites = [] if dequantize else find_layers(skeleton.model, () if schemes else ("lm_head",))
     plan = _Plan(skeleton, tensors, dtype or _dtype(config, tensors), device, dequantize)
@@ -71,8 +71,8 @@ def load(
     else:
         plan.keep_codes(sites, schemes)
 
-    generation = folder / _files.GENERATION_CONFIG
-    model = plan.float_model(config, _files.read_json(generation) if generation.exists() else None)
+    generation = folder / files.GENERATION_CONFIG
+    model = plan.float_model(config, files.read_json(generation) if generation.exists() else None)
     model.name_or_path = model.config.name_or_path = name
     chosen = [site.names for site in sites if site.names[0] in plan.builders]
     for names in tqdm(chosen, desc="Loading quantized layers", disable=None if chosen else True):
@@ -132,7 +132,7 @@ class _Plan:
             scheme, module = _scheme(schemes, layer, name), self.skeleton.model.get_submodule(name)
             if is_direct and name in replaceable and isinstance(module, nn.Linear):
                 weight = self._hollow(key)
-                build = functools.partial(_layers.linear, stored, scheme, self.device)
+                build = functools.partial(layers.linear, stored, scheme, self.device)
                 self.builders[replaceable[name]] = build
             elif self.skeleton.state[key].dim() == 2 or self.dequantize:
                 weight = stored.values(scheme.format, self.dtype)
@@ -199,7 +199,7 @@ class _Plan:
         for key, _ in module.named_parameters(prefix=name):
             self.floats[key] = self._hollow(key)
         options = format, is_quantized, self.device
-        self.builders[name] = functools.partial(_layers.experts, projections, *options)
+        self.builders[name] = functools.partial(layers.experts, projections, *options)
 
     def _take_packed_experts(self, stack: str, replaceable: dict[str, str]) -> None:
         stored = Stored(self.tensors, stack)
@@ -209,10 +209,10 @@ class _Plan:
                 return
             name, shape = key.rpartition(".")[0], self.skeleton.state[key].shape
             if self.dequantize:
-                weight = _layers.unpacked_experts(stored, projection, shape, self.dtype)
+                weight = layers.unpacked_experts(stored, projection, shape, self.dtype)
             elif name in replaceable:
                 weight = self._hollow(key)
-                build = functools.partial(_layers.packed_experts, stored, self.device)
+                build = functools.partial(layers.packed_experts, stored, self.device)
                 self.builders[replaceable[name]] = build
             else:
                 raise ValueError(f"{stack} holds experts that qgemm.nn.Experts cannot run.")

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from qgemm._backends.encodings import MX_BLOCK
 from qgemm._backends.protocol import BLOCK
-from qgemm.hf._blocks import whole_side
+from qgemm._checkpoints.blocks import whole_side
 from qgemm.nn import Experts, Linear
 from qgemm.nn._formats import layer_format
 

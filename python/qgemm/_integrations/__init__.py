@@ -1,0 +1,1 @@
+"""Plugs qgemm into other libraries. Importing a subpackage imports its library."""
