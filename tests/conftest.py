@@ -14,7 +14,7 @@ import qgemm
 from qgemm import _backends
 from qgemm._backends.hopper import native
 
-pytest.register_assert_rewrite("cases", "oracles")
+pytest.register_assert_rewrite("tests.support")
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -40,7 +40,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if HAS_TRITON and not HAS_GPU:
-        import interpreter
+        from tests.kernels.triton import interpreter
 
         interpreter.enable()
         config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:triton.*")

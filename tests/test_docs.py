@@ -2,12 +2,12 @@
 
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[1]
+from tests import ROOT
+
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -5,15 +5,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from qgemm._backends.hopper import native
+from tests import ROOT
 
-ROOT = Path(__file__).parents[1]
 COMPUTE = """
 import torch, qgemm
 def compute():

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from cases import Linear, Product
-from every_op import ScaledMm
-from operands import E4M3, E5M2, INT8
-from oracles import ACTIVATIONS
-from stress import plans
-from stress.dice import FLOATS, Source
+from tests.stress import plans
+from tests.stress.dice import FLOATS, Source
+from tests.support.cases import Linear, Product
+from tests.support.every_op import ScaledMm
+from tests.support.operands import E4M3, E5M2, INT8
+from tests.support.oracles import ACTIVATIONS
 
 PAIRS = [*6 * [(E4M3, E4M3)], *4 * [(INT8, INT8)], (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
 MOST = (700, 700, 3000)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from cases import Case
-from operands import BF16, FP16, FP32, LAYOUTS, Draw
+from tests.support.cases import Case
+from tests.support.operands import BF16, FP16, FP32, LAYOUTS, Draw
 
 FLOATS = (BF16, FP16, FP32)
 # Of a product's three matrices together. Drawing and checking them takes a few milliseconds.

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-from every_op import NewMatmul
-from format_cases import BOTH, KINDS, PLAIN, Matmul, Quantizer
-from format_oracles import MX
-from operands import blocks
-from stress import plans
-from stress.dice import ELEMENTS, FLOATS, Source
+from tests.stress import plans
+from tests.stress.dice import ELEMENTS, FLOATS, Source
+from tests.support.every_op import NewMatmul
+from tests.support.format_cases import BOTH, KINDS, PLAIN, Matmul, Quantizer
+from tests.support.format_oracles import MX
+from tests.support.operands import blocks
 
 _MANY_TOKENS = (1024, 2048)  # M and N, from which Hopper decodes the weights in a pass of its own
 

@@ -3,13 +3,13 @@
 import itertools
 from functools import partial
 
-from every_op import NewGrouped
-from expert_cases import INT32, INT64, Grouped, Problems
-from operands import BF16, E4M3, E5M2, FP16, INT8, LAYOUTS
-from routing_cases import BatchedSizes, SizesFromOffsets, Sorting
-from stress import plans
-from stress.dense import least_shape
-from stress.dice import ELEMENTS, FLOATS, Source
+from tests.stress import plans
+from tests.stress.dense import least_shape
+from tests.stress.dice import ELEMENTS, FLOATS, Source
+from tests.support.every_op import NewGrouped
+from tests.support.expert_cases import INT32, INT64, Grouped, Problems
+from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, LAYOUTS
+from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
 
 _NATIVE_PAIRS = [(E4M3, E4M3), (E4M3, E4M3), (INT8, INT8)]
 _OTHER_PAIRS = [(BF16, BF16), (FP16, FP16), (E5M2, E4M3), (E4M3, E5M2)]

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from operands import POISON, laid_out, map_results, poisoned
+from tests.support.operands import POISON, laid_out, map_results, poisoned
 
 _GUARD = 512  # bytes on each side of a tensor, and the alignment of its start
 _CAPACITY = 96 * 2**20

@@ -2,12 +2,12 @@
 
 import torch
 
-from expert_cases import INT32, INT64, Layer
-from mx_cases import MxLayer
-from operands import BF16, E4M3, E5M2, FP16, INT8, blocks
-from stress import plans
-from stress.dice import ELEMENTS, Source
-from stress.grouped import weight_layouts
+from tests.stress import plans
+from tests.stress.dice import ELEMENTS, Source
+from tests.stress.grouped import weight_layouts
+from tests.support.expert_cases import INT32, INT64, Layer
+from tests.support.mx_cases import MxLayer
+from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, blocks
 
 
 def _options(dice):

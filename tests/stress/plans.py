@@ -8,10 +8,10 @@ import re
 import torch
 
 from qgemm._backends.hopper import tuning
-from stress.dice import ELEMENTS
-from test_hopper_kernels import CATALOGUE, CODES, _plan
-from test_hopper_mx import TILES as MX_TILES
-from test_hopper_sparse import CODES as SPARSE_CODES
+from tests.kernels.hopper.test_dense import CATALOGUE, CODES, _plan
+from tests.kernels.hopper.test_mx import TILES as MX_TILES
+from tests.kernels.hopper.test_sparse import CODES as SPARSE_CODES
+from tests.stress.dice import ELEMENTS
 
 _OPERANDS = {pair: name for name, pair in CODES.items()}
 _OPERANDS |= {(dtype, dtype): name for name, dtype in SPARSE_CODES.items()}

@@ -8,8 +8,8 @@ import time
 
 import torch
 
-from stress import plans, runner
-from stress import seeds as table
+from tests.stress import plans, runner
+from tests.stress import seeds as table
 
 BATCH = 20  # trials that go to the card together
 _BATCHES_A_TASK = 8
@@ -20,7 +20,7 @@ def prepare():
     """Call once in a process that will run trials."""
     torch.set_num_threads(1)
     if "triton" in runner.available_backends() and not torch.cuda.is_available():
-        import interpreter
+        from tests.kernels.triton import interpreter
 
         interpreter.enable()
 

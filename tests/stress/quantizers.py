@@ -1,8 +1,8 @@
 """vLLM's quantizers, and `quantize` in the formats with float32 scales."""
 
-from cases import GroupFp8, Quantize, Static, TensorFp8, TokenFp8, TokenInt8
-from operands import E4M3, INT8
-from stress.dice import FLOATS, Source
+from tests.stress.dice import FLOATS, Source
+from tests.support.cases import GroupFp8, Quantize, Static, TensorFp8, TokenFp8, TokenInt8
+from tests.support.operands import E4M3, INT8
 
 
 def _source(op, make):

@@ -5,9 +5,9 @@ from functools import partial
 
 import torch
 
-from cases import OPS, Case
-from every_op import QUERIES
-from stress.dice import Source
+from tests.stress.dice import Source
+from tests.support.cases import OPS, Case
+from tests.support.every_op import QUERIES
 
 _AMPERE = 80
 

@@ -12,8 +12,8 @@ import torch
 import qgemm
 from qgemm import _backends
 from qgemm._backends.hopper import native
-from stress import seeds as table
-from stress.memory import Arena, Exact
+from tests.stress import seeds as table
+from tests.stress.memory import Arena, Exact
 
 _CPU, _CARD = torch.device("cpu"), torch.device("cuda", 0)
 _THROUGH_PYTHON = 4  # one in so many native calls skips the entry in C++

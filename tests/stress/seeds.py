@@ -4,11 +4,11 @@ import random
 from typing import NamedTuple
 
 from qgemm._backends import NAMES as BACKENDS
-from stress import dense, formats, grouped, moe, quantizers, queries, sparse, sums, training
-from stress.dice import Dice, Source
+from tests.stress import dense, formats, grouped, moe, quantizers, queries, sparse, sums, training
+from tests.stress.dice import Dice, Source
 
 FAMILIES = {
-    module.__name__.removeprefix("stress."): module.SOURCES
+    module.__name__.rpartition(".")[2]: module.SOURCES
     for module in (dense, quantizers, grouped, moe, sparse, formats, sums, training, queries)
 }
 ERA = 1_000_000  # seeds, over which a lane of Triton's keeps its form

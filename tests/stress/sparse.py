@@ -1,10 +1,10 @@
 """Products with 2:4 weights, and their compression."""
 
-from operands import BF16, E4M3, E5M2, FP16, INT8
-from sparse_cases import Compression, Sparse
-from stress import plans
-from stress.dense import MOST
-from stress.dice import ELEMENTS, FLOATS, Source
+from tests.stress import plans
+from tests.stress.dense import MOST
+from tests.stress.dice import ELEMENTS, FLOATS, Source
+from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8
+from tests.support.sparse_cases import Compression, Sparse
 
 _NATIVE_PAIRS = [(dtype, dtype) for dtype in (E4M3, E4M3, INT8, INT8, BF16, FP16)]
 _MULTIPLES = (1, 1, 4)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import partial
 
-from affine_cases import Affine
-from cases import OPS
-from operands import E4M3, E5M2
-from stress.dice import FLOATS, Source
-from sum_cases import Sum
+from tests.stress.dice import FLOATS, Source
+from tests.support.addmm_cases import Affine
+from tests.support.cases import OPS
+from tests.support.operands import E4M3, E5M2
+from tests.support.reduce_cases import Sum
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from gradient_cases import FLOATS as PLAIN
-from gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
-from stress.dice import ELEMENTS, FLOATS, Source
-from training_oracles import RECIPES
+from tests.stress.dice import ELEMENTS, FLOATS, Source
+from tests.support.gradient_cases import FLOATS as PLAIN
+from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
+from tests.training.training_oracles import RECIPES
 
 # Each recipe's activation or gradient, and what it meets.
 _PAIRS = [

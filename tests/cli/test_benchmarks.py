@@ -1,0 +1,129 @@
+"""benchmarks/peers.py, on the CPU at tiny shapes, with no peers but torch and a made-up timer."""
+
+import functools
+import importlib
+import json
+import sys
+
+import pytest
+import torch
+
+import qgemm
+from qgemm import _backends, _timing
+from tests import ROOT
+
+BENCHMARKS = ROOT / "benchmarks"
+DENSE = ["fp8", "fp8_tensor", "int8", "block", "linear"]
+SPARSE = ["sparse_fp8", "sparse_int8", "cusparselt_fp8", "cusparselt_int8"]
+QUANTIZE, TRAIN = ["quantize", "quantize_dual"], ["train_fp8", "train_block", "train_mxfp8"]
+SHAPES = {
+    **{suite: {"m": [3], "layers": [[32, 256]]} for suite in DENSE},
+    **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
+    **{suite: {"m": [20], "layers": [[16, 2, 144, 80]]} for suite in ("moe", "moe_block")},
+    **{suite: {"m": [3], "layers": [[32, 256]]} for suite in SPARSE},
+    "moe_mxfp4": {"m": [5], "layers": [[4, 2, 64, 96]]},
+    **{suite: {"m": [3], "layers": [[32, 64]]} for suite in ("mxfp4", "mxfp8", "mxfp8_pair")},
+    "addmm": {"m": [16], "layers": [["bfloat16", "nt"], ["float16", "tn"]]},
+    "reduce": {"m": [2**-6], "layers": [[0, 4, 64, "mask scale mx"], [2, 64, 4, "mask"]]},
+    "combine": {"m": [3], "layers": [[8, 16]]},
+    **{s: {"m": [2**-4], "layers": [["mxfp4"], ["fp8_block", 128]]} for s in QUANTIZE},
+    **{suite: {"m": [20], "layers": [[32, 144]]} for suite in TRAIN},
+    "train_grouped": {"m": [20], "layers": [[4, 2, 32, 144]]},
+}
+
+
+def time_runs(runs, device, copies, apart):
+    """qgemm takes 2 microseconds and every other contender 3."""
+    for run in runs.values():
+        run(copies - 1)
+    return {name: 2.0 if name == "qgemm" else 3.0 for name in runs}
+
+
+@pytest.fixture
+def race(monkeypatch, tmp_path):
+    """Runs the script with some arguments, and returns what it wrote as JSON."""
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr("problems.DEVICE", "cpu")
+    monkeypatch.setattr("contest.peak_bytes", lambda run: run(0).nbytes)
+    for module in ("dense", "grouped", "moe"):
+        monkeypatch.setattr(f"suites.{module}.installed", lambda package: None)
+    monkeypatch.setattr("suites.experts.torch_has_grouped_kernels", lambda: True)
+    monkeypatch.setattr(_timing, "time_runs", time_runs)
+    monkeypatch.setattr(_timing, "copies_for", lambda weight: 2)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
+    shapes, results = tmp_path / "shapes.json", tmp_path / "results.json"
+    shapes.write_text(json.dumps(SHAPES))
+
+    def run(*arguments):
+        files = ["--shapes", str(shapes), "--json", str(results)]
+        monkeypatch.setattr(sys, "argv", ["peers.py", *arguments, *files])
+        torch.manual_seed(0)
+        importlib.import_module("peers").main()
+        return json.loads(results.read_text())
+
+    return run
+
+
+def test_the_dense_suites_run_by_default(race):
+    results = race()
+    assert list(results) == ["device", *DENSE]
+    assert results["int8"] == [
+        {"shape": [3, 32, 256], "microseconds": {"qgemm": 2}, "ratio": None},
+    ]
+
+
+@pytest.mark.parametrize(
+    "suite",
+    [
+        *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", "train_grouped"),
+        *(*SPARSE[:2], *QUANTIZE, *TRAIN),
+    ],
+)
+def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
+    assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
+
+
+@pytest.mark.parametrize("options", [[], ["--skewed"]])
+def test_expert_suites_pass_their_check_and_layers_report_error_and_memory(race, options):
+    results = race("grouped", "grouped_block", "moe", "moe_block", "moe_mxfp4", *options)
+    assert "torch bf16" in results["grouped_block"][0]["microseconds"]
+    for (row,) in results["moe"], results["moe_block"]:
+        assert row["error"]["torch bf16"] < 0.01 < row["error"]["qgemm"]
+        assert row["peak_bytes"]["qgemm"] == 20 * 144 * 2
+        assert row["ratio"] is None  # 16-bit weights are no peer
+
+
+@pytest.mark.parametrize(("count", "topk", "used"), [(128, 8, 32), (32, 1, 8), (8, 2, 4)])
+def test_skewed_routing_sends_half_the_tokens_to_one_expert(race, count, topk, used):
+    ids = importlib.import_module("suites.experts").choices(1000, count, topk, skewed=True)
+    sizes = ids.flatten().bincount()
+    assert 500 in sizes
+    assert sizes.count_nonzero() == used
+
+
+def test_a_forced_backend_holds_while_qgemm_is_called(race, monkeypatch):
+    forced = []
+
+    def addmm(*operands):
+        forced.append(_backends._forced)
+        return torch.addmm(*operands)
+
+    monkeypatch.setattr(qgemm, "addmm", addmm)
+    race("addmm", "--backend", "triton")
+    assert set(forced) == {"triton"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [([], "qgemm is wrong"), (["--keep-going"], "These failed.*addmm")]
+)
+def test_a_wrong_result_fails_the_run(race, monkeypatch, capsys, options, message):
+    monkeypatch.setattr(qgemm, "addmm", lambda bias, a, b: a @ b)
+    with pytest.raises(SystemExit, match=message):
+        race("addmm", "int8", *options)
+    assert ("int8 3x32x256" in capsys.readouterr().out) == bool(options)
+
+
+def test_every_suite_has_shapes(race):
+    grids = json.loads((BENCHMARKS / "suites.json").read_text())
+    assert set(grids) == set(importlib.import_module("peers").SUITES) == set(SHAPES)

@@ -1,0 +1,1 @@
+"""Each format: its codes, its scales and its quantizers."""

@@ -1,0 +1,1 @@
+"""Checkpoints, and qgemm beside other libraries."""

@@ -1,0 +1,1 @@
+"""The Triton kernels, under each device's traits."""

@@ -1,0 +1,54 @@
+"""Products and quantizers that between them take every tiling and compile-time branch."""
+
+import torch
+
+import qgemm
+from tests.kernels.triton.forced_tiling import forced_tiling
+from tests.support.operands import BF16, E4M3, E5M2, INT8
+
+
+def calls():
+    x, bias = torch.ones(256, 256, dtype=BF16), torch.ones(256)
+    fp8, e5m2, int8 = (x.to(dtype) for dtype in (E4M3, E5M2, INT8))
+    one, zero, blocks = torch.ones(1), torch.zeros(1, dtype=torch.int32), torch.ones(2, 2)
+    ops, scales = torch.ops.qgemm, torch.empty(256, 2)
+
+    @forced_tiling(0)
+    def few_tokens(m=16):
+        qgemm.linear(x[:m], fp8, bias, bias, activation="relu")
+
+    @forced_tiling(1, parts=2)
+    def zero_points(m=64):
+        qgemm.linear(x[:m], int8, one, activation="gelu", asymmetric=True)
+
+    @forced_tiling(2)
+    def promoted():
+        a, b = e5m2[:, :240], fp8[:, :240].t()
+        qgemm.scaled_mm(a, b, one, one, activation="gelu_tanh", fast_accum=False)
+
+    @forced_tiling(3)
+    def many_blocks(m=256):
+        qgemm.linear(x[:m], fp8, blocks)
+
+    @forced_tiling(0)
+    def few_blocks():
+        qgemm.linear(x[:16], fp8, blocks)
+
+    @forced_tiling(4)
+    def many_tokens():
+        qgemm.scaled_mm(fp8, fp8.t(), one, one)
+
+    @forced_tiling(4)
+    def static():
+        qgemm.linear(x, int8, one, activation="silu", input_scale=one, input_zero_point=zero)
+
+    products = (few_tokens, zero_points, promoted, many_blocks, few_blocks, many_tokens, static)
+    resized = (few_tokens, zero_points, many_blocks)
+    return {call.__name__: call for call in products} | {
+        "other_m": lambda: [call(m) for call in resized for m in (1, 2, 17, 128, 255)],
+        "square": lambda: qgemm.quantize(x, "fp8_block", block=(128, 128)),
+        "tensor": lambda: qgemm.quantize(x, "fp8_e5m2", axis=None),
+        "tiled": lambda: ops.static_scaled_fp8_quant(fp8, x, blocks),
+        "bounded": lambda: ops.dynamic_per_token_scaled_fp8_quant(fp8, x, bias, one),
+        "ue8m0": lambda: ops.per_token_group_fp8_quant(x, fp8, scales, 128, 0, -448, 448, True),
+    }

@@ -1,0 +1,106 @@
+"""`qgemm.linear`: a quantizer and a product in one call."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import qgemm
+from tests.support import oracles
+from tests.support.cases import BY_NAME, CORE_LINEARS, LINEARS, OPS, each, shapes
+from tests.support.operands import BF16
+
+SMALL = (6, 144, 272)
+
+
+@each(LINEARS)
+@shapes(SMALL, (150, 272, 400))
+def test_linear_is_the_product_of_the_quantized_input(backend, case, shape):
+    case.verify(case.build(shape, backend.device))
+
+
+@each(CORE_LINEARS)
+def test_random_inputs_stay_within_the_rounding_bound(backend, case):
+    case.verify(case.build(SMALL, backend.device, exact=False))
+
+
+@each(CORE_LINEARS)
+def test_x_may_have_any_number_of_leading_axes(backend, case):
+    arguments = case.build(SMALL, backend.device)
+    x = arguments["x"]
+    (stacked,) = case.call(**arguments | {"x": x.view(2, 3, -1)})
+    assert stacked.shape == (2, 3, 144)
+    case.check(arguments, [stacked.flatten(0, 1)])
+    (single,) = case.call(**arguments | {"x": x[0]})
+    case.check(arguments | {"x": x[:1]}, [single[None]])
+
+
+def test_a_checkpoints_narrow_scales_and_zero_point_are_taken(backend):
+    case = BY_NAME["linear_int8_static_azp"]
+    arguments = case.build(SMALL, backend.device)
+    arguments["weight_scales"] = arguments["weight_scales"].flatten().to(BF16)
+    arguments["input_scale"] = arguments["input_scale"].squeeze().to(BF16)
+    arguments["input_zero_point"] = arguments["input_zero_point"].to(torch.int8)
+    case.check(arguments, [qgemm.linear(**arguments)])
+
+
+def test_a_nearly_constant_row_does_not_overflow_its_correction(backend):
+    case = BY_NAME["linear_int8_azp"]
+    arguments = case.build((2, 16, 4096), backend.device)
+    arguments["x"].fill_(255)[:, 0] = 254
+    arguments["weight"].fill_(127)
+    (result,) = case.verify(arguments)
+    x, weight = arguments["x"].double(), arguments["weight"] * arguments["weight_scales"].double()
+    torch.testing.assert_close(result.double(), x @ weight.t(), rtol=2**-8, atol=0)
+
+
+def test_given_column_sums_replace_the_computed_ones(backend):
+    case = BY_NAME["linear_int8_azp"]
+    arguments = case.build(SMALL, backend.device)
+    options = (None, True, None, None)
+    sums = arguments["weight"].sum(1, dtype=torch.int32)
+    (expected,) = case.verify(arguments)
+    oracles.assert_same(OPS._linear(*arguments.values(), *options, sums), expected)
+    assert not torch.equal(OPS._linear(*arguments.values(), *options, sums + 1000), expected)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op)
+        return op(*args, **kwargs or {})
+
+
+class _IdleBackend:
+    def __init__(self):
+        self.calls = {}
+
+    def __getattr__(self, name):
+        return lambda *args: self.calls.setdefault(name, args)
+
+
+@each(["linear_fp8", "linear_int8", "linear_block", "linear_fp8_static"])
+def test_canonical_inputs_cost_a_quantizer_a_product_and_no_other_kernel(monkeypatch, case):
+    idle, arguments = _IdleBackend(), case.build((6, 144, 200), "cpu")
+    monkeypatch.setattr(qgemm._backends, "select", lambda op, device: idle)
+    x, weight, scales, bias, scale = map(
+        arguments.get, ("x", "weight", "weight_scales", "bias", "input_scale")
+    )
+    with _Recorder() as recorder:
+        qgemm._ops.linear.linear(x, weight, scales, bias, None, False, scale, None, None)
+    assert [op for op in recorder.ops if not (op.is_view or "empty" in op.name())] == []
+    (codes, *_), _ = idle.calls.values()
+    assert codes.stride() == (208, 1)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block"])
+def test_a_quantized_layer_is_close_to_the_float_one(device, format):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(512, 256, device=device), torch.randn(32, 512, device=device)
+    block = (128, 128) if format == "fp8_block" else None
+    weight = qgemm.quantize(layer.weight, format, block=block)
+    result = qgemm.linear(x, weight.data, weight.scales, layer.bias)
+    # Each operand is within 2^-4 of its value, and the errors are independent.
+    assert (result - layer(x)).norm() < 2**-4 * layer(x).norm()

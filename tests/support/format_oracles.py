@@ -1,0 +1,127 @@
+"""The formats of docs/formats.md and their products, worked out in float64 and with ml_dtypes."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from tests.support import oracles
+from tests.support.operands import E4M3, E5M2, INT8, raw
+
+MX = {
+    "mxfp8_e4m3": ml_dtypes.float8_e4m3fn,
+    "mxfp8_e5m2": ml_dtypes.float8_e5m2,
+    "mxfp4": ml_dtypes.float4_e2m1fn,
+}
+DTYPES = {
+    "fp8": E4M3,
+    "fp8_e5m2": E5M2,
+    "int8": INT8,
+    "fp8_block": E4M3,
+    "mxfp8_e4m3": E4M3,
+    "mxfp8_e5m2": E5M2,
+    "mxfp4": torch.uint8,
+    "hifloat8": torch.uint8,
+}
+
+
+def _hifloat8(code):
+    """One code's value, read from its bits as text."""
+    special = {0x00: 0.0, 0x80: np.nan, 0x6F: np.inf, 0xEF: -np.inf}
+    sign, bits = (-1) ** (code >> 7), f"{code:08b}"[1:]
+    if code in special:
+        return special[code]
+    if bits.startswith("0000"):
+        return sign * 2.0 ** (int(bits, 2) - 23)
+    widths = {"11": 4, "10": 3, "01": 2, "001": 1, "0001": 0}
+    (prefix,) = filter(bits.startswith, widths)
+    field, mantissa = bits[len(prefix) :][: widths[prefix]], bits[len(prefix) + widths[prefix] :]
+    exponent = (-1) ** int(field[0]) * int("1" + field[1:], 2) if field else 0
+    return sign * int("1" + mantissa, 2) * 2.0 ** (exponent - len(mantissa))
+
+
+HIFLOAT8 = np.array([_hifloat8(code) for code in range(256)])
+
+
+def every_value(dtype):
+    """All 65536, in the order of their bits."""
+    return torch.arange(2**16, dtype=torch.int32).to(torch.int16).view(dtype)
+
+
+@np.errstate(all="ignore")
+def mx_codes(x, format, rounding="up"):
+    """The codes and scale bytes of `x` along its last axis."""
+    x, limits = x.double().cpu().numpy(), ml_dtypes.finfo(MX[format])
+    *lines, length = x.shape
+    padded = np.pad(x, [(0, 0)] * len(lines) + [(0, -length % 32)])
+    blocks = padded.reshape(*lines, padded.shape[-1] // 32, 32)
+    amax, largest = np.abs(blocks).max(-1, keepdims=True), float(limits.max)
+    exponents = np.floor(np.log2(amax)) - np.floor(np.log2(largest))
+    if rounding == "up":
+        exponents += amax / 2**exponents > largest
+    finite = np.isfinite(amax)
+    exponents = np.where(finite, np.maximum(exponents, -127), 128)
+    codes = np.clip(blocks / 2**exponents, -largest, largest).astype(MX[format]).view(np.uint8)
+    codes = np.where(finite, codes, 2 ** (limits.bits - 1) - 1).reshape(padded.shape)
+    codes[..., length:] = 0
+    if format == "mxfp4":
+        codes = (codes[..., ::2] + 16 * codes[..., 1::2])[..., : (length + 1) // 2]
+    else:
+        codes = codes[..., :length]
+    scales = torch.from_numpy((exponents[..., 0] + 127).astype(np.uint8))
+    return torch.from_numpy(codes.astype(np.uint8)).view(DTYPES[format]), scales
+
+
+@np.errstate(all="ignore")
+def hifloat8_codes(x):
+    """The codes of `x`, and its scale with the same rank."""
+    x = x.float().cpu().numpy()
+    scale = np.maximum(np.abs(x).max(initial=0) / np.float32(15), np.float32(oracles.LEAST_SCALE))
+    scaled = (x / scale).astype(np.float64)
+    # The first of equal distances wins, so the larger magnitudes come first.
+    order = np.argsort(-np.abs(HIFLOAT8))
+    order = order[np.isfinite(HIFLOAT8[order])]
+    codes = order[np.abs(scaled[..., None] - HIFLOAT8[order]).argmin(-1)]
+    codes = np.where(np.isnan(scaled), 0x80, codes).astype(np.uint8)
+    return torch.from_numpy(codes), torch.full((1,) * x.ndim, float(scale))
+
+
+def assert_quantized(q, x, rounding="up"):
+    """`q` is `x` in an MX format or HiFloat8, bit for bit."""
+    moved = x.movedim(q.axis, -1)
+    codes, scales = mx_codes(moved, q.format, rounding) if q.format in MX else hifloat8_codes(moved)
+    assert q.shape == x.shape
+    oracles.assert_same(q.scales, scales.movedim(-1, q.axis))
+    oracles.assert_same(q.data, codes.movedim(-1, q.axis))
+
+
+def values(q):
+    """What a `QuantizedTensor`, or a plain one, stands for: in float64, on the CPU."""
+    if isinstance(q, torch.Tensor):
+        return q.double().cpu()
+    data, scales = q.data.cpu(), q.scales.cpu()
+    if q.format == "hifloat8":
+        return torch.from_numpy(HIFLOAT8[data.numpy()]) * scales.double()
+    if q.format not in MX:
+        for axis in {(1, 128): [q.axis], (128, 128): [-2, -1], None: []}[q.block]:
+            scales = scales.index_select(axis, torch.arange(q.shape[axis]) // 128)
+        return data.double() * scales.double()
+    places = np.arange(q.shape[q.axis])
+    codes, scales = (raw(part).movedim(q.axis, -1).numpy() for part in (data, scales))
+    if q.format == "mxfp4":
+        codes = (codes[..., places // 2] >> 4 * (places % 2) & 15).astype(np.uint8)
+    scales = scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float64)[..., places // 32]
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(codes.view(MX[q.format]).astype(float) * scales).movedim(-1, q.axis)
+
+
+def product(a, b, *addends):
+    """The exact result, and for each element a bound on the error of its float32 value.
+
+    It holds where the tensor cores sum in float32, or where sums of FP8 codes are exact.
+    """
+    a, b = values(a), values(b)
+    value, size = a @ b, a.abs() @ b.abs()
+    for addend in (addend.double().cpu() for addend in addends if addend is not None):
+        value, size = value + addend, size + addend.abs()
+    # Tensor cores may truncate each addition. Each scale and addend also rounds.
+    return value, (2 * len(b) + 6) * oracles.ROUNDOFF * size

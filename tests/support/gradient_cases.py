@@ -1,0 +1,219 @@
+"""Cases, as cases.py describes them, for the ops under the grouped products of `qgemm.training`."""
+
+import itertools
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import torch
+from torch.nn import functional
+
+from tests.support import format_oracles, oracles
+from tests.support.cases import OPS, Case
+from tests.support.format_cases import KINDS, PLAIN, draw_parts
+from tests.support.format_oracles import MX
+from tests.support.operands import BF16, FP32, blocks, raw
+from tests.training import training_oracles
+from tests.training.training_cases import values
+
+FLOATS = {**PLAIN, "fp32": FP32}
+
+
+def draw_ends(m, count, draw):
+    """Groups of any size, and maybe a last row in none."""
+    ends = draw.integers(0, m, count, dtype=torch.int64).sort().values
+    ends[-1] = max(m - m % 2, ends[-1])
+    return ends
+
+
+def spans(ends):
+    return [slice(*pair) for pair in itertools.pairwise([0, *ends.tolist()])]
+
+
+def block_length(format):
+    return 32 if format in MX else 128
+
+
+def padded_spans(format, ends):
+    """Where each group's tokens lie once they are quantized along the tokens."""
+    length = block_length(format)
+    firsts = ((rows.start // length + group) * length for group, rows in enumerate(spans(ends)))
+    pairs = zip(firsts, spans(ends), strict=True)
+    return [slice(first, first + rows.stop - rows.start) for first, rows in pairs]
+
+
+def decoded(kind, length, data, scales=None):
+    """The float64 values of lines."""
+    if scales is None:
+        return format_oracles.values(data)
+    format, _, block = KINDS[kind]
+    block = block or ((1, 128) if format == "fp8_block" else None)
+    fields = {"format": format, "axis": -1, "shape": (*data.shape[:-1], length), "block": block}
+    return format_oracles.values(SimpleNamespace(data=data, scales=scales, **fields))
+
+
+def decoded_groups(kind, ends, data, scales):
+    """Each group's lines of tokens, up to the next group's, from codes that are padded."""
+    length = data.shape[1] * (2 if kind == "mxfp4" else 1)
+    starts = [places.start for places in padded_spans(kind, ends)]
+    by_group = kind in ("fp8", "fp8_e5m2")
+    whole = decoded(kind, length, data, scales.new_ones(1, 1) if by_group else scales)
+    parts = whole.tensor_split(starts[1:], 1)
+    if by_group:
+        return [part * scales[:, group, None].cpu() for group, part in enumerate(parts)]
+    return parts
+
+
+def draw_lines(kind, lines, length, draw):
+    if kind in FLOATS:
+        return (draw.normal(lines, length, dtype=FLOATS[kind]),)
+    return draw_parts(kind, lines, length, draw)
+
+
+def side(kind, data, scales):
+    return data, scales, None if kind in FLOATS else KINDS[kind][0]
+
+
+@dataclass(frozen=True)
+class GroupQuantizer(Case):
+    recipe: str = "fp8_block"
+    gradient: bool = False
+    x: torch.dtype = BF16
+    groups: int = 3
+
+    tokens = "x"
+    writes = ()
+
+    @property
+    def format(self):
+        recipe = training_oracles.RECIPES[self.recipe]
+        wide = self.gradient and recipe.fp8_format == "hybrid"
+        names = {"mxfp8": ("mxfp8_e4m3", "mxfp8_e5m2"), "fp8": ("fp8", "fp8_e5m2")}
+        return names.get(recipe.format, 2 * [recipe.format])[wide]
+
+    def arguments(self, m, n, k, draw):
+        return {"x": values(draw, m, k, dtype=self.x), "ends": draw_ends(m, self.groups, draw)}
+
+    def call(self, x, ends):
+        recipe = training_oracles.RECIPES[self.recipe]
+        options = recipe.rounding, self.gradient, recipe.with_rht
+        return OPS._quantize_groups(x, ends, self.format, *options)
+
+    def check(self, arguments, results):
+        x, ends = arguments["x"], arguments["ends"]
+        peak = functional.pad(x.float().abs().flatten(), (0, 1), value=1e-30).amax()
+        role = "gradient" if self.gradient else "activation"
+        how, used = (training_oracles.RECIPES[self.recipe], role, peak), int(ends[-1])
+        rows = decoded(self.format, x.shape[1], *results[:2])
+        assert torch.equal(rows[:used], training_oracles.rounded(x[:used], *how))
+        groups = decoded_groups(self.format, ends, *results[2:])
+        for lines, tokens in zip(groups, spans(ends), strict=True):
+            expected = x.new_zeros(x.shape[1], 0, dtype=torch.float64, device="cpu")
+            if x[tokens].numel():
+                expected = training_oracles.over_tokens(x[tokens], *how)
+            padding = (0, lines.shape[1] - expected.shape[1])
+            assert torch.equal(lines, functional.pad(expected, padding)), tokens
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(Case):
+    """Each side is a kind of format_cases.py, or "fp32"."""
+
+    a: str = "mxfp8_e4m3"
+    b: str = "mxfp8_e4m3"
+    out: torch.dtype = BF16
+    bias: bool = True
+    groups: int = 3
+
+    tokens = "a"
+    writes = ()
+
+    def arguments(self, m, n, k, draw):
+        weights = zip(*(draw_lines(self.b, n, k, draw) for _ in range(self.groups)), strict=True)
+        stacks = [torch.stack(parts) for parts in weights]
+        if self.b == "hifloat8":
+            stacks[1] = stacks[1][:1]
+        return {
+            **dict(zip(("a", "a_scales"), draw_lines(self.a, m, k, draw), strict=False)),
+            **dict(zip(("b", "b_scales"), stacks, strict=False)),
+            **({"bias": draw.normal(self.groups, n, dtype=self.out)} if self.bias else {}),
+            "ends": draw_ends(m, self.groups, draw),
+            "ruler": torch.zeros(k),  # packed codes do not tell K
+        }
+
+    def call(self, a, b, ends, ruler, a_scales=None, b_scales=None, bias=None):
+        sides = *side(self.a, a, a_scales), *side(self.b, b, b_scales)
+        return (OPS._grouped_matmul(self.out, *sides, len(ruler), ends, bias),)
+
+    def check(self, arguments, results):
+        k, bias = len(arguments["ruler"]), arguments.get("bias", [None] * self.groups)
+        a = decoded(self.a, k, arguments["a"], arguments.get("a_scales"))
+        b = decoded(self.b, k, arguments["b"], arguments.get("b_scales"))
+        value, error = a.new_zeros(2, len(a), b.shape[1])
+        for group, rows in enumerate(spans(arguments["ends"])):
+            value[rows], error[rows] = format_oracles.product(a[rows], b[group].t(), bias[group])
+        assert results[0].dtype == self.out
+        oracles.assert_rounded_once(results[0].cpu(), value, error)
+
+
+@dataclass(frozen=True)
+class GroupedGradient(Case):
+    """[G, N, K], summed over M tokens. With `writes` it is added to `out`."""
+
+    a: str = "fp8_block"
+    b: str = "fp8_block"
+    out: torch.dtype = FP32
+    groups: int | None = 3  # None is a dense layer's gradient, whose codes have no padding
+    writes: tuple[str, ...] = ()
+
+    tokens = "b"
+
+    def arguments(self, m, n, k, draw):
+        arguments = {"ruler": torch.zeros(m)}
+        if self.groups:
+            arguments["ends"] = draw_ends(m, self.groups, draw)
+        for name, kind, lines in (("a", self.a, n), ("b", self.b, k)):
+            parts = self._lines(kind, lines, m, arguments.get("ends"), draw)
+            arguments |= zip((name, f"{name}_scales"), parts, strict=False)
+        if self.writes:
+            arguments["before"] = draw.normal(self.groups or 1, n, k, dtype=self.out)
+            arguments["out"] = arguments["before"].clone()
+        return arguments
+
+    def _lines(self, kind, lines, m, ends, draw):
+        if kind in FLOATS:
+            return (draw_lines(kind, m, lines, draw)[0].t(),)
+        if ends is None:
+            codes, scales = draw_parts(kind, lines, m, draw)
+            return codes, scales.t().contiguous().t()
+        length = (m // block_length(kind) + self.groups) * block_length(kind)
+        codes, scales = draw_parts(kind, lines, length, draw)
+        bits = torch.zeros(length, dtype=torch.uint8)
+        for places in padded_spans(kind, ends):
+            bits[places] = 0xFF
+        raw(codes).bitwise_and_(bits[::2] & 0x0F | bits[1::2] & 0xF0 if kind == "mxfp4" else bits)
+        if kind in ("fp8", "fp8_e5m2", "fp8_block"):
+            scales = draw.scales(blocks(length) if kind == "fp8_block" else self.groups, lines).t()
+        return codes, scales
+
+    def call(self, a, b, ruler, ends=None, a_scales=None, b_scales=None, out=None, before=None):
+        inputs = *side(self.a, a, a_scales), *side(self.b, b, b_scales), len(ruler), ends
+        if out is None:
+            return (OPS._grouped_gradient(self.out, *inputs),)
+        OPS._grouped_gradient_add(out.copy_(before), *inputs)
+        return (out,)
+
+    def check(self, arguments, results):
+        def groups(name, kind):
+            parts, m = (arguments[name], arguments.get(f"{name}_scales")), len(arguments["ruler"])
+            if not self.groups:
+                return [decoded(kind, m, *parts)]
+            if kind in FLOATS:
+                return [parts[0][:, tokens] for tokens in spans(arguments["ends"])]
+            return decoded_groups(kind, arguments["ends"], *parts)
+
+        before = arguments.get("before", [None] * len(results[0]))
+        assert results[0].dtype == self.out
+        for result, a, b, addend in zip(
+            results[0].cpu(), groups("a", self.a), groups("b", self.b), before, strict=True
+        ):
+            oracles.assert_rounded_once(result, *format_oracles.product(a, b.t(), addend))

@@ -1,0 +1,1 @@
+"""`qgemm.training`, and the examples."""
