@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm.hf
 from qgemm._integrations.transformers import load as _load
-from qgemm.hf import _load
 from qgemm.nn import Experts, Linear, quantize_model
 from tests.support.checkpoints import (
     FP8_ERROR,
