@@ -51,7 +51,7 @@ def test_a_linear_layers_state_dict(stored, backend):
 
 
 def test_the_experts_state_dict(stored):
-    """On the CPU alone, since backends may quantize the values between the products otherwise."""
+    """On the CPU alone, since backends may quantize the values between the GEMMs otherwise."""
     x = stored["x"]
     for format, (state, expected) in stored["experts"].items():
         count, rows = state["gate_up_proj.bias"].shape
@@ -62,18 +62,18 @@ def test_the_experts_state_dict(stored):
 
 def test_a_quantized_tensor(stored, backend):
     x = stored["x"].to(backend.device)
-    for name, (tensor, first_and_last_rows, product) in stored["tensor"].items():
+    for name, (tensor, first_and_last_rows, expected) in stored["tensor"].items():
         assert torch.equal(tensor.dequantize()[[0, -1]], first_and_last_rows), name
         result = qgemm.matmul(x, tensor.to(x.device).t(), torch.float32)
-        assert_same_but_for_rounding(result, product, name)
+        assert_same_but_for_rounding(result, expected, name)
 
 
 def test_a_sparse_weight(stored, backend):
     one = torch.ones(1, device=backend.device)
-    for name, (a, bt_nzs, bt_meta, product) in stored["sparse"].items():
+    for name, (a, bt_nzs, bt_meta, expected) in stored["sparse"].items():
         weight = qgemm.sparse.decompress(bt_nzs, bt_meta)
-        torch.testing.assert_close((a.double() @ weight.double().T).float(), product)
-        out = torch.empty_like(product, device=backend.device)
+        torch.testing.assert_close((a.double() @ weight.double().T).float(), expected)
+        out = torch.empty_like(expected, device=backend.device)
         operands = (tensor.to(backend.device) for tensor in (a, bt_nzs, bt_meta))
         torch.ops.qgemm.cutlass_scaled_sparse_mm(out, *operands, one, one)
-        assert_same_but_for_rounding(out, product, name)
+        assert_same_but_for_rounding(out, expected, name)

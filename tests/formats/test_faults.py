@@ -19,7 +19,7 @@ from tests.support.format_cases import (
     QUANTIZERS,
     Matmul,
     Quantizer,
-    draw_side,
+    draw_operand,
 )
 from tests.support.operands import BF16, FP32, LAYOUTS, Draw, map_tensors, verify_in_layout
 
@@ -59,14 +59,16 @@ def test_an_axis_of_one_may_have_any_stride(backend, case):
 @pytest.mark.parametrize("format", [None, "mxfp8_e5m2", "mxfp4", "fp8_block"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_one_bad_token_spoils_only_its_own_row(backend, format, bad):
-    x, b = (draw_side(*side, 144, Draw(), backend.device) for side in (("fp16", 5), ("mxfp4", 48)))
+    x, b = (
+        draw_operand(*side, 144, Draw(), backend.device) for side in (("fp16", 5), ("mxfp4", 48))
+    )
 
-    def product():
+    def gemm():
         return qgemm.matmul(qgemm.quantize(x, format) if format else x, b.t())
 
-    clean = product()
+    clean = gemm()
     x[2, 140] = bad
-    result = product()
+    result = gemm()
     assert not result[2].isfinite().any()
     oracles.assert_same(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
 
@@ -135,11 +137,11 @@ def test_offsets_pass_32_bits(device, spare_memory):
         for q, count in ((across, 64), (down, 2))
     ]
     Quantizer("last", "mxfp8_e4m3", (-1, -2)).check({"x": x[-64:]}, last)
-    small = draw_side("mxfp4", 16, k, Draw(1), device)
-    expected = format_oracles.product(last[0], small.t())
+    small = draw_operand("mxfp4", 16, k, Draw(1), device)
+    expected = format_oracles.gemm(last[0], small.t())
     oracles.assert_rounded_once(qgemm.matmul(across, small.t(), FP32)[-64:].cpu(), *expected)
     oracles.assert_rounded_once(qgemm.matmul(small, across.t(), FP32)[:, -64:].t().cpu(), *expected)
     # The output, in place of an operand.
-    a, b = x[:, :32], draw_side("mxfp4", k, 32, Draw(2), device).t()
-    expected = format_oracles.product(a[-64:], b)
+    a, b = x[:, :32], draw_operand("mxfp4", k, 32, Draw(2), device).t()
+    expected = format_oracles.gemm(a[-64:], b)
     oracles.assert_rounded_once(qgemm.matmul(a, b)[-64:].cpu(), *expected)

@@ -1,4 +1,4 @@
-"""`qgemm.sparse` and the stored layout, and the sparse product beside the dense one."""
+"""`qgemm.sparse` and the stored layout, and the sparse GEMM beside the dense one."""
 
 import itertools
 import random
@@ -121,13 +121,13 @@ def test_strips_join_up(monkeypatch):
 
 
 @each(SPARSE)
-def test_each_kind_of_operand_gives_the_product(backend, case):
+def test_each_kind_of_operand_matches_the_oracle(backend, case):
     case.verify(case.build((7, 144, 288), backend.device))
 
 
 @each(CORE_SPARSE)
 @shapes((1, 1, 4), (3, 21, 100), (48, 48, 48), (131, 75, 260), (5, 21, 2052))
-def test_ragged_and_look_alike_shapes_give_the_product(backend, case, shape):
+def test_ragged_and_look_alike_shapes_match_the_oracle(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
@@ -137,7 +137,7 @@ def test_random_values_stay_within_their_rounding(backend, case):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_int8_has_the_bits_of_the_dense_product_of_the_pruned_weight(backend, seed):
+def test_int8_has_the_bits_of_the_dense_gemm_of_the_pruned_weight(backend, seed):
     size, draw = random.Random(seed).randint, Draw(seed)
     m, n, k = size(1, 80), 2 * size(0, 80) + 1, 4 * size(1, 150)
     weight = qgemm.sparse.prune(draw.codes(n, k, INT8))
@@ -157,7 +157,7 @@ def test_int8_has_the_bits_of_the_dense_product_of_the_pruned_weight(backend, se
 @pytest.mark.triton
 @each([SPARSE_INT8, SPARSE_BF16])
 @pytest.mark.parametrize(("tiling", "parts"), [(0, 3), (1, 2), (2, 1), (3, 1)])
-def test_every_triton_tiling_gives_the_product(device, case, tiling, parts):
+def test_every_triton_tiling_matches_the_oracle(device, case, tiling, parts):
     with qgemm.backend("triton"), forced_tiling(tiling, parts):
         case.verify(case.build((131, 144, 288), device))
 
@@ -225,6 +225,6 @@ def test_offsets_pass_32_bits(device):
     oracles.assert_same(SPARSE_INT8.call(**last | tall)[0][-64:], expected)
 
 
-def test_the_sparse_product_is_supported_from_ampere_on():
+def test_the_sparse_gemm_is_supported_from_ampere_on():
     answers = [OPS.cutlass_sparse_scaled_mm_supported(number) for number in (75, 80, 90, 120)]
     assert answers == [False, True, True, True]

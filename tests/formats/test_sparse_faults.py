@@ -57,7 +57,7 @@ def test_inputs_may_require_grad_or_be_inference_tensors(backend):
 def test_one_bad_token_spoils_only_its_own_row(backend, case):
     arguments = case.build(SMALL, backend.device)
     clean = case.verify(arguments)[0].clone()
-    arguments["a"][2, 40:44] = torch.nan  # a whole group, since a product may skip pruned places
+    arguments["a"][2, 40:44] = torch.nan  # a whole group, since a GEMM may skip pruned places
     (result,) = case.call(**arguments)
     assert result[2].isnan().all()
     oracles.assert_same(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])

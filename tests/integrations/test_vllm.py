@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import oracles
-from tests.support.cases import BY_NAME, Product, each, shapes
+from tests.support.cases import BY_NAME, Gemm, each, shapes
 from tests.support.operands import BF16, FP16, INT8, map_tensors, raw
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
@@ -43,9 +43,9 @@ def both_products(vllm, case, arguments):
         "int8",
         "int8_tensor",
         "int8_azp_token",
-        Product("int8_bias", INT8, INT8, bias=BF16),
-        Product("int8_azp", INT8, INT8, "tensor", out=FP16, bias=FP16, zero_points="tensor"),
-        Product("int8_azp_no_bias", INT8, INT8, zero_points="token"),
+        Gemm("int8_bias", INT8, INT8, bias=BF16),
+        Gemm("int8_azp", INT8, INT8, "tensor", out=FP16, bias=FP16, zero_points="tensor"),
+        Gemm("int8_azp_no_bias", INT8, INT8, zero_points="token"),
     ]
 )
 @shapes(*SIZES)
@@ -59,7 +59,7 @@ def test_fp8_error_is_no_larger(vllm, case, shape, device):
     """Equal sums may round either way when scales are applied in another order: hence the 0.1%."""
     arguments = case.build(shape, device, exact=False)
     inputs = {name: value for name, value in arguments.items() if name != "out"}
-    exact, _ = oracles.product(**inputs, block_scaled=case.a_scales == "block")
+    exact, _ = oracles.gemm(**inputs, block_scaled=case.a_scales == "block")
     ours, theirs = ((out.double() - exact).norm() for out in both_products(vllm, case, arguments))
     assert ours <= 1.001 * theirs
 

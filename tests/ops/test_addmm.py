@@ -8,7 +8,7 @@ import torch
 
 import qgemm
 from tests.support import oracles
-from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32, Affine, exact_addmm
+from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32, Addmm, exact_addmm
 from tests.support.cases import OPS, each
 from tests.support.operands import BF16, FP16, FP32, Draw, is_poisoned, map_tensors, place, poisoned
 
@@ -104,7 +104,7 @@ def test_one_input_alone_may_need_a_gradient(name):
 @pytest.mark.parametrize("layout", ["rr", "rc", "cr", "cc"])
 @pytest.mark.parametrize("shape", [ALIGNED, (67, 131, 203)], ids=["aligned", "odd"])
 def test_each_layout_is_read_in_place(backend, layout, shape):
-    case = Affine(layout, FP16, layout)
+    case = Addmm(layout, FP16, layout)
     kernel = kernel_of(case, case.build(shape, backend.device, exact=False))
     if backend.name != "reference":
         from qgemm._backends.triton.runtime import traits
@@ -121,7 +121,7 @@ def test_a_column_major_out_is_written_in_place(backend):
 @pytest.mark.parametrize("bias", ["", "1", "n", "1n", "m1", "11", "mn"])
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_any_bias_that_broadcasts_is_added_along_its_axis(backend, dtype, bias):
-    case = Affine(bias, dtype, bias=bias)
+    case = Addmm(bias, dtype, bias=bias)
     case.verify(case.build((40, 40, 40), backend.device))
 
 
@@ -140,7 +140,7 @@ def test_a_beta_of_zero_keeps_the_bias_out(backend, case):
 
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_out_may_be_the_bias(backend, dtype):
-    case = Affine("in_place", dtype, bias="mn")
+    case = Addmm("in_place", dtype, bias="mn")
     arguments = case.build(ALIGNED, backend.device)
     out = arguments["out"].copy_(arguments["bias"])
     results = case.call(**arguments | {"bias": out[:]})
@@ -155,7 +155,7 @@ def test_drawn_shapes_and_values(backend, seed):
     pick = random.Random(seed)
     layout, bias = pick.choice(["rr", "rc", "cr", "cc"]), pick.choice(["n", "m1", "mn"])
     scalars = (pick.uniform(-2, 2), pick.uniform(-2, 2))
-    case = Affine("drawn", pick.choice([BF16, FP16, FP32]), layout, bias, *scalars)
+    case = Addmm("drawn", pick.choice([BF16, FP16, FP32]), layout, bias, *scalars)
     grain = pick.choice([1, 8])
     shape = [grain * pick.randint(1, 200 // grain) for _ in range(3)]
     case.verify(case.build(shape, backend.device, seed, exact=False))

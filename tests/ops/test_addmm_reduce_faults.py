@@ -14,9 +14,9 @@ from tests.support import graphs, oracles
 from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32
 from tests.support.cases import OPS, each, shapes
 from tests.support.operands import BF16, FP32, LAYOUTS, map_tensors, verify_in_layout
-from tests.support.reduce_cases import COMBINE, SUM_FLEX, SUM_MX, Sum
+from tests.support.reduce_cases import COMBINE, REDUCE_FLEX, REDUCE_MX, Reduce
 
-EVERY = [ADDMM, ADDMM_FLOAT32, COMBINE, SUM_MX, SUM_FLEX]
+EVERY = [ADDMM, ADDMM_FLOAT32, COMBINE, REDUCE_MX, REDUCE_FLEX]
 WRITERS = [ADDMM, COMBINE]
 SMALL = (5, 48, 24)
 
@@ -70,20 +70,20 @@ def test_an_axis_of_one_may_have_any_stride(backend, case, stride):
     case.verify(map_tensors(restride, case.build((1, *SMALL[1:]), backend.device)))
 
 
-@each([*WRITERS, SUM_MX])
+@each([*WRITERS, REDUCE_MX])
 def test_rows_may_start_past_2_to_the_31(backend, case, spare_memory):
-    arguments = case.build((3, 48, 3 if case is SUM_MX else 24), backend.device)
+    arguments = case.build((3, 48, 3 if case is REDUCE_MX else 24), backend.device)
     large = (case.tokens, *case.writes)
     case.verify(arguments | {name: test_shapes.far_apart(arguments[name]) for name in large})
 
 
-def test_terms_of_a_product_may_start_past_2_to_the_31(backend, spare_memory):
+def test_terms_of_a_gemm_may_start_past_2_to_the_31(backend, spare_memory):
     arguments = ADDMM.build((5, 48, 3), backend.device)
     ADDMM.verify(arguments | {"mat2": test_shapes.far_apart(arguments["mat2"].contiguous())})
 
 
 @pytest.mark.gpu
-@each([ADDMM, Sum("reduce", 1)])
+@each([ADDMM, Reduce("reduce", 1)])
 def test_the_last_of_2_to_the_31_results_are_as_right_as_the_first(device, case, spare_memory):
     small = case.build((384, 4096, 8 if case is ADDMM else 1), device)
     tokens, (out,) = small[case.tokens], case.writes
@@ -106,16 +106,16 @@ def test_one_bad_token_spoils_only_its_own_row(backend, case, bad):
 
 @pytest.mark.parametrize(("first", "second"), [(1e-30, 1e30), (1e30, -1e-30), (0.0, -3.0)])
 def test_scales_may_be_negative_zero_tiny_or_huge(backend, first, second):
-    product = dataclasses.replace(ADDMM, alpha=first, beta=second)
-    product.verify(product.build(SMALL, backend.device))
-    x = Sum("x").build(SMALL, backend.device)["x"].abs()
+    gemm = dataclasses.replace(ADDMM, alpha=first, beta=second)
+    gemm.verify(gemm.build(SMALL, backend.device))
+    x = Reduce("x").build(SMALL, backend.device)["x"].abs()
     scale, x_scale = (torch.tensor(value, device=backend.device) for value in (first, second))
     y, _ = qgemm.reduce(x, 1, scale=scale, x_flex=qgemm.InFlexData(scale=x_scale), y_dtype=FP32)
     exact = x.double().sum(1) * scale.double() * x_scale.double()
     oracles.assert_rounded_once(y, exact, (2 + SMALL[2]) * oracles.ROUNDOFF * exact.abs())
 
 
-@each([ADDMM, Sum("reduce", 2, BF16, FP32)])
+@each([ADDMM, Reduce("reduce", 2, BF16, FP32)])
 def test_a_long_sum_of_positive_values_is_kept_in_float32(backend, case):
     case.verify(map_tensors(torch.abs, case.build((2, 8, 65536), backend.device)))
 
@@ -136,7 +136,7 @@ def test_an_output_that_overlaps_is_refused(backend, case):
         assert not buffer.any()
 
 
-@each([*WRITERS, SUM_MX])
+@each([*WRITERS, REDUCE_MX])
 def test_an_argument_of_a_wrong_dtype_or_device_is_named(backend, case):
     arguments = case.build(SMALL, backend.device)
     for name, tensor in arguments.items():
@@ -177,8 +177,8 @@ def test_the_ops_compile_with_their_gradients_and_statistics(device):
     def results(function):
         inputs = [each.requires_grad_() for each in ADDMM_FLOAT32.build(SMALL, device).values()]
         actual_scale = torch.zeros(1, device=device)
-        product, total = function(*inputs, COMBINE.build(SMALL, device)["x"].half(), actual_scale)
-        return product, total, actual_scale, *torch.autograd.grad(product.sum(), inputs)
+        gemm, total = function(*inputs, COMBINE.build(SMALL, device)["x"].half(), actual_scale)
+        return gemm, total, actual_scale, *torch.autograd.grad(gemm.sum(), inputs)
 
     compiler = "inductor" if device.type == "cuda" else "aot_eager"
     compiled = torch.compile(both, fullgraph=True, backend=compiler)
@@ -211,7 +211,7 @@ def test_graphs_replay_and_streams_keep_their_order(backend, case):
 def test_the_very_first_call_can_be_captured():
     script = (
         "from tests.support import graphs, addmm_cases as a, reduce_cases as s\n"
-        "for case in (a.ADDMM, a.ADDMM_FLOAT32, s.SUM_FLEX):\n"
+        "for case in (a.ADDMM, a.ADDMM_FLOAT32, s.REDUCE_FLEX):\n"
         f"    graphs.verify_replays(case, {test_concurrency.SMALL}, 'cuda')"
     )
     run = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)

@@ -27,14 +27,14 @@ def test_one_graph_serves_every_m_but_1(device, case):
 
 @pytest.mark.gpu
 def test_inductor_gives_the_eager_result(device):
-    linear, product, quantizer = (BY_NAME[name] for name in ("linear_fp8", "fp8", "token_fp8"))
+    linear, gemm, quantizer = (BY_NAME[name] for name in ("linear_fp8", "fp8", "token_fp8"))
 
     def three_ops(first, second, third):
-        return linear.call(**first), product.call(**second), quantizer.call(**third)
+        return linear.call(**first), gemm.call(**second), quantizer.call(**third)
 
-    arguments = [case.build((7, 144, 272), device) for case in (linear, product, quantizer)]
+    arguments = [case.build((7, 144, 272), device) for case in (linear, gemm, quantizer)]
     results = torch.compile(three_ops, fullgraph=True)(*arguments)
-    for case, given, result in zip((linear, product, quantizer), arguments, results, strict=True):
+    for case, given, result in zip((linear, gemm, quantizer), arguments, results, strict=True):
         case.check(given, result)
 
 
@@ -61,7 +61,7 @@ def test_schema_and_fake_kernel_match_the_op(device, case):
     opcheck(case.call, **case.build((7, 144, 272), device))
 
 
-def test_the_product_that_allocates_matches_its_fake_kernel(device):
+def test_the_gemm_that_allocates_matches_its_fake_kernel(device):
     arguments = BY_NAME["int8"].build((7, 144, 272), device) | {"out": None}
     opcheck(qgemm.scaled_mm, **arguments)
     opcheck(qgemm.grouped_mm, **GROUPED_INT8.build((7, 144, 272), device) | {"out": None})

@@ -10,7 +10,7 @@ import torch
 import qgemm
 from tests import ROOT
 from tests.support import graphs, oracles
-from tests.support.cases import BY_NAME, CORE, CORE_PRODUCTS, OPS, each, shapes
+from tests.support.cases import BY_NAME, CORE, CORE_GEMMS, OPS, each, shapes
 from tests.support.expert_cases import EXPERTS, FEW_EXPERTS, on_kernels
 from tests.support.operands import map_tensors
 
@@ -90,8 +90,8 @@ def test_two_threads_get_the_serial_result(backend, case):
 @pytest.mark.gpu
 @shapes((7, 2048, 1024), (150, 2048, 1024))
 def test_a_weight_written_by_the_kernel_just_before_is_seen(backend, shape):
-    product, quantizer = BY_NAME["fp8"], BY_NAME["token_fp8"]
-    arguments = product.build(shape, backend.device)
+    gemm, quantizer = BY_NAME["fp8"], BY_NAME["token_fp8"]
+    arguments = gemm.build(shape, backend.device)
     codes, scales = arguments["b"].t(), arguments["b_scales"].t()
     weights = [quantizer.build((shape[1], 0, shape[2]), backend.device, seed) for seed in range(4)]
     outs = [torch.empty_like(arguments["out"]) for _ in range(2 * len(weights))]
@@ -100,7 +100,7 @@ def test_a_weight_written_by_the_kernel_just_before_is_seen(backend, shape):
         for weight, out in zip(weights, outs, strict=True):
             OPS.dynamic_per_token_scaled_fp8_quant(codes, weight["input"], scales)
             between()
-            product.call(**arguments | {"out": out})
+            gemm.call(**arguments | {"out": out})
 
     serial, queued = outs[: len(weights)], outs[len(weights) :]
     run(serial, torch.cuda.synchronize)
@@ -109,7 +109,7 @@ def test_a_weight_written_by_the_kernel_just_before_is_seen(backend, shape):
     oracles.assert_same(torch.stack(queued), torch.stack(serial))
 
 
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 def test_the_same_inputs_give_the_same_bits(backend, case):
     arguments = case.build((7, 144, 2048), backend.device, exact=False) | {"out": None}
     first, *others = (qgemm.scaled_mm(**arguments) for _ in range(3))

@@ -83,7 +83,7 @@ class _Saves(torch.autograd.Function):
 
 
 def spread(tensor):
-    """A copy whose last line starts past 2^31 elements. The gaps are never touched."""
+    """A copy whose last row starts past 2^31 elements. The gaps are never touched."""
     if is_column_major(tensor):
         return spread(tensor.mT).mT
     pitch = 256 * (2**23 // (len(tensor) - 1) + 1)
@@ -122,19 +122,19 @@ def lengthened(case, small, shape, elements):
             large[name] = tensor.clone()
             continue
         axis = more.index(max(more))
-        lines = tensor.movedim(axis, 0)
+        rows = tensor.movedim(axis, 0)
         sizes = list(tensor.shape)
         sizes[axis] += periods * more[axis]
         if is_column_major(tensor):
             large[name] = tensor.new_empty(sizes[::-1]).t()
         else:
             large[name] = tensor.new_empty(sizes)
-        head, tail = large[name].movedim(axis, 0).split([periods * more[axis], len(lines)])
-        tail.copy_(lines)
+        head, tail = large[name].movedim(axis, 0).split([periods * more[axis], len(rows)])
+        tail.copy_(rows)
         if "ends" in small:
             head.zero_()
         else:
-            head.unflatten(0, (periods, -1)).copy_(lines)
+            head.unflatten(0, (periods, -1)).copy_(rows)
     for name in {"ends", "offsets"} & set(large):
         large[name] += periods * PERIOD
     if "problem_sizes" in large:

@@ -1,4 +1,4 @@
-"""The ops with vLLM's names: its grouped product, and the three that prepare its arguments."""
+"""The ops with vLLM's names: its grouped GEMM, and the three that prepare its arguments."""
 
 import itertools
 
@@ -233,6 +233,6 @@ def test_a_preparing_op_declares_what_it_writes(op):
     assert set(report.values()) == {"SUCCESS"}
 
 
-def test_the_grouped_product_is_supported_from_ampere_on():
+def test_the_grouped_gemm_is_supported_from_ampere_on():
     answers = [OPS.cutlass_group_gemm_supported(capability) for capability in (75, 80, 90, 120)]
     assert answers == [False, True, True, True]

@@ -141,8 +141,8 @@ def reduce(t, *shape):
     return qgemm.reduce, t(BF16, *shape), 1
 
 
-# The names that an error gives to each product's left and right operand.
-PRODUCTS = {
+# The names that an error gives to each GEMM's left and right operand.
+GEMMS = {
     **dict.fromkeys((scaled_mm, cutlass_scaled_mm, cutlass_scaled_mm_azp), ("a", "b")),
     **dict.fromkeys((matmul, grouped_mm), ("a", "b")),
     **dict.fromkeys((linear, training_layer), ("x", "weight")),
@@ -184,15 +184,15 @@ def assert_refused(call, *words):
         assert max(event.cpu_memory_usage, event.device_memory_usage) <= 2**14, event.name
 
 
-@pytest.mark.parametrize("product", PRODUCTS, ids=lambda product: product.__name__)
-def test_a_product_past_a_limit_is_refused(backend, product):
-    t, (left, right), past = repeating(backend.device), PRODUCTS[product], SIZE + 4
-    assert_refused(product(t, past, 16, 32), left, past, "2^31 - 2^16")
-    assert_refused(product(t, 16, past, 32), right, past, "2^31 - 2^16")
-    assert_refused(product(t, 16, 48, past), past, "2^31 - 2^16")
-    assert_refused(product(t, ROOT + 1, 16, ROOT), left, ROOT + 1, "2^38")
-    assert_refused(product(t, 16, ROOT + 1, ROOT), right, ROOT + 1, "2^38")
-    assert_refused(product(t, ROOT, ROOT + 1, 32), left, right, ROOT, ROOT + 1, "2^38")
+@pytest.mark.parametrize("gemm", GEMMS, ids=lambda gemm: gemm.__name__)
+def test_a_gemm_past_a_limit_is_refused(backend, gemm):
+    t, (left, right), past = repeating(backend.device), GEMMS[gemm], SIZE + 4
+    assert_refused(gemm(t, past, 16, 32), left, past, "2^31 - 2^16")
+    assert_refused(gemm(t, 16, past, 32), right, past, "2^31 - 2^16")
+    assert_refused(gemm(t, 16, 48, past), past, "2^31 - 2^16")
+    assert_refused(gemm(t, ROOT + 1, 16, ROOT), left, ROOT + 1, "2^38")
+    assert_refused(gemm(t, 16, ROOT + 1, ROOT), right, ROOT + 1, "2^38")
+    assert_refused(gemm(t, ROOT, ROOT + 1, 32), left, right, ROOT, ROOT + 1, "2^38")
 
 
 @pytest.mark.parametrize("name", OF_ONE_MATRIX)
@@ -203,9 +203,9 @@ def test_a_matrix_past_a_limit_is_refused(backend, name):
     assert_refused(build(t, ROOT + 1, ROOT), argument, ROOT + 1, "2^38")
 
 
-@pytest.mark.parametrize("product", [scaled_mm, linear, matmul, sparse_mm, grouped_mm])
-def test_an_int8_sum_that_could_overflow_is_refused(backend, product):
-    assert_refused(product(repeating(backend.device), 1, 16, INT8_K + 1, INT8), INT8_K + 1, INT8_K)
+@pytest.mark.parametrize("gemm", [scaled_mm, linear, matmul, sparse_mm, grouped_mm])
+def test_an_int8_sum_that_could_overflow_is_refused(backend, gemm):
+    assert_refused(gemm(repeating(backend.device), 1, 16, INT8_K + 1, INT8), INT8_K + 1, INT8_K)
 
 
 MANY = EXPERTS + 1
@@ -257,11 +257,11 @@ def test_the_native_quantizer_declines_too_many_scales(device):
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("product", [scaled_mm, linear, matmul, addmm, grouped_mm])
+@pytest.mark.parametrize("gemm", [scaled_mm, linear, matmul, addmm, grouped_mm])
 @pytest.mark.parametrize(("m", "n", "k"), [(SIZE, 0, 128), (0, SIZE, 128), (128, 0, SIZE)])
-def test_a_product_at_the_limits_is_taken(backend, product, m, n, k):
+def test_a_gemm_at_the_limits_is_taken(backend, gemm, m, n, k):
     """SIZE x 128 is within 2^23 of the most elements. The result is empty, so there is no work."""
-    function, *arguments = product(repeating(backend.device), m, n, k)
+    function, *arguments = gemm(repeating(backend.device), m, n, k)
     assert function(*arguments).shape == (m, n)
 
 

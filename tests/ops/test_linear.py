@@ -1,4 +1,4 @@
-"""`qgemm.linear`: a quantizer and a product in one call."""
+"""`qgemm.linear`: a quantizer and a GEMM in one call."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ SMALL = (6, 144, 272)
 
 @each(LINEARS)
 @shapes(SMALL, (150, 272, 400))
-def test_linear_is_the_product_of_the_quantized_input(backend, case, shape):
+def test_linear_is_the_gemm_of_the_quantized_input(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
@@ -82,7 +82,7 @@ class _IdleBackend:
 
 
 @each(["linear_fp8", "linear_int8", "linear_block", "linear_fp8_static"])
-def test_canonical_inputs_cost_a_quantizer_a_product_and_no_other_kernel(monkeypatch, case):
+def test_canonical_inputs_cost_a_quantizer_a_gemm_and_no_other_kernel(monkeypatch, case):
     idle, arguments = _IdleBackend(), case.build((6, 144, 200), "cpu")
     monkeypatch.setattr(qgemm._backends, "select", lambda op, device: idle)
     x, weight, scales, bias, scale = map(

@@ -14,19 +14,19 @@ from tests.support.format_cases import (
     MXFP4_WEIGHTS,
     Matmul,
     assemble,
+    draw_operand,
     draw_parts,
-    draw_side,
 )
 from tests.support.format_oracles import DTYPES, MX
 from tests.support.operands import BF16, FP16, FP32, INT8, Draw, is_poisoned, poisoned, raw
 
 
-def assert_product(result, a, b, *addends):
-    oracles.assert_rounded_once(result.cpu(), *format_oracles.product(a, b, *addends))
+def assert_gemm(result, a, b, *addends):
+    oracles.assert_rounded_once(result.cpu(), *format_oracles.gemm(a, b, *addends))
 
 
 @pytest.mark.parametrize("a", KINDS)
-def test_every_pair_gives_the_product_of_its_values(backend, a):
+def test_every_pair_multiplies_its_values(backend, a):
     # On a GPU each pair compiles a kernel, so there a side meets only one of each scaling.
     few = {a, "fp16", "fp8_block", "mxfp4"}
     for b in few if backend.device.type == "cuda" and backend.name != "reference" else KINDS:
@@ -49,7 +49,7 @@ def test_nothing_to_multiply_leaves_the_addends(backend, case, shape):
 @pytest.mark.triton
 @each([*MATMULS, Matmul("halves", "mxfp4", "fp16"), Matmul("int8", "int8", "int8", FP32, True)])
 @pytest.mark.parametrize(("tiling", "parts"), [("_SOME_TOKENS", 3), ("_MANY_TOKENS", 1)])
-def test_every_tile_gives_the_product(device, case, tiling, parts):
+def test_every_tile_matches_the_oracle(device, case, tiling, parts):
     from qgemm._backends.triton.gemm import mixed
 
     plan = getattr(mixed, tiling), parts
@@ -117,25 +117,25 @@ def test_a_may_have_any_rank(backend, kind, shape):
     if kind != "bf16":
         format, _, block = KINDS[kind]
         a = qgemm.quantize(x, format, block=block if x.dim() > 1 else None)
-    b = draw_side("mxfp8_e4m3", 20, 40, Draw(1), backend.device).t()
+    b = draw_operand("mxfp8_e4m3", 20, 40, Draw(1), backend.device).t()
     result = qgemm.matmul(a, b)
     assert result.dtype == BF16
-    assert_product(result, a, b)
+    assert_gemm(result, a, b)
 
 
 @pytest.mark.parametrize("format", [*MX, "hifloat8"])
-def test_the_duals_give_a_layers_three_products(backend, format):
+def test_the_duals_give_a_layers_three_gemms(backend, format):
     tensors = (Draw(rows).normal(rows, k) for rows, k in ((35, 50), (21, 50), (35, 21)))
     x, w, dy = (qgemm.quantize_dual(tensor.to(backend.device), format) for tensor in tensors)
     for a, b in ((x[0], w[0].t()), (dy[0], w[1]), (dy[1].t(), x[1])):
-        assert_product(qgemm.matmul(a, b, FP32), a, b)
+        assert_gemm(qgemm.matmul(a, b, FP32), a, b)
 
 
 def test_accumulating_rounds_once(backend):
     a = torch.tensor([[1, 2.0**-10]], dtype=BF16, device=backend.device)
     b = qgemm.quantize(torch.ones(2, 1, device=backend.device), "mxfp4", axis=0)
     out = torch.full((1, 1), 256, dtype=BF16, device=backend.device)
-    # Rounded first, the product would be 1, and 257 would go down to the even 256.
+    # Rounded first, the GEMM would be 1, and 257 would go down to the even 256.
     assert qgemm.matmul(a, b, out=out, accumulate=True) is out
     assert out.item() == 258
 
@@ -159,12 +159,15 @@ def test_scaled_mm_serves_the_pairs_that_it_can(device, a, b, accumulate, op):
 
 @pytest.mark.parametrize("kind", ["fp8_square", "hifloat8"])
 def test_a_scale_shared_along_both_axes_serves_either(device, kind):
-    a, b = draw_side("bf16", 3, 130, Draw(), device), draw_side(kind, 130, 140, Draw(1), device)
-    assert_product(qgemm.matmul(a, b), a, b)
+    a, b = (
+        draw_operand("bf16", 3, 130, Draw(), device),
+        draw_operand(kind, 130, 140, Draw(1), device),
+    )
+    assert_gemm(qgemm.matmul(a, b), a, b)
 
 
-def side(kind, lines, k):
-    return draw_side(kind, lines, k, Draw())
+def operand(kind, rows, k):
+    return draw_operand(kind, rows, k, Draw())
 
 
 def altered(q, **changes):
@@ -174,34 +177,34 @@ def altered(q, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"a": side("mxfp4", 64, 4).t()}, "a is quantized along axis -2.*its axis -1"),
-        ({"b": side("mxfp8_e4m3", 64, 64)}, "b is quantized along axis -1.*its axis 0"),
-        ({"b": side("fp8", 64, 64)}, "b is quantized along axis -1"),
-        ({"b": side("fp8_block", 64, 64)}, "b is quantized along axis -1"),
-        ({"b": side("mxfp4", 64, 63).t()}, r"b has shape \(63, 64\).*shape \(64, N\)"),
+        ({"a": operand("mxfp4", 64, 4).t()}, "a is quantized along axis -2.*its axis -1"),
+        ({"b": operand("mxfp8_e4m3", 64, 64)}, "b is quantized along axis -1.*its axis 0"),
+        ({"b": operand("fp8", 64, 64)}, "b is quantized along axis -1"),
+        ({"b": operand("fp8_block", 64, 64)}, "b is quantized along axis -1"),
+        ({"b": operand("mxfp4", 64, 63).t()}, r"b has shape \(63, 64\).*shape \(64, N\)"),
         ({"b": torch.ones(64, dtype=BF16)}, r"b has shape \(64,\)"),
         ({"a": torch.ones((), dtype=BF16)}, "a has shape .*rank 1 or more"),
         ({"a": torch.ones(4, 64)}, "a has dtype torch.float32.*unless a is a QuantizedTensor"),
-        ({"a": (side("fp8", 4, 64),) * 2}, "a has type tuple"),
-        ({"a": altered(side("fp8", 4, 64), scales=torch.ones(3, 1))}, "a.scales has shape"),
-        ({"a": altered(side("fp8", 4, 64), format="int8")}, "a.data has dtype"),
-        ({"a": side("fp8", 4, 64).to("meta")}, "a is on device meta"),
+        ({"a": (operand("fp8", 4, 64),) * 2}, "a has type tuple"),
+        ({"a": altered(operand("fp8", 4, 64), scales=torch.ones(3, 1))}, "a.scales has shape"),
+        ({"a": altered(operand("fp8", 4, 64), format="int8")}, "a.data has dtype"),
+        ({"a": operand("fp8", 4, 64).to("meta")}, "a is on device meta"),
         ({"bias": torch.ones(4)}, r"bias has shape \(4,\)"),
         ({"out": poisoned(64, 4, dtype=FP32)}, r"out has shape \(64, 4\)"),
         ({"out": poisoned(4, 64, dtype=INT8)}, "out has dtype torch.int8"),
         ({"out": poisoned(64, dtype=FP32).expand(4, 64)}, "out overlaps itself"),
         ({"out": None, "out_dtype": INT8}, "out_dtype is torch.int8"),
         ({"out": None, "accumulate": True}, "accumulate is True, but out is None"),
-        ({"a": side("int8", 1, 2**17), "b": side("int8", 1, 2**17).t()}, "at most 131071"),
+        ({"a": operand("int8", 1, 2**17), "b": operand("int8", 1, 2**17).t()}, "at most 131071"),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(changes, message):
-    good = {"a": side("bf16", 4, 64), "b": side("mxfp4", 64, 64).t()}
+    good = {"a": operand("bf16", 4, 64), "b": operand("mxfp4", 64, 64).t()}
     arguments = good | {"out": poisoned(4, 64, dtype=FP32)} | changes
     with pytest.raises(ValueError, match=message):
         qgemm.matmul(**arguments)
     assert arguments["out"] is None or is_poisoned(arguments["out"])
-    assert_product(qgemm.matmul(**good), *good.values())
+    assert_gemm(qgemm.matmul(**good), *good.values())
 
 
 @pytest.mark.parametrize("name", ["a", "b", "b_scales", "bias"])

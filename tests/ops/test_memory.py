@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.support import oracles
-from tests.support.cases import BY_NAME, CORE, CORE_LINEARS, CORE_PRODUCTS, each, shapes
+from tests.support.cases import BY_NAME, CORE, CORE_GEMMS, CORE_LINEARS, each, shapes
 from tests.support.expert_cases import FEW_EXPERTS, GROUPED_FP8, PROBLEMS
 from tests.support.operands import (
     E4M3,
@@ -31,7 +31,7 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(backend, case, lay
     verify_in_layout(case, case.build(shape, backend.device), layout, backend.device)
 
 
-@each(CORE_PRODUCTS + CORE_LINEARS + FEW_EXPERTS)
+@each(CORE_GEMMS + CORE_LINEARS + FEW_EXPERTS)
 def test_scales_and_bias_may_have_a_stride_of_zero(backend, case):
     arguments = case.build(SMALL, backend.device)
     for name in [name for name in arguments if name.endswith(("scales", "bias", "azp"))]:

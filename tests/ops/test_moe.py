@@ -303,7 +303,7 @@ def test_layers_with_more_tiles_than_processors(backend, case, experts, topk, sh
 @pytest.mark.gpu
 @on_kernels
 def test_memory_is_linear_in_tokens_and_offsets_pass_2_to_the_31(backend, spare_memory):
-    """The larger call has 2^31 elements between its second product and its sum."""
+    """The larger call has 2^31 elements between its second GEMM and its sum."""
     case, period = replace(MOE_FP8, bias=False, experts=32, topk=8), 384
     small, peaks = case.build((period, 256, 2048), backend.device), []
     for times in (35, 350):

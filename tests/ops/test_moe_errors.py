@@ -1,4 +1,4 @@
-"""Bad arguments to the grouped products and the MoE layer. test_errors.py tries every dtype."""
+"""Bad arguments to the grouped GEMMs and the MoE layer. test_errors.py tries every dtype."""
 
 import pytest
 import torch

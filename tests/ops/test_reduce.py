@@ -1,4 +1,4 @@
-"""Each step of the fused sum, against float64 and ml_dtypes."""
+"""Each step of `reduce`, against float64 and ml_dtypes."""
 
 import dataclasses
 import random
@@ -13,8 +13,8 @@ from tests.support.operands import BF16, E4M3, E5M2, FP16, FP32, Draw, raw
 from tests.support.reduce_cases import (
     COMBINE,
     LIMITS,
-    SUM_MX,
-    Sum,
+    REDUCE_MX,
+    Reduce,
     exact_terms,
     flex_statistics,
     mx_codes,
@@ -33,7 +33,7 @@ def one_term(values, device):
 @dims
 @pytest.mark.parametrize("shape", [(5, 600, 8), (3, 70, 150), (37, 3, 2)], ids=str)
 def test_every_axis_is_summed_however_long(backend, dim, shape):
-    case = Sum("plain", dim, FP32 if dim else BF16, FP32)
+    case = Reduce("plain", dim, FP32 if dim else BF16, FP32)
     case.verify(case.build(shape, backend.device))
 
 
@@ -57,7 +57,7 @@ def test_the_defaults_are_those_of_torch_sum(backend, dim):
     ],
 )
 def test_masks_and_scales_broadcast_by_size_by_stride_and_by_rank(backend, dim, mask, scale):
-    case = Sum("broadcast", dim, mask=mask, scale=scale, writes=())
+    case = Reduce("broadcast", dim, mask=mask, scale=scale, writes=())
     arguments = case.build((5, 48, 6), backend.device, seed=3)
     case.verify(arguments)
     for respell in (lambda t: t.expand_as(arguments["x"]), lambda t: t.squeeze(0).squeeze(0)):
@@ -76,8 +76,8 @@ def test_any_mask_value_but_zero_keeps_its_element(backend, mask, scale):
 @each(
     [
         COMBINE,
-        Sum("each", 0, E5M2, FP32, "mnk", "mnk", True),
-        Sum("mx", 1, E4M3, FP32, "mk", "m", True),
+        Reduce("each", 0, E5M2, FP32, "mnk", "mnk", True),
+        Reduce("mx", 1, E4M3, FP32, "mk", "m", True),
     ]
 )
 def test_what_the_mask_drops_may_be_nan(backend, case):
@@ -115,7 +115,7 @@ def test_drawn_options_and_shapes(backend, seed):
     x, y = pick.choice(list(LIMITS)), pick.choice([E4M3, E5M2] if y_mx else list(LIMITS))
     mask, scale = pick.choices([None, "m", "k", "n", "mk", "nk", "mnk"], k=2)
     x_mx, flex = dim < 2 and pick.random() < 0.5, pick.random() < 0.5
-    case = Sum("drawn", dim, x, y, mask, scale, x_mx, y_mx, flex)
+    case = Reduce("drawn", dim, x, y, mask, scale, x_mx, y_mx, flex)
     shape = (pick.randint(1, 9), pick.randint(1, 150), pick.randint(1, 70))
     case.verify(case.build(shape, backend.device, seed))
 
@@ -136,18 +136,18 @@ def test_every_code_under_every_mx_scale_is_read(backend, dtype):
 
 
 def test_mx_scales_in_give_mx_scales_out(backend):
-    arguments = SUM_MX.build((5, 100, 3), backend.device)
-    SUM_MX.check(arguments, qgemm.reduce(dim=0, **arguments))
+    arguments = REDUCE_MX.build((5, 100, 3), backend.device)
+    REDUCE_MX.check(arguments, qgemm.reduce(dim=0, **arguments))
 
 
 @fp8
 def test_mx_output_at_the_edges_of_its_rule(backend, dtype):
-    peaks = LIMITS[dtype] * 2.0 ** torch.tensor([-149.0, -140, -127, -126, -20, 0, 1, 100])
+    amax = LIMITS[dtype] * 2.0 ** torch.tensor([-149.0, -140, -127, -126, -20, 0, 1, 100])
     special = torch.tensor([0, 2.0**-149, LIMITS[FP32], torch.inf, -torch.inf, torch.nan])
-    above, below = (peaks.nextafter(torch.tensor(side)) for side in (torch.inf, 0.0))
+    above, below = (amax.nextafter(torch.tensor(side)) for side in (torch.inf, 0.0))
     values = Draw().integers(-32, 32, 30, 112) / 32  # many are ties
-    values[:, 32:64] *= torch.cat([peaks, above, below, special[:3], torch.ones(3)])[:, None]
-    values[:, 40] = torch.cat([peaks, above, -below, special])
+    values[:, 32:64] *= torch.cat([amax, above, below, special[:3], torch.ones(3)])[:, None]
+    values[:, 40] = torch.cat([amax, above, -below, special])
     values += 0.0
     results = qgemm.reduce(one_term(values, backend.device), 0, y_dtype=dtype, y_has_mx=True)
     for result, expected in zip(results, mx_codes(values, dtype), strict=True):
@@ -169,7 +169,7 @@ def flex_data(device, expected=None, actual=0.0, checksum=0):
 
 @pytest.mark.parametrize("dtype", LIMITS, ids=str)
 def test_flexpoint_measures_against_each_types_limit(backend, dtype):
-    case = Sum("flex", 0, FP32, dtype, flex=True)
+    case = Reduce("flex", 0, FP32, dtype, flex=True)
     case.verify(case.build((5, 600, 3), backend.device))
 
 
@@ -207,7 +207,7 @@ def test_saturation_clamps_after_the_division_and_keeps_nan(backend, saturate, l
 
 
 def test_bytes_are_viewed_as_the_flex_types(backend):
-    case = Sum("bytes", 0, E5M2, E4M3, writes=())
+    case = Reduce("bytes", 0, E5M2, E4M3, writes=())
     arguments = case.build((5, 48, 3), backend.device)
     flex = {"x_flex": qgemm.InFlexData(E5M2), "y_flex": qgemm.OutFlexData(E4M3)}
     case.check(arguments, qgemm.reduce(raw(arguments["x"]), 0, **flex)[:1])
@@ -218,14 +218,14 @@ def test_bytes_are_viewed_as_the_flex_types(backend):
 
 @pytest.mark.parametrize("dim", [0, 2])
 def test_a_long_sum_of_few_results_takes_every_step(backend, dim):
-    case = Sum("long", dim, y=E4M3, mask="k", scale="mk", y_mx=True, flex=True)
+    case = Reduce("long", dim, y=E4M3, mask="k", scale="mk", y_mx=True, flex=True)
     arguments = case.build((2, 33, 9001), backend.device)
     (call,) = qgemm.explain(case.verify, arguments).calls
     assert backend.name == "reference" or len(call.kernels) > 1
 
 
 def test_the_op_is_the_function_without_callbacks(backend):
-    case = dataclasses.replace(SUM_MX, mask="mk", flex=True)
+    case = dataclasses.replace(REDUCE_MX, mask="mk", flex=True)
     arguments = case.build((5, 100, 3), backend.device)
     flex = flex_data(backend.device, actual=[0.0], checksum=[0])
     statistics = {"actual_scale": flex.actual_scale, "checksum_scale": flex.checksum_scale}

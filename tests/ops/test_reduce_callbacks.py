@@ -1,4 +1,4 @@
-"""The functions that the fused sum applies to its result."""
+"""The functions that `reduce` applies to its result."""
 
 import importlib
 from types import SimpleNamespace

@@ -1,28 +1,28 @@
-"""The arithmetic of the scaled product, and the forms that its arguments may take."""
+"""The arithmetic of the scaled GEMM, and the forms that its arguments may take."""
 
 import pytest
 import torch
 
 import qgemm
 from tests.support import oracles
-from tests.support.cases import BY_NAME, CORE_PRODUCTS, OPS, PRODUCTS, Product, each, shapes
+from tests.support.cases import BY_NAME, CORE_GEMMS, GEMMS, OPS, Gemm, each, shapes
 from tests.support.operands import BF16, FP16, FP32, Draw, poisoned, raw, to_device
 
 SMALL = (7, 144, 272)
 
 
-@each(PRODUCTS)
+@each(GEMMS)
 @shapes(SMALL, (150, 272, 400))
-def test_product_follows_its_formula(backend, case, shape):
+def test_gemm_follows_its_formula(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each(PRODUCTS)
+@each(GEMMS)
 def test_random_codes_stay_within_the_rounding_bound(backend, case):
     case.verify(case.build(SMALL, backend.device, exact=False))
 
 
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 def test_many_tiles_each_land_in_their_place(backend, case):
     case.verify(case.build((1290, 272, 48), backend.device))
 
@@ -46,7 +46,7 @@ def test_every_code_keeps_its_value(backend, case):
     case.verify(arguments)
 
 
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 @pytest.mark.parametrize(("a_factor", "b_factor"), [(-1, 1), (0, -1), (1e-30, 1e30), (1e30, 1e-30)])
 def test_scales_may_be_negative_zero_or_far_apart(backend, case, a_factor, b_factor):
     arguments = case.build(SMALL, backend.device)
@@ -58,7 +58,7 @@ def test_scales_may_be_negative_zero_or_far_apart(backend, case, a_factor, b_fac
 def test_bias_is_not_rounded_before_it_is_added(backend):
     case = BY_NAME["fp8_promoted"]
     arguments = case.build(SMALL, backend.device)
-    value, _ = oracles.product(*(arguments[name] for name in ("a", "b", "a_scales", "b_scales")))
+    value, _ = oracles.gemm(*(arguments[name] for name in ("a", "b", "a_scales", "b_scales")))
     arguments["bias"] = -value[0].float()  # row 0 cancels, but for what rounding the bias loses
     case.verify(arguments)
 
@@ -95,7 +95,7 @@ def test_other_forms_of_an_argument_mean_the_same(backend, case, name, form):
     BY_NAME[case].verify(arguments | {name: form(arguments[name])})
 
 
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 def test_leading_axes_flatten_into_m(backend, case):
     arguments = case.build((6, 144, 272), backend.device)
     (expected,) = case.verify(arguments)
@@ -111,7 +111,7 @@ def test_leading_axes_flatten_into_m(backend, case):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
 def test_out_dtype_sets_the_result_dtype(device, dtype):
-    case = Product("plain", out=dtype)
+    case = Gemm("plain", out=dtype)
     arguments = case.build(SMALL, device)
     result = qgemm.scaled_mm(**arguments | {"out": None}, out_dtype=dtype)
     assert result.dtype == dtype

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import qgemm
-from tests.support.cases import CORE, CORE_LINEARS, CORE_PRODUCTS, each, shapes
+from tests.support.cases import CORE, CORE_GEMMS, CORE_LINEARS, each, shapes
 from tests.support.expert_cases import FEW_EXPERTS, GROUPED_BLOCK, GROUPED_FP8, MOE_FP8, PROBLEMS
 from tests.support.operands import is_column_major, map_tensors
 
-MULTIPLYING = CORE_PRODUCTS + CORE_LINEARS
+MULTIPLYING = CORE_GEMMS + CORE_LINEARS
 
 
 @each(MULTIPLYING)
@@ -19,7 +19,7 @@ def test_awkward_sizes_are_multiplied(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 @shapes((3, 13653, 16), (3, 576, 2880))
 def test_the_ragged_layers_of_real_models_are_multiplied(backend, case, shape):
     case.verify(case.build(shape, backend.device))
@@ -96,7 +96,7 @@ HUGE = {
 @pytest.mark.parametrize(
     ("case", "huge"),
     [(case, "tokens") for case in CORE]
-    + [(case, huge) for case in CORE_PRODUCTS for huge in ("weight", "out")],
+    + [(case, huge) for case in CORE_GEMMS for huge in ("weight", "out")],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_the_last_of_2_to_the_31_elements_are_as_right_as_the_first(

@@ -1,10 +1,10 @@
-"""Scaled products, and `linear`."""
+"""Scaled GEMMs, and `linear`."""
 
 from functools import partial
 
 from tests.stress import plans
 from tests.stress.dice import FLOATS, Source
-from tests.support.cases import Linear, Product
+from tests.support.cases import Gemm, Linear
 from tests.support.every_op import ScaledMm
 from tests.support.operands import E4M3, E5M2, INT8
 from tests.support.oracles import ACTIVATIONS
@@ -27,7 +27,7 @@ def least_shape(blocks):
     return 1, 1, 129 if blocks else 1
 
 
-def product(dice, zero_points=False, writes=None):
+def gemm(dice, zero_points=False, writes=None):
     """One of vLLM's ops, or with `writes` qgemm's own."""
     a, b = (INT8, INT8) if zero_points else dice.pick(*PAIRS)
     blocks, out = a != INT8 and dice.chance(0.35), dice.pick(*FLOATS)
@@ -40,10 +40,10 @@ def product(dice, zero_points=False, writes=None):
         "zero_points": dice.pick("token", "tensor") if zero_points else None,
     }
     if writes is None:
-        case = Product("product", a, b, **options)
+        case = Gemm("gemm", a, b, **options)
     else:
         options |= {"activation": activation(dice), "fast_accum": dice.chance(0.7)}
-        case = ScaledMm("product", a, b, **options, writes=writes)
+        case = ScaledMm("gemm", a, b, **options, writes=writes)
     if not plans.is_wanted(dice):
         return dice.trial(case, dice.shape(MOST))
     promoted = blocks or not (case.fast_accum or a == INT8)
@@ -74,9 +74,9 @@ def linear(dice):
 
 
 SOURCES = [
-    Source("cutlass_scaled_mm", product, 140, 4, 4),
-    Source("cutlass_scaled_mm_azp", partial(product, zero_points=True), 50),
-    Source("_scaled_mm", partial(product, writes=()), 50),
-    Source("_scaled_mm_out", partial(product, writes=("out",)), 50),
+    Source("cutlass_scaled_mm", gemm, 140, 4, 4),
+    Source("cutlass_scaled_mm_azp", partial(gemm, zero_points=True), 50),
+    Source("_scaled_mm", partial(gemm, writes=()), 50),
+    Source("_scaled_mm_out", partial(gemm, writes=("out",)), 50),
     Source("_linear", linear, 50, 2, 4),
 ]

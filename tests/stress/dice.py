@@ -10,7 +10,7 @@ from tests.support.cases import Case
 from tests.support.operands import BF16, FP16, FP32, LAYOUTS, Draw
 
 FLOATS = (BF16, FP16, FP32)
-# Of a product's three matrices together. Drawing and checking them takes a few milliseconds.
+# Of a GEMM's three matrices together. Drawing and checking them takes a few milliseconds.
 ELEMENTS = 120_000
 
 

@@ -1,4 +1,4 @@
-"""Products grouped by rows, and the ops that describe the groups."""
+"""GEMMs grouped by rows, and the ops that describe the groups."""
 
 import itertools
 from functools import partial
@@ -29,7 +29,7 @@ def _sizes(dice, m, count):
     return [end - start for start, end in itertools.pairwise([0, *ends])]
 
 
-def product(dice, kind):
+def gemm(dice, kind):
     pairs = _NATIVE_PAIRS + ([] if dice.native else _OTHER_PAIRS)
     vllm = kind is Problems
     a, b = dice.pick(*(pair for pair in pairs if pair[0] in (E4M3, E5M2) or not vllm))
@@ -64,9 +64,9 @@ def description(dice, kind):
 
 
 SOURCES = [
-    Source("_grouped_mm", partial(product, kind=NewGrouped), 30),
-    Source("_grouped_mm_out", partial(product, kind=Grouped), 50),
-    Source("cutlass_moe_mm", partial(product, kind=Problems), 20),
+    Source("_grouped_mm", partial(gemm, kind=NewGrouped), 30),
+    Source("_grouped_mm_out", partial(gemm, kind=Grouped), 50),
+    Source("cutlass_moe_mm", partial(gemm, kind=Problems), 20),
     Source("get_cutlass_moe_mm_data", partial(description, kind=Sorting)),
     Source(
         "get_cutlass_moe_mm_problem_sizes_from_expert_offsets",

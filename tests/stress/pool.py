@@ -1,4 +1,4 @@
-"""Deals trials to processes, and notices one that hangs or dies."""
+"""Hands trials to processes, and notices one that hangs or dies."""
 
 import collections
 import itertools

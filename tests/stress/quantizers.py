@@ -31,7 +31,7 @@ def _groups(dice, x):
 def _quantize(dice, x):
     if dice.chance(0.4):
         return Quantize("blocks", x, "fp8_block", block=dice.pick((1, 128), (128, 128)))
-    return Quantize("lines", x, dice.pick("fp8", "fp8_e5m2", "int8"), dice.pick(-1, None))
+    return Quantize("rows", x, dice.pick("fp8", "fp8_e5m2", "int8"), dice.pick(-1, None))
 
 
 SOURCES = [

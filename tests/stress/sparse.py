@@ -1,4 +1,4 @@
-"""Products with 2:4 weights, and their compression."""
+"""GEMMs with 2:4 weights, and their compression."""
 
 from tests.stress import plans
 from tests.stress.dense import MOST
@@ -10,7 +10,7 @@ _NATIVE_PAIRS = [(dtype, dtype) for dtype in (E4M3, E4M3, INT8, INT8, BF16, FP16
 _MULTIPLES = (1, 1, 4)
 
 
-def product(dice):
+def gemm(dice):
     a, b = dice.pick(*_NATIVE_PAIRS, *([] if dice.native else [(E5M2, E4M3), (E4M3, E5M2)]))
     scales = dice.pick("token", "tensor"), dice.pick("channel", "tensor")
     case = Sparse("sparse", a, b, *scales, dice.pick(*FLOATS), dice.pick(None, *FLOATS))
@@ -27,6 +27,6 @@ def compression(dice):
 
 
 SOURCES = [
-    Source("cutlass_scaled_sparse_mm", product, 80, 3, 3),
+    Source("cutlass_scaled_sparse_mm", gemm, 80, 3, 3),
     Source("cutlass_sparse_compress", compression, triton=5),  # it compiles nothing
 ]

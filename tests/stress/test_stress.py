@@ -86,7 +86,7 @@ PLANTED = {
 }
 
 
-def a_plain_product(op):
+def a_plain_gemm(op):
     for seed in table.select(0, 400, ["dense"], ["reference"]):
         trial = table.trial_of(seed)
         if (
@@ -101,7 +101,7 @@ def a_plain_product(op):
 @pytest.mark.parametrize("op", ["cutlass_scaled_mm", "_scaled_mm"])
 @pytest.mark.parametrize(("fault", "message"), PLANTED.values(), ids=PLANTED)
 def test_a_planted_fault_is_reported_with_its_seed(monkeypatch, capsys, op, fault, message):
-    seed, right = a_plain_product(op), reference.scaled_mm
+    seed, right = a_plain_gemm(op), reference.scaled_mm
     monkeypatch.setattr(pool, "prepare", lambda: None)  # conftest.py has done so
     assert command.main(["--seeds", str(seed)]) == 0
 
@@ -120,7 +120,7 @@ def test_the_sanitizers_way_checks_results_too(monkeypatch):
     seeds = first_of_each_source("reference")
     assert not runner.run(seeds, exact=True)
     monkeypatch.setattr(reference, "scaled_mm", lambda *arguments: None)
-    assert len(runner.run([a_plain_product("cutlass_scaled_mm")], exact=True)) == 1
+    assert len(runner.run([a_plain_gemm("cutlass_scaled_mm")], exact=True)) == 1
 
 
 GOOD, BAD = len(table.LANES), 2 * len(table.LANES)

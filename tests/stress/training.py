@@ -1,4 +1,4 @@
-"""The quantizer and the grouped products of `qgemm.training`."""
+"""The quantizer and the grouped GEMMs of `qgemm.training`."""
 
 from functools import partial
 

@@ -22,7 +22,7 @@ def exact_addmm(bias, mat1, mat2, beta=1, alpha=1):
 
 
 @dataclass(frozen=True)
-class Affine(Case):
+class Addmm(Case):
     dtype: torch.dtype = BF16
     layout: str = "rc"  # each operand is row-major or column-major
     bias: str = "n"  # a letter for each axis: m, n or 1
@@ -55,5 +55,5 @@ class Affine(Case):
         oracles.assert_rounded_once(results[0], *exact_addmm(*inputs, self.beta, self.alpha))
 
 
-ADDMM = Affine("addmm")
-ADDMM_FLOAT32 = Affine("addmm_float32", FP32, "rr", "mn", writes=())
+ADDMM = Addmm("addmm")
+ADDMM_FLOAT32 = Addmm("addmm_float32", FP32, "rr", "mn", writes=())

@@ -47,7 +47,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Product(Case):
+class Gemm(Case):
     """One of vLLM's two ops, or `qgemm.scaled_mm` for what they cannot ask for."""
 
     a: torch.dtype = E4M3
@@ -92,7 +92,7 @@ class Product(Case):
         return (arguments["out"],)
 
     def check(self, arguments, results):
-        expected = oracles.product(
+        expected = oracles.gemm(
             **{name: value for name, value in arguments.items() if name != "out"},
             activation=self.activation,
             fast_accum=self.fast_accum,
@@ -146,7 +146,7 @@ class Linear(Case):
             operands["a_scales"] = operands["a_scales"].expand(len(x), blocks(x.shape[1]))
         if self.asymmetric:
             operands["azp_adj"] = weight.sum(1)
-        expected = oracles.product(
+        expected = oracles.gemm(
             **to_device(operands, x.device), activation=self.activation, block_scaled=block_scaled
         )
         assert results[0].dtype == x.dtype
@@ -318,10 +318,10 @@ class Quantize(Quantizer):
 
 
 # A case for each op and each kernel under it. Every test of a fault runs all of these.
-CORE_PRODUCTS = [
-    Product("fp8", bias=BF16),
-    Product("int8_azp_token", INT8, INT8, bias=BF16, zero_points="token"),
-    Product("block", a_scales="block", bias=BF16),
+CORE_GEMMS = [
+    Gemm("fp8", bias=BF16),
+    Gemm("int8_azp_token", INT8, INT8, bias=BF16, zero_points="token"),
+    Gemm("block", a_scales="block", bias=BF16),
 ]
 CORE_LINEARS = [
     Linear("linear_fp8"),
@@ -337,25 +337,25 @@ CORE_QUANTIZERS = [
     GroupFp8("group_fp8"),
     Quantize("quantize_square", format="fp8_block", block=(128, 128)),
 ]
-CORE = CORE_PRODUCTS + CORE_LINEARS + CORE_QUANTIZERS
+CORE = CORE_GEMMS + CORE_LINEARS + CORE_QUANTIZERS
 
 # With the other dtypes and options. These run on fewer shapes, since Triton compiles for each.
-PRODUCTS = [
-    *CORE_PRODUCTS,
-    Product("fp8_tensor", a_scales="tensor", b_scales="tensor"),
-    Product("fp8_token_tensor", b_scales="tensor", out=FP16, bias=FP16),
-    Product("fp8_tensor_channel", a_scales="tensor", out=FP32, bias=BF16),
-    Product("fp8_promoted", fast_accum=False, bias=FP32),
-    Product("fp8_gelu", out=FP32, bias=FP32, activation="gelu"),
-    Product("e5m2_e4m3_relu", E5M2, E4M3, activation="relu"),
-    Product("e4m3_e5m2", E4M3, E5M2, out=FP16),
-    Product("e5m2", E5M2, E5M2),
-    Product("int8", INT8, INT8),
-    Product("int8_tensor", INT8, INT8, "tensor", "tensor", out=FP16, bias=FP16),
-    Product("int8_azp_tensor", INT8, INT8, "tensor", out=FP32, zero_points="tensor"),
-    Product("int8_gelu_tanh", INT8, INT8, out=FP32, activation="gelu_tanh"),
-    Product("block_fp16", a_scales="block", out=FP16),
-    Product("block_e5m2_silu", E5M2, a_scales="block", out=FP32, activation="silu"),
+GEMMS = [
+    *CORE_GEMMS,
+    Gemm("fp8_tensor", a_scales="tensor", b_scales="tensor"),
+    Gemm("fp8_token_tensor", b_scales="tensor", out=FP16, bias=FP16),
+    Gemm("fp8_tensor_channel", a_scales="tensor", out=FP32, bias=BF16),
+    Gemm("fp8_promoted", fast_accum=False, bias=FP32),
+    Gemm("fp8_gelu", out=FP32, bias=FP32, activation="gelu"),
+    Gemm("e5m2_e4m3_relu", E5M2, E4M3, activation="relu"),
+    Gemm("e4m3_e5m2", E4M3, E5M2, out=FP16),
+    Gemm("e5m2", E5M2, E5M2),
+    Gemm("int8", INT8, INT8),
+    Gemm("int8_tensor", INT8, INT8, "tensor", "tensor", out=FP16, bias=FP16),
+    Gemm("int8_azp_tensor", INT8, INT8, "tensor", out=FP32, zero_points="tensor"),
+    Gemm("int8_gelu_tanh", INT8, INT8, out=FP32, activation="gelu_tanh"),
+    Gemm("block_fp16", a_scales="block", out=FP16),
+    Gemm("block_e5m2_silu", E5M2, a_scales="block", out=FP32, activation="silu"),
 ]
 LINEARS = [
     *CORE_LINEARS,
@@ -384,7 +384,7 @@ QUANTIZERS = [
     Quantize("quantize_int8_tensor", FP32, "int8", axis=None),
     Quantize("quantize_block", format="fp8_block", block=(1, 128)),
 ]
-EVERY = PRODUCTS + LINEARS + QUANTIZERS
+EVERY = GEMMS + LINEARS + QUANTIZERS
 BY_NAME = {case.name: case for case in EVERY}
 
 

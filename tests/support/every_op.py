@@ -8,8 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 import qgemm
 from tests.support import oracles
-from tests.support.addmm_cases import Affine
-from tests.support.cases import BY_NAME, CORE_LINEARS, CORE_PRODUCTS, OPS, Case, Product
+from tests.support.addmm_cases import Addmm
+from tests.support.cases import BY_NAME, CORE_GEMMS, CORE_LINEARS, OPS, Case, Gemm
 from tests.support.expert_cases import (
     GROUPED_BLOCK,
     GROUPED_INT8,
@@ -36,7 +36,7 @@ SMALL = (7, 144, 272)
 
 
 @dataclass(frozen=True)
-class Addmm(Case):
+class NewAddmm(Case):
     """Small integers, so that the float32 result is exact."""
 
     tokens = "mat1"
@@ -85,7 +85,7 @@ class ReduceOp(Combine):
 
 
 @dataclass(frozen=True)
-class ScaledMm(Product):
+class ScaledMm(Gemm):
     """`qgemm.scaled_mm` whatever the options, into `out` or, with no `writes`, a new tensor."""
 
     writes: tuple[str, ...] = ("out",)
@@ -117,7 +117,7 @@ class NewMatmul(Matmul):
         return _without_unwritten_out(self, super().arguments(m, n, k, draw))
 
     def call(self, bias, **parts):
-        return (qgemm.matmul(*self.sides(**parts), self.out, bias=bias),)
+        return (qgemm.matmul(*self.operands(**parts), self.out, bias=bias),)
 
 
 def _without_unwritten_out(case, arguments):
@@ -180,8 +180,8 @@ BY_OP = {
     "get_cutlass_batched_moe_mm_data": BatchedSizes("batched_sizes"),
     "cutlass_sparse_compress": Compression("compression"),
     "cutlass_scaled_sparse_mm": SPARSE_FP8,
-    "addmm": Addmm("addmm"),
-    "_addmm_out": Affine("addmm_out"),
+    "addmm": NewAddmm("addmm"),
+    "_addmm_out": Addmm("addmm_out"),
     "reduce": ReduceOp("reduce_op"),
     "_reduce_out": Combine("reduce_e4m3"),
     "_quantize_groups": GroupQuantizer("quantize_groups"),
@@ -192,9 +192,9 @@ BY_OP = {
 
 # Those whose kernels or tiles depend on the device's traits.
 BY_TRAITS = [
-    *(*CORE_PRODUCTS, BY_NAME["e4m3_e5m2"]),
+    *(*CORE_GEMMS, BY_NAME["e4m3_e5m2"]),
     *(GROUPED_INT8, GROUPED_BLOCK, MOE_FP8),
-    *(Addmm("addmm"), Combine("reduce_e4m3"), Combine("reduce_e5m2", E5M2)),
+    *(NewAddmm("addmm"), Combine("reduce_e4m3"), Combine("reduce_e5m2", E5M2)),
     *(DUAL_BLOCK, MXFP8_GRADIENT, BLOCK_GRADIENT, SPARSE_FP8),
 ]
 _OTHER_KERNELS = [

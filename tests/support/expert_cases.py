@@ -1,4 +1,4 @@
-"""Cases, as cases.py describes them, for the grouped products and the MoE layer."""
+"""Cases, as cases.py describes them, for the grouped GEMMs and the MoE layer."""
 
 import itertools
 from dataclasses import dataclass, replace

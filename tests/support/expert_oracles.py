@@ -1,4 +1,4 @@
-"""What the grouped products and the MoE layer must give, worked out in float64."""
+"""What the grouped GEMMs and the MoE layer must give, worked out in float64."""
 
 import torch
 
@@ -14,7 +14,7 @@ _UNDERFLOW = 2.0**-24  # float16's smallest step
 
 
 def grouped(a, b, a_scales, b_scales, bias, spans, block_scaled=False):
-    """Like `oracles.product`, for groups that span rows (start, end). Other rows are zero."""
+    """Like `oracles.gemm`, for groups that span rows (start, end). Other rows are zero."""
     value, error = (a.new_zeros(len(a), b.shape[2], dtype=torch.float64) for _ in range(2))
     for group, (start, end) in enumerate(spans):
         if start == end:
@@ -29,7 +29,7 @@ def grouped(a, b, a_scales, b_scales, bias, spans, block_scaled=False):
             error[rows] = 2 * (a.shape[1] + 1) * oracles.ROUNDOFF * size
         else:
             scales = a_scales[rows] if len(a_scales) > 1 else a_scales, b_scales[group]
-            value[rows], error[rows] = oracles.product(
+            value[rows], error[rows] = oracles.gemm(
                 a[rows], b[group], *scales, addend, block_scaled=block_scaled
             )
     return value, error
@@ -80,7 +80,7 @@ def layer(
 
     The bound allows hidden units to be quantized per token or finer, and every step to be rounded
     to the dtype of `x`. It holds for what `expert_cases.Layer` builds: an `x` that quantizes
-    exactly, sums in the first product that are exact, and four terms in each sum of the second.
+    exactly, sums in the first GEMM that are exact, and four terms in each sum of the second.
     """
     unit = 2.0**-8 if x.dtype == BF16 else 2.0**-11
     value, error = (torch.zeros_like(x, dtype=torch.float64) for _ in range(2))

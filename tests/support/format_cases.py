@@ -11,7 +11,7 @@ from tests.support.format_oracles import DTYPES, HIFLOAT8, MX
 from tests.support.operands import BF16, E4M3, FP16, FP32, blocks, poisoned
 
 PLAIN = {"bf16": BF16, "fp16": FP16}
-# Each kind of side that `matmul` takes, and the format, axis and block of one along its rows.
+# Each kind of operand that `matmul` takes, and the format, axis and block of one along its rows.
 KINDS = {
     **{format: (format, -1, None) for format in DTYPES},
     "fp8_tensor": ("fp8", None, None),
@@ -20,35 +20,35 @@ KINDS = {
 }
 
 
-def draw_parts(kind, lines, k, draw):
-    """The codes of [lines, k] values and their scales, or a plain tensor alone."""
+def draw_parts(kind, rows, k, draw):
+    """The codes of [rows, k] values and their scales, or a plain tensor alone."""
     if kind in PLAIN:
-        return (draw.normal(lines, k, dtype=PLAIN[kind]),)
+        return (draw.normal(rows, k, dtype=PLAIN[kind]),)
     format, axis, block = KINDS[kind]
     if format == "mxfp4":  # with noise in the spare nibble too
-        codes = draw.integers(0, 255, lines, blocks(k, 2), dtype=torch.uint8)
+        codes = draw.integers(0, 255, rows, blocks(k, 2), dtype=torch.uint8)
     elif format == "hifloat8":
         usual = torch.from_numpy(abs(HIFLOAT8) <= 15).nonzero()[:, 0].to(torch.uint8)
-        codes = usual[draw.integers(0, len(usual) - 1, lines, k)]
+        codes = usual[draw.integers(0, len(usual) - 1, rows, k)]
     else:
-        codes = draw.codes(lines, k, DTYPES[format])
+        codes = draw.codes(rows, k, DTYPES[format])
     if format in MX:
-        return codes, draw.integers(121, 127, lines, blocks(k, 32), dtype=torch.uint8)
+        return codes, draw.integers(121, 127, rows, blocks(k, 32), dtype=torch.uint8)
     if format == "fp8_block":
-        return codes, draw.scales(blocks(lines) if block else lines, blocks(k))
-    return codes, draw.scales(1 if axis is None or format == "hifloat8" else lines, 1)
+        return codes, draw.scales(blocks(rows) if block else rows, blocks(k))
+    return codes, draw.scales(1 if axis is None or format == "hifloat8" else rows, 1)
 
 
 def assemble(kind, k, data, scales=None):
-    """The side that has these parts."""
+    """The operand that has these parts."""
     if kind in PLAIN:
         return data
     format, axis, block = KINDS[kind]
     return qgemm.QuantizedTensor(data, scales, format, axis, (*data.shape[:-1], k), block)
 
 
-def draw_side(kind, lines, k, draw, device="cpu"):
-    return assemble(kind, k, *(part.to(device) for part in draw_parts(kind, lines, k, draw)))
+def draw_operand(kind, rows, k, draw, device="cpu"):
+    return assemble(kind, k, *(part.to(device) for part in draw_parts(kind, rows, k, draw)))
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class Matmul(Case):
 
     def arguments(self, m, n, k, draw):
         arguments = {"bias": draw.normal(n, dtype=BF16), "out": poisoned(m, n, dtype=self.out)}
-        for name, kind, lines in (("a", self.a, m), ("b", self.b, n)):
-            parts = draw_parts(kind, lines, k, draw)
+        for name, kind, rows in (("a", self.a, m), ("b", self.b, n)):
+            parts = draw_parts(kind, rows, k, draw)
             arguments |= zip((name, f"{name}_scales"), parts, strict=False)
         if self.accumulate:
             arguments["before"] = draw.normal(m, n, dtype=self.out)
@@ -74,18 +74,20 @@ class Matmul(Case):
             arguments["ruler"] = torch.zeros(k)
         return arguments
 
-    def sides(self, a, b, a_scales=None, b_scales=None, ruler=None, **_):
+    def operands(self, a, b, a_scales=None, b_scales=None, ruler=None, **_):
         k = (ruler if ruler is not None else b if self.a == "mxfp4" else a).shape[-1]
         return assemble(self.a, k, a, a_scales), assemble(self.b, k, b, b_scales).t()
 
     def call(self, bias, out, before=None, **parts):
         if self.accumulate:
             out.copy_(before)
-        return (qgemm.matmul(*self.sides(**parts), bias=bias, out=out, accumulate=self.accumulate),)
+        return (
+            qgemm.matmul(*self.operands(**parts), bias=bias, out=out, accumulate=self.accumulate),
+        )
 
     def check(self, arguments, results):
         addends = arguments["bias"], arguments.get("before")
-        expected = format_oracles.product(*self.sides(**arguments), *addends)
+        expected = format_oracles.gemm(*self.operands(**arguments), *addends)
         oracles.assert_rounded_once(results[0].cpu(), *expected)
 
 

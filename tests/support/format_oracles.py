@@ -1,4 +1,4 @@
-"""The formats of docs/formats.md and their products, worked out in float64 and with ml_dtypes."""
+"""The formats of docs/formats.md and their GEMMs, worked out in float64 and with ml_dtypes."""
 
 import ml_dtypes
 import numpy as np
@@ -51,9 +51,9 @@ def every_value(dtype):
 def mx_codes(x, format, rounding="up"):
     """The codes and scale bytes of `x` along its last axis."""
     x, limits = x.double().cpu().numpy(), ml_dtypes.finfo(MX[format])
-    *lines, length = x.shape
-    padded = np.pad(x, [(0, 0)] * len(lines) + [(0, -length % 32)])
-    blocks = padded.reshape(*lines, padded.shape[-1] // 32, 32)
+    *rows, length = x.shape
+    padded = np.pad(x, [(0, 0)] * len(rows) + [(0, -length % 32)])
+    blocks = padded.reshape(*rows, padded.shape[-1] // 32, 32)
     amax, largest = np.abs(blocks).max(-1, keepdims=True), float(limits.max)
     exponents = np.floor(np.log2(amax)) - np.floor(np.log2(largest))
     if rounding == "up":
@@ -114,7 +114,7 @@ def values(q):
         return torch.from_numpy(codes.view(MX[q.format]).astype(float) * scales).movedim(-1, q.axis)
 
 
-def product(a, b, *addends):
+def gemm(a, b, *addends):
     """The exact result, and for each element a bound on the error of its float32 value.
 
     It holds where the tensor cores sum in float32, or where sums of FP8 codes are exact.

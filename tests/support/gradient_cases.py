@@ -1,4 +1,4 @@
-"""Cases, as cases.py describes them, for the ops under the grouped products of `qgemm.training`."""
+"""Cases, as cases.py describes them, for the ops under the grouped GEMMs of `qgemm.training`."""
 
 import itertools
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ def padded_spans(format, ends):
 
 
 def decoded(kind, length, data, scales=None):
-    """The float64 values of lines."""
+    """The float64 values of rows."""
     if scales is None:
         return format_oracles.values(data)
     format, _, block = KINDS[kind]
@@ -52,7 +52,7 @@ def decoded(kind, length, data, scales=None):
 
 
 def decoded_groups(kind, ends, data, scales):
-    """Each group's lines of tokens, up to the next group's, from codes that are padded."""
+    """Each group's channels of tokens, up to the next group's, from codes that are padded."""
     length = data.shape[1] * (2 if kind == "mxfp4" else 1)
     starts = [places.start for places in padded_spans(kind, ends)]
     by_group = kind in ("fp8", "fp8_e5m2")
@@ -63,13 +63,13 @@ def decoded_groups(kind, ends, data, scales):
     return parts
 
 
-def draw_lines(kind, lines, length, draw):
+def draw_rows(kind, channels, length, draw):
     if kind in FLOATS:
-        return (draw.normal(lines, length, dtype=FLOATS[kind]),)
-    return draw_parts(kind, lines, length, draw)
+        return (draw.normal(channels, length, dtype=FLOATS[kind]),)
+    return draw_parts(kind, channels, length, draw)
 
 
-def side(kind, data, scales):
+def operand(kind, data, scales):
     return data, scales, None if kind in FLOATS else KINDS[kind][0]
 
 
@@ -100,23 +100,23 @@ class GroupQuantizer(Case):
 
     def check(self, arguments, results):
         x, ends = arguments["x"], arguments["ends"]
-        peak = functional.pad(x.float().abs().flatten(), (0, 1), value=1e-30).amax()
+        amax = functional.pad(x.float().abs().flatten(), (0, 1), value=1e-30).amax()
         role = "gradient" if self.gradient else "activation"
-        how, used = (training_oracles.RECIPES[self.recipe], role, peak), int(ends[-1])
+        how, used = (training_oracles.RECIPES[self.recipe], role, amax), int(ends[-1])
         rows = decoded(self.format, x.shape[1], *results[:2])
         assert torch.equal(rows[:used], training_oracles.rounded(x[:used], *how))
         groups = decoded_groups(self.format, ends, *results[2:])
-        for lines, tokens in zip(groups, spans(ends), strict=True):
+        for channels, tokens in zip(groups, spans(ends), strict=True):
             expected = x.new_zeros(x.shape[1], 0, dtype=torch.float64, device="cpu")
             if x[tokens].numel():
                 expected = training_oracles.over_tokens(x[tokens], *how)
-            padding = (0, lines.shape[1] - expected.shape[1])
-            assert torch.equal(lines, functional.pad(expected, padding)), tokens
+            padding = (0, channels.shape[1] - expected.shape[1])
+            assert torch.equal(channels, functional.pad(expected, padding)), tokens
 
 
 @dataclass(frozen=True)
 class GroupedMatmul(Case):
-    """Each side is a kind of format_cases.py, or "fp32"."""
+    """Each operand is a kind of format_cases.py, or "fp32"."""
 
     a: str = "mxfp8_e4m3"
     b: str = "mxfp8_e4m3"
@@ -128,12 +128,12 @@ class GroupedMatmul(Case):
     writes = ()
 
     def arguments(self, m, n, k, draw):
-        weights = zip(*(draw_lines(self.b, n, k, draw) for _ in range(self.groups)), strict=True)
+        weights = zip(*(draw_rows(self.b, n, k, draw) for _ in range(self.groups)), strict=True)
         stacks = [torch.stack(parts) for parts in weights]
         if self.b == "hifloat8":
             stacks[1] = stacks[1][:1]
         return {
-            **dict(zip(("a", "a_scales"), draw_lines(self.a, m, k, draw), strict=False)),
+            **dict(zip(("a", "a_scales"), draw_rows(self.a, m, k, draw), strict=False)),
             **dict(zip(("b", "b_scales"), stacks, strict=False)),
             **({"bias": draw.normal(self.groups, n, dtype=self.out)} if self.bias else {}),
             "ends": draw_ends(m, self.groups, draw),
@@ -141,8 +141,8 @@ class GroupedMatmul(Case):
         }
 
     def call(self, a, b, ends, ruler, a_scales=None, b_scales=None, bias=None):
-        sides = *side(self.a, a, a_scales), *side(self.b, b, b_scales)
-        return (OPS._grouped_matmul(self.out, *sides, len(ruler), ends, bias),)
+        operands = *operand(self.a, a, a_scales), *operand(self.b, b, b_scales)
+        return (OPS._grouped_matmul(self.out, *operands, len(ruler), ends, bias),)
 
     def check(self, arguments, results):
         k, bias = len(arguments["ruler"]), arguments.get("bias", [None] * self.groups)
@@ -150,7 +150,7 @@ class GroupedMatmul(Case):
         b = decoded(self.b, k, arguments["b"], arguments.get("b_scales"))
         value, error = a.new_zeros(2, len(a), b.shape[1])
         for group, rows in enumerate(spans(arguments["ends"])):
-            value[rows], error[rows] = format_oracles.product(a[rows], b[group].t(), bias[group])
+            value[rows], error[rows] = format_oracles.gemm(a[rows], b[group].t(), bias[group])
         assert results[0].dtype == self.out
         oracles.assert_rounded_once(results[0].cpu(), value, error)
 
@@ -171,32 +171,34 @@ class GroupedGradient(Case):
         arguments = {"ruler": torch.zeros(m)}
         if self.groups:
             arguments["ends"] = draw_ends(m, self.groups, draw)
-        for name, kind, lines in (("a", self.a, n), ("b", self.b, k)):
-            parts = self._lines(kind, lines, m, arguments.get("ends"), draw)
+        for name, kind, channels in (("a", self.a, n), ("b", self.b, k)):
+            parts = self._channels(kind, channels, m, arguments.get("ends"), draw)
             arguments |= zip((name, f"{name}_scales"), parts, strict=False)
         if self.writes:
             arguments["before"] = draw.normal(self.groups or 1, n, k, dtype=self.out)
             arguments["out"] = arguments["before"].clone()
         return arguments
 
-    def _lines(self, kind, lines, m, ends, draw):
+    def _channels(self, kind, channels, m, ends, draw):
         if kind in FLOATS:
-            return (draw_lines(kind, m, lines, draw)[0].t(),)
+            return (draw_rows(kind, m, channels, draw)[0].t(),)
         if ends is None:
-            codes, scales = draw_parts(kind, lines, m, draw)
+            codes, scales = draw_parts(kind, channels, m, draw)
             return codes, scales.t().contiguous().t()
         length = (m // block_length(kind) + self.groups) * block_length(kind)
-        codes, scales = draw_parts(kind, lines, length, draw)
+        codes, scales = draw_parts(kind, channels, length, draw)
         bits = torch.zeros(length, dtype=torch.uint8)
         for places in padded_spans(kind, ends):
             bits[places] = 0xFF
         raw(codes).bitwise_and_(bits[::2] & 0x0F | bits[1::2] & 0xF0 if kind == "mxfp4" else bits)
         if kind in ("fp8", "fp8_e5m2", "fp8_block"):
-            scales = draw.scales(blocks(length) if kind == "fp8_block" else self.groups, lines).t()
+            scales = draw.scales(
+                blocks(length) if kind == "fp8_block" else self.groups, channels
+            ).t()
         return codes, scales
 
     def call(self, a, b, ruler, ends=None, a_scales=None, b_scales=None, out=None, before=None):
-        inputs = *side(self.a, a, a_scales), *side(self.b, b, b_scales), len(ruler), ends
+        inputs = *operand(self.a, a, a_scales), *operand(self.b, b, b_scales), len(ruler), ends
         if out is None:
             return (OPS._grouped_gradient(self.out, *inputs),)
         OPS._grouped_gradient_add(out.copy_(before), *inputs)
@@ -216,4 +218,4 @@ class GroupedGradient(Case):
         for result, a, b, addend in zip(
             results[0].cpu(), groups("a", self.a), groups("b", self.b), before, strict=True
         ):
-            oracles.assert_rounded_once(result, *format_oracles.product(a, b.t(), addend))
+            oracles.assert_rounded_once(result, *format_oracles.gemm(a, b.t(), addend))

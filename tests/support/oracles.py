@@ -30,7 +30,7 @@ STEEPEST_ACTIVATION = 1.13  # GELU's greatest slope
 _ACTIVATION_ERROR = 16 * ROUNDOFF  # of |x|: a few roundings, and erf or exp within 2 ulps
 
 
-def product(
+def gemm(
     a,
     b,
     a_scales,

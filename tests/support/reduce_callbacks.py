@@ -1,4 +1,4 @@
-"""Triton functions for `reduce` to call. test_reduce_callbacks.py has their plain twins."""
+"""Triton functions for `reduce` to call. ops/test_reduce_callbacks.py has their plain twins."""
 
 import triton
 import triton.language as tl

@@ -58,7 +58,7 @@ def flex_statistics(values, dtype):
 
 
 @dataclass(frozen=True)
-class Sum(Case):
+class Reduce(Case):
     """M rows and N columns, summed over K terms. No sum of its values rounds in float32."""
 
     dim: int = 1
@@ -119,6 +119,6 @@ class Sum(Case):
             oracles.assert_same(result, wanted)
 
 
-COMBINE = Sum("reduce_combine", mask="mk", scale="mk")
-SUM_MX = Sum("reduce_mx", 0, E4M3, E4M3, x_mx=True, y_mx=True, writes=())
-SUM_FLEX = Sum("reduce_flex", 2, FP16, E5M2, mask="mnk", flex=True)
+COMBINE = Reduce("reduce_combine", mask="mk", scale="mk")
+REDUCE_MX = Reduce("reduce_mx", 0, E4M3, E4M3, x_mx=True, y_mx=True, writes=())
+REDUCE_FLEX = Reduce("reduce_flex", 2, FP16, E5M2, mask="mnk", flex=True)

@@ -24,10 +24,10 @@ def compressed(weight):
     is_zero = (weight.float() == 0).reshape(n, k // 4, 4)
     places = is_zero.byte().argsort(stable=True)[..., :2].sort().values
     kept = raw(weight).reshape(n, k // 4, 4).gather(2, places).flatten(1).view(weight.dtype)
-    slabs, rows = 4 * blocks(k, 256), 16 * blocks(n, 16)
-    nibbles = torch.full((rows, 16 * slabs), 4, dtype=torch.uint8)
+    mma_tiles, rows = 4 * blocks(k, 256), 16 * blocks(n, 16)
+    nibbles = torch.full((rows, 16 * mma_tiles), 4, dtype=torch.uint8)
     nibbles[:n, : k // 4] = places[..., 0] + 4 * places[..., 1]
-    low, high = nibbles.view(rows, slabs, 8, 2).transpose(0, 1).unbind(3)
+    low, high = nibbles.view(rows, mma_tiles, 8, 2).transpose(0, 1).unbind(3)
     return kept, (low + 16 * high).clone(memory_format=torch.contiguous_format)
 
 
@@ -70,7 +70,7 @@ class Sparse(Case):
     def check(self, arguments, results):
         b = expanded(arguments["bt_nzs"], arguments["bt_meta"]).t()
         vectors = (arguments.get(name) for name in ("a_scales", "b_scales", "bias"))
-        oracles.assert_rounded_once(results[0], *oracles.product(arguments["a"], b, *vectors))
+        oracles.assert_rounded_once(results[0], *oracles.gemm(arguments["a"], b, *vectors))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from qgemm.training import (
     matmul_add,
 )
 from tests.support import format_oracles, oracles
-from tests.support.format_cases import draw_side
+from tests.support.format_cases import draw_operand
 from tests.support.operands import BF16, FP16, FP32, Draw, raw
 from tests.training import training_oracles
 from tests.training.training_cases import COUNTS, PLAIN_TOO, Problem, some_recipes, values
@@ -42,9 +42,9 @@ def test_general_gemm_takes_every_usage_and_operand(device, usages, kinds):
     sides = oriented(a, usages[0]), oriented(b, usages[1])
     result = general_gemm(a, b, *usages, FP16, bias)
     assert result.dtype == FP16
-    oracles.assert_rounded_once(result.cpu(), *format_oracles.product(*sides, bias))
+    oracles.assert_rounded_once(result.cpu(), *format_oracles.gemm(*sides, bias))
     general_gemm_add(main_grad := before.clone(), a, b, *usages, BF16)
-    oracles.assert_rounded_once(main_grad.cpu(), *format_oracles.product(*sides, before))
+    oracles.assert_rounded_once(main_grad.cpu(), *format_oracles.gemm(*sides, before))
 
 
 @pytest.mark.parametrize("dtypes", [(BF16, FP32), (FP16, FP16), (FP32, BF16)], ids=str)
@@ -53,16 +53,16 @@ def test_matmul_add_sums_over_every_leading_axis(backend, dtypes, tokens):
     x, dy = (values(Draw(n), 2, tokens, n, dtype=dtypes[0]).to(backend.device) for n in (144, 80))
     before = Draw().normal(80, 144, dtype=dtypes[1]).to(backend.device)
     matmul_add(main_grad := before.clone(), x, dy)
-    expected = format_oracles.product(dy.flatten(0, 1).t(), x.flatten(0, 1), before)
+    expected = format_oracles.gemm(dy.flatten(0, 1).t(), x.flatten(0, 1), before)
     oracles.assert_rounded_once(main_grad.cpu(), *expected)
 
 
 def test_matmul_add_takes_pairs_of_blocks(backend):
     draw = Draw()  # the codes are exact, so that no sum of them rounds
-    x, dy = (draw_side("fp8_block", n, 160, draw, backend.device).t() for n in (144, 48))
+    x, dy = (draw_operand("fp8_block", n, 160, draw, backend.device).t() for n in (144, 48))
     before = draw.normal(48, 144).to(backend.device)
     matmul_add(main_grad := before.clone(), x, dy)
-    oracles.assert_rounded_once(main_grad.cpu(), *format_oracles.product(dy.t(), x, before))
+    oracles.assert_rounded_once(main_grad.cpu(), *format_oracles.gemm(dy.t(), x, before))
 
 
 def grouped_operands(problem, recipe, *split, **options):

@@ -67,7 +67,7 @@ def over_tokens(rows, recipe, role, amax=None):
 
 def product(a, b, recipe, on_gpu, *addends):
     """`a @ b.T` and the addends, and a bound on the error of each element's float32 value."""
-    value, error = format_oracles.product(a, b.t(), *addends)
+    value, error = format_oracles.gemm(a, b.t(), *addends)
     if on_gpu and recipe is not None and recipe.format in ("fp8", "fp8_block"):
         # Each instruction of 32 terms truncates 34 numbers to 13 bits. None of those is larger
         # than a term, or than a difference of two running sums.

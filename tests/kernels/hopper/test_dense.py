@@ -11,7 +11,7 @@ from qgemm._backends.hopper import tuning
 from tests.ops.test_memory import verify_in_layout
 from tests.ops.test_shapes import far_apart
 from tests.support import graphs, oracles
-from tests.support.cases import CORE_PRODUCTS, PRODUCTS, Product
+from tests.support.cases import CORE_GEMMS, GEMMS, Gemm
 from tests.support.operands import BF16, E4M3, E5M2, FP16, FP32, INT8, place, raw
 
 pytestmark = pytest.mark.hopper
@@ -41,7 +41,7 @@ class Forced:
         self.tile = self.kernel.tile
         self.a, self.b = CODES[self.kernel.operands.name]
         self.out = getattr(torch, self.kernel.output.name)
-        self.case = Product(
+        self.case = Gemm(
             "every epilogue input",
             self.a,
             self.b,
@@ -89,7 +89,7 @@ def test_the_forced_kernel_is_the_one_that_runs(forced, device):
 
 
 def test_every_epilogue_and_output_type(forced, device):
-    cases = list(filter(None, map(forced.adapted, PRODUCTS)))
+    cases = list(filter(None, map(forced.adapted, GEMMS)))
     assert len(cases) >= 5
     for case in cases:
         case.verify(case.build(forced.shape, device, exact=False))
@@ -101,7 +101,7 @@ def test_every_schedule_gives_the_exact_result(forced, device):
     for shape in ((2 * tokens + 5, 2 * channels + 8, 3472), (4 * tokens + 4, 120 * channels, 272)):
         arguments = forced.case.build(shape, device)
         inputs = {name: value for name, value in arguments.items() if name != "out"}
-        expected = oracles.product(**inputs, block_scaled=forced.tile.promoted)
+        expected = oracles.gemm(**inputs, block_scaled=forced.tile.promoted)
         plans = forced.plans(shape)
         assert plans
         for plan in plans:
@@ -139,9 +139,7 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
     for shape in shapes:
         for layout in layouts:
             # With one block of K and of N, block scales would pass for vectors.
-            case = (
-                forced.case if shape[2] > 128 else forced.adapted(CORE_PRODUCTS[forced.a == INT8])
-            )
+            case = forced.case if shape[2] > 128 else forced.adapted(CORE_GEMMS[forced.a == INT8])
             arguments = case.build(shape, device)
             if forced.kernel.stock:  # its vectors are dense
                 arguments["a_scales"] = arguments["a_scales"].flatten()

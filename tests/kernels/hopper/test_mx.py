@@ -43,14 +43,16 @@ def kernels(case, arguments):
 @each(WEIGHTS)
 @pytest.mark.parametrize("tile", TILES)
 @shapes((19, 203, 4390), (150, 260, 600))
-def test_every_tile_gives_the_product(device, pin, case, tile, shape):
+def test_every_tile_matches_the_oracle(device, pin, case, tile, shape):
     pin(tile, 1)
     case.verify(case.build(shape, device))
 
 
 @each([WEIGHTS[2], OTHERS[0]])
 @pytest.mark.parametrize(("tile", "split"), [(0, 8), (1, 2), (4, 5), (2, 3), (5, 7), (6, 4)])
-def test_every_split_gives_the_product_and_the_same_bits_again(device, pin, case, tile, split):
+def test_every_split_matches_the_oracle_and_gives_the_same_bits_again(
+    device, pin, case, tile, split
+):
     pin(tile, split)
     arguments = case.build((27, 300, 2500), device)
     first = case.verify(arguments)[0].clone()
@@ -89,11 +91,11 @@ def test_many_tokens_without_a_bias(device, dtype, accumulate):
 @pytest.mark.parametrize("format", MX)
 @pytest.mark.parametrize(("copies", "as_tokens"), [(1, False), (1, True), (32, False)])
 def test_every_code_under_every_scale_is_exact(device, format, copies, as_tokens):
-    """Each line has one code, in a place of its own. Its value is rounded only as bfloat16's is."""
-    lines, places = torch.arange(2**16), torch.arange(2**16) // 256 % 32
+    """Each row has one code, in a place of its own. Its value is rounded only as bfloat16's is."""
+    rows, places = torch.arange(2**16), torch.arange(2**16) // 256 % 32
     codes = torch.zeros(2**16, 16 if format == "mxfp4" else 32, dtype=torch.uint8)
-    codes[lines, places % codes.shape[1]] = (lines % 256).to(torch.uint8)
-    scales = (lines // 256).to(torch.uint8)[:, None]
+    codes[rows, places % codes.shape[1]] = (rows % 256).to(torch.uint8)
+    scales = (rows // 256).to(torch.uint8)[:, None]
     q = qgemm.QuantizedTensor(codes.view(DTYPES[format]), scales, format, -1, (2**16, 32))
     eye, values = torch.eye(32, dtype=BF16), format_oracles.values(q).to(BF16)
     # A value that is not finite meets the zeros of the identity too.
@@ -121,7 +123,7 @@ def test_a_few_bfloat16_tokens_take_one_kernel(device):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_drawn_products(device, seed):
+def test_drawn_gemms(device, seed):
     choose = random.Random(seed)
     case = choose.choice(WEIGHTS + OTHERS)
     shape = [int(2 ** choose.uniform(0, most)) for most in (9, 11, 13)]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qgemm
-from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32, Affine
+from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32, Addmm
 from tests.support.operands import BF16, FP32
 
 pytestmark = pytest.mark.triton
@@ -48,7 +48,7 @@ def test_every_tile_gives_the_product(monkeypatch, device, dtype, k, half):
     # With two processors, each program of the descriptor kernel takes several tiles.
     own = traits.of(device)._replace(processors=2)
     monkeypatch.setattr(traits, "of", lambda device: own)
-    case = Affine("tiles", dtype, bias=("n", "mn")[half])
+    case = Addmm("tiles", dtype, bias=("n", "mn")[half])
     for tiling in tiles.candidates(own, dtype.itemsize, own.descriptors and k == 264, 2 * half)[
         half::2
     ]:
@@ -72,7 +72,7 @@ def test_new_alpha_and_beta_compile_nothing(monkeypatch, device):
     ADDMM.verify(ADDMM.build(SHAPE, device))
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("compiled"))
     for beta, alpha in ((0, 1), (1, 16), (16, 0), (0.3, -1.5)):
-        case = Affine("scalars", beta=beta, alpha=alpha)
+        case = Addmm("scalars", beta=beta, alpha=alpha)
         case.verify(case.build(SHAPE, device))
 
 
@@ -149,7 +149,7 @@ def test_one_search_serves_a_bucket_of_m_and_the_next_process(device, tuning, ti
 
 
 def test_a_search_adds_to_an_out_that_is_the_bias_only_once(device, timed):
-    case = Affine("in_place", bias="mn")
+    case = Addmm("in_place", bias="mn")
     arguments = case.build(SHAPE, device)
     out = arguments["out"].copy_(arguments["bias"])
     case.check(arguments, case.call(**arguments | {"bias": out}))

@@ -8,7 +8,7 @@ import torch
 
 import qgemm
 from tests.kernels.triton.forced_tiling import forced_tiling
-from tests.support.cases import CORE_PRODUCTS, each, shapes
+from tests.support.cases import CORE_GEMMS, each, shapes
 from tests.support.operands import map_tensors, raw, verify_in_layout
 
 pytestmark = pytest.mark.triton
@@ -28,7 +28,7 @@ def kernels_of(case, arguments):
     return call.kernels
 
 
-@each([*CORE_PRODUCTS, "fp8_promoted"])
+@each([*CORE_GEMMS, "fp8_promoted"])
 @pytest.mark.parametrize(
     ("index", "m", "n"), [(0, 21, 80), (1, 69, 80), (2, 69, 144), (3, 133, 144), (4, 133, 272)]
 )
@@ -38,7 +38,7 @@ def test_every_tiling_gives_the_product(device, case, index, m, n):
         verify_in_layout(case, arguments, "column_slice", device)
 
 
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 @pytest.mark.parametrize(("index", "parts"), [(0, 8), (1, 3), (2, 2)])
 def test_parts_of_k_sum_to_the_product(device, case, index, parts):
     with forced_tiling(index, parts):
@@ -80,7 +80,7 @@ def test_one_row_may_stand_for_all(device, case):
 
 
 @pytest.mark.gpu
-@each(CORE_PRODUCTS)
+@each(CORE_GEMMS)
 @shapes((16, 2112, 7168), (2048, 4096, 2048))
 def test_a_full_card_gives_the_product(device, case, shape):
     case.verify(case.build(shape, device))

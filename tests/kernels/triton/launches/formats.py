@@ -3,7 +3,7 @@
 import torch
 
 import qgemm
-from tests.support.format_cases import draw_side
+from tests.support.format_cases import draw_operand
 from tests.support.operands import BF16, Draw
 
 
@@ -11,7 +11,7 @@ def calls():
     x = torch.empty(256, 256, dtype=BF16)
 
     def product(a, b, m, n=4096, k=256, accumulate=False):
-        a, b = draw_side(a, m, k, Draw()), draw_side(b, n, k, Draw()).t()
+        a, b = draw_operand(a, m, k, Draw()), draw_operand(b, n, k, Draw()).t()
         out = torch.empty(m, n) if accumulate else None
         qgemm.matmul(a, b, bias=torch.empty(n), out=out, accumulate=accumulate)
 

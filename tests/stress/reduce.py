@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from tests.stress.dice import FLOATS, Source
-from tests.support.addmm_cases import Affine
+from tests.support.addmm_cases import Addmm
 from tests.support.cases import OPS
 from tests.support.operands import E4M3, E5M2
-from tests.support.reduce_cases import Sum
+from tests.support.reduce_cases import Reduce
 
 
 @dataclass(frozen=True)
-class SumOp(Sum):
+class ReduceOp(Reduce):
     """Through the public op, which `qgemm.reduce` passes by."""
 
     def call(self, **arguments):
@@ -20,7 +20,7 @@ class SumOp(Sum):
 
 
 def addmm(dice, writes):
-    case = Affine(
+    case = Addmm(
         "addmm",
         dice.pick(*FLOATS),
         dice.pick("rr", "rc", "cr", "cc"),
@@ -33,7 +33,7 @@ def addmm(dice, writes):
 
 
 def reduce(dice, kind):
-    dim, flex = dice.pick(0, 1, 2), kind is Sum and dice.chance(0.3)
+    dim, flex = dice.pick(0, 1, 2), kind is Reduce and dice.chance(0.3)
     x_mx, y_mx = dim != 2 and dice.chance(0.25), not flex and dice.chance(0.25)
     axes = (None, None, "mnk", "mk", "mn", "nk", "k")
     case = kind(
@@ -42,7 +42,7 @@ def reduce(dice, kind):
         dice.pick(E4M3, E5M2, *([] if x_mx else FLOATS)),
         dice.pick(E4M3, E5M2, *([] if y_mx else FLOATS)),
         *(dice.pick(*axes), dice.pick(*axes), x_mx, y_mx, flex),
-        writes=dice.pick((), ("y",)) if kind is Sum else (),
+        writes=dice.pick((), ("y",)) if kind is Reduce else (),
     )
     return dice.trial(case, dice.shape(dice.pick((60, 600, 9), (6, 24, 3000), (50, 100, 70))))
 
@@ -50,6 +50,6 @@ def reduce(dice, kind):
 SOURCES = [
     Source("addmm", partial(addmm, writes=()), 0, 3, 3),
     Source("_addmm_out", partial(addmm, writes=("out",)), 0, 3, 3),
-    Source("reduce", partial(reduce, kind=SumOp)),
-    Source("_reduce_out", partial(reduce, kind=Sum), 0, 4, 4),
+    Source("reduce", partial(reduce, kind=ReduceOp)),
+    Source("_reduce_out", partial(reduce, kind=Reduce), 0, 4, 4),
 ]
