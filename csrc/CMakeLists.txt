@@ -10,13 +10,13 @@ target_link_libraries(_plan PRIVATE qgemm_plan)
 # The kernels: no torch.
 set(shards 12)
 add_library(qgemm_kernels STATIC
-  kernels/common/device.cu kernels/common/launch.cpp kernels/common/tensor_map.cpp
-  kernels/dense/launch.cpp kernels/grouped/launch.cpp kernels/instances.cpp
-  kernels/moe/direct.cu kernels/moe/layer.cpp kernels/moe/passes.cu
-  kernels/mx/layer.cpp kernels/mx/product.cpp kernels/mx/staging.cu
-  kernels/quantize/quantize.cu kernels/scaled_mm.cpp)
+  sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp
+  gemm/dense_launch.cpp gemm/grouped_launch.cpp gemm/instances.cpp
+  moe/gemv.cu moe/layer.cpp moe/passes.cu
+  mx/layer.cpp mx/product.cpp mx/staging.cu
+  quantize/quantize.cu gemm/launch.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
-set_source_files_properties(kernels/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
+set_source_files_properties(gemm/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
 
 # Compiles `source` into qgemm_kernels once more, under the definitions that follow.
 function(add_instance name source)
@@ -30,16 +30,16 @@ endfunction()
 
 foreach(operands E4M3 Int8)
   foreach(output BF16 FP16 FP32)
-    add_instance(stock_${operands}_${output} kernels/stock/instance.cu
+    add_instance(cutlass_${operands}_${output} cutlass/collective.cu
                  QGEMM_OPERANDS=k${operands} QGEMM_OUTPUT=k${output})
   endforeach()
 endforeach()
 foreach(element E2M1 E4M3 E5M2)
-  add_instance(mx_${element} kernels/mx/kernel.cu QGEMM_ELEMENT=k${element})
+  add_instance(mx_${element} mx/kernel.cu QGEMM_ELEMENT=k${element})
 endforeach()
 math(EXPR last_shard "${shards} - 1")
 foreach(shard RANGE ${last_shard})
-  add_instance(shard_${shard} kernels/instances.cu
+  add_instance(shard_${shard} gemm/instances.cu
                QGEMM_SHARDS=${shards} QGEMM_SHARD=${shard} CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 endforeach()
 
@@ -52,8 +52,8 @@ file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
-  ops/dispatch.cpp ops/grouped.cpp ops/linear.cpp ops/plans.cpp ops/quantize.cpp ops/scaled_mm.cpp
-  ops/mx.cpp ops/sparse.cpp ops/view.cpp)
+  torch/dispatch.cpp torch/grouped.cpp torch/linear.cpp torch/plans.cpp torch/quantize.cpp torch/scaled_mm.cpp
+  torch/mx.cpp torch/sparse.cpp torch/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)

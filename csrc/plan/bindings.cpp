@@ -14,15 +14,15 @@ using namespace qgemm;
 
 namespace {
 
-// The kind of tile and its size, the cluster, and the occupancy: "upright 128x256 2x1x1 alone".
+// The kind of tile and its size, the cluster, and the occupancy: "unswapped 128x256 2x1x1 alone".
 std::string name_of(const Plan& plan) {
   constexpr const char* kOccupancies[] = {"alone", "room", "paired"};
   const Kernel& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
-  const char* kind = kernel.family == Family::kStock ? "stock"
-                     : tile.teams > 1                ? "teams"
-                     : tile.swapped                  ? "swapped"
-                                                     : "upright";
+  const char* kind = kernel.family == Family::kCutlass ? "cutlass"
+                     : tile.consumers > 1              ? "ping-pong"
+                     : tile.swapped                    ? "swapped"
+                                                       : "unswapped";
   return py::str("{} {}x{} {}x{}x{} {}")
       .format(kind, tile.tokens(), tile.channels(), plan.cluster_tokens, plan.cluster_channels,
               plan.split, kOccupancies[int(plan.occupancy)]);
@@ -46,18 +46,18 @@ PYBIND11_MODULE(_plan, module) {
 
   py::class_<Tile>(module, "Tile")
       .def_readonly("swapped", &Tile::swapped)
-      .def_readonly("groups", &Tile::groups)
-      .def_readonly("slabs", &Tile::slabs)
+      .def_readonly("warpgroups", &Tile::warpgroups)
+      .def_readonly("mma_tiles", &Tile::mma_tiles)
       .def_readonly("width", &Tile::width)
-      .def_readonly("teams", &Tile::teams)
+      .def_readonly("consumers", &Tile::consumers)
       .def_readonly("promoted", &Tile::promoted)
       .def_readonly("grouped", &Tile::grouped)
       .def_readonly("sparse", &Tile::sparse)
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
   py::class_<Kernel>(module, "Kernel")
-      .def_property_readonly("stock",
-                             [](const Kernel& kernel) { return kernel.family == Family::kStock; })
+      .def_property_readonly("cutlass",
+                             [](const Kernel& kernel) { return kernel.family == Family::kCutlass; })
       .def_readonly("operands", &Kernel::operands)
       .def_readonly("tile", &Kernel::tile)
       .def_readonly("output", &Kernel::output);
@@ -79,7 +79,8 @@ PYBIND11_MODULE(_plan, module) {
       .def_readonly("split", &Plan::split)
       .def_readonly("stages", &Plan::stages)
       .def_readonly("clusters", &Plan::clusters)
-      .def_property_readonly("patches", [](const Plan& plan) { return plan.raster.patches(); })
+      .def_property_readonly("cluster_tiles",
+                             [](const Plan& plan) { return plan.raster.cluster_tiles(); })
       .def_property_readonly(
           "pin",
           [](const Plan& plan) {

@@ -1,26 +1,26 @@
-// Every product kernel in the library. To add a tile shape, add its width to a list below.
+// Every GEMM kernel in the library. To add a tile shape, add its width to a list below.
 #pragma once
 
 #include <array>
 #include <initializer_list>
 
+#include "formats/types.h"
 #include "plan/tile.h"
-#include "plan/types.h"
 
 namespace qgemm {
 
 enum class Family {
-  kDense,    // kernels/dense: any output and epilogue
-  kStock,    // kernels/stock: CUTLASS's ping-pong collective, for one output type
-  kGrouped,  // kernels/grouped: each group of tokens has its own weights
-  kSparse,   // kernels/dense too, on 2:4 weights
+  kDense,    // any output and epilogue
+  kCutlass,  // CUTLASS's ping-pong collective, for one output type
+  kGrouped,  // each group of tokens has its own weights
+  kSparse,   // as kDense, on 2:4 weights
 };
 
 struct Kernel {
   Family family;
   Operands operands;
   Tile tile;
-  Float output;  // of a stock kernel
+  Float output;  // of a CUTLASS kernel
 
   // How much of K a stage holds.
   constexpr int step() const { return tile.token_bytes() / bytes_of(operands); }
@@ -31,12 +31,13 @@ namespace detail {
 template <class Add>
 constexpr void list_kernels(Add add) {
   using Widths = std::initializer_list<int>;
-  constexpr bool kSwapped = true, kUpright = false;
+  constexpr bool kSwapped = true, kNotSwapped = false;
   Operands operands{};
   bool promoted = false, grouped = false;
-  const auto tiles = [&](bool swapped, int groups, int slabs, Widths widths, int teams = 1) {
+  const auto tiles = [&](bool swapped, int warpgroups, int mma_tiles, Widths widths,
+                         int consumers = 1) {
     for (int width : widths) {
-      const Tile tile{swapped, groups, slabs, width, promoted, teams, grouped};
+      const Tile tile{swapped, warpgroups, mma_tiles, width, promoted, consumers, grouped};
       add(Kernel{grouped ? Family::kGrouped : Family::kDense, operands, tile, {}});
     }
   };
@@ -45,12 +46,12 @@ constexpr void list_kernels(Add add) {
     operands = each;
     tiles(kSwapped, 1, 1, {8, 16, 32, 48, 64, 96, 128});
     tiles(kSwapped, 2, 1, {16, 48, 80, 96, 160, 208});
-    tiles(kUpright, 1, 1, {32, 48, 64, 96, 128});
-    tiles(kUpright, 2, 1, {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256});
-    tiles(kUpright, 3, 1, {128});
-    tiles(kUpright, 1, 2, {96, 112, 128}, /*teams=*/2);
+    tiles(kNotSwapped, 1, 1, {32, 48, 64, 96, 128});
+    tiles(kNotSwapped, 2, 1, {32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256});
+    tiles(kNotSwapped, 3, 1, {128});
+    tiles(kNotSwapped, 1, 2, {96, 112, 128}, /*consumers=*/2);
     for (Float output : {Float::kBF16, Float::kFP16, Float::kFP32}) {
-      add(Kernel{Family::kStock, operands, {kUpright, 1, 2, 128, false, 2}, output});
+      add(Kernel{Family::kCutlass, operands, {kNotSwapped, 1, 2, 128, false, 2}, output});
     }
   }
 
@@ -58,25 +59,25 @@ constexpr void list_kernels(Add add) {
   operands = Operands::kE4M3;
   tiles(kSwapped, 1, 1, {8, 16, 32, 48});
   tiles(kSwapped, 2, 1, {16, 96});
-  tiles(kUpright, 1, 1, {32, 48, 64, 96, 128});
-  tiles(kUpright, 2, 1, {48, 64, 80, 96, 112, 128, 160, 192});
-  tiles(kUpright, 2, 2, {112, 128});
+  tiles(kNotSwapped, 1, 1, {32, 48, 64, 96, 128});
+  tiles(kNotSwapped, 2, 1, {48, 64, 80, 96, 112, 128, 160, 192});
+  tiles(kNotSwapped, 2, 2, {112, 128});
 
   // E5M2 is rare, so one tile serves it. Only training's gradients, as tokens, get large ones too.
   for (Operands each : {Operands::kE4M3xE5M2, Operands::kE5M2, Operands::kE5M2xE4M3}) {
     operands = each;
-    tiles(kUpright, 2, 1, {128});
+    tiles(kNotSwapped, 2, 1, {128});
   }
-  tiles(kUpright, 2, 2, {128});
+  tiles(kNotSwapped, 2, 2, {128});
   promoted = false;
-  tiles(kUpright, 2, 1, {256});
+  tiles(kNotSwapped, 2, 1, {256});
 
   grouped = promoted = true;
   operands = Operands::kE4M3;
   tiles(kSwapped, 1, 1, {16, 32, 48});
   tiles(kSwapped, 2, 1, {16, 96});
-  tiles(kUpright, 1, 1, {128});
-  tiles(kUpright, 2, 1, {128, 192});
+  tiles(kNotSwapped, 1, 1, {128});
+  tiles(kNotSwapped, 2, 1, {128, 192});
 
   promoted = false;
   for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
@@ -85,9 +86,9 @@ constexpr void list_kernels(Add add) {
     tiles(kSwapped, 2, 1, {16, 64, 128, 256});
   }
 
-  const auto sparse_tiles = [&](int depth, int groups, Widths widths) {
+  const auto sparse_tiles = [&](int depth, int warpgroups, Widths widths) {
     for (int width : widths) {
-      Tile tile{kSwapped, groups, 1, width, false};
+      Tile tile{kSwapped, warpgroups, 1, width, false};
       tile.sparse = true;
       tile.depth = depth;
       add(Kernel{Family::kSparse, operands, tile, {}});

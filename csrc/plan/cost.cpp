@@ -61,7 +61,7 @@ class Estimate {
   double start() const {
     return costs_.launch + costs_.late_start * (plan_.occupancy != Occupancy::kRoomForNext) +
            costs_.cluster_start * (partners() > 0) +
-           costs_.stock * (kernel_.family == Family::kStock);
+           costs_.cutlass * (kernel_.family == Family::kCutlass);
   }
 
   // The share of the weights that several clusters read.
@@ -74,7 +74,7 @@ class Estimate {
     return work_.dram_bytes / 1e6 * costs_.dram_megabyte * (1 + more);
   }
 
-  // A grouped kernel's blocks drift apart, so that L2 merges fewer of their reads.
+  // A grouped kernel's CTAs drift apart, so that L2 merges fewer of their reads.
   double drift() const {
     if (!tile_.grouped) return 0;
     const bool unshared = !tile_.promoted && partners() == 0;
@@ -82,20 +82,20 @@ class Estimate {
            (costs_.grouped_unshared * unshared + costs_.grouped_pair * (residents_ - 1));
   }
 
-  // What a step of an operand's tile costs L2, for each block that uses it.
+  // What a step of an operand's tile costs L2, for each CTA that uses it.
   double l2_bytes(double bytes, int sharers, double merging) const {
     const double share = 1.0 / sharers + costs_.unshared_load * (1 - 1.0 / sharers);
     return bytes * share / (1 + merging);
   }
 
-  // Multicast of the smaller operand ties blocks together for little gain, most with few stages.
+  // Multicast of the smaller operand ties CTAs together for little gain, most with few stages.
   double lopsidedness() const {
     const double excess = 2.0 * tile_.tokens() * tile_.token_bytes() / tile_.stage_bytes() - 1;
     return std::max(0.0, excess * ((plan_.cluster_tokens > 1) - (plan_.cluster_channels > 1))) /
            (plan_.stages - 1);
   }
 
-  // One step of K on every block at once.
+  // One step of K on every CTA at once.
   double step() const {
     const double tokens = work_.tokens, channels = work_.channels, busy = work_.busy;
     const double loaded = l2_bytes(tokens * tile_.token_bytes(), plan_.cluster_channels,
@@ -107,7 +107,7 @@ class Estimate {
                                 : problem_.operands == Operands::kInt8 ? costs_.int8_power
                                                                        : costs_.fp8_power;
     const double power = busy / sms_ *
-                         (tile_.depth * tokens * channels / kSlabRows *
+                         (tile_.depth * tokens * channels / kMmaRows *
                               (column_power + costs_.rows_power / work_.width) +
                           loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
@@ -115,32 +115,32 @@ class Estimate {
     const double latency = (costs_.load_latency + partners() * costs_.multicast_latency +
                             costs_.rival_latency * rivalry()) /
                            (plan_.stages - 1);
-    const double mma = residents_ * tile_.groups * slabs() *
-                       (1 + costs_.second_slab * (tile_.slabs > tile_.teams));
+    const double mma = residents_ * tile_.warpgroups * mma_tiles() *
+                       (1 + costs_.second_mma_tile * (tile_.mma_tiles > tile_.consumers));
     return slowest({power, l2, ingest, latency, mma, consumer()}) *
            (1 + costs_.lopsided * lopsidedness());
   }
 
-  // One warpgroup's use of the tensor cores. A narrow slab is bound by shared memory, and so is
+  // One warpgroup's use of the tensor cores. A narrow MMA tile is bound by shared memory, and so is
   // a sparse one of any width.
-  double slabs() const {
+  double mma_tiles() const {
     const double columns = work_.width * costs_.mma_column;
     if (tile_.sparse) return tile_.depth * (costs_.mma_rows + columns);
-    return tile_.slabs * std::max(columns, costs_.mma_rows + columns / 2);
+    return tile_.mma_tiles * std::max(columns, costs_.mma_rows + columns / 2);
   }
 
   // One warpgroup's own chain of work.
   double consumer() const {
     if (!tile_.promoted) return costs_.least_step;
-    const double wait = slabs() + tile_.slabs * costs_.promote_wait;
+    const double wait = mma_tiles() + tile_.mma_tiles * costs_.promote_wait;
     const double adding =
         tile_.width * costs_.promote_column + tile_.factors() * costs_.promote_factor;
-    return wait + tile_.slabs * adding;
+    return wait + tile_.mma_tiles * adding;
   }
 
   double write_factor() const {
     if (problem_.output == Float::kFP32)
-      return kernel_.family == Family::kStock ? 2 : 2 * kUnalignedWrite;
+      return kernel_.family == Family::kCutlass ? 2 : 2 * kUnalignedWrite;
     if (!problem_.aligned_output) return tile_.swapped ? kUnalignedSwappedWrite : kUnalignedWrite;
     return 1 + costs_.swapped_write * tile_.swapped;
   }
@@ -148,10 +148,12 @@ class Estimate {
   double between_tiles() const {
     const double written = tile_.promoted ? write_factor() : 1 + (write_factor() - 1) / 4;
     const double epilogue = costs_.tile + kilovalues() * costs_.tile_kilovalue * written;
-    // The other team's mainloop hides it, if that is long enough for its slower writes.
-    if (tile_.teams == 1) return epilogue;
+    // The other ping-pong consumer's mainloop hides it, if that is long enough for its slower
+    // writes.
+    if (tile_.consumers == 1) return epilogue;
     const double mainloop = work_.steps * step();
-    return slowest({mainloop, kilovalues() * costs_.team_kilovalue * write_factor()}) - mainloop;
+    return slowest({mainloop, kilovalues() * costs_.pingpong_kilovalue * write_factor()}) -
+           mainloop;
   }
 
   double exchange() const {
@@ -172,7 +174,7 @@ class Estimate {
   const Tile& tile_;
   const double sms_;
   const Work work_;
-  const double residents_;  // blocks that share an SM
+  const double residents_;  // CTAs that share an SM
 };
 
 }  // namespace

@@ -16,7 +16,7 @@
 0.1337,  // least_step
 0.001267,  // mma_column
 0.06426,  // mma_rows
-0.04743,  // second_slab
+0.04743,  // second_mma_tile
 0.0009933,  // fp8_power
 0.000208,  // int8_power
 0.00126,  // promoted_power
@@ -39,12 +39,12 @@
 5.959,  // sparse_overlap
 0.1494,  // tile
 0.05534,  // tile_kilovalue
-0.2674,  // team_kilovalue
+0.2674,  // pingpong_kilovalue
 0.06133,  // last_kilovalue
 0.2596,  // swapped_write
 0.2669,  // split
 0.1808,  // split_kilovalue
-1.633,  // stock
+1.633,  // cutlass
 0.2915,  // grouped_shallow
 0.0132,  // grouped_promoted
 0.0002,  // grouped_unshared

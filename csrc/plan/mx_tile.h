@@ -24,7 +24,7 @@ QGEMM_PORTABLE constexpr int step_values(Element element) {
 struct Tile {
   int tokens, groups;
 
-  constexpr int rows() const { return kSlabRows * groups; }
+  constexpr int rows() const { return kMmaRows * groups; }
   constexpr int warps() const { return 4 * groups; }
   constexpr int threads() const { return 128 * (groups + 1); }
   constexpr int most_blocks() const { return tokens > 32 || groups > 2 ? 1 : groups == 2 ? 2 : 3; }
@@ -40,7 +40,8 @@ struct Tile {
     return rows() * kStep + 2 * tokens * step_values(element);
   }
   constexpr int part_bytes() const { return 4 * kStripRows * tokens; }  // a warp's sums
-  // Where the slices of K meet. A block that has all of K puts its sums over the stages.
+  // Where the slices of K meet. A block that has all of K puts its sums over the
+  // stages.
   constexpr int inbox_bytes(int split) const {
     return split > 1 ? round_up(warps(), split) * part_bytes() : 0;
   }

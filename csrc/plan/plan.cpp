@@ -21,14 +21,14 @@ constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4,
 // Beside 2:4 weights, tokens are more of the traffic, so this one shares them more widely.
 constexpr Cluster kSparseCluster = {1, 4, 1};
 constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
-constexpr Cluster kStockCluster = {2, 1, 1};
-constexpr int kStockStages = 6;
+constexpr Cluster kCutlassCluster = {2, 1, 1};
+constexpr int kCutlassStages = 6;
 
 bool serves(const Kernel& kernel, const Problem& problem) {
   if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
     return false;
   if (kernel.tile.sparse || problem.sparse) return kernel.tile.sparse == problem.sparse;
-  if (kernel.family == Family::kStock) {
+  if (kernel.family == Family::kCutlass) {
     return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
            kernel.output == problem.output;
   }
@@ -36,7 +36,7 @@ bool serves(const Kernel& kernel, const Problem& problem) {
   return kernel.tile.promoted == problem.promoted || (has_e5m2 && kernel.tile.promoted);
 }
 
-// Each block loads an equal share of a multicast tile, in whole swizzle atoms of 8 rows. Positions
+// Each CTA loads an equal share of a multicast tile, in whole swizzle atoms of 8 rows. Positions
 // come in whole strips.
 bool divides(const Tile& tile, const Cluster& cluster) {
   return tile.tokens() % (8 * cluster.channels) == 0 &&
@@ -61,7 +61,7 @@ std::optional<Plan> lay_out_groups(int index, const Cluster& cluster, Occupancy 
   const int64_t most_tiles = std::min(problem.m, problem.m / tile.tokens() + problem.groups);
   const int room =
       device.clusters[cluster.channels - 1] * (occupancy == Occupancy::kPaired ? 2 : 1);
-  const int clusters = std::min<int64_t>(room, most_tiles * raster.patches());
+  const int clusters = std::min<int64_t>(room, most_tiles * raster.cluster_tiles());
   if (clusters == 0) return {};
   return with_stages({index, 1, cluster.channels, 1, occupancy, 0, clusters, raster}, problem);
 }
@@ -70,22 +70,22 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
                             const Problem& problem, const Device& device) {
   const Tile& tile = kCatalogue[index].tile;
   const int steps = divide_up(problem.k, kCatalogue[index].step());
-  if (!divides(tile, cluster) || cluster.split > (tile.teams > 1 ? 1 : steps)) return {};
+  if (!divides(tile, cluster) || cluster.split > (tile.consumers > 1 ? 1 : steps)) return {};
 
-  const int token_patches = divide_up(problem.m, tile.tokens() * cluster.tokens);
-  const int channel_patches = divide_up(problem.n, tile.channels() * cluster.channels);
+  const int token_tiles = divide_up(problem.m, tile.tokens() * cluster.tokens);
+  const int channel_tiles = divide_up(problem.n, tile.channels() * cluster.channels);
   // L2 merges reads of a line only if many SMs make them at once, so where weights are multicast
   // and tokens are not, a band half as tall was 10% faster.
   const int band_tokens = cluster.tokens > cluster.channels ? kBandTokens / 2 : kBandTokens;
   const int bands = std::max(1, (problem.m + band_tokens / 2) / band_tokens);
-  const Raster raster(token_patches, channel_patches, divide_up(token_patches, bands));
+  const Raster raster(token_tiles, channel_tiles, divide_up(token_tiles, bands));
   Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, raster};
 
   const int room = device.clusters[plan.cluster_size() - 1];
   if (room == 0) return {};
-  const int waves = divide_up(raster.patches(), room);
-  if (cluster.split > 1 && waves > 1) return {};  // a block receives split-K parts only once
-  plan.clusters = divide_up(raster.patches(), waves);
+  const int waves = divide_up(raster.cluster_tiles(), room);
+  if (cluster.split > 1 && waves > 1) return {};  // a CTA receives split-K partials only once
+  plan.clusters = divide_up(raster.cluster_tiles(), waves);
   return with_stages(plan, problem);
 }
 
@@ -102,15 +102,15 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
     }
     if (auto plan = (problem.groups ? lay_out_groups : lay_out)(index, cluster, occupancy, problem,
                                                                 device)) {
-      if (kCatalogue[index].family == Family::kStock) plan->stages = kStockStages;
+      if (kCatalogue[index].family == Family::kCutlass) plan->stages = kCutlassStages;
       plans.push_back(*plan);
     }
   };
 
   for (int index = 0; index < kKernelCount; ++index) {
     if (!allows(pin.kernel, index) || !serves(kCatalogue[index], problem)) continue;
-    if (kCatalogue[index].family == Family::kStock) {
-      consider(index, kStockCluster, Occupancy::kAlone);
+    if (kCatalogue[index].family == Family::kCutlass) {
+      consider(index, kCutlassCluster, Occupancy::kAlone);
       continue;
     }
     if (problem.groups) {
@@ -138,26 +138,26 @@ Plan choose(const Problem& problem, const Device& device, const Pin& pin) {
     const double time = estimate(plan, problem, device);
     if (!best || time < least) best = plan, least = time;
   }
-  if (!best) throw std::invalid_argument("no plan for this product matches the pin");
+  if (!best) throw std::invalid_argument("no plan for this GEMM matches the pin");
   return *best;
 }
 
 std::string describe(const Plan& plan) {
   constexpr const char* kOperands[] = {"e4m3", "int8", "e4m3 x e5m2", "e5m2 x e4m3",
                                        "e5m2", "fp16", "bf16"};
-  constexpr const char* kFamilies[] = {"dense_gemm", "stock_gemm", "grouped_gemm", "sparse_gemm"};
+  constexpr const char* kFamilies[] = {"dense_gemm", "cutlass_gemm", "grouped_gemm", "sparse_gemm"};
   const Kernel& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   std::ostringstream text;
   text << kFamilies[int(kernel.family)] << " #" << plan.kernel << ": "
        << kOperands[int(kernel.operands)] << ", " << tile.tokens() << " tokens x "
        << tile.channels() << " channels" << (tile.swapped ? ", swapped" : "")
-       << (tile.promoted ? ", promoted" : "") << (tile.teams > 1 ? ", ping-pong" : "");
+       << (tile.promoted ? ", promoted" : "") << (tile.consumers > 1 ? ", ping-pong" : "");
   if (plan.cluster_tokens * plan.cluster_channels > 1) {
     text << ", multicast " << plan.cluster_tokens << "x" << plan.cluster_channels;
   }
   if (plan.split > 1) text << ", split-K " << plan.split;
-  text << ", " << plan.stages << " stages, " << plan.clusters * plan.cluster_size() << " blocks";
+  text << ", " << plan.stages << " stages, " << plan.clusters * plan.cluster_size() << " CTAs";
   return text.str();
 }
 

@@ -1,4 +1,4 @@
-// Picks a kernel and a schedule for a product. Nothing here needs CUDA or torch.
+// Picks a kernel and a schedule for a GEMM. Nothing here needs CUDA or torch.
 #pragma once
 
 #include <array>
@@ -6,8 +6,8 @@
 #include <tuple>
 #include <vector>
 
+#include "formats/types.h"
 #include "plan/raster.h"
-#include "plan/types.h"
 
 namespace qgemm {
 
@@ -18,7 +18,7 @@ struct Problem {
   bool promoted = false;       // block scales, or fast_accum=False
   bool aligned_output = true;  // each row starts and ends on 16 bytes
   bool plain_epilogue = true;  // no activation, dense vectors, and a bias of the output's type
-  // A grouped product has these. Only the device knows how many of its m rows each group has.
+  // A grouped GEMM has these. Only the device knows how many of its m rows each group has.
   int groups = 0, expected_rows = 0;
   bool sparse = false;  // whether the weights are 2:4
 
@@ -34,7 +34,7 @@ constexpr int kMostGroups = 4096;
 
 constexpr int kLargestCluster = 8;
 
-// clusters[c - 1] clusters of c blocks fit at once, at a block an SM. A cluster stays inside one
+// clusters[c - 1] clusters of c CTAs fit at once, at a CTA an SM. A cluster stays inside one
 // GPC, and GPCs differ in size from card to card, so large clusters leave some SMs idle.
 struct Device {
   std::array<int, kLargestCluster> clusters;
@@ -43,15 +43,15 @@ struct Device {
 };
 
 enum class Occupancy {
-  kAlone,        // a block takes all of its SM's shared memory
-  kRoomForNext,  // it takes half, so that the next kernel's block can start beside it
-  kPaired,       // it takes half, and another block of the same grouped kernel takes the rest
+  kAlone,        // a CTA takes all of its SM's shared memory
+  kRoomForNext,  // it takes half, so that the next kernel's CTA can start beside it
+  kPaired,       // it takes half, and another CTA of the same grouped kernel takes the rest
 };
 
 struct Plan {
   int kernel;  // its index in the catalogue
-  // A cluster's extent. Blocks that differ only in tokens share a load of weights, and the other
-  // way round. Blocks along `split` each take a slice of K.
+  // A cluster's extent. CTAs that differ only in tokens share a load of weights, and the other
+  // way round. CTAs along `split` each take a split of K.
   int cluster_tokens, cluster_channels, split;
   Occupancy occupancy;
   int stages;

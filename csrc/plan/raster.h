@@ -1,5 +1,5 @@
-// The order in which clusters take the output's patches. A patch is one tile for each block of a
-// cluster's token-by-channel plane.
+// The order in which clusters take the output's cluster tiles. A cluster tile is one tile for each
+// CTA of a cluster's token-by-channel plane.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ struct Position {
 };
 
 // Divides any int that is not negative by a multiplication. A GPU's own division takes hundreds of
-// cycles, and these stand between a block's start and its first load.
+// cycles, and these stand between a CTA's start and its first load.
 class Divisor {
  public:
   constexpr explicit Divisor(int value = 1) : value_(value) {
@@ -36,29 +36,29 @@ class Divisor {
 // other band runs backwards, and starts on the weights that the one before has just read.
 class Raster {
  public:
-  constexpr Raster(int token_patches = 1, int channel_patches = 1, int band = 1)
-      : token_patches_(token_patches),
-        channel_patches_(channel_patches),
-        whole_bands_(token_patches / band),
-        band_patches_(band * channel_patches),
+  constexpr Raster(int token_tiles = 1, int channel_tiles = 1, int band = 1)
+      : token_tiles_(token_tiles),
+        channel_tiles_(channel_tiles),
+        whole_bands_(token_tiles / band),
+        band_tiles_(band * channel_tiles),
         band_(band),
-        last_band_(token_patches % band ? token_patches % band : band) {}
+        last_band_(token_tiles % band ? token_tiles % band : band) {}
 
-  constexpr int token_patches() const { return token_patches_; }
-  constexpr int channel_patches() const { return channel_patches_; }
+  constexpr int token_tiles() const { return token_tiles_; }
+  constexpr int channel_tiles() const { return channel_tiles_; }
   constexpr int band() const { return band_.value(); }
-  QGEMM_PORTABLE constexpr int patches() const { return token_patches_ * channel_patches_; }
+  QGEMM_PORTABLE constexpr int cluster_tiles() const { return token_tiles_ * channel_tiles_; }
 
   QGEMM_PORTABLE constexpr Position at(int index) const {
-    const int turn = band_patches_.divide(index), inside = index - turn * band_patches_.value();
+    const int turn = band_tiles_.divide(index), inside = index - turn * band_tiles_.value();
     const Divisor height = turn < whole_bands_ ? band_ : last_band_;
     const int channel = height.divide(inside), token = inside - channel * height.value();
-    return {turn * band_.value() + token, turn & 1 ? channel_patches_ - 1 - channel : channel};
+    return {turn * band_.value() + token, turn & 1 ? channel_tiles_ - 1 - channel : channel};
   }
 
  private:
-  int token_patches_, channel_patches_, whole_bands_;
-  Divisor band_patches_, band_, last_band_;
+  int token_tiles_, channel_tiles_, whole_bands_;
+  Divisor band_tiles_, band_, last_band_;
 };
 
 }  // namespace qgemm

@@ -1,4 +1,4 @@
-// The shape of one block's work, and the registers and shared memory that it takes.
+// The shape of one CTA's work, and the registers and shared memory that it takes.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +10,13 @@ namespace qgemm {
 
 constexpr int kStep = 128;            // bytes of K in a pipeline stage: one swizzled row
 constexpr int kScaleBlock = 128;      // weight rows that share a block scale
-constexpr int kSlabRows = 64;         // of one wgmma
+constexpr int kMmaRows = 64;          // of one wgmma
 constexpr int kStripRows = 16;        // of those, in one warp
 constexpr int kChunkColumns = 64;     // of a strip, written to memory at a time
 constexpr int kChunkBytes = 2048;     // the same, as 16-bit values
 constexpr int kSmemAlignment = 1024;  // of a swizzled tile
-constexpr int kWholeSm = 227 * 1024;  // the most shared memory that a block may have
-constexpr int kHalfSm = 113 * 1024;   // the most that lets two blocks share an SM
+constexpr int kWholeSm = 227 * 1024;  // the most shared memory that a CTA may have
+constexpr int kHalfSm = 113 * 1024;   // the most that lets two CTAs share an SM
 constexpr int kProducerRegisters = 40;
 constexpr int kMostStages = 16, kMostGranules = 8;
 // A band of tokens this tall makes a wave of tiles about square.
@@ -30,25 +30,26 @@ constexpr int kStripSpanBytes = kStripRows * kSpanBytes;
 constexpr int kTableHeadBytes = 256;
 constexpr int table_bytes(int groups) { return groups ? kTableHeadBytes + 12 * groups : 0; }
 
-// `groups` warpgroups each multiply `slabs` slabs of 64 rows by `width` columns. Rows are tokens
+// Each warpgroup multiplies `mma_tiles` MMA tiles of 64 rows by `width` columns. Rows are tokens
 // and columns are channels, unless `swapped`: then a few tokens still fill wgmma's 64 rows.
 struct Tile {
   bool swapped;
-  int groups, slabs, width;
-  bool promoted;  // each step's product is scaled and added in float32
-  int teams = 1;  // of `groups` warpgroups; two take turns at tiles, and hide each other's epilogue
+  int warpgroups, mma_tiles, width;
+  bool promoted;  // each step's partial sum is scaled and added in float32
+  int consumers =
+      1;  // two play ping-pong: they take turns at tiles, and hide each other's epilogue
   bool grouped = false;
   bool sparse = false;  // the weights are 2:4, which wgmma takes only of a swapped tile
   int depth = 1;        // a sparse tile's stage may hold two swizzled rows of each token
 
-  constexpr int rows() const { return kSlabRows * groups * slabs; }
+  constexpr int rows() const { return kMmaRows * warpgroups * mma_tiles; }
   constexpr int tokens() const { return swapped ? width : rows(); }
   constexpr int channels() const { return swapped ? rows() : width; }
-  constexpr int warps() const { return 4 * groups; }  // of one team
-  constexpr int threads() const { return 128 * (groups * teams + 1); }
+  constexpr int warps() const { return 4 * warpgroups; }  // of one ping-pong consumer
+  constexpr int threads() const { return 128 * (warpgroups * consumers + 1); }
 
-  // A group's tokens are dealt to its tiles in granules, and a tile loads only those that it has.
-  // Unless it is upright or promoted, it multiplies no others either.
+  // A group's tokens are divided among its tiles in granules, and a tile loads only those that it
+  // has. A tile that `narrows` also uses the narrowest wgmma that covers them.
   constexpr int granule() const { return std::max(16, tokens() / kMostGranules); }
   constexpr bool narrows() const { return grouped && swapped && !promoted; }
 
@@ -62,27 +63,27 @@ struct Tile {
   constexpr int batch_scales() const { return promoted ? batch_steps() * step_scales() : 4; }
 
   // Registers of a consumer thread.
-  constexpr int sums() const { return slabs * width / 2; }
+  constexpr int accumulators() const { return mma_tiles * width / 2; }
   constexpr int factors() const { return swapped ? width / 4 : 2 * runs(); }
   constexpr int least_registers() const {
     constexpr int kAddressing = 40;  // ptxas spills below this
-    return sums() + (promoted ? width / 2 + factors() : 0) + kAddressing;
+    return accumulators() + (promoted ? width / 2 + factors() : 0) + kAddressing;
   }
-  constexpr int registers_at_launch(int blocks) const {
-    return std::min(65536 / (blocks * threads()), 255) / 8 * 8;
+  constexpr int registers_at_launch(int ctas) const {
+    return std::min(65536 / (ctas * threads()), 255) / 8 * 8;
   }
   constexpr bool fits_twice() const { return least_registers() <= registers_at_launch(2); }
   constexpr int registers() const {
     if (fits_twice()) return registers_at_launch(2);
-    return std::min((512 - kProducerRegisters) / (groups * teams) / 8 * 8, 248);
+    return std::min((512 - kProducerRegisters) / (warpgroups * consumers) / 8 * 8, 248);
   }
 
   // A promoted tile with registers to spare multiplies one step while it adds the one before.
-  constexpr int products() const { return registers() - least_registers() >= width / 2 ? 2 : 1; }
+  constexpr int partials() const { return registers() - least_registers() >= width / 2 ? 2 : 1; }
 
   // A finished tile waits to be written in `slots` chunks of shared memory a warp, and the rest of
   // it in spare registers.
-  constexpr int chunks() const { return slabs * divide_up(width, kChunkColumns); }
+  constexpr int chunks() const { return mma_tiles * divide_up(width, kChunkColumns); }
   constexpr int slots() const {
     if (promoted) return chunks();
     return std::max(1, chunks() - (registers() - least_registers()) / (kChunkBytes / 128));
@@ -109,13 +110,15 @@ struct Tile {
     return round_up(16 * most_stages() + vector_sets() * set_bytes + 8 * batch_scales() + 48,
                     kSmemAlignment);
   }
-  constexpr int part_bytes() const { return 32 * 4 * sums(); }  // a warp's share of split-K
+  constexpr int partial_bytes() const {
+    return 32 * 4 * accumulators();
+  }  // a warp's share of split-K
   constexpr int warp_scratch_bytes(int split) const {
-    return std::max(slots() * kChunkBytes, (split - 1) * part_bytes());
+    return std::max(slots() * kChunkBytes, (split - 1) * partial_bytes());
   }
   constexpr int smem_bytes(int stages, int split) const {
     return header_bytes() + stages * stage_bytes() +
-           divide_up(warps() * teams, split) * warp_scratch_bytes(split);
+           divide_up(warps() * consumers, split) * warp_scratch_bytes(split);
   }
 };
 

@@ -45,31 +45,31 @@ Work work_of(const Plan& plan, const Problem& problem) {
   Work work;
   work.steps = divide_up(divide_up(problem.k, kCatalogue[plan.kernel].step()), plan.split);
   // Rows past the matrix's edge are not loaded.
-  work.channels = double(problem.n) / (raster.channel_patches() * plan.cluster_channels);
+  work.channels = double(problem.n) / (raster.channel_tiles() * plan.cluster_channels);
   work.width = tile.width;
-  double patches = raster.patches();
+  double cluster_tiles = raster.cluster_tiles();
 
   if (problem.groups) {
     const double rows = std::max(problem.expected_rows, 1);
     const Spread spread = spread_of(rows / problem.groups, tile);
-    patches *= std::max(1.0, problem.groups * spread.tiles);
+    cluster_tiles *= std::max(1.0, problem.groups * spread.tiles);
     work.tokens = spread.rows / spread.tiles;
     if (tile.narrows()) work.width = work.tokens;
     work.stage_bytes = (work.tokens + tile.channels()) * kStep;
     work.weight_readers =
         std::min<double>(spread.tiles / spread.filled, kBandTokens / tile.tokens());
     work.token_readers =
-        std::clamp<double>(plan.clusters / work.weight_readers, 1, raster.patches());
+        std::clamp<double>(plan.clusters / work.weight_readers, 1, raster.cluster_tiles());
     work.dram_bytes = dram_bytes(problem, rows, problem.groups * spread.filled);
   } else {
-    work.tokens = double(problem.m) / (raster.token_patches() * plan.cluster_tokens);
+    work.tokens = double(problem.m) / (raster.token_tiles() * plan.cluster_tokens);
     work.stage_bytes = tile.stage_bytes();
     work.weight_readers = std::min(raster.band(), plan.clusters);
     work.token_readers = plan.clusters / work.weight_readers;
     work.dram_bytes = dram_bytes(problem, problem.m, 1);
   }
-  work.waves = std::ceil(patches / plan.clusters);
-  work.busy = patches * plan.cluster_size() / work.waves;
+  work.waves = std::ceil(cluster_tiles / plan.clusters);
+  work.busy = cluster_tiles * plan.cluster_size() / work.waves;
   return work;
 }
 

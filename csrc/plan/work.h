@@ -1,14 +1,14 @@
-// How much a plan gives each block to do: what the cost model puts times on.
+// How much a plan gives each CTA to do: what the cost model puts times on.
 #pragma once
 
 #include "plan/plan.h"
 
 namespace qgemm {
 
-// For a grouped product, each is a mean.
+// For a grouped GEMM, each is a mean.
 struct Work {
   double waves, steps;      // of tiles, and of K in each
-  double busy;              // blocks, in a wave
+  double busy;              // CTAs, in a wave
   double tokens, channels;  // that a tile loads
   double width;             // that it multiplies
   double stage_bytes;       // that reach its SM in a step

@@ -8,10 +8,10 @@ namespace testing {
 
 inline long checks = 0, failures = 0;
 
-inline void record(bool passed, const char* condition, int line, const std::string& context = "") {
+inline void record(bool passed, const char* condition, int row, const std::string& context = "") {
   ++checks;
   if (!passed && ++failures <= 20)
-    std::printf("line %d: %s  %s\n", line, condition, context.c_str());
+    std::printf("line %d: %s  %s\n", row, condition, context.c_str());
 }
 
 // The program's exit status.

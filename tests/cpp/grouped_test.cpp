@@ -4,11 +4,11 @@
 #include <vector>
 
 #include "expect.h"
-#include "kernels/common/device.h"
-#include "kernels/grouped/launch.h"
-#include "kernels/moe/layer.h"
+#include "gemm/grouped_launch.h"
+#include "moe/layer.h"
 #include "operands.h"
 #include "plan/catalogue.h"
+#include "sm90/device.h"
 
 using namespace qgemm;
 using namespace testing;
@@ -26,14 +26,14 @@ struct Stack {
         scales(ones_and_minus_ones(groups * divide_up(n, run) * steps)),
         device_codes(encode(values, operands == Operands::kInt8 ? 1 : 0x38)),
         device_scales(scales),
-        product{{0, n, k, operands, {}, {device_codes.data, k}, {}, Float::kBF16},
+        grouped{{0, n, k, operands, {}, {device_codes.data, k}, {}, Float::kBF16},
                 groups,
                 n * k,
                 divide_up(n, run) * steps} {
     if (blocks) {
-      product.gemm.channel_blocks = {device_scales.data, steps, 1};
+      grouped.gemm.channel_blocks = {device_scales.data, steps, 1};
     } else {
-      product.gemm.channel_scale = {device_scales.data, 1};
+      grouped.gemm.channel_scale = {device_scales.data, 1};
     }
   }
 
@@ -41,7 +41,7 @@ struct Stack {
   std::vector<float> times(int group, const float* row) const {
     std::vector<float> result(n);
     for (int channel = 0; channel < n; ++channel) {
-      const float* scale = &scales[group * product.scales_stride + channel / run * steps];
+      const float* scale = &scales[group * grouped.scales_stride + channel / run * steps];
       const int* weights = &values[(group * n + channel) * k];
       for (int at = 0; at < k; ++at) {
         result[channel] += row[at] * weights[at] * scale[steps > 1 ? at / kStep : 0];
@@ -55,7 +55,7 @@ struct Stack {
   std::vector<float> scales;
   Buffer<uint8_t> device_codes;
   Buffer<float> device_scales;
-  GroupedGemm product;
+  GroupedGemm grouped;
 };
 
 void multiplies_exactly(int index, int m, int n, int k, const std::vector<int64_t>& ends) {
@@ -78,23 +78,23 @@ void multiplies_exactly(int index, int m, int n, int k, const std::vector<int64_
   const Buffer token_scales(a_scales);
   const Buffer device_ends(ends);
   const Buffer out(std::vector<uint8_t>(m * n * 2));
-  GroupedGemm product = stack.product;
-  product.expected_rows = product.gemm.m = m;
-  product.gemm.a = {a_codes.data, k};
-  product.gemm.out = {out.data, n};
-  product.bounds = {device_ends.data, 1, true};
-  product.clears_rest = true;
+  GroupedGemm grouped = stack.grouped;
+  grouped.expected_rows = grouped.gemm.m = m;
+  grouped.gemm.a = {a_codes.data, k};
+  grouped.gemm.out = {out.data, n};
+  grouped.bounds = {device_ends.data, 1, true};
+  grouped.clears_rest = true;
   if (kernel.tile.promoted) {
-    product.gemm.token_blocks = {token_scales.data, stack.steps, 1};
+    grouped.gemm.token_blocks = {token_scales.data, stack.steps, 1};
   } else {
-    product.gemm.token_scale = {token_scales.data, 1};
+    grouped.gemm.token_scale = {token_scales.data, 1};
   }
 
-  const std::vector<Plan> plans = candidates(grouped::problem_of(product), traits_of(0), {index});
+  const std::vector<Plan> plans = candidates(grouped::problem_of(grouped), traits_of(0), {index});
   EXPECT(!plans.empty());
   for (const Plan& plan : plans) {
     check(cudaMemset(out.data, 0xFF, out.bytes()), "poison the output");
-    grouped::launch(product, plan, 0, nullptr);
+    grouped::launch(grouped, plan, 0, nullptr);
     const std::vector<uint8_t> result = out.download();
     int wrong = 0;
     for (int i = 0; i < m * n; ++i) wrong += decode(&result[2 * i], Float::kBF16) != expected[i];
@@ -113,7 +113,7 @@ void takes_every_kind_of_group(int index) {
   multiplies_exactly(index, tokens + 40, 9, 1168, {-5, 7, 3, 30, INT64_MAX, 1, INT64_MIN});
   multiplies_exactly(index, 3, 8, 16, {0, 0});
 
-  std::vector<int64_t> many(1100);  // so that each block takes several tiles
+  std::vector<int64_t> many(1100);  // so that each CTA takes several tiles
   for (size_t i = 1; i < many.size(); ++i) many[i] = many[i - 1] + random_bits() % 8;
   multiplies_exactly(index, many.back(), 40, 48, many);
 }
@@ -156,8 +156,8 @@ int computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
   const int route = moe::run({routing,
                               {device_x.data, kHidden},
                               {out.data, kHidden},
-                              w13.product,
-                              w2.product,
+                              w13.grouped,
+                              w2.grouped,
                               moe::Gate::kSilu},
                              workspace.data, best_plan, 0, nullptr);
   const std::vector<uint8_t> result = out.download();
@@ -211,6 +211,6 @@ int main() {
       }
     }
   }
-  EXPECT(routes == (moe::kDirect | moe::kGathers | moe::kGates), std::to_string(routes));
+  EXPECT(routes == (moe::kGemv | moe::kGathers | moe::kGates), std::to_string(routes));
   return testing::finish();
 }

@@ -3,12 +3,12 @@
 #include <vector>
 
 #include "expect.h"
-#include "kernels/common/device.h"
-#include "kernels/common/launch.h"
-#include "kernels/quantize/quantize.h"
-#include "kernels/scaled_mm.h"
+#include "gemm/launch.h"
 #include "operands.h"
 #include "plan/catalogue.h"
+#include "quantize/quantize.h"
+#include "sm90/device.h"
+#include "sm90/launch.h"
 
 using namespace qgemm;
 using namespace testing;

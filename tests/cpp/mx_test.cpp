@@ -6,7 +6,7 @@
 
 #include "cards.h"
 #include "expect.h"
-#include "kernels/mx/product.h"
+#include "mx/product.h"
 
 using namespace qgemm;
 

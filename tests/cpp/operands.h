@@ -1,4 +1,4 @@
-// Inputs whose products are exact. Each buffer is its own allocation of the exact size, so
+// Inputs whose GEMMs are exact. Each buffer is its own allocation of the exact size, so
 // compute-sanitizer sees any access outside one.
 #pragma once
 
@@ -7,8 +7,8 @@
 #include <random>
 #include <vector>
 
-#include "kernels/common/launch.h"
-#include "plan/types.h"
+#include "formats/types.h"
+#include "sm90/launch.h"
 
 namespace testing {
 

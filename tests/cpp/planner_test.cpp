@@ -8,7 +8,7 @@
 #include "expect.h"
 #include "plan/catalogue.h"
 #include "plan/cost.h"
-#include "plan/dealing.h"
+#include "plan/group_tiles.h"
 #include "plan/plan.h"
 
 using namespace qgemm;
@@ -25,12 +25,12 @@ void a_divisor_agrees_with_division() {
   }
 }
 
-void a_raster_visits_each_patch_once() {
+void a_raster_visits_each_cluster_tile_once() {
   for (int tokens = 1; tokens <= 9; ++tokens) {
     for (int band = 1; band <= tokens; ++band) {
       const Raster raster{tokens, 5, band};
       std::set<std::pair<int, int>> seen;
-      for (int index = 0; index < raster.patches(); ++index) {
+      for (int index = 0; index < raster.cluster_tiles(); ++index) {
         const auto [token, channel] = raster.at(index);
         EXPECT(token >= 0 && token < tokens && channel >= 0 && channel < 5);
         seen.emplace(token, channel);
@@ -42,13 +42,15 @@ void a_raster_visits_each_patch_once() {
 
 template <int kTokens, int kGranule>
 void a_groups_tiles_cover_each_token_once() {
-  constexpr int kChannelPatches = 3;
+  constexpr int kChannelTiles = 3;
   for (int rows = 1; rows < 5000; rows += rows < 600 ? 1 : 37) {
-    std::vector<int> covered(rows * kChannelPatches);
-    for (int index = 0; index < divide_up(rows, kTokens) * kChannelPatches; ++index) {
-      const auto [first, end, patch] = deal<kTokens, kGranule>(rows, kChannelPatches, index);
+    std::vector<int> covered(rows * kChannelTiles);
+    for (int index = 0; index < divide_up(rows, kTokens) * kChannelTiles; ++index) {
+      const auto [first, end, cluster_tile] =
+          work_tile_at<kTokens, kGranule>(rows, kChannelTiles, index);
       EXPECT(first % kGranule == 0 && first < end && end - first <= kTokens);
-      for (int token = first; token < end; ++token) ++covered.at(token * kChannelPatches + patch);
+      for (int token = first; token < end; ++token)
+        ++covered.at(token * kChannelTiles + cluster_tile);
     }
     EXPECT(covered == std::vector<int>(covered.size(), 1));
   }
@@ -82,16 +84,16 @@ void expect_sound(const Plan& plan, const Problem& problem, const Device& device
   const std::string name = describe(plan);
   const int64_t tokens = tile.tokens() * plan.cluster_tokens;
   const int64_t channels = tile.channels() * plan.cluster_channels;
-  EXPECT(plan.raster.token_patches() == (problem.m + tokens - 1) / tokens, name);
-  EXPECT(plan.raster.channel_patches() == (problem.n + channels - 1) / channels, name);
-  EXPECT(plan.clusters >= 1 && plan.clusters <= plan.raster.patches(), name);
+  EXPECT(plan.raster.token_tiles() == (problem.m + tokens - 1) / tokens, name);
+  EXPECT(plan.raster.channel_tiles() == (problem.n + channels - 1) / channels, name);
+  EXPECT(plan.clusters >= 1 && plan.clusters <= plan.raster.cluster_tiles(), name);
   EXPECT(plan.clusters <= device.clusters[plan.cluster_size() - 1], name);
-  EXPECT(plan.split == 1 || plan.clusters == plan.raster.patches(), name);
+  EXPECT(plan.split == 1 || plan.clusters == plan.raster.cluster_tiles(), name);
   EXPECT((plan.split - 1) * kernel.step() < problem.k, name);
   EXPECT(tile.sparse == problem.sparse, name);
   EXPECT(plan.stages >= 2 && plan.stages <= tile.most_stages(), name);
   EXPECT(kernel.operands == problem.operands && (tile.promoted || !problem.promoted), name);
-  if (kernel.family == Family::kStock) {
+  if (kernel.family == Family::kCutlass) {
     EXPECT(problem.aligned_output && problem.plain_epilogue && kernel.output == problem.output,
            name);
   } else {
@@ -173,12 +175,12 @@ void a_few_tokens_swap_and_a_narrow_layer_splits_k() {
   EXPECT(plan.split > 1, describe(plan));
 }
 
-void large_products_leave_little_of_their_last_wave_empty() {
+void large_gemms_leave_little_of_their_last_wave_empty() {
   for (int m : {1000, 1500, 3000, 5000}) {
     for (int n : {3584, 5120, 11008}) {
       const Plan plan = choose({m, n, 4096}, kH100);
       const Tile& tile = kCatalogue[plan.kernel].tile;
-      const double waves = divide_up(plan.raster.patches(), plan.clusters);
+      const double waves = divide_up(plan.raster.cluster_tiles(), plan.clusters);
       const double room = waves * kH100.sms() * tile.tokens() * tile.channels() / plan.split;
       EXPECT(double(m) * n / room > 0.8, describe(plan));
     }
@@ -189,7 +191,7 @@ void large_products_leave_little_of_their_last_wave_empty() {
 
 int main() {
   a_divisor_agrees_with_division();
-  a_raster_visits_each_patch_once();
+  a_raster_visits_each_cluster_tile_once();
   a_groups_tiles_cover_each_token_once<16, 16>();
   a_groups_tiles_cover_each_token_once<96, 16>();
   a_groups_tiles_cover_each_token_once<256, 32>();
@@ -203,6 +205,6 @@ int main() {
   every_kernel_can_be_pinned();
   a_pin_that_nothing_matches_is_refused();
   a_few_tokens_swap_and_a_narrow_layer_splits_k();
-  large_products_leave_little_of_their_last_wave_empty();
+  large_gemms_leave_little_of_their_last_wave_empty();
   return testing::finish();
 }

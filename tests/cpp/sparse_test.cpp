@@ -2,10 +2,10 @@
 #include <vector>
 
 #include "expect.h"
-#include "kernels/common/device.h"
-#include "kernels/scaled_mm.h"
+#include "gemm/launch.h"
 #include "operands.h"
 #include "plan/catalogue.h"
+#include "sm90/device.h"
 
 using namespace qgemm;
 using namespace testing;
@@ -32,7 +32,7 @@ void multiplies_exactly(int index, int m, int n, int k, Float output) {
   const auto bias = ones_and_minus_ones(n);
 
   std::vector<uint8_t> positions(divide_up(k, 256) * 4 * rows * 8, 0x44);
-  std::vector<int> sums(m * n);
+  std::vector<int> acc(m * n);
   for (int channel = 0; channel < n; ++channel) {
     for (int group = 0; group < k / 4; ++group) {
       constexpr int kNibbles[] = {0x4, 0x8, 0xC, 0x9, 0xD, 0xE};
@@ -42,7 +42,7 @@ void multiplies_exactly(int index, int m, int n, int k, Float output) {
       const int* const pair = &kept[channel * pitch / 2 + 2 * group];
       for (int token = 0; token < m; ++token) {
         const int* const four = &a[token * pitch + 4 * group];
-        sums[token * n + channel] += pair[0] * four[nibble % 4] + pair[1] * four[nibble / 4];
+        acc[token * n + channel] += pair[0] * four[nibble % 4] + pair[1] * four[nibble / 4];
       }
     }
   }
@@ -65,7 +65,7 @@ void multiplies_exactly(int index, int m, int n, int k, Float output) {
     const std::vector<uint8_t> result = out.download();
     int wrong = 0;
     for (int i = 0; i < m * n; ++i) {
-      const float expected = sums[i] * a_scales[i / n] * b_scales[i % n] + bias[i % n];
+      const float expected = acc[i] * a_scales[i / n] * b_scales[i % n] + bias[i % n];
       wrong += decode(&result[i * bytes_of(output)], output) != expected;
     }
     EXPECT(wrong == 0, describe(plan));

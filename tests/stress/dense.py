@@ -49,8 +49,8 @@ def gemm(dice, zero_points=False, writes=None):
     promoted = blocks or not (case.fast_accum or a == INT8)
     plain = case.activation is None and case.bias in (None, out)
     pick = plans.Pick(dice, a, b, out, promoted=promoted, plain_epilogue=plain)
-    shape = pick.shape((1, 8 if pick.stock else 1, 1), least_shape(blocks))
-    return pick.forced(dice.trial(case, shape, _STOCK_LAYOUTS if pick.stock else None))
+    shape = pick.shape((1, 8 if pick.cutlass else 1, 1), least_shape(blocks))
+    return pick.forced(dice.trial(case, shape, _STOCK_LAYOUTS if pick.cutlass else None))
 
 
 def linear(dice):

@@ -56,7 +56,7 @@ class Pick:
         self.dice, self.kind = dice, (a, b, out, tuple(options.items()))
         self.groups = options.get("groups", 1)
         self.index = dice.pick(*_serving(*self.kind))
-        self.tile, self.stock = CATALOGUE[self.index].tile, CATALOGUE[self.index].stock
+        self.tile, self.cutlass = CATALOGUE[self.index].tile, CATALOGUE[self.index].cutlass
 
     def shape(self, multiples, least, elements=ELEMENTS):
         """Of a few tiles, or of many steps of K, or so long that each block has several tiles."""

@@ -60,7 +60,7 @@ class Forced:
         if case.a_scales == "block" and not self.tile.promoted:
             return None
         case = dataclasses.replace(case, a=self.a, b=self.b, fast_accum=not self.tile.promoted)
-        if self.kernel.stock:
+        if self.kernel.cutlass:
             return dataclasses.replace(
                 case, out=self.out, bias=case.bias and self.out, activation=None
             )
@@ -116,16 +116,16 @@ def test_every_schedule_gives_the_exact_result(forced, device):
 def test_parked_tiles_leave_whole_whatever_the_length_of_k(forced, device):
     """Each block has several tiles, and writes one while it multiplies the next."""
     for k, spare in ((16, 0), (1168, 0), (144, 3), (1168, 5)):
-        n = 110 * forced.tile.channels + (0 if forced.kernel.stock else spare)
+        n = 110 * forced.tile.channels + (0 if forced.kernel.cutlass else spare)
         with tuning.pinned([forced.index, tuning.ANY, tuning.ANY, 1, 0]):
             forced.case.verify(forced.case.build((3 * forced.tile.tokens + 1, n, k), device))
 
 
 def test_rows_that_start_anywhere_end_anywhere_in_a_chunk(forced, device):
     """An odd N starts 16 rows at every place in a sector."""
-    for past in (8,) if forced.kernel.stock else (7, 9, 63, 65, 71, 73):
+    for past in (8,) if forced.kernel.cutlass else (7, 9, 63, 65, 71, 73):
         arguments = forced.case.build((19, forced.tile.channels + past, 144), device)
-        if forced.kernel.stock:
+        if forced.kernel.cutlass:
             arguments["a_scales"] = arguments["a_scales"].flatten()
         verify_in_layout(forced.case, arguments, "dense", device)
 
@@ -133,7 +133,7 @@ def test_rows_that_start_anywhere_end_anywhere_in_a_chunk(forced, device):
 def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
     shapes = [(1, 8, 16), forced.shape, (3, 24, 100)]
     layouts = ["dense", "column_slice", "every_other_row"]
-    if not forced.kernel.stock:
+    if not forced.kernel.cutlass:
         shapes += [(5, 21, 100), (forced.shape[0], forced.shape[1] + 1, 131)]
         layouts += ["offset_by_one", "every_other_column"]
     for shape in shapes:
@@ -141,7 +141,7 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(forced, device):
             # With one block of K and of N, block scales would pass for vectors.
             case = forced.case if shape[2] > 128 else forced.adapted(CORE_GEMMS[forced.a == INT8])
             arguments = case.build(shape, device)
-            if forced.kernel.stock:  # its vectors are dense
+            if forced.kernel.cutlass:  # its vectors are dense
                 arguments["a_scales"] = arguments["a_scales"].flatten()
             verify_in_layout(case, arguments, layout, device)
 
@@ -178,7 +178,7 @@ def test_long_sums_stay_within_their_bound(forced, device):
 
 
 def test_rows_may_start_past_2_to_the_31(forced, device, spare_memory):
-    out = BF16 if forced.out == FP32 and not forced.kernel.stock else forced.out
+    out = BF16 if forced.out == FP32 and not forced.kernel.cutlass else forced.out
     case = dataclasses.replace(forced.case, out=out, bias=out)
     arguments = case.build((3, 16, 256), device)
     for name in ("a", "out"):
@@ -193,7 +193,7 @@ def test_a_graph_replays_with_new_values(forced, device):
 def test_a_thousand_replays_give_the_same_bits(forced, device):
     """They go round the kernel's schedules, back to back, so that launches overlap."""
     shape = (2 * forced.tile.tokens, 8 * forced.tile.channels, 2048)
-    case = dataclasses.replace(forced.case, out=forced.out if forced.kernel.stock else FP16)
+    case = dataclasses.replace(forced.case, out=forced.out if forced.kernel.cutlass else FP16)
     arguments = case.build(shape, device, exact=False)
     plans = forced.plans(shape)
     outs = torch.empty(len(plans), *shape[:2], dtype=case.out, device=device)

@@ -128,7 +128,7 @@ def test_few_tokens_take_the_direct_kernels(case, device, changes, shape):
     arguments = case.build(shape, device)
     verify_in_layout(case, arguments, "column_slice", device)
     (call,) = qgemm.explain(case.verify, arguments).calls
-    assert [kernel.partition(",")[0] for kernel in call.kernels] == ["direct_moe"] * 2
+    assert [kernel.partition(",")[0] for kernel in call.kernels] == ["moe_gemv"] * 2
 
 
 @pytest.mark.parametrize("topk", [2, 3, 9])

@@ -47,4 +47,4 @@ def test_the_fitted_constants_are_in_the_order_of_their_names():
 
 
 def test_the_catalogue_keeps_the_build_short(planner):
-    assert 0 < sum(kernel.stock for kernel in planner.CATALOGUE) <= 20
+    assert 0 < sum(kernel.cutlass for kernel in planner.CATALOGUE) <= 20

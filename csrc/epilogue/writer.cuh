@@ -1,0 +1,292 @@
+// Takes a warp's finished values to global memory.
+//
+// A chunk is a strip's 16 rows by up to 64 columns of 16-bit results. It passes through a slot of
+// shared memory, which turns it into runs of channels whichever way the tile lies.
+//
+// All SMs end a tile at about the same time, and L2 takes microseconds to absorb what they write.
+// So where nothing else hides that, a tile is parked in spare registers and slots, and leaves a
+// chunk at a time during the next tile's mainloop.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "epilogue/visitor.cuh"
+#include "gemm/cta.cuh"
+#include "sm90/store.cuh"
+
+namespace qgemm::tiled {
+
+template <class C>
+class Writer {
+  static constexpr int kChunks = C::kTile.chunks(), kSlots = C::kTile.slots();
+  static constexpr int kMmaChunks = kChunks / C::kMmaTiles;
+  // A promoted mainloop has no cycle to spare, so it keeps a slot for each chunk, and TMA takes the
+  // whole ones.
+  static constexpr bool kHasTmaChunks = C::kPromoted && C::kWidth >= kChunkColumns;
+  // In a slot, a token's row is this many units of 16 bytes.
+  static constexpr int kRowUnits = (C::kSwapped ? kStripRows : kChunkColumns) / 8;
+
+ public:
+  __device__ Writer(const Cta<C>& cta, uint8_t* scratch)
+      : cta_(cta), slots_(reinterpret_cast<uint4*>(scratch)) {}
+
+  // The tile before must have left.
+  __device__ __forceinline__ void park(const float (&values)[C::kAccumulators],
+                                       typename C::Origin origin) {
+    origin_ = origin;
+    if (cta_.params.gemm.output == Float::kFP32) return write_float32(values);
+    round_to_pairs<C::kAccumulators>(values, pairs_);
+#pragma unroll
+    for (int chunk = 0; chunk < kSlots; ++chunk) fill_slot(chunk, chunk);
+    waiting_ = kChunks;
+  }
+
+  // A chunk every other step, or more where the mainloop is too short for that.
+  __device__ __forceinline__ void keep_pace(int step) {
+    if (__builtin_expect(waiting_ > 0, 0)) {
+      write_until(min(cta_.steps - 1 - step, kChunks - (step + 1) / 2));
+    }
+  }
+
+  __device__ __forceinline__ void write_parked() { write_until(0); }
+
+  // Returns once TMA has read all that this warp gave it.
+  __device__ __forceinline__ void wait_for_slots() const {
+    if constexpr (kHasTmaChunks) cute::tma_store_wait<0>();
+    __syncwarp();
+  }
+
+  // Each chunk leaves as soon as `value(i)` has given its values. The output must be 16-bit.
+  template <class Value>
+  __device__ __forceinline__ void write_now(Value value, typename C::Origin origin) {
+    origin_ = origin;
+    wait_for_slots();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      constexpr int kMost = (C::kWidth < kChunkColumns ? C::kWidth : kChunkColumns) / 2;
+      constexpr int kLast = C::kWidth / 2 - (kMmaChunks - 1) * kMost;
+      const int first = chunk / kMmaChunks * (C::kWidth / 2) + chunk % kMmaChunks * kMost;
+      const bool last = chunk % kMmaChunks == kMmaChunks - 1;
+      float values[kMost];
+#pragma unroll
+      for (int i = 0; i < kMost; ++i) {
+        if (!last || i < kLast) values[i] = value(first + i);
+      }
+      last ? round_to_pairs<kLast>(values, pairs_ + first / 2)
+           : round_to_pairs<kMost>(values, pairs_ + first / 2);
+      if (chunk >= kSlots) __syncwarp();
+      fill_slot(chunk % kSlots, chunk);
+      if (!kHasTmaChunks) write_slot(chunk % kSlots, chunk);
+    }
+    if constexpr (kHasTmaChunks) {
+      if (cta_.params.aligned_output) return give_to_tma();
+      waiting_ = kChunks;
+      write_parked();
+    }
+  }
+
+ private:
+  // A chunk's part of the output: `span` channels of each of `rows` tokens.
+  struct Extent {
+    uint16_t* out;
+    int rows, span;
+  };
+
+  __device__ __forceinline__ int token_end() const { return cta_.schedule.token_end(origin_); }
+
+  template <int kCount>
+  __device__ __forceinline__ void round_to_pairs(const float* values, uint32_t* pairs) const {
+    const auto each = [&](auto round) {
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) {
+        const auto pair = round(values[i], values[i + 1]);
+        pairs[i / 2] = reinterpret_cast<const uint32_t&>(pair);
+      }
+    };
+    if (cta_.params.gemm.output == Float::kBF16) {
+      each([](float low, float high) { return __floats2bfloat162_rn(low, high); });
+    } else {
+      each([](float low, float high) { return __floats2half2_rn(low, high); });
+    }
+  }
+
+  // A warp's float32 stores fill whole sectors as they are.
+  __device__ __forceinline__ void write_float32(const float (&values)[C::kAccumulators]) const {
+    const Gemm& gemm = cta_.params.gemm;
+    const Position first = first_accumulator(cta_);
+    const int token = origin_.token + first.token, channel = origin_.channel + first.channel;
+    float* const out = static_cast<float*>(gemm.out.data) + token * gemm.out.pitch + channel;
+#pragma unroll
+    for (int i = 0; i < C::kAccumulators; ++i) {
+      const Position at = offset_of_accumulator<C>(i);
+      store_if(at.token < token_end() - token && at.channel < gemm.n - channel,
+               out + at.token * gemm.out.pitch + at.channel, values[i]);
+    }
+  }
+
+  // Spreads any 8 rows' units over all the banks, as TMA's swizzle of a row's width does.
+  static __device__ __forceinline__ int swizzle(unsigned unit) {
+    return unit ^ (unit / 8 % kRowUnits);
+  }
+
+  // `chunk` must be known at compile time, since it picks registers.
+  __device__ __forceinline__ void fill_slot(int slot, int chunk) {
+    const int lane = cta_.lane, half = lane / 8 % 2;
+    const int first = chunk % kMmaChunks * kChunkColumns;
+    const uint32_t* const mma_tile = pairs_ + chunk / kMmaChunks * (C::kWidth / 4);
+#pragma unroll
+    for (int column = 0; column < kChunkColumns; column += 16) {
+      if (first + column >= C::kWidth) break;
+      const uint32_t* from = mma_tile + (first + column) / 4;
+      const int eight = column / 8 + lane / 16;
+      const int unit = C::kSwapped ? (8 * eight + lane % 8) * kRowUnits + half
+                                   : (8 * half + lane % 8) * kRowUnits + eight;
+      auto& to =
+          reinterpret_cast<cute::uint128_t&>(slots_[slot * kChunkBytes / 16 + swizzle(unit)]);
+      if constexpr (!C::kSwapped) {
+        static_assert(C::kWidth % 16 == 0);
+        cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], to);
+      } else if (first + column + 8 == C::kWidth) {
+        cute::SM90_U16x4_STSM_T::copy(from[0], from[1], to);
+      } else {
+        cute::SM90_U16x8_STSM_T::copy(from[0], from[1], from[2], from[3], to);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_until(int left) {
+#pragma unroll 1
+    for (; waiting_ > max(left, 0); --waiting_) {
+      const int chunk = kChunks - waiting_;
+#pragma unroll
+      for (int held = kSlots; held < kChunks; ++held) {
+        if (chunk == held) fill_slot(0, held);
+      }
+      const int slot = chunk < kSlots ? chunk : 0;
+      cta_.gated() ? write_gated(slot, chunk) : write_slot(slot, chunk);
+      __syncwarp();
+    }
+  }
+
+  __device__ __forceinline__ void write_slot(int slot, int chunk) const {
+    const uint4* units = slots_ + slot * kChunkBytes / 16;
+    const Extent extent = extent_of(chunk);
+    __syncwarp();
+    cta_.params.aligned_output ? write_units(units, extent) : write_values(units, extent);
+  }
+
+  // A token's row is a unit of gates and a unit of ups. In the epilogue their arithmetic would
+  // leave the tensor cores idle for longer than a pass of its own takes; here it is hidden.
+  __device__ __forceinline__ void write_gated(int slot, int chunk) const {
+    const Gemm& gemm = cta_.params.gemm;
+    const uint4* units = slots_ + slot * kChunkBytes / 16;
+    const Extent extent = extent_of(chunk);
+    uint16_t* const out = extent.out - position_of_chunk(chunk).channel / 2;
+    __syncwarp();
+#pragma unroll 1
+    for (int first = 0; first < extent.rows && extent.span > 0; first += 32) {
+      const int row = first + cta_.lane;
+      const uint4 gates = units[swizzle(2 * row)], ups = units[swizzle(2 * row + 1)];
+      store_if(row < extent.rows, out + row * gemm.out.pitch,
+               gemm.output == Float::kBF16 ? gate_unit<__nv_bfloat162>(gates, ups)
+                                           : gate_unit<__half2>(gates, ups));
+    }
+  }
+
+  __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {
+    const Position at =
+        position_of<C>(cta_.strip_row(chunk / kMmaChunks), chunk % kMmaChunks * kChunkColumns);
+    return {origin_.token + at.token, origin_.channel + at.channel};
+  }
+
+  // One fence serves all the slots, since it takes longer than filling one.
+  __device__ __forceinline__ void give_to_tma() const {
+    // TMA stops at the matrix's edge, but not at a group's.
+    const auto whole = [&](int chunk) {
+      constexpr int kRows = C::kSwapped ? kChunkColumns : kStripRows;
+      return (chunk % kMmaChunks + 1) * kChunkColumns <= C::kWidth &&
+             (!C::kGrouped || position_of_chunk(chunk).token + kRows <= token_end());
+    };
+    cute::tma_store_fence();
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        if (!whole(chunk)) continue;
+        const Position at = position_of_chunk(chunk);
+        cute::SM90_TMA_STORE_2D::copy(&cta_.params.chunks, slots_ + chunk * kChunkBytes / 16,
+                                      at.channel, at.token);
+      }
+      cute::tma_store_arrive();
+    }
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (!whole(chunk)) write_units(slots_ + chunk * kChunkBytes / 16, extent_of(chunk));
+    }
+  }
+
+  __device__ __forceinline__ Extent extent_of(unsigned chunk) const {
+    const Gemm& gemm = cta_.params.gemm;
+    const int columns = min(kChunkColumns, C::kWidth - int(chunk % kMmaChunks * kChunkColumns));
+    const auto [token, channel] = position_of_chunk(chunk);
+    return {static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel,
+            min(C::kSwapped ? columns : kStripRows, token_end() - token),
+            min(C::kSwapped ? kStripRows : columns, gemm.n - channel)};
+  }
+
+  __device__ __forceinline__ void write_units(const uint4* slot, Extent extent) const {
+    auto [out, rows, span] = extent;
+    constexpr int kRowsAtOnce = 32 / kRowUnits;
+    constexpr int kTurns =
+        C::kSwapped && C::kWidth < kChunkColumns ? divide_up(C::kWidth, kRowsAtOnce) : 4;
+    const int64_t pitch = cta_.params.gemm.out.pitch;
+    const int row = cta_.lane / kRowUnits, offset = cta_.lane % kRowUnits * 8;
+    uint4 units[kTurns];
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i) units[i] = slot[swizzle(32 * i + cta_.lane)];
+    out += row * pitch + offset;
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i, out += kRowsAtOnce * pitch) {
+      store_if(offset < span && i * kRowsAtOnce < rows - row, out, units[i]);
+    }
+  }
+
+  // Rows that start anywhere go a value at a time, still side by side across the warp.
+  __device__ __forceinline__ void write_values(const uint4* slot, Extent extent) const {
+    auto [out, rows, span] = extent;
+    // The swizzle repeats after kTurns, so a lane's addresses are constants from a few bases.
+    constexpr int kRowValues = 8 * kRowUnits, kTurns = C::kSwapped ? 8 : 16;
+    constexpr int kRowsAtOnce = 32 * kTurns / kRowValues, kRowsATurn = divide_up(32, kRowValues);
+    const int64_t pitch = cta_.params.gemm.out.pitch;
+    const int row = cta_.lane / kRowValues, offset = cta_.lane % kRowValues;
+    const auto* from = reinterpret_cast<const uint16_t*>(slot) + cta_.lane % 8;
+    out += row * pitch + offset;
+#pragma unroll 1
+    for (int left = rows; left > 0; left -= kRowsAtOnce, from += 32 * kTurns) {
+      uint16_t values[kTurns];
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        const int unit = swizzle(4 * i);
+        values[i] = (from + 8 * (unit % 4 ^ cta_.lane / 8))[8 * (unit - unit % 4)];
+      }
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        const int down = 32 * i / kRowValues, across = 32 * i % kRowValues;
+        store_if(down < left - row && across < span - offset, out + across, values[i]);
+        if (across + 32 >= kRowValues) out += kRowsATurn * pitch;
+      }
+    }
+  }
+
+  const Cta<C>& cta_;
+  uint4* const slots_;
+  uint32_t pairs_[C::kAccumulators / 2];
+  typename C::Origin origin_{};
+  int waiting_ = 0;  // chunks
+};
+
+}  // namespace qgemm::tiled

@@ -1,0 +1,98 @@
+// One scaled GEMM, as raw pointers: out = epilogue(a @ b.T), with a [m, k] and b [n, k].
+#pragma once
+
+#include <cstdint>
+
+#include "epilogue/arithmetic.h"
+#include "formats/types.h"
+#include "plan/tile.h"
+
+namespace qgemm {
+
+// Strides and pitches count elements. A stride of 0 repeats one value; null data is absent.
+template <class T>
+struct Vector {
+  const T* data = nullptr;
+  int64_t stride = 0;
+};
+
+template <class T>
+struct Rows {
+  T* data;
+  int64_t pitch;
+};
+
+// A scale for each token, or each 128 channels, and each 128 of K.
+struct BlockScales {
+  const float* data = nullptr;
+  int64_t stride = 0, k_stride = 0;
+};
+
+struct Gemm {
+  int m, n, k;
+  Operands operands;
+  Rows<const void> a, b;  // rows start on 16 bytes, as TMA needs
+  Rows<void> out;
+  Float output;
+
+  Vector<float> token_scale, channel_scale;
+  Vector<int32_t> zero_point, column_sum;
+  Vector<void> bias;
+  Float bias_type = Float::kFP32;
+  Activation activation = Activation::kNone;
+
+  BlockScales token_blocks, channel_blocks;
+  bool fast_accum = true;
+
+  // Whether each row of `out` starts and ends on 16 bytes.
+  bool aligned_output() const {
+    const int64_t size = bytes_of(output);
+    return (reinterpret_cast<uintptr_t>(out.data) | out.pitch * size | n * size) % 16 == 0;
+  }
+};
+
+// A GEMM with 2:4 weights, and no zero points or block scales. `gemm.b` has the k / 2 values
+// that each channel keeps. docs/sparse.md gives the layout of their positions.
+struct SparseGemm {
+  Gemm gemm;
+  const uint8_t* positions;  // [spans(), rows(), kSpanBytes], starting on 16 bytes
+
+  int spans() const { return round_up(divide_up(gemm.k, kSpan), 4); }
+  int rows() const { return round_up(gemm.n, kStripRows); }
+};
+
+// int32 or int64 values.
+struct Indices {
+  const void* data = nullptr;
+  int64_t stride = 0;
+  bool wide = false;
+
+  QGEMM_PORTABLE int64_t operator[](int64_t i) const {
+    return wide ? static_cast<const int64_t*>(data)[i * stride]
+                : static_cast<const int32_t*>(data)[i * stride];
+  }
+};
+
+// A GEMM for each group of tokens. `gemm` has all the tokens and the first group's weights, and
+// no zero points or activation.
+struct GroupedGemm {
+  Gemm gemm;
+  int groups;
+  // From one group to the next, in elements. The weights' is a multiple of 16.
+  int64_t weights_stride, scales_stride, bias_stride;
+  // Each group's end, which counts as no less than the one before, and no more than m. Or, with
+  // vLLM's problem sizes [groups, 3], its start: the first two of those add up to its rows plus n.
+  Indices bounds;
+  const int32_t* problem_sizes;
+  bool clears_rest;   // whether the rows past the last end become zero
+  int expected_rows;  // in all groups, for the planner
+
+  // These serve the first GEMM of an MoE layer, whose `clears_rest` is false.
+  // If given, a token's codes are row `sources[token]` of `a`. It needs a k that 128 divides.
+  const int* sources = nullptr;
+  // Whether `out` has n / 2 columns: SiLU of the first half of the channels, times the second half.
+  // It needs an aligned 16-bit output, and no block scales.
+  bool gated = false;
+};
+
+}  // namespace qgemm

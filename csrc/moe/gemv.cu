@@ -1,0 +1,360 @@
+// With one token a GEMM is only the reading of its weights, and each kernel boundary costs as
+// much as several megabytes of that. So each of two kernels quantizes its input for itself, and
+// then a warp reads two rows of weights at a time, straight into registers:
+//
+//   kernel  its two rows              sums over           then
+//   up      a unit's gate and up      the token           the gated activation
+//   down    two neighbouring outputs  all choices' units  the biases
+//
+// A row is cut into segments of 128 codes. Each has its own factor, which holds both scales and, on
+// the way down, the router's weight.
+#include <cfloat>
+#include <cmath>
+
+#include "formats/floats.cuh"
+#include "moe/choices.cuh"
+#include "moe/gate.cuh"
+#include "moe/gemv.h"
+#include "plan/raster.h"
+#include "plan/tile.h"
+#include "quantize/scale.cuh"
+#include "sm90/dependent.cuh"
+#include "sm90/launch.h"
+
+namespace qgemm::moe {
+namespace {
+
+using namespace quantize;
+
+constexpr int kThreads = 448, kResidents = 2;  // as many as an SM holds without spills
+constexpr int kDepth = 4;                      // loads of each row that a lane has in flight
+constexpr int kSegment = kScaleBlock, kLoadBytes = 16;
+constexpr int kSegmentLanes = kSegment / kLoadBytes, kWarpSegments = 32 / kSegmentLanes;
+constexpr int kBatchSegments = kDepth * kWarpSegments;
+constexpr int kSegmentSmem = kSegment + sizeof(float), kMostSmem = 40 * 1024;
+constexpr int kMostBatches = 512;  // of a CTA
+
+struct Job {
+  Routing routing;
+  GroupedGemm grouped;  // on the way up `a` has a row for each token, and else for each choice
+  Gate gate;
+  Divisor row_segments, pair_batches, choice_pairs;
+  int early_bytes;  // of each expert, that a CTA fetches into L2 before it waits
+};
+
+// And then the codes of each segment, and the factor of each.
+struct Shared {
+  int experts[kMostTopk];
+  float2 batch_acc[kMostBatches];
+};
+
+// The dot products of 16 codes of `tokens` with as many of each row, summed over four lanes.
+//
+// For mma, those four lanes hold both a row of A and the column of B with the same index. So the
+// answers are its result's diagonal, which one lane of the four has. The others get junk.
+template <bool kInteger>
+__device__ __forceinline__ float2 dot(uint4 first, uint4 second, uint4 tokens) {
+  std::conditional_t<kInteger, int, float> acc[4] = {};
+  const auto mma = [&](uint2 upper, uint2 lower, uint2 column) {
+    if constexpr (kInteger) {
+      asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
+          : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
+    } else {
+      asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+          "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+          : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
+          : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
+    }
+  };
+  mma({first.x, first.y}, {second.x, second.y}, {tokens.x, tokens.y});
+  mma({first.z, first.w}, {second.z, second.w}, {tokens.z, tokens.w});
+  const bool odd = threadIdx.x / 4 % 2;
+  return {float(odd ? acc[1] : acc[0]), float(odd ? acc[3] : acc[2])};
+}
+
+__device__ __forceinline__ bool holds_diagonal() { return threadIdx.x % 4 == threadIdx.x % 32 / 8; }
+
+__device__ __forceinline__ float2 sum_warp(float2 acc) {
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) {
+    acc.x += __shfl_xor_sync(~0u, acc.x, step), acc.y += __shfl_xor_sync(~0u, acc.y, step);
+  }
+  return acc;
+}
+
+template <class T, bool kInteger, bool kDown>
+class Pass {
+ public:
+  __device__ Pass(const Job& job, Shared& shared, uint8_t* codes)
+      : job_(job),
+        gemm_(job.grouped.gemm),
+        experts_(shared.experts),
+        batch_acc_(shared.batch_acc),
+        codes_(codes) {}
+
+  // The kernel on the way down starts as the one before issues its last loads. Nothing older can
+  // then be running, so it keeps memory busy with its own weights until the hidden units are ready.
+  __device__ __forceinline__ void run() {
+    if (!kDown) wait_and_hold_successor();
+    int expert[1];
+    find_experts(job_.routing, first_choice_ + min(int(threadIdx.x), topk_ - 1), 0, expert);
+    if (!kDown) quantize_input();
+    if (threadIdx.x < topk_) experts_[threadIdx.x] = expert[0];
+    __syncthreads();
+
+    const int all_pairs = gemm_.n / 2 * (kDown ? 1 : topk_), warps = blockDim.x / 32;
+    const int pairs = (all_pairs + gridDim.x - 1 - blockIdx.x) / gridDim.x;
+    const int batches = pairs * job_.pair_batches.value();
+    int batch = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (kDown) {
+      add_batch(batch, batch < batches, [&] {
+        prefetch_experts(expert[0]);
+        wait_for_predecessor();
+        quantize_input();
+        __syncthreads();
+      });
+      batch += warps;
+    }
+#pragma unroll 1
+    for (; batch < batches; batch += warps) {
+      add_batch(batch, true, [&] {
+        if (!kDown && batch + warps >= batches) release_successor();
+      });
+    }
+    __syncthreads();
+    for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) finish(pair);
+  }
+
+ private:
+  // Where a segment's weights lie. It has none if `step` is past the end of a row.
+  struct Place {
+    int expert, step;
+  };
+
+  // On the way down, a pair of rows runs through all choices.
+  struct Pair {
+    int choice, row;
+  };
+
+  __device__ Pair pair_at(int index) const {
+    const int pair = blockIdx.x + index * gridDim.x;
+    const int choice = kDown ? 0 : job_.choice_pairs.divide(pair);
+    return {choice, kDown ? 2 * pair : pair - choice * job_.choice_pairs.value()};
+  }
+
+  __device__ bool served(int choice) const { return experts_[choice] < job_.routing.experts; }
+  __device__ float* factors() const {
+    return reinterpret_cast<float*>(codes_ + segments_ * kSegment);
+  }
+  __device__ int second_row(int row) const { return row + (kDown ? 1 : gemm_.n / 2); }
+
+  // What lies past a row's end, or belongs to no expert, becomes zero.
+  __device__ __forceinline__ void quantize_input() const {
+    constexpr int kPackets = kSegment / kPacket, kHeld = kDown ? 2 : 4;
+    constexpr ScaleRule kRule{0, kInteger ? 127 : 448, 0, FLT_MIN, false, false};
+    const T* const input = static_cast<const T*>(gemm_.a.data);
+#pragma unroll 1
+    for (int done = 0; done < segments_ * kPackets; done += kHeld * blockDim.x) {
+      uint4 held[kHeld];
+      float weights[kHeld];
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const int packet = done + i * blockDim.x + threadIdx.x, segment = packet / kPackets;
+        const int choice = kDown ? job_.row_segments.divide(segment) : 0;
+        const int column = (packet - choice * job_.row_segments.value() * kPackets) * kPacket;
+        const bool live = segment < segments_ && (!kDown || served(choice));
+        const T* const from = input + (kDown ? first_choice_ + choice : token_) * gemm_.a.pitch;
+        held[i] = live && column < gemm_.k ? __ldcg(reinterpret_cast<const uint4*>(from + column))
+                                           : uint4{};
+        weights[i] = !kDown ? 1 : live ? job_.routing.weights[first_choice_ + choice] : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) {
+        const int packet = done + i * blockDim.x + threadIdx.x;
+        if (packet - lane_ >= segments_ * kPackets) break;
+        const auto& values = reinterpret_cast<const Packet<T>&>(held[i]);
+        Range<false> range;
+        range.include(values);
+        range.join_lanes(kPackets);
+        const float scale = symmetric_scale(kRule, range.high, INFINITY);
+        const uint2 codes = encode_by_reciprocal(values, scale, kInteger);
+        if (packet >= segments_ * kPackets) continue;
+        reinterpret_cast<uint2*>(codes_)[packet] = codes;
+        if (packet % kPackets == 0) factors()[packet / kPackets] = scale * weights[i];
+      }
+    }
+  }
+
+  // On the way up, all segments are those of one `choice`.
+  __device__ __forceinline__ Place place_of(int segment, int choice) const {
+    if (kDown) choice = job_.row_segments.divide(min(segment, segments_ - 1));
+    const int step = kDown ? segment - choice * job_.row_segments.value() : segment;
+    return {experts_[choice], served(choice) ? step : job_.row_segments.value()};
+  }
+
+  __device__ __forceinline__ float weight_scale(Place place, int row) const {
+    if (place.step >= job_.row_segments.value()) return 0;
+    const int64_t first = place.expert * job_.grouped.scales_stride;
+    const BlockScales& scales = gemm_.channel_blocks;
+    return scales.data
+               ? scales
+                     .data[first + row / kScaleBlock * scales.stride + place.step * scales.k_stride]
+               : gemm_.channel_scale.data[first + row * gemm_.channel_scale.stride];
+  }
+
+  // The lanes that share a segment have as many scales to load as they are, and take one each.
+  template <class Meanwhile>
+  __device__ __forceinline__ void add_batch(int batch, bool exists, Meanwhile meanwhile) const {
+    static_assert(2 * kDepth == kSegmentLanes);
+    const int index = job_.pair_batches.divide(batch), turn = lane_ % kSegmentLanes;
+    const auto [choice, row] = pair_at(index);
+    const int first = exists ? (batch - index * job_.pair_batches.value()) * kBatchSegments +
+                                   lane_ / kSegmentLanes
+                             : segments_;
+    const int own = first + turn / 2 * kWarpSegments;
+    float factor = weight_scale(place_of(own, choice), turn % 2 ? second_row(row) : row);
+
+    const uint8_t* const codes = static_cast<const uint8_t*>(gemm_.b.data) + row * gemm_.b.pitch;
+    const int64_t apart = second_row(0) * gemm_.b.pitch;
+    uint4 weights[kDepth][2] = {};
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const Place place = place_of(first + i * kWarpSegments, choice);
+      const int column = place.step * kSegment + turn * kLoadBytes;
+      const uint8_t* const from = codes + place.expert * job_.grouped.weights_stride + column;
+      if (column >= gemm_.k) continue;
+      weights[i][0] = __ldcs(reinterpret_cast<const uint4*>(from));
+      weights[i][1] = __ldcs(reinterpret_cast<const uint4*>(from + apart));
+    }
+    meanwhile();
+
+    float2 acc{};
+    factor *= factors()[min(own, segments_ - 1)];
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int segment = min(first + i * kWarpSegments, segments_ - 1);
+      const uint4 tokens = reinterpret_cast<const uint4*>(codes_)[segment * kSegmentLanes + turn];
+      const float2 partials = dot<kInteger>(weights[i][0], weights[i][1], tokens);
+      acc.x = fmaf(partials.x, __shfl_sync(~0u, factor, 2 * i, kSegmentLanes), acc.x);
+      acc.y = fmaf(partials.y, __shfl_sync(~0u, factor, 2 * i + 1, kSegmentLanes), acc.y);
+    }
+    acc = sum_warp(holds_diagonal() ? acc : float2{});
+    if (exists && lane_ == 0) batch_acc_[batch] = acc;
+  }
+
+  __device__ __forceinline__ float bias_of(int choice, int row) const {
+    const int64_t at = experts_[choice] * job_.grouped.bias_stride + row * gemm_.bias.stride;
+    return read_float(gemm_.bias.data, at, gemm_.bias_type);
+  }
+
+  __device__ __forceinline__ void finish(int index) const {
+    const auto [choice, row] = pair_at(index);
+    const int batches = job_.pair_batches.value();
+    float2 acc{};
+    for (int i = index * batches; i < (index + 1) * batches; ++i) {
+      acc.x += batch_acc_[i].x, acc.y += batch_acc_[i].y;
+    }
+    for (int j = choice; gemm_.bias.data && j < (kDown ? topk_ : choice + 1); ++j) {
+      if (!served(j)) continue;
+      const float weight = kDown ? job_.routing.weights[first_choice_ + j] : 1;
+      acc.x = fmaf(weight, bias_of(j, row), acc.x);
+      acc.y = fmaf(weight, bias_of(j, second_row(row)), acc.y);
+    }
+    T* const out = static_cast<T*>(gemm_.out.data) +
+                   (kDown ? token_ : first_choice_ + choice) * gemm_.out.pitch + row;
+    if (kDown) {
+      out[0] = T(acc.x), out[1] = T(acc.y);
+    } else {
+      *out = T(gate_value(job_.gate, acc.x, acc.y));
+    }
+  }
+
+  // A thread for each choice.
+  __device__ __forceinline__ void prefetch_experts(int64_t expert) const {
+    if (threadIdx.x >= topk_ || expert >= job_.routing.experts || !job_.early_bytes) return;
+    const uint8_t* const weights =
+        static_cast<const uint8_t*>(gemm_.b.data) + expert * job_.grouped.weights_stride;
+    asm volatile(
+        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + blockIdx.x * job_.early_bytes),
+        "r"(job_.early_bytes));
+  }
+
+  const Job& job_;
+  const Gemm& gemm_;
+  int* const experts_;
+  float2* const batch_acc_;
+  uint8_t* const codes_;
+  const int lane_ = threadIdx.x % 32, token_ = blockIdx.y;
+  const int topk_ = job_.routing.topk, first_choice_ = token_ * topk_;
+  const int segments_ = job_.row_segments.value() * (kDown ? topk_ : 1);
+};
+
+template <class T, bool kInteger, bool kDown>
+__global__ void __launch_bounds__(kThreads, kResidents) moe_gemv(const __grid_constant__ Job job) {
+  __shared__ Shared shared;
+  extern __shared__ __align__(16) uint8_t codes[];
+  Pass<T, kInteger, kDown>(job, shared, codes).run();
+}
+
+template <bool kDown>
+void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sms,
+           cudaStream_t stream) {
+  constexpr int64_t kEarlyBytes = 16 << 20;
+  const Routing& routing = layer.routing;
+  GroupedGemm grouped = kDown ? layer.w2 : layer.w13;
+  Gemm& gemm = grouped.gemm;
+  gemm.a = input, gemm.out = output;
+  const int row_segments = divide_up(gemm.k, kSegment);
+  const int segments = row_segments * (kDown ? routing.topk : 1);
+  const int pair_batches = divide_up(segments, kBatchSegments);
+  const int pairs = gemm.n / 2 * (kDown ? 1 : routing.topk);
+  const int ctas =
+      std::max(kResidents * sms / routing.tokens, divide_up(pairs, kMostBatches / pair_batches));
+  const int64_t early =
+      std::min(gemm.n / 2 * gemm.b.pitch, kEarlyBytes / (routing.tokens * routing.topk));
+  const Job job{routing,
+                grouped,
+                layer.gate,
+                Divisor(row_segments),
+                Divisor(pair_batches),
+                Divisor(gemm.n / 2),
+                int(early / ctas / kSegment * kSegment)};
+
+  const bool integer = gemm.operands == Operands::kInt8;
+  const auto kernel =
+      gemm.output == Float::kBF16
+          ? (integer ? moe_gemv<__nv_bfloat16, true, kDown> : moe_gemv<__nv_bfloat16, false, kDown>)
+          : (integer ? moe_gemv<__half, true, kDown> : moe_gemv<__half, false, kDown>);
+  const dim3 grid(ctas, routing.tokens);
+  launch_dependent(reinterpret_cast<const void*>(kernel),
+                   {grid, kThreads, stream, {1, 1, 1}, segments * kSegmentSmem}, &job);
+}
+
+}  // namespace
+
+bool suits_gemv(const Layer& layer) {
+  constexpr int kMostTokens = 4;
+  constexpr double kSparedBytes = 18e6;  // as long to read as the other layer's extra kernels take
+  const Routing& routing = layer.routing;
+  if (routing.tokens > kMostTokens) return false;
+  const int hidden = layer.w13.gemm.k, inner = layer.w2.gemm.k;
+  const int segments =
+      std::max(divide_up(hidden, kSegment), routing.topk * divide_up(inner, kSegment));
+  if ((hidden | inner) % kLoadBytes || segments * kSegmentSmem > kMostSmem) return false;
+
+  // An expert that two tokens choose is read twice.
+  const double all = routing.all_experts(), choices = routing.tokens * routing.topk;
+  const double distinct =
+      all * (1 - std::pow(std::max(1 - routing.topk / all, 0.0), routing.tokens));
+  return (choices - distinct) * routing.experts / all * 3 * hidden * inner <= kSparedBytes;
+}
+
+void run_gemv(const Layer& layer, void* hidden, int sms, cudaStream_t stream) {
+  const int inner = layer.w2.gemm.k;
+  start<false>(layer, layer.x, {hidden, inner}, sms, stream);
+  start<true>(layer, {hidden, inner}, layer.out, sms, stream);
+}
+
+}  // namespace qgemm::moe

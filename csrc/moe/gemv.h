@@ -1,0 +1,14 @@
+// The MoE layer for one token, or a few: two kernels, with no sorting and no tiles.
+#pragma once
+
+#include "moe/layer.h"
+
+namespace qgemm::moe {
+
+// Whether `run_gemv` can compute `layer`, and is the faster way.
+bool suits_gemv(const Layer& layer);
+
+// `hidden` has room for every choice's hidden units, as 16-bit values, and starts on 16 bytes.
+void run_gemv(const Layer& layer, void* hidden, int sms, cudaStream_t stream);
+
+}  // namespace qgemm::moe

@@ -1,0 +1,253 @@
+#include "moe/gate.cuh"
+#include "moe/passes.h"
+#include "moe/routing.cuh"
+#include "plan/tile.h"
+#include "quantize/scale.cuh"
+#include "quantize/threads.h"
+#include "sm90/launch.h"
+#include "sm90/store.cuh"
+
+namespace qgemm::moe {
+namespace {
+
+using namespace quantize;
+
+static_assert(kLongestRow == kMostThreads * kHeld * kPacket);
+
+struct RowJob {
+  Routing routing;
+  Quantization job;
+  int* sources;
+};
+
+// A packet of 16-bit values that stays in four registers, where a Packet's would take eight.
+template <class T>
+struct Packed {
+  uint4 words;
+
+  __device__ __forceinline__ void load(const void* matrix, int64_t offset) {
+    words = __ldcg(reinterpret_cast<const uint4*>(static_cast<const T*>(matrix) + offset));
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    const uint32_t word = i < 2 ? words.x : i < 4 ? words.y : i < 6 ? words.z : words.w;
+    if constexpr (std::is_same_v<T, __half>) return __ushort_as_half(word >> 16 * (i % 2));
+    return __uint_as_float(i % 2 ? word & 0xFFFF0000 : word << 16);
+  }
+};
+
+// Of the packet at `i` among a thread's.
+__device__ __forceinline__ int column_of(int i) { return (threadIdx.x + i * blockDim.x) * kPacket; }
+
+// Quantizes the row that the CTA holds, into each of the `count` rows that `row_at` names. Its
+// codes go to `codes_row` instead, unless that is negative.
+template <class T, class RowAt>
+__device__ __forceinline__ void quantize_row(const Quantization& job,
+                                             const Packet<T> (&held)[kHeld], int count,
+                                             RowAt row_at, int codes_row = -1) {
+  const bool one_scale = job.tile_columns >= job.k;
+  Range<false> whole;
+  if (one_scale) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (column_of(i) < job.k) whole.include(held[i]);
+    }
+    whole.join_cta();
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const int column = column_of(i);
+    if (column - int(threadIdx.x % 32) * kPacket >= job.k) break;
+    Range<false> range = whole;
+    if (!one_scale) {
+      if (column < job.k) range.include(held[i]);
+      range.join_lanes(kScaleBlock / kPacket);
+    }
+    const float scale = symmetric_scale(job.rule, range.high, INFINITY);
+    const uint2 codes = encode_by_reciprocal(held[i], scale, job.code == Code::kInt8);
+    const bool writes_scale = one_scale ? column == 0 : column % kScaleBlock == 0;
+    if (codes_row >= 0 && column < job.k) store_codes<true>(job, codes_row, column, kPacket, codes);
+    if (codes_row >= 0 && !writes_scale) continue;
+#pragma unroll 1
+    for (int j = 0; j < count; ++j) {
+      const int row = row_at(j);
+      if (row < 0 || column >= job.k) continue;
+      if (codes_row < 0) store_codes<true>(job, row, column, kPacket, codes);
+      if (writes_scale) at_tile(job.scales, row, column / kScaleBlock) = scale;
+    }
+  }
+}
+
+// A CTA for each token. With few choices, more CTAs follow, with a warp for each expert's end.
+template <class T>
+__global__ void __launch_bounds__(kMostThreads)
+    scatter_tokens(const __grid_constant__ RowJob params) {
+  const Routing& routing = params.routing;
+  const Quantization& job = params.job;
+  __shared__ int rows[kMostTopk];
+  __shared__ FewChoices few;
+  const int token = blockIdx.x;
+  wait_for_predecessor();
+  if (token >= routing.tokens) {
+    few.load(routing);
+    const int expert = ((token - routing.tokens) * blockDim.x + threadIdx.x) / 32;
+    if (expert >= routing.experts) return;
+    const int end = few.count_before(routing, expert + 1, 0);
+    if (threadIdx.x % 32 == 0) routing.ends[expert] = end;
+    return;
+  }
+
+  Packet<T> held[kHeld] = {};
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column_of(i) < job.k) held[i] = load<T, true>(job, token, column_of(i), kPacket);
+  }
+  place_choices(routing, token, few, rows);
+  for (int j = threadIdx.x; params.sources && j < routing.topk; j += blockDim.x) {
+    if (rows[j] >= 0) params.sources[rows[j]] = token;
+  }
+  quantize_row(
+      job, held, routing.topk, [&](int j) { return rows[j]; }, params.sources ? token : -1);
+}
+
+// A CTA for each row, or a warp if that is enough. Nothing reads the results for rows that no
+// expert has. A map leaves many of those, and only then is it worth the wait to ask.
+template <class T, Gate kGate>
+__global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant__ RowJob params) {
+  const Routing& routing = params.routing;
+  const Quantization& job = params.job;
+  const int row = blockIdx.x * blockDim.y + threadIdx.y;
+  wait_for_predecessor();
+  if (row >= (routing.map.data ? routing.ends[routing.experts - 1] : job.m)) return;
+
+  Packed<T> gates[kHeld] = {}, ups[kHeld] = {};
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column_of(i) >= job.k) break;
+    gates[i].load(job.x, row * job.x_pitch + column_of(i));
+    if (kGate != Gate::kApplied) ups[i].load(job.x, row * job.x_pitch + column_of(i) + job.k);
+  }
+  Packet<float> held[kHeld];
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    held[i] = {};
+    if (column_of(i) >= job.k) continue;
+#pragma unroll
+    for (int at = 0; at < kPacket; ++at)
+      held[i].at[at] = gate_value<kGate>(gates[i][at], ups[i][at]);
+  }
+  quantize_row(job, held, 1, [&](int) { return row; });
+}
+
+struct Combination {
+  Routing routing;
+  Rows<const void> y;
+  Rows<void> out;
+  int columns, across;  // CTAs for a token
+};
+
+constexpr int kCombineThreads = 128;
+
+// A thread has kBatch loads in flight: of kChoices choices, for each of its packets of the output.
+template <class T, int kChoices>
+__global__ void __launch_bounds__(kCombineThreads, 5)
+    combine_rows(const __grid_constant__ Combination job) {
+  constexpr int kPackets = kBatch / kChoices, kSpan = kCombineThreads * kPacket;
+  const Routing& routing = job.routing;
+  const int token = blockIdx.x / job.across;
+  const int column = (blockIdx.x - token * job.across) * kPackets * kSpan + threadIdx.x * kPacket;
+  wait_for_predecessor();
+
+  float acc[kPackets][kPacket] = {};
+#pragma unroll 1
+  for (int first = 0; first < (kPackets == 1 ? routing.topk : 1); first += kChoices) {
+    int rows[kChoices];
+    float weights[kChoices];
+    Packed<T> values[kChoices][kPackets] = {};
+#pragma unroll
+    for (int j = 0; j < kChoices; ++j) {
+      const int choice = token * routing.topk + min(first + j, routing.topk - 1);
+      rows[j] = routing.rows[choice], weights[j] = routing.weights[choice];
+      if (first + j >= routing.topk) rows[j] = -1;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int j = i / kPackets, at = column + i % kPackets * kSpan;
+      if (rows[j] < 0 || at >= job.columns) continue;
+      values[j][i % kPackets].load(job.y.data, rows[j] * job.y.pitch + at);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int j = i / kPackets, packet = i % kPackets;
+      if (rows[j] < 0) continue;
+#pragma unroll
+      for (int at = 0; at < kPacket; ++at) {
+        acc[packet][at] = fmaf(weights[j], values[j][packet][at], acc[packet][at]);
+      }
+    }
+  }
+  T* const out = static_cast<T*>(job.out.data) + token * job.out.pitch + column;
+#pragma unroll
+  for (int packet = 0; packet < kPackets; ++packet) {
+    Packet<T> result;
+#pragma unroll
+    for (int at = 0; at < kPacket; ++at) result.at[at] = T(acc[packet][at]);
+    store_if(column + packet * kSpan < job.columns, out + packet * kSpan,
+             reinterpret_cast<const uint4&>(result));
+  }
+}
+
+template <class Params>
+void start(void (*kernel)(Params), const Launch& launch, const Params& params) {
+  launch_dependent(reinterpret_cast<const void*>(kernel), launch, &params);
+}
+
+template <class T>
+auto gate_kernel(Gate gate) {
+  return gate == Gate::kSilu        ? gate_rows<T, Gate::kSilu>
+         : gate == Gate::kGelu      ? gate_rows<T, Gate::kGelu>
+         : gate == Gate::kGeluTanh  ? gate_rows<T, Gate::kGeluTanh>
+         : gate == Gate::kSwigluOai ? gate_rows<T, Gate::kSwigluOai>
+                                    : gate_rows<T, Gate::kApplied>;
+}
+
+template <class T>
+auto combine_kernel(int choices) {
+  return choices == 2 ? combine_rows<T, 2> : choices == 4 ? combine_rows<T, 4> : combine_rows<T, 8>;
+}
+
+}  // namespace
+
+void scatter(const Routing& routing, const Quantization& job, int* sources, cudaStream_t stream) {
+  const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
+  const int choices = routing.tokens * routing.topk;
+  int ctas = routing.tokens;
+  if (choices <= kFewChoices) {
+    ctas += divide_up(routing.experts, threads / 32);
+  } else {
+    const dim3 cluster(std::min(divide_up(choices, kRankThreads * kBatch), kLargestCluster));
+    start(rank_choices, {cluster, kRankThreads, stream, cluster}, routing);
+  }
+  start(job.x_type == Float::kBF16 ? scatter_tokens<__nv_bfloat16> : scatter_tokens<__half>,
+        {ctas, threads, stream}, {routing, job, sources});
+}
+
+void activate_rows(const Routing& routing, Gate gate, const Quantization& job,
+                   cudaStream_t stream) {
+  // A card starts about one CTA a nanosecond, however little each does.
+  const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
+  const dim3 cta(threads, threads == 32 && job.m > kFillingCtas ? 8 : 1);
+  start(job.x_type == Float::kBF16 ? gate_kernel<__nv_bfloat16>(gate) : gate_kernel<__half>(gate),
+        {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job});
+}
+
+void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,
+             cudaStream_t stream) {
+  const int choices = routing.topk <= 2 ? 2 : routing.topk <= 4 ? 4 : kBatch;
+  const int across = divide_up(columns, kBatch / choices * kCombineThreads * kPacket);
+  start(type == Float::kBF16 ? combine_kernel<__nv_bfloat16>(choices)
+                             : combine_kernel<__half>(choices),
+        {routing.tokens * across, kCombineThreads, stream}, {routing, y, out, columns, across});
+}
+
+}  // namespace qgemm::moe

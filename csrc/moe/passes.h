@@ -1,0 +1,47 @@
+// The three passes over memory that stand around an MoE layer's two GEMMs.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+
+#include "gemm/gemm.h"
+#include "quantize/quantize.h"
+
+namespace qgemm::moe {
+
+constexpr int kMostTopk = 128;
+constexpr int kLongestRow = 32768;  // that one CTA holds in its registers
+
+// A choice is one token's pick of one expert, and gets a row among that expert's.
+struct Routing {
+  int tokens, topk, experts;
+  Indices ids;  // [tokens * topk]
+  Indices map;  // from an id to an expert; or absent
+  int map_size;
+  const float* weights;  // [tokens * topk]
+  int* ends;             // [experts], of each one's rows
+  int* rows;             // [tokens * topk], or -1 for a choice of no expert
+
+  // Those of other ranks too.
+  int all_experts() const { return std::max(experts, map.data ? map_size : 0); }
+};
+
+enum class Gate { kSilu, kGelu, kGeluTanh, kSwigluOai, kApplied };
+
+// In all of these, rows are 16-bit, start on 16 bytes and are a multiple of 8 long. A row has one
+// scale, or one for each 128 values.
+
+// Writes `ends` and `rows`, and quantizes each token once into the rows of all its choices. Given
+// `sources`, those rows get only its scales and, there, its index: the codes go to its own row.
+void scatter(const Routing& routing, const Quantization& job, int* sources, cudaStream_t stream);
+
+// Quantizes gate(first half) * (second half) of each row of `x`, which has 2 * k columns.
+// With Gate::kApplied it has k, which are quantized as they are.
+void activate_rows(const Routing& routing, Gate gate, const Quantization& job, cudaStream_t stream);
+
+// Sums each token's rows of `y` by their weights, in float32 and in the order of its choices.
+void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,
+             cudaStream_t stream);
+
+}  // namespace qgemm::moe

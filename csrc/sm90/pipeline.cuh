@@ -1,0 +1,126 @@
+// Barriers in shared memory, the ring of stages that they guard, and the copies that fill it.
+//
+// Each asm statement here clobbers memory, which CUTLASS's own do not: plain loads and stores of
+// shared memory are ordered by these barriers too.
+#pragma once
+
+#include <cstdint>
+
+namespace qgemm {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// The same place in the shared memory of the cluster's CTA `rank`.
+__device__ __forceinline__ uint32_t in_cta(int rank, const void* pointer) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+struct Barrier {
+  uint64_t state;
+
+  __device__ __forceinline__ uint32_t address() const { return shared_address(this); }
+
+  __device__ __forceinline__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  // Returns once the phase of this parity is over. A new barrier has just finished parity 1.
+  __device__ __forceinline__ void wait(int parity) const {
+    asm volatile(
+        "{\n .reg .pred over;\n"
+        "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+        "@!over bra AGAIN;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Arrives, and holds the phase open until `bytes` more have landed.
+  __device__ __forceinline__ void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // The same, without arriving.
+  __device__ __forceinline__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives later, when this thread's `copy_word`s have landed.
+  __device__ __forceinline__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+};
+
+// Arrives on the barrier at `address`, which `in_cta` gave, if `needed`. A branch for that would
+// make ptxas treat the mainloop as divergent, and keep its counters out of the uniform registers.
+__device__ __forceinline__ void arrive_at(uint32_t address, bool needed) {
+  asm volatile(
+      "{\n .reg .pred p;\n setp.ne.b32 p, %1, 0;\n"
+      "@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}" ::"r"(address),
+      "r"(int(needed))
+      : "memory");
+}
+
+// One of the CTA's numbered barriers, for kThreads threads that each do one of these.
+template <int kThreads>
+__device__ __forceinline__ void named_barrier_sync(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+__device__ __forceinline__ void named_barrier_arrive(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+// A place in a ring of stages. The parity flips each time round.
+struct Cursor {
+  int stage, parity;
+
+  __device__ __forceinline__ void advance(int stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Starts a copy of four bytes from global to shared memory.
+__device__ __forceinline__ void copy_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
+}
+
+// The same for four words that start on 16 bytes, past L1, if `needed`. `to` is a shared address.
+__device__ __forceinline__ void stream_words(bool needed, uint32_t to, const void* from) {
+  asm volatile(
+      "{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n"
+      "@p cp.async.cg.shared.global.L2::256B [%1], [%2], 16;\n}" ::"r"(int(needed)),
+      "r"(to), "l"(from)
+      : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Writes four words into CTA `rank`, and counts their bytes on its copy of `barrier`.
+__device__ __forceinline__ void send(int rank, void* to, uint4 words, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(in_cta(rank, to)),
+      "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(in_cta(rank, &barrier))
+      : "memory");
+}
+
+}  // namespace qgemm

@@ -1,0 +1,90 @@
+#include "torch/dispatch.h"
+
+#include <atomic>
+#include <stdexcept>
+#include <string>
+
+#include "sm90/device.h"
+#include "sm90/launch.h"
+
+namespace qgemm::ops {
+namespace {
+
+std::atomic<bool> diverted{false};
+
+void divert(bool to_python) { diverted = to_python; }
+
+// How many clusters of each size fit on a device at once.
+std::vector<int64_t> device_clusters(int64_t device) {
+  if (!is_hopper(device)) throw std::invalid_argument("the device is not a Hopper card");
+  const OnDevice guard(device);
+  const auto& clusters = traits_of(device).clusters;
+  return {clusters.begin(), clusters.end()};
+}
+
+}  // namespace
+
+bool runs_here(Views outputs, Views inputs) {
+  const int device = (*inputs.begin())->device;
+  if (diverted.load(std::memory_order_relaxed) || !is_hopper(device)) return false;
+  for (const Views& views : {outputs, inputs}) {
+    for (const View* view : views) {
+      if (!view->absent() && view->device != device) return false;
+      for (const View* output : outputs) {
+        if (output != view && output->overlaps(*view)) return false;
+      }
+    }
+  }
+  return true;
+}
+
+void call_python(const char* op, StableIValue* stack) {
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack, TORCH_ABI_VERSION));
+  // torch's own conversion to std::string leaks a copy.
+  const auto handle = torch::stable::detail::to<StringHandle>(stack[0]);
+  const char* text;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
+  const std::string error = text;
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+
+  if (error.empty()) return;
+  const std::string message = error.substr(error.find(':') + 1);
+  if (error.rfind("ValueError:", 0) == 0) throw std::invalid_argument(message);
+  throw std::runtime_error(message);
+}
+
+Tensor declined_result() {
+  StableIValue result;
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("qgemm::_declined_result", "", &result, TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(result);
+}
+
+OnDevice::OnDevice(int device) : device_(device) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(device, &guard_));
+  // torch binds no context to a new thread until it needs one, and the TMA encoder needs one now.
+  thread_local const cudaError_t bound = cudaSetDevice(device);
+  static_cast<void>(bound);
+}
+
+OnDevice::~OnDevice() { aoti_torch_delete_cuda_guard(guard_); }
+
+cudaStream_t OnDevice::stream() const {
+  void* stream;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &stream));
+  return static_cast<cudaStream_t>(stream);
+}
+
+STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
+  library.def("divert(bool to_python) -> ()");
+  library.def("driver_obstacle() -> str");
+  library.def("device_clusters(int device) -> int[]");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
+  library.impl("divert", TORCH_BOX(&divert));
+  library.impl("driver_obstacle", TORCH_BOX(&driver_obstacle));
+  library.impl("device_clusters", TORCH_BOX(&device_clusters));
+}
+
+}  // namespace qgemm::ops

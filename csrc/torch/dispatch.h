@@ -1,0 +1,47 @@
+// Decides whether a call stays in C++, and hands the others to Python.
+#pragma once
+
+#include <cuda_runtime_api.h>
+#include <torch/csrc/stable/library.h>
+
+#include <initializer_list>
+
+#include "torch/view.h"
+
+namespace qgemm::ops {
+
+using Views = std::initializer_list<const View*>;
+
+// Whether Python has not claimed every call, all tensors are on one Hopper card, and no output's
+// bytes can touch another tensor's.
+bool runs_here(Views outputs, Views inputs);
+
+// Calls `op` with its arguments on `stack`, and throws the error that it returns, if any.
+void call_python(const char* op, StableIValue* stack);
+
+template <class... Arguments>
+void decline(const char* op, const Arguments&... arguments) {
+  StableIValue stack[] = {torch::stable::detail::from(arguments)...};
+  call_python(op, stack);
+}
+
+// What the op that this thread has just declined returned.
+Tensor declined_result();
+
+// Makes a device current while it lives.
+class OnDevice {
+ public:
+  explicit OnDevice(int device);
+  ~OnDevice();
+  OnDevice(const OnDevice&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+
+  int index() const { return device_; }
+  cudaStream_t stream() const;
+
+ private:
+  int device_;
+  CUDAGuardHandle guard_;
+};
+
+}  // namespace qgemm::ops

@@ -1,0 +1,103 @@
+// What the ops with a GEMM in them share: pieces of the test for a canonical call, and the
+// launch.
+#pragma once
+
+#include "gemm/launch.h"
+#include "plan/portable.h"
+#include "torch/dispatch.h"
+#include "torch/plans.h"
+
+namespace qgemm::ops {
+
+// How many terms int32 has room for, without and with zero points.
+constexpr int kLongestInt8Sum = INT32_MAX / (128 * 128),
+              kLongestShiftedSum = INT32_MAX / (255 * 128);
+
+inline std::optional<Operands> operands_of(std::optional<Code> a, std::optional<Code> b) {
+  if (!a || !b || (a == Code::kInt8) != (b == Code::kInt8)) return {};
+  if (a == Code::kInt8) return Operands::kInt8;
+  if (a == Code::kE4M3) return b == a ? Operands::kE4M3 : Operands::kE4M3xE5M2;
+  return b == a ? Operands::kE5M2 : Operands::kE5M2xE4M3;
+}
+
+// The pitch of a single row is never used, but must still be legal.
+inline int64_t pitch_of(const Matrix& matrix) {
+  return matrix.rows == 1 ? round_up<int64_t>(matrix.columns, 16) : matrix.row_stride;
+}
+
+inline bool suits_tma(const Matrix& matrix, int code_bytes = 1) {
+  return matrix.has_dense_rows() && pitch_of(matrix) >= matrix.columns &&
+         (reinterpret_cast<uintptr_t>(matrix.data) | pitch_of(matrix) * code_bytes) % 16 == 0;
+}
+
+// out = a @ b.T with no epilogue yet, if the kernels can follow the three layouts.
+inline std::optional<Gemm> gemm_of(const Matrix& a, const Matrix& b, Operands operands,
+                                   const Matrix& out, Float output) {
+  if (out.rows != a.rows || out.columns != b.rows) return {};
+  if (!suits_tma(a, bytes_of(operands)) || !suits_tma(b, bytes_of(operands))) return {};
+  if (!out.has_dense_rows() || !out.has_distinct_elements()) return {};
+  return Gemm{int(a.rows),
+              int(b.rows),
+              int(a.columns),
+              operands,
+              {a.data, pitch_of(a)},
+              {b.data, pitch_of(b)},
+              {out.data, pitch_of(out)},
+              output};
+}
+
+template <class T>
+Vector<T> vector_of(const View& view) {
+  if (view.absent()) return {};
+  const Matrix matrix = *view.matrix();
+  return {static_cast<const T*>(view.data), matrix.row_stride + matrix.column_stride};
+}
+
+inline BlockScales block_scales_of(const Matrix& matrix) {
+  return {static_cast<const float*>(matrix.data), matrix.row_stride, matrix.column_stride};
+}
+
+inline bool per_token(const View& view, int m) {
+  return view.count == 1 || view.has_shape(m, 1) || view.has_shape(m);
+}
+
+inline bool per_channel(const View& view, int n) {
+  return view.has_shape(n) || view.has_shape(1, n);
+}
+
+inline bool accept_scale_vectors(const View& a_scales, const View& b_scales, Gemm& gemm) {
+  if (!a_scales.is_float32() || !b_scales.is_float32() || !per_token(a_scales, gemm.m) ||
+      !(per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
+    return false;
+  }
+  gemm.token_scale = vector_of<float>(a_scales);
+  gemm.channel_scale = vector_of<float>(b_scales);
+  return true;
+}
+
+inline bool accept_bias(const View& bias, Gemm& gemm) {
+  if (bias.absent()) return true;
+  if (!bias.float_type() || !per_channel(bias, gemm.n)) return false;
+  gemm.bias = vector_of<void>(bias);
+  gemm.bias_type = *bias.float_type();
+  return true;
+}
+
+inline bool accept_zero_points(const View& azp_adj, const View& azp, Gemm& gemm) {
+  const bool integer = gemm.operands == Operands::kInt8;
+  if (azp_adj.absent()) return azp.absent() && (!integer || gemm.k <= kLongestInt8Sum);
+  if (!integer || gemm.k > kLongestShiftedSum) return false;
+  if (!azp_adj.is_int32() || !per_channel(azp_adj, gemm.n)) return false;
+  if (!azp.absent() && !(azp.is_int32() && per_token(azp, gemm.m))) return false;
+  gemm.column_sum = vector_of<int32_t>(azp_adj);
+  gemm.zero_point = vector_of<int32_t>(azp);
+  return true;
+}
+
+// For a Gemm or a SparseGemm.
+template <class AnyGemm>
+void run_gemm(const AnyGemm& gemm, const OnDevice& device) {
+  launch(gemm, plan_for(problem_of(gemm), device.index()), device.index(), device.stream());
+}
+
+}  // namespace qgemm::ops

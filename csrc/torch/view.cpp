@@ -1,0 +1,77 @@
+#include "torch/view.h"
+
+namespace qgemm::ops {
+
+bool Matrix::has_distinct_elements() const {
+  if (rows == 1 || columns == 1) return rows == columns || row_stride + column_stride > 0;
+  return (column_stride > 0 && row_stride >= columns * column_stride) ||
+         (row_stride > 0 && column_stride >= rows * row_stride);
+}
+
+View::View(const Tensor& tensor) { read(tensor.get()); }
+
+View::View(const MaybeTensor& tensor) {
+  if (tensor) read(tensor->get());
+}
+
+void View::read(AtenTensorHandle handle) {
+  bool defined;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_is_defined(handle, &defined));
+  if (!defined) {  // None for a required tensor. It is on no device, so Python gets the call.
+    rank = 0;
+    return;
+  }
+  int32_t device_type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(handle, &rank));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_sizes(handle, &sizes_));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(handle, &strides_));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(handle, &dtype_));
+  if (device_type != aoti_torch_device_type_cuda()) return;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_index(handle, &device));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_data_ptr(handle, &data));
+
+  int64_t last = 0;
+  count = 1;
+  for (int axis = 0; axis < rank; ++axis) {
+    count *= sizes_[axis];
+    last += (sizes_[axis] - 1) * strides_[axis];
+  }
+  begin_ = reinterpret_cast<uintptr_t>(data);
+  end_ = count ? begin_ + (last + 1) * aoti_torch_dtype_element_size(dtype_) : begin_;
+}
+
+std::optional<Matrix> View::matrix() const {
+  if (count == 0) return {};
+  Matrix matrix{data, 1, 1, 0, 0};
+  int axis = rank - 1;
+  if (rank >= 2) {
+    matrix.columns = sizes_[axis];
+    matrix.column_stride = matrix.columns > 1 ? strides_[axis] : 0;
+    --axis;
+  }
+  for (; axis >= 0; --axis) {
+    if (sizes_[axis] == 1) continue;
+    if (matrix.rows == 1) matrix.row_stride = strides_[axis];
+    if (strides_[axis] != matrix.rows * matrix.row_stride) return {};
+    matrix.rows *= sizes_[axis];
+  }
+  if (matrix.rows > kLargestSize || matrix.columns > kLargestSize) return {};
+  return matrix;
+}
+
+std::optional<Float> View::float_type() const {
+  if (dtype_ == aoti_torch_dtype_float32()) return Float::kFP32;
+  if (dtype_ == aoti_torch_dtype_bfloat16()) return Float::kBF16;
+  if (dtype_ == aoti_torch_dtype_float16()) return Float::kFP16;
+  return {};
+}
+
+std::optional<Code> View::code() const {
+  if (dtype_ == aoti_torch_dtype_float8_e4m3fn()) return Code::kE4M3;
+  if (dtype_ == aoti_torch_dtype_int8()) return Code::kInt8;
+  if (dtype_ == aoti_torch_dtype_float8_e5m2()) return Code::kE5M2;
+  return {};
+}
+
+}  // namespace qgemm::ops
