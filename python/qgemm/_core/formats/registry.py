@@ -1,0 +1,85 @@
+"""Every format that `qgemm.quantize` makes, and every scheme that a layer can take."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from qgemm._core.formats import elements
+from qgemm._core.formats.elements import E2M1, E4M3, E5M2, E8M0, HIFLOAT8, INT8, Element
+from qgemm._core.formats.format import Format
+from qgemm._core.formats.rule import ScaleRule
+
+BLOCK = 128  # the side of an FP8 block
+ROW_BLOCK, SQUARE_BLOCK = (1, BLOCK), (BLOCK, BLOCK)
+MX_BLOCK = 32  # elements that share an MX scale
+MX_SCALES = (torch.uint8, torch.float8_e8m0fnu)  # the dtypes that callers hold those in
+
+
+def _up_to(largest: float) -> ScaleRule:
+    return ScaleRule(-largest, largest)
+
+
+def _mx(name: str, element: Element) -> Format:
+    return Format(name, element, "block", _up_to(element.largest), (1, MX_BLOCK), (), E8M0)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("fp8", E4M3, "row", _up_to(E4M3.largest)),
+        Format("fp8_e5m2", E5M2, "row", _up_to(E5M2.largest)),
+        Format("int8", INT8, "row", ScaleRule(-128.0, 127.0)),
+        Format(
+            "fp8_block", E4M3, "block", _up_to(E4M3.largest), ROW_BLOCK, (ROW_BLOCK, SQUARE_BLOCK)
+        ),
+        _mx("mxfp8_e4m3", E4M3),
+        _mx("mxfp8_e5m2", E5M2),
+        _mx("mxfp4", E2M1),
+        # Its precision tapers, so amax goes on the last value that has three bits of mantissa. A
+        # gradient needs range more, and gets the last value that has two.
+        Format("hifloat8", HIFLOAT8, "tensor", _up_to(15.0), gradient_rule=_up_to(224.0)),
+    )
+}
+
+# Tensors that are not quantized, by their dtype.
+PLAIN = {
+    element.dtype: Format(element.name, element, None, _up_to(element.largest))
+    for element in (elements.BFLOAT16, elements.FLOAT16, elements.FLOAT32)
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Scheme:
+    """The format of a layer's weight, and the one that its input is quantized to on each call."""
+
+    name: str
+    weight: Format
+    activation: Format | None  # None is weight-only: the input stays in 16 bits
+    nearest_for_experts: str | None = None  # where `fused_moe` lacks this scheme
+
+    @property
+    def asymmetric(self) -> bool:
+        return self.activation is not None and self.activation.zero_points
+
+    @property
+    def experts(self) -> "Scheme":
+        return SCHEMES[self.nearest_for_experts or self.name]
+
+
+_FP8, _INT8, _FP8_BLOCK = FORMATS["fp8"], FORMATS["int8"], FORMATS["fp8_block"]
+# A range without 0 could need a zero point so large that its correction overflows int32.
+_INT8_AZP = replace(_INT8, zero_points=True, rule=_INT8.rule._replace(span_zero=True))
+
+SCHEMES = {
+    scheme.name: scheme
+    for scheme in (
+        Scheme("fp8", _FP8, _FP8),
+        Scheme("int8", _INT8, _INT8),
+        Scheme("int8_azp", _INT8, _INT8_AZP, "int8"),
+        Scheme("fp8_block", _FP8_BLOCK.with_block(SQUARE_BLOCK), _FP8_BLOCK),
+        Scheme("mxfp8_e4m3", FORMATS["mxfp8_e4m3"], None, "fp8"),
+        Scheme("mxfp4", FORMATS["mxfp4"], None),
+        Scheme("fp8_sparse", _FP8.with_sparsity(), _FP8, "fp8"),
+        Scheme("int8_sparse", _INT8.with_sparsity(), _INT8, "int8"),
+    )
+}

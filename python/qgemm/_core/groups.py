@@ -1,0 +1,50 @@
+"""`GroupLayout`: how a GEMM is divided into groups, which only the device knows the sizes of."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from qgemm._core.formats import BLOCK, Format
+
+HADAMARD = 16  # tokens that the random Hadamard transform mixes
+HADAMARD_SIGNS = 0xD7E8  # bit i negates token i
+
+
+class GroupLayout(NamedTuple):
+    """`offsets` is int32 or int64, [E]. Kernels clamp what it says to the tensors' sizes.
+
+    | kind | A, B, out | group e |
+    |---|---|---|
+    | "dense" | [M, K], [N, K], [M, N] | |
+    | "offsets" | [M, K], [E, N, K], [M, N] | ends before row `offsets[e]`; later rows become 0 |
+    | "problem_sizes" | the same | starts at row `offsets[e]`; other rows are left as they are |
+    | "along_k" | [M, K], [N, K], [E, M, N] | ends before column `offsets[e]` |
+
+    Under "problem_sizes", group e has `problem_sizes[e, 0] + problem_sizes[e, 1] - N` rows.
+
+    Under "along_k", K counts tokens, and without `offsets` there is one group. With them, codes
+    are padded as `padded_length` says, and "row" scales are [rows, E].
+    """
+
+    kind: Literal["dense", "offsets", "problem_sizes", "along_k"]
+    offsets: Tensor | None = None
+    problem_sizes: Tensor | None = None  # int32 [E, 3]
+
+
+DENSE = GroupLayout("dense")
+
+
+def block_length(format: Format) -> int:
+    """The tokens that each group along K is padded to a multiple of."""
+    return BLOCK if format.block is None else format.block[1]
+
+
+def padded_length(format: Format, tokens: int, groups: int) -> int:
+    """The K of `tokens` that are quantized along K in groups.
+
+    No block may mix two groups, so each group starts a new one. With blocks of B tokens, group g
+    starts at block `start // B + g`, of `T // B + G`. That takes no sum over the groups before it,
+    and the host knows the size. The padding is zeros, as are the blocks left over.
+    """
+    length = block_length(format)
+    return (tokens // length + groups) * length

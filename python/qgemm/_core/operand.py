@@ -1,0 +1,87 @@
+"""`Operand`: a format and its tensors, as kernels read and write them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm._core import sparsity
+from qgemm._core.formats import PLAIN, Format
+from qgemm._core.sizes import aligned, ceil_div
+
+
+class Operand(NamedTuple):
+    """Rows of `k` values each: the tokens of A, or the channels of B. A stack has an axis before.
+
+    | granularity | `scales`, and `zero_points` if it has them |
+    |---|---|
+    | None | None |
+    | "tensor" | [1] |
+    | "row" | [..., rows], with no axis for K. In a dense GEMM, one element may serve every row |
+    | "block" | [..., ceil(rows / block[0]), ceil(K / block[1])] |
+
+    Scales have the format's `scale_dtype`, and zero points are int32. Any stride may be 0.
+    """
+
+    format: Format
+    data: Tensor  # [..., rows, format.width(k)]
+    scales: Tensor | None
+    k: int
+    zero_points: Tensor | None = None
+    meta: Tensor | None = None  # for a sparse format, where the kept codes lie
+
+    @staticmethod
+    def plain(values: Tensor) -> "Operand":
+        return Operand(PLAIN[values.dtype], values, None, values.shape[-1])
+
+    @staticmethod
+    def empty(format: Format, rows: int, k: int, device: torch.device) -> "Operand":
+        """Room for a GEMM's A, with aligned rows.
+
+        Block scales are column-major, since a step of the mainloop reads one column of them.
+        """
+        width = format.width(k)
+        data = torch.empty_strided(
+            (rows, width), (aligned(width), 1), dtype=format.element.dtype, device=device
+        )
+        shape: tuple[int, ...] = (rows,)
+        strides: tuple[int, ...] = (1,)
+        if format.block is not None:
+            shape, strides = format.scale_shape((rows, k)), (1, aligned(rows, 4))
+        scales = torch.empty_strided(shape, strides, dtype=format.scale_dtype, device=device)
+        zero_points = torch.empty_like(scales, dtype=torch.int32) if format.zero_points else None
+        return Operand(format, data, scales, k, zero_points)
+
+    def grid(self, part: Tensor | None) -> Tensor | None:
+        """`scales` or `zero_points` with an axis for K, as `Format`'s methods take them."""
+        return part if part is None or self.format.block is not None else part.unsqueeze(-1)
+
+    def matrix(self, index: int) -> "Operand":
+        """One matrix of a stack."""
+        shared = self.format.granularity == "tensor"
+        scales, zero_points = (
+            part if part is None or shared else part[index]
+            for part in (self.scales, self.zero_points)
+        )
+        return self._replace(data=self.data[index], scales=scales, zero_points=zero_points)
+
+    def rows(self, rows: slice) -> "Operand":
+        """A view of some rows of a matrix, which start where a block does."""
+        height = 1 if self.format.block is None else self.format.block[0]
+        blocks = slice(rows.start // height, ceil_div(rows.stop, height))
+        scales, zero_points = (
+            part if part is None or len(part) == 1 else part[blocks]
+            for part in (self.scales, self.zero_points)
+        )
+        meta = None if self.meta is None else self.meta[:, rows]
+        return Operand(self.format, self.data[rows], scales, self.k, zero_points, meta)
+
+    def codes(self) -> Tensor:
+        """`data`, decompressed if it is sparse."""
+        if self.meta is None:
+            return self.data
+        return sparsity.decompress(self.data, self.meta)[:, : self.k]
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        scales, zero_points = self.grid(self.scales), self.grid(self.zero_points)
+        return self.format.dequantize(self.codes(), scales, self.k, dtype, zero_points)

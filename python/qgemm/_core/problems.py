@@ -1,0 +1,159 @@
+"""The five problems that a backend is handed, and the `Kernel` that solves one.
+
+Their arguments are already checked. They are not empty, except that a GEMM's K may be 0. Tensors
+may have any strides and offset; a backend copies those that its kernels cannot follow. It reports
+each launch to `trace.kernel`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qgemm._core.epilogue import NO_EPILOGUE, Epilogue
+from qgemm._core.formats import E4M3, E5M2, INT8, ROW_BLOCK, SQUARE_BLOCK, Format, ScaleRule
+from qgemm._core.groups import DENSE, GroupLayout
+from qgemm._core.operand import Operand
+
+LEAST_ACTUAL_SCALE = 1e-30
+# Flexpoint's limit is a type's largest value, but for float16, where it is the one below.
+FLEX_LIMITS = {
+    torch.float32: torch.finfo(torch.float32).max,
+    torch.bfloat16: torch.finfo(torch.bfloat16).max,
+    torch.float16: 65472.0,
+    torch.float8_e5m2: 57344.0,
+    torch.float8_e4m3fn: 448.0,
+}
+
+
+class Kernel(NamedTuple):
+    """A backend's `KERNELS` has one for each type of problem that it serves."""
+
+    run: Callable[[Any], None]
+    unsupported: Callable[[Any], str | None] = lambda problem: None  # the reason, for `explain`
+
+
+class Gemm(NamedTuple):
+    """`out` = epilogue(A @ B.T), in any pair of formats."""
+
+    out: Tensor
+    a: Operand
+    b: Operand
+    epilogue: Epilogue = NO_EPILOGUE
+    groups: GroupLayout = DENSE
+    fast_accum: bool = False  # whether FP8 accumulators may go past 128 of K unpromoted
+
+
+@functools.cache
+def is_w8a8(a: Format, b: Format) -> bool:
+    """Whether 8-bit MMAs take the codes as they are, under vectors of scales or FP8 blocks."""
+    elements, blocks = {a.element, b.element}, (a.block, b.block)
+    if elements <= {E4M3, E5M2}:
+        return blocks in ((None, None), (ROW_BLOCK, SQUARE_BLOCK))
+    return elements == {INT8} and blocks == (None, None)
+
+
+class Quantize(NamedTuple):
+    """Write `x` to `rows`, and `x.mT` to `columns`, in the format of those operands.
+
+    `x` is a matrix [M, K], or a stack [B, M, K] whose outputs have contiguous codes. It is a stack
+    if there are `columns`, and a matrix if it is `static` or has zero points or a `scale_ub`.
+
+    In an MX block that is not finite, each code is NaN, or 6 in E2M1.
+    """
+
+    x: Tensor
+    rows: Operand
+    rule: ScaleRule
+    static: bool = False  # the scales and zero points are given: multiply by the reciprocals
+    scale_ub: Tensor | None = None
+    round_up: bool = True  # how MX picks its exponents
+    columns: Operand | None = None  # float32 scales of one row each are column-major, in both
+    # "along_k", for a stack of one: how `columns` is grouped. Rows in no group are coded as zeros.
+    groups: GroupLayout = DENSE
+    hadamard: bool = False  # whether grouped MX `columns` are transformed first
+
+
+class Moe(NamedTuple):
+    """`out` [T, H] from `x` [T, H]: the layer that `qgemm.fused_moe` documents. No size is 0."""
+
+    out: Tensor
+    x: Tensor
+    x_format: Format | None  # what each GEMM's input is quantized to; None leaves it in 16 bits
+    w13: Operand  # [E, 2I, H]
+    w2: Operand  # [E, H, I], in the same format
+    w13_bias: Tensor | None  # [E, 2I]
+    w2_bias: Tensor | None  # [E, H]
+    activation: str
+    topk_weights: Tensor  # float32
+    # int32 or int64. A value that names no local expert adds nothing, whatever its weight.
+    topk_ids: Tensor
+    expert_map: Tensor | None
+
+
+class Sort(NamedTuple):
+    """A stable sort of the router's flat `ids`. Every tensor is 1-D, and int32 or int64."""
+
+    offsets: Tensor  # [E + 1]: gets each expert's start, and the total
+    tokens: Tensor  # gets each sorted row's token
+    rows: Tensor  # gets each choice's sorted row, or the total if its id names no expert
+    ids: Tensor
+    topk: int
+
+
+class Route(NamedTuple):
+    """After `sort`, write the problem sizes of an MoE layer's two GEMMs.
+
+    With m = `ends` - `starts` and `sizes` (c, n, k), their rows are (m, c, k) and (m, k, n).
+    """
+
+    first: Tensor
+    second: Tensor
+    starts: Tensor | None  # None is 0
+    ends: Tensor
+    sizes: tuple[int, int, int]
+    swap: bool  # whether the first two columns change places
+    sort: Sort | None = None
+
+
+class Callback(NamedTuple):
+    """A caller's function of a tile and of `args`."""
+
+    name: str  # the argument that brought it, for errors
+    fn: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    unspecialised: tuple[int, ...] = ()  # indices into `args`
+    shrink: int = 1  # the power of two that it divides the last axis by
+
+    @property
+    def is_jitted(self) -> bool:
+        """Whether `triton.jit` made `fn`, for its compiler or for its interpreter."""
+        return type(self.fn).__module__.startswith("triton.")
+
+
+class Reduce(NamedTuple):
+    """`y` = the sum of `x` over `dim`, with the steps of docs/addmm.md that are asked for.
+
+    K's splits are summed by `Reduce(out, parts, 0)`, and experts are combined by
+    `Reduce(out, x, 1, mask[:, :, None], weights[:, :, None])`.
+    """
+
+    y: Tensor  # rank 2, not empty; float32, 16-bit or FP8, as is x
+    x: Tensor  # rank 3
+    dim: int  # 0, 1 or 2
+    mask: Tensor | None = None  # rank 3, and each size is that of x or 1
+    scale: Tensor | None = None  # the same
+    x_mxscale: Tensor | None = None  # uint8
+    x_scale: Tensor | None = None  # one element, as have the next three
+    expected_scale: Tensor | None = None
+    actual_scale: Tensor | None = None  # float32
+    checksum_scale: Tensor | None = None  # int32
+    saturate_inf: bool = False
+    y_mxscale: Tensor | None = None  # uint8
+    first: Callback | None = None  # applied to the sum
+    second: Callback | None = None  # applied before the store; never with `y_mxscale`
+
+
+Problem = Gemm | Quantize | Moe | Route | Reduce
