@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm import _timing
+from qgemm._cli import timing
 
 Runs = dict[str, Callable[[int], Any]]  # each takes the index of the copy of the weights to read
 
@@ -46,7 +46,7 @@ class Contest:
     def measure(self, apart: bool) -> dict[str, Any]:
         errors = self._errors()
         runs = {name: run for name, run in self.runs.items() if name in errors or name == COPY}
-        times = _timing.time_runs(runs, self.expected.device, copies=self.copies, apart=apart)
+        times = timing.time_runs(runs, self.expected.device, copies=self.copies, apart=apart)
         peers = [time for name, time in times.items() if name not in ("qgemm", CONTEXT)]
         row = {"microseconds": times, "ratio": min(peers) / times["qgemm"] if peers else None}
         if self.is_layer:

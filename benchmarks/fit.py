@@ -19,7 +19,7 @@ PRIOR_WEIGHT = 0.02  # holds a constant that the sweep says nothing about
 
 @dataclass
 class Shape:
-    """One product, and the plans that were timed on it."""
+    """One GEMM, and the plans that were timed on it."""
 
     label: str
     problem: _plan.Problem

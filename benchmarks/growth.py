@@ -16,7 +16,8 @@ from torch import Tensor
 import qgemm
 from contest import peak_bytes
 from problems import gaussian
-from qgemm import _timing, training
+from qgemm import training
+from qgemm._cli import timing
 from suites import experts
 
 Call = Callable[[], Any]
@@ -64,9 +65,9 @@ def mx_matmul(m: int) -> Call:
 
 def mx_weights(*shape: int) -> tuple[Tensor, Tensor]:
     """MXFP4 codes and scales. They are drawn, since their quantizer takes seconds to compile."""
-    *lines, k = shape
-    codes = gaussian(*lines, k // 8, dtype=torch.float32).view(torch.uint8)
-    return codes, codes.new_full((*lines, k // 32), 120)
+    *rows, k = shape
+    codes = gaussian(*rows, k // 8, dtype=torch.float32).view(torch.uint8)
+    return codes, codes.new_full((*rows, k // 32), 120)
 
 
 def group_ends(m: int) -> Tensor:
@@ -145,12 +146,12 @@ def measure(family: str, m: int) -> tuple[float, int]:
     The calls go round copies of the problem, or only the smaller one would stay in L2.
     """
     tokens = gaussian(m, K)
-    calls = [FAMILIES[family](m) for _ in range(_timing.copies_for(tokens))]
+    calls = [FAMILIES[family](m) for _ in range(timing.copies_for(tokens))]
 
     def run(copy: int) -> Any:
         return calls[copy]()
 
-    time = _timing.time_runs({family: run}, tokens.device, copies=len(calls))[family]
+    time = timing.time_runs({family: run}, tokens.device, copies=len(calls))[family]
     return time, peak_bytes(run) - result_bytes(run(0))
 
 
@@ -162,7 +163,7 @@ def first_call_seconds() -> float:
     def call() -> Tensor:
         return qgemm.scaled_mm(a, weight.t(), scale, scale)
 
-    seconds = _timing.wall_microseconds(call, a.device) / 1e6
+    seconds = timing.wall_microseconds(call, a.device) / 1e6
     (explained,) = qgemm.explain(call).calls
     print(f"The first {explained.backend} call took {seconds:.3f} s.")
     return seconds

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import qgemm
-from qgemm import _timing
+from qgemm._cli import timing
 from qgemm._cli.devices import best_device, device_name
 from qgemm.nn._formats import FORMATS
 
@@ -96,9 +96,7 @@ def tokens_a_second(model: Any, batch: int, length: int, context: int, compiled:
     if compiled:
         for layer in model.base_model.layers:
             layer.compile(dynamic=False)
-    return (
-        1e6 * tokens.numel() / _timing.time_runs({"step": step}, model.device, launches=1)["step"]
-    )
+    return 1e6 * tokens.numel() / timing.time_runs({"step": step}, model.device, launches=1)["step"]
 
 
 def parse() -> argparse.Namespace:

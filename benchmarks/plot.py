@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from problems import DENSE_SUITES, floor_microseconds
-from qgemm import _plot
+from qgemm._cli import plot
 
 
 def main() -> None:
@@ -16,8 +16,8 @@ def main() -> None:
     args = parser.parse_args()
     results = json.loads(args.results.read_text())
     timings = {tuple(row["shape"]): row["microseconds"] for row in results[args.suite]}
-    title = f"{args.suite} products on an {results['device']}: lower is faster"
-    _plot.plot_times(timings, args.picture, title=title, floor=floor_microseconds)
+    title = f"{args.suite} GEMMs on an {results['device']}: lower is faster"
+    plot.plot_times(timings, args.picture, title=title, floor=floor_microseconds)
 
 
 if __name__ == "__main__":

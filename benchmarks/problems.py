@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import qgemm
-from qgemm import _timing
+from qgemm._cli import timing
 
 DEVICE = "cuda"
 DENSE_SUITES = ("fp8", "fp8_tensor", "int8", "block", "linear")
 
-# The most that an H100 SXM was seen to do: a device copy, and cuBLASLt's best products.
+# The most that an H100 SXM was seen to do: a device copy, and cuBLASLt's best GEMMs.
 BYTES_PER_MICROSECOND = 3.0e6
 OPERATIONS_PER_MICROSECOND = {8: 1.55e9, 16: 0.8e9}  # by the operands' bits
 
@@ -30,14 +30,14 @@ def gaussian(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def copy_moving(traffic: float) -> Callable[[int], Tensor]:
-    """A copy that reads and writes `traffic` bytes in all. Whole lines: an odd size is slower."""
+    """A copy that moves `traffic` bytes in all. Whole cache lines: an odd size is slower."""
     source = gaussian(int(traffic) // 256 * 64)
     target = torch.empty_like(source)
     return lambda _: target.copy_(source)
 
 
 @dataclass
-class Product:
+class Gemm:
     """Quantized Gaussian operands. Real data matters: a card draws less power on zeros."""
 
     x: Tensor
@@ -49,7 +49,7 @@ class Product:
     out: Tensor
 
     @classmethod
-    def draw(cls, kind: str, m: int, n: int, k: int) -> "Product":
+    def draw(cls, kind: str, m: int, n: int, k: int) -> "Gemm":
         x, floats = gaussian(m, k), gaussian(n, k)
         if kind == "block":
             a = qgemm.quantize(x, "fp8_block")
@@ -58,7 +58,7 @@ class Product:
             format, axis = kind.removesuffix("_tensor"), None if kind == "fp8_tensor" else -1
             a, weight = (qgemm.quantize(side, format, axis=axis) for side in (x, floats))
         a_scales = a.scales.t().contiguous().t() if kind == "block" else a.scales
-        copies = [weight.data.clone().t() for _ in range(_timing.copies_for(weight.data))]
+        copies = [weight.data.clone().t() for _ in range(timing.copies_for(weight.data))]
         return cls(x, a, weight, a_scales, weight.scales.t(), copies, x.new_empty(m, n))
 
     def operands(self, copy: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

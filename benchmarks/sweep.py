@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 import qgemm
 import qgemm._plan as _plan
-from problems import Product, least_microseconds
-from qgemm import _timing
+from problems import Gemm, least_microseconds
 from qgemm._backends.hopper import tuning
+from qgemm._cli import timing
 
 KINDS = ("fp8", "int8", "block")
 SPARSE_KINDS = ("sparse_fp8", "sparse_int8")
@@ -55,11 +55,11 @@ class Grouped:
     """Rows dealt at random. Each of the `copies` deals them anew, and so reads other weights."""
 
     def __init__(self, kind: str, m: int, n: int, k: int, groups: int) -> None:
-        self.one = one = Product.draw(kind, m, n, k)
+        self.one = one = Gemm.draw(kind, m, n, k)
         self.weights = one.weight.data.expand(groups, n, k).contiguous().mT
         self.scales = one.b_scales.expand(groups, -1, -1).contiguous()
         self.a_scales = one.a_scales.contiguous()
-        draws = range(_timing.copies_for(self.weights[:m]))
+        draws = range(timing.copies_for(self.weights[:m]))
         owners = [torch.randint(groups, (m,), device=one.out.device) for _ in draws]
         self.copies = [each.bincount(minlength=groups).cumsum(0) for each in owners]
 
@@ -69,12 +69,12 @@ class Grouped:
 
 
 class Sparse:
-    """A product whose weights are pruned to 2:4."""
+    """A GEMM whose weights are pruned to 2:4."""
 
     def __init__(self, kind: str, m: int, n: int, k: int) -> None:
-        self.one = one = Product.draw(kind.removeprefix("sparse_"), m, n, k)
+        self.one = one = Gemm.draw(kind.removeprefix("sparse_"), m, n, k)
         kept, meta = qgemm.sparse.compress(qgemm.sparse.prune(one.weight.data))
-        self.copies = [(kept.clone(), meta.clone()) for _ in range(_timing.copies_for(kept))]
+        self.copies = [(kept.clone(), meta.clone()) for _ in range(timing.copies_for(kept))]
 
     def run(self, copy: int) -> None:
         operands = self.one.a.data, *self.copies[copy], self.one.a_scales, self.one.b_scales
@@ -82,27 +82,27 @@ class Sparse:
 
 
 def time_plans(
-    product: Product | Grouped | Sparse, plans: list[_plan.Plan], floor: float
+    gemm: Gemm | Grouped | Sparse, plans: list[_plan.Plan], floor: float
 ) -> dict[str, float]:
     """A tiny ordinary kernel follows every other call: a model has both kinds of neighbour."""
     spacer = torch.empty(1, device="cuda")
     calls = itertools.count()
 
-    def pinned_run(pin: tuple[int, ...]) -> _timing.Run:
+    def pinned_run(pin: tuple[int, ...]) -> timing.Run:
         def run(copy: int) -> None:
             with tuning.pinned(pin):
-                product.run(copy)
+                gemm.run(copy)
             if next(calls) % 2:
                 spacer.zero_()
 
         return run
 
     runs = {plan.name: pinned_run(plan.pin) for plan in plans}
-    copies = len(product.copies)
+    copies = len(gemm.copies)
     launches = min(24, round(GRAPH_MICROSECONDS / floor))
-    # A long product heats the card, whose clock then swings: only more rounds even that out.
+    # A long GEMM heats the card, whose clock then swings: only more rounds even that out.
     rounds = 3 if floor < HOT_MICROSECONDS else 11
-    times = _timing.time_runs(runs, "cuda", copies=copies, launches=max(launches, 2), rounds=rounds)
+    times = timing.time_runs(runs, "cuda", copies=copies, launches=max(launches, 2), rounds=rounds)
     return {name: round(time, 2) for name, time in times.items()}
 
 
@@ -130,11 +130,11 @@ def main() -> None:
         others = plans[sure : 4 * args.plans]
         plans = plans[:sure] + random.Random(m).sample(others, min(len(others), args.plans - sure))
         random.Random(n).shuffle(plans)  # so that the card's heat favours none
-        draw = Grouped if groups else Sparse if kind in SPARSE_KINDS else Product.draw
-        product = draw(kind, m, n, k, *groups)
+        draw = Grouped if groups else Sparse if kind in SPARSE_KINDS else Gemm.draw
+        gemm = draw(kind, m, n, k, *groups)
         matrices = min(m, *groups) if groups else 1
         floor = least_microseconds(2 * m * n * k, m * k + matrices * n * k + 2 * m * n)
-        times = time_plans(product, plans, floor)
+        times = time_plans(gemm, plans, floor)
         rows.append({"kind": kind, "shape": [m, n, k, *groups], "microseconds": times})
         sweep = {"device": torch.cuda.get_device_name(), "clusters": clusters, "rows": rows}
         args.output.write_text(json.dumps(sweep))

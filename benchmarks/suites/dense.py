@@ -1,4 +1,4 @@
-"""Dense products, and the linear layer that quantizes its own input."""
+"""Dense GEMMs, and the linear layer that quantizes its own input."""
 
 import functools
 from collections.abc import Callable
@@ -8,56 +8,56 @@ from torch import Tensor
 
 import qgemm
 from contest import CONTEXT, Contest, Runs, installed
-from problems import Product, floor_microseconds
+from problems import Gemm, floor_microseconds
 
 
 def contest(suite: str, m: int, n: int, k: int) -> Contest:
-    product = Product.draw("fp8" if suite == "linear" else suite, m, n, k)
-    runs = linear_runs(product) if suite == "linear" else product_runs(suite, product)
-    expected = product.a.dequantize() @ product.weight.dequantize().t()
+    gemm = Gemm.draw("fp8" if suite == "linear" else suite, m, n, k)
+    runs = linear_runs(gemm) if suite == "linear" else gemm_runs(suite, gemm)
+    expected = gemm.a.dequantize() @ gemm.weight.dequantize().t()
     floor = floor_microseconds(m, n, k)
-    return Contest(f"{m}x{n}x{k}", floor, runs, expected, len(product.copies), out=product.out)
+    return Contest(f"{m}x{n}x{k}", floor, runs, expected, len(gemm.copies), out=gemm.out)
 
 
-def product_runs(kind: str, product: Product) -> Runs:
-    out, blocks = product.out, kind == "block"
+def gemm_runs(kind: str, gemm: Gemm) -> Runs:
+    out, blocks = gemm.out, kind == "block"
 
     def with_vllm(copy: int) -> Tensor:
-        installed("vllm").cutlass_scaled_mm(out, *product.operands(copy), None)
+        installed("vllm").cutlass_scaled_mm(out, *gemm.operands(copy), None)
         return out
 
     def with_torch(copy: int) -> Tensor:
-        operands = product.operands(copy)
+        operands = gemm.operands(copy)
         return torch._scaled_mm(*operands, out_dtype=out.dtype, use_fast_accum=not blocks)
 
     def with_deep_gemm(copy: int) -> Tensor:
-        weight = (product.copies[copy].t(), product.weight.scales)
-        installed("deep_gemm").fp8_gemm_nt((product.a.data, aligned_scales), weight, out)
+        weight = (gemm.copies[copy].t(), gemm.weight.scales)
+        installed("deep_gemm").fp8_gemm_nt((gemm.a.data, aligned_scales), weight, out)
         return out
 
-    runs: Runs = {"qgemm": product.run}
+    runs: Runs = {"qgemm": gemm.run}
     if installed("vllm"):
         runs["vLLM"] = with_vllm
     if kind != "int8":
         runs["torch"] = with_torch
     if blocks and installed("deep_gemm"):
-        aligned_scales = installed("deep_gemm").get_mn_major_tma_aligned_tensor(product.a_scales)
+        aligned_scales = installed("deep_gemm").get_mn_major_tma_aligned_tensor(gemm.a_scales)
         runs["DeepGEMM"] = with_deep_gemm
     return runs
 
 
-def linear_runs(product: Product) -> Runs:
+def linear_runs(gemm: Gemm) -> Runs:
     """A whole layer. torch has no fused quantizer, so both peers use vLLM's."""
-    x, scales = product.x, product.weight.scales
-    wide = [product.weight.dequantize(x.dtype).t() for _ in product.copies]
+    x, scales = gemm.x, gemm.weight.scales
+    wide = [gemm.weight.dequantize(x.dtype).t() for _ in gemm.copies]
 
     def after_quantizing(run: Callable[[int], Tensor], copy: int) -> Tensor:
         quantize = installed("vllm").dynamic_per_token_scaled_fp8_quant
-        quantize(product.a.data, x, product.a_scales, None)
+        quantize(gemm.a.data, x, gemm.a_scales, None)
         return run(copy)
 
-    runs: Runs = {"qgemm": lambda copy: qgemm.linear(x, product.copies[copy].t(), scales)}
-    for name, run in product_runs("fp8", product).items():
+    runs: Runs = {"qgemm": lambda copy: qgemm.linear(x, gemm.copies[copy].t(), scales)}
+    for name, run in gemm_runs("fp8", gemm).items():
         if name != "qgemm" and installed("vllm"):
             runs[name] = functools.partial(after_quantizing, run)
     return runs | {CONTEXT: lambda copy: x @ wide[copy]}

@@ -1,4 +1,4 @@
-"""Grouped products: rows that are sorted by expert, each times its expert's weights."""
+"""Grouped GEMMs: rows that are sorted by expert, each times its expert's weights."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import Tensor
 import qgemm
 from contest import CONTEXT, Contest, Runs, installed
 from problems import gaussian, least_microseconds
-from qgemm import _timing
+from qgemm._cli import timing
 from suites import experts
 
 VLLM_SWAPS_UP_TO = 64  # rows; its kernel then reads each group's sizes as (N, m, K)
@@ -20,7 +20,7 @@ def contest(format: str, m: int, count: int, n: int, k: int, *, skewed: bool) ->
     a, scales = qgemm.quantize(x, format), weights.scales
     sizes = experts.choices(m, count, 1, skewed).flatten().bincount(minlength=count)
     ends, used = sizes.cumsum(0).int(), int(sizes.count_nonzero())
-    copies = [weights.codes.clone() for _ in range(_timing.copies_for(weights.codes[:used]))]
+    copies = [weights.codes.clone() for _ in range(timing.copies_for(weights.codes[:used]))]
 
     def with_qgemm(copy: int) -> Tensor:
         return qgemm.grouped_mm(a.data, copies[copy].mT, a.scales, scales.mT, offsets=ends)
@@ -70,7 +70,7 @@ def _vllm(
 def _deep_gemm(
     a: qgemm.QuantizedTensor, copies: list[Tensor], scales: Tensor, sizes: Tensor
 ) -> tuple[Callable[[int], Tensor], Callable[[Tensor], Tensor]]:
-    """Its product on padded groups, and what takes the padding out of the result."""
+    """Its GEMM on padded groups, and what takes the padding out of the result."""
     labels = []
     for expert, size in enumerate(sizes.tolist()):
         labels += [expert] * size + [-1] * (-size % DEEP_GEMM_ROWS)

@@ -13,7 +13,7 @@ from torch.nn import functional
 import qgemm
 from contest import CONTEXT, Contest, Runs, installed
 from problems import gaussian, least_microseconds
-from qgemm import _timing
+from qgemm._cli import timing
 from suites import experts
 
 # Of the norm. Gate, up and their product each bring an E4M3 rounding of at most 2^-4 / sqrt(3).
@@ -34,7 +34,7 @@ def contest(
     w13 = experts.stack(format, count, 2 * inner, hidden)
     w2 = experts.stack(format, count, hidden, inner)
     route = functools.partial(experts.choices, tokens, count, topk, skewed)
-    routings = [route() for _ in range(_timing.copies_for(w13.codes[: len(route().unique())]))]
+    routings = [route() for _ in range(timing.copies_for(w13.codes[: len(route().unique())]))]
     weights = gaussian(tokens, topk, dtype=torch.float32).softmax(1)
     layer = Layer(gaussian(tokens, hidden), w13, w2, weights, routings)
 

@@ -1,4 +1,4 @@
-"""Products with MX weights beside torch's bf16 one, and a MoE layer with MXFP4 experts."""
+"""GEMMs with MX weights beside torch's bf16 one, and a MoE layer with MXFP4 experts."""
 
 import functools
 import importlib
@@ -13,21 +13,21 @@ from torch import Tensor
 import qgemm
 from contest import Contest, Runs
 from problems import gaussian, least_microseconds
-from qgemm import _timing
 from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
+from qgemm._cli import timing
 from suites import experts
 
 Projection = tuple[experts.Stack, Tensor]  # with its bias
 
 
-def product(tokens_format: str | None, format: str, m: int, n: int, k: int) -> Contest:
+def gemm(tokens_format: str | None, format: str, m: int, n: int, k: int) -> Contest:
     """Tokens are bf16 if they have no format. Quantizing them is not timed."""
     x, weight = gaussian(m, k), qgemm.quantize(gaussian(n, k), format)
     a = qgemm.quantize(x, tokens_format) if tokens_format else x
     if isinstance(a, qgemm.QuantizedTensor):
         x = a.dequantize(x.dtype)
     wide, out = weight.dequantize(x.dtype), x.new_empty(m, n)
-    count = _timing.copies_for(weight.data)
+    count = timing.copies_for(weight.data)
     parts = [(weight.data.clone(), weight.scales.clone()) for _ in range(count)]
     coded = [qgemm.QuantizedTensor(*each, format, -1, weight.shape).t() for each in parts]
     plain = [wide.clone().t() for _ in range(count)]
@@ -47,7 +47,7 @@ def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed
     )
     first, second = (w13, gaussian(count, 2 * inner)), (w2, gaussian(count, hidden))
     route = functools.partial(experts.choices, tokens, count, topk, skewed)
-    routings = [route() for _ in range(_timing.copies_for(w13.codes[: len(route().unique())]))]
+    routings = [route() for _ in range(timing.copies_for(w13.codes[: len(route().unique())]))]
     x, weights = gaussian(tokens, hidden), gaussian(tokens, topk, dtype=torch.float32).softmax(1)
 
     operands = x, w13.codes, w2.codes, w13.scales, w2.scales, weights

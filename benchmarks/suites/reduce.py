@@ -6,7 +6,7 @@ from torch import Tensor
 import qgemm
 from contest import COPY, Contest, Runs
 from problems import copy_moving, gaussian, least_microseconds
-from qgemm import _timing
+from qgemm._cli import timing
 
 MX_BLOCK, MX_BIAS = 32, 127
 MX_TOLERANCE = 0.04  # of the norm: an E4M3 rounding is at most 2^-4 / sqrt(3)
@@ -51,7 +51,7 @@ def bandwidth(mebibytes: float, dim: int, length: int, width: int, options: str)
 
 def combine(tokens: int, topk: int, hidden: int) -> Contest:
     x, weights = gaussian(tokens, topk, hidden), gaussian(tokens, topk, 1).float().softmax(1)
-    copies = [x.clone() for _ in range(_timing.copies_for(x))]
+    copies = [x.clone() for _ in range(timing.copies_for(x))]
     torch.compiler.reset()  # each shape gets its own kernel, however many came before
     compiled = torch.compile(_weighted_sum, fullgraph=True, dynamic=False)
     runs: Runs = {

@@ -1,4 +1,4 @@
-"""Products with 2:4 weights, beside qgemm's dense kernel on the same weights, or cuSPARSELt."""
+"""GEMMs with 2:4 weights, beside qgemm's dense kernel on the same weights, or cuSPARSELt."""
 
 import functools
 
@@ -8,7 +8,7 @@ from torch import Tensor
 import qgemm
 from contest import Contest
 from problems import gaussian, least_microseconds
-from qgemm import _timing
+from qgemm._cli import timing
 
 
 def contest(format: str, peer: str, m: int, n: int, k: int) -> Contest:
@@ -16,7 +16,7 @@ def contest(format: str, peer: str, m: int, n: int, k: int) -> Contest:
     weight = qgemm.quantize(qgemm.sparse.prune(gaussian(n, k)), format)
     scales = (a.scales, weight.scales.t())
     kept, meta = qgemm.sparse.compress(weight.data)
-    copies = range(_timing.copies_for(kept))
+    copies = range(timing.copies_for(kept))
     compressed = [(kept.clone(), meta.clone()) for _ in copies]
     out = kept.new_empty(m, n, dtype=torch.bfloat16)
 

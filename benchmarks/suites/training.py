@@ -1,4 +1,4 @@
-"""The quantizers beside a copy of as many bytes, and a layer's three products beside bf16's."""
+"""The quantizers beside a copy of as many bytes, and a layer's three GEMMs beside bf16's."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ from suites import experts
 
 WIDTH = 8192
 # Of the norm. A rounding is at most 2^-4 / sqrt(3) in E4M3, twice that in E5M2, and four times in
-# E2M1; a product has two.
+# E2M1; a GEMM has two.
 CODE_TOLERANCE, FP4_TOLERANCE, LAYER_TOLERANCE = 0.04, 0.15, 0.085
 SAMPLE = 2**22  # elements of each result that are checked
 
@@ -47,7 +47,7 @@ def linear(format: str, tokens: int, n: int, k: int) -> Contest:
 
 
 def grouped(format: str, tokens: int, count: int, topk: int, n: int, k: int) -> Contest:
-    """Each token picks `topk` experts, so the products have `tokens * topk` rows."""
+    """Each token picks `topk` experts, so the GEMMs have `tokens * topk` rows."""
     layer = training.GroupedLinear(
         count, k, n, bias=False, device=problems.DEVICE, dtype=torch.bfloat16
     )

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import qgemm
-from qgemm import _backends, _timing
+from qgemm import _backends
+from qgemm._cli import timing
 from tests import ROOT
 
 BENCHMARKS = ROOT / "benchmarks"
@@ -48,8 +49,8 @@ def race(monkeypatch, tmp_path):
     for module in ("dense", "grouped", "moe"):
         monkeypatch.setattr(f"suites.{module}.installed", lambda package: None)
     monkeypatch.setattr("suites.experts.torch_has_grouped_kernels", lambda: True)
-    monkeypatch.setattr(_timing, "time_runs", time_runs)
-    monkeypatch.setattr(_timing, "copies_for", lambda weight: 2)
+    monkeypatch.setattr(timing, "time_runs", time_runs)
+    monkeypatch.setattr(timing, "copies_for", lambda weight: 2)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
     shapes, results = tmp_path / "shapes.json", tmp_path / "results.json"

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from qgemm import _timing
+from qgemm._cli import timing
 from tests import ROOT
 from tests.support.checkpoints import TOKENS, build, logits
 
@@ -25,11 +25,11 @@ def test_each_pass_is_counted_in_tokens_a_second(script, tmp_path, monkeypatch, 
         assert real(runs, device, launches=launches, rounds=1)["step"] > 0
         return {"step": next(microseconds)}
 
-    real, microseconds = _timing.time_runs, iter([1000, 2000, 500, 500])
+    real, microseconds = timing.time_runs, iter([1000, 2000, 500, 500])
     build(name).config.save_pretrained(tmp_path)
     options = ["--batches", "3", "--prompts", "8", "--context", "5", "--layers", "2"]
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path), *options, "--json", str(tmp_path / "out")])
-    monkeypatch.setattr(_timing, "time_runs", time_runs)
+    monkeypatch.setattr(timing, "time_runs", time_runs)
     script["main"]()
     assert json.loads((tmp_path / "out").read_text()) == {
         "bf16": {"decode 3": 3000, "prefill 8": 4000},

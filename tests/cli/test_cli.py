@@ -12,7 +12,7 @@ import qgemm
 from qgemm._backends.hopper import native
 from qgemm._cli import bench, main
 from qgemm._cli.devices import best_device
-from qgemm._plot import plot_times
+from qgemm._cli.plot import plot_times
 
 
 def test_info_runs_as_a_module_and_names_versions_and_backends():
@@ -77,7 +77,7 @@ def test_bench_prints_and_saves_the_same_times(tmp_path, capsys):
 @pytest.mark.parametrize(
     "format", ["fp8", "int8", "int8_azp", "fp8_block", "mxfp8_e4m3", "fp8_sparse"]
 )
-def test_benchs_contenders_all_compute_the_same_product(format):
+def test_benchs_contenders_all_compute_the_same_gemm(format):
     torch.manual_seed(0)
     runs, copies = bench.contenders((16, 256, 256), format, best_device())
     assert ("qgemm.scaled_mm" in runs) != format.startswith("mx")

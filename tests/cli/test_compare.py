@@ -17,12 +17,12 @@ import qgemm.hf
 from qgemm._cli import main
 from qgemm._cli.compare import compare
 from qgemm._cli.devices import best_device
-from qgemm._cli.passages import PASSAGES
-from qgemm._cli.subject import load
+from qgemm._cli.eval_text import EVAL_TEXT
+from qgemm._cli.model import load
 from tests import ROOT
 
 CPU = torch.device("cpu")
-WORDS = sorted({word for passage in PASSAGES for word in passage.split()})
+WORDS = sorted({word for passage in EVAL_TEXT for word in passage.split()})
 SIZES = {
     "vocab_size": len(WORDS),
     "hidden_size": 32,
@@ -90,9 +90,9 @@ def test_each_kind_of_model_gets_its_report(folders, capsys, model, baseline, fi
 @pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp4", "int8_sparse"])
 def test_mx_and_sparse_models_are_compared_before_and_after_saving(folders, tmp_path, format):
     shutil.copytree(folders / "mixtral", tmp_path, dirs_exist_ok=True, ignore=all_but_the_tokenizer)
-    subject = load(str(folders / "mixtral"))
-    qgemm.hf.save_pretrained(subject.variant(format, CPU), tmp_path)
-    _, fresh = compare(subject, [format], CPU)
+    text_model = load(str(folders / "mixtral"))
+    qgemm.hf.save_pretrained(text_model.variant(format, CPU), tmp_path)
+    _, fresh = compare(text_model, [format], CPU)
     values, saved = compare(load(str(tmp_path)), [format], CPU)
     assert (fresh.quantized_layers, values.quantized_layers, saved.quantized_layers) == (5, 0, 5)
     assert saved.agreement["perplexity"] == fresh.agreement["perplexity"]
@@ -102,9 +102,9 @@ def test_mx_and_sparse_models_are_compared_before_and_after_saving(folders, tmp_
 
 @torch.no_grad()
 def test_a_language_models_figures_are_those_of_transformers_and_torch(folders):
-    subject = load(str(folders / "llama"))
-    results = list(compare(subject, ["fp8"], CPU))
-    tokens = subject.tokens
+    text_model = load(str(folders / "llama"))
+    results = list(compare(text_model, ["fp8"], CPU))
+    tokens = text_model.tokens
     model = transformers.LlamaForCausalLM.from_pretrained(folders / "llama", dtype=torch.bfloat16)
     before = model(tokens, labels=tokens)
     after = qgemm.nn.quantize_model(model, "fp8")(tokens, labels=tokens)
@@ -202,13 +202,13 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
 
 
 def test_the_perplexity_script_agrees_with_torch(folders, tmp_path, monkeypatch, capsys):
-    (tmp_path / "text").write_text(PASSAGES[0])
+    (tmp_path / "text").write_text(EVAL_TEXT[0])
     options = ["--model", str(folders / "llama"), "--windows", "2", "--length", "9"]
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "text"), *options, "--formats", "int8"])
     runpy.run_path(str(ROOT / "benchmarks" / "perplexity.py"))["main"]()
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
 
-    tokens = torch.tensor([WORDS.index(word) for word in PASSAGES[0].split()[:18]]).view(2, 9)
+    tokens = torch.tensor([WORDS.index(word) for word in EVAL_TEXT[0].split()[:18]]).view(2, 9)
     logits = transformers.LlamaForCausalLM.from_pretrained(folders / "llama")(tokens).logits
     loss = torch.nn.functional.cross_entropy(logits[:, :-1].mT, tokens[:, 1:])
     assert [row[0] for row in rows] == ["float32", "int8"]
@@ -226,9 +226,9 @@ def test_a_model_that_waits_for_the_gpu_is_timed_eagerly(folders):
     def wait(module, inputs, output):
         output.sum().item()
 
-    subject = load(str(folders / "bert"))
-    subject.model.embeddings.register_forward_hook(wait)
-    for result in compare(subject, ["fp8"], best_device()):
+    text_model = load(str(folders / "bert"))
+    text_model.model.embeddings.register_forward_hook(wait)
+    for result in compare(text_model, ["fp8"], best_device()):
         assert result.graph_microseconds is None
         assert result.eager_microseconds > 0
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from qgemm import _timing
+from qgemm._cli import timing
 from tests.cli.test_benchmarks import BENCHMARKS
 
 
@@ -16,7 +16,7 @@ def growth(monkeypatch):
     module = importlib.import_module("growth")
     for name, size in {"M": 3, "N": 32, "K": 64, "INNER": 32}.items():
         monkeypatch.setattr(module, name, size)
-    monkeypatch.setattr(_timing, "wall_microseconds", lambda work, device: 1e5)
+    monkeypatch.setattr(timing, "wall_microseconds", lambda work, device: 1e5)
     yield module
     module.experts.stack.cache_clear()
 
@@ -32,7 +32,7 @@ def growth(monkeypatch):
 def test_each_family_runs_and_is_judged(growth, monkeypatch, capsys, times, workspace, last_line):
     times, workspace = (iter(pair * len(growth.FAMILIES)) for pair in (times, workspace))
     monkeypatch.setattr(
-        _timing, "time_runs", lambda runs, _, copies: dict.fromkeys(runs, next(times))
+        timing, "time_runs", lambda runs, _, copies: dict.fromkeys(runs, next(times))
     )
     monkeypatch.setattr(
         growth, "peak_bytes", lambda run: growth.result_bytes(run(0)) + next(workspace)

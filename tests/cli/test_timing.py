@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from qgemm._timing import CaptureError, copies_for, time_runs
+from qgemm._cli.timing import CaptureError, copies_for, time_runs
 
 
 @pytest.fixture
 def costing(monkeypatch):
     """Makes runs whose calls advance a pretend clock by the given seconds, one after another."""
     elapsed = []
-    monkeypatch.setattr("qgemm._timing.time.perf_counter", lambda: sum(elapsed))
+    monkeypatch.setattr("qgemm._cli.timing.time.perf_counter", lambda: sum(elapsed))
     return lambda costs: lambda index: elapsed.append(costs.pop(0))
 
 
@@ -45,7 +45,7 @@ def test_graphs_time_the_kernels_and_not_their_launches(apart):
 
 @pytest.mark.gpu
 def test_a_replay_s_time_is_shared_among_its_calls(monkeypatch):
-    monkeypatch.setattr("qgemm._timing._replay_microseconds", lambda graph: 600.0)
+    monkeypatch.setattr("qgemm._cli.timing._replay_microseconds", lambda graph: 600.0)
     runs = {"fill": lambda _: torch.ones(1, device="cuda")}
     assert time_runs(runs, "cuda", copies=3, launches=4) == {"fill": 100.0}
 

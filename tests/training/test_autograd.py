@@ -1,4 +1,4 @@
-"""y, dx and dw of the training layers, beside float64 products of the quantized operands."""
+"""y, dx and dw of the training layers, beside float64 GEMMs of the quantized operands."""
 
 import random
 

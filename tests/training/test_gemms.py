@@ -1,4 +1,4 @@
-"""The products that `qgemm.training` offers without autograd, and `GroupedTensor`."""
+"""The GEMMs that `qgemm.training` offers without autograd, and `GroupedTensor`."""
 
 import itertools
 
@@ -33,7 +33,7 @@ def oriented(given, usage):
     return format_oracles.values(side).t() if usage[1] == "T" else format_oracles.values(side)
 
 
-@pytest.mark.parametrize("usages", [*itertools.product(["LN", "LT"], ["RN", "RT"])], ids="".join)
+@pytest.mark.parametrize("usages", [*itertools.gemm(["LN", "LT"], ["RN", "RT"])], ids="".join)
 @pytest.mark.parametrize("kinds", [("mxfp8_e5m2", "mxfp4"), (BF16, BF16), (FP32, "mxfp4")], ids=str)
 def test_general_gemm_takes_every_usage_and_operand(device, usages, kinds):
     draw = Draw()  # the operands are square, so only the result shows a wrong axis
@@ -119,11 +119,11 @@ def test_each_groups_blocks_start_at_its_first_row(backend, recipe):
     data, scales = GroupedTensor(x, counts, recipe).get_data("LT")
     assert scales.shape == (len(x) // block + len(counts), 48)
     for group, start in enumerate([0, *itertools.accumulate(counts[:-1])]):
-        lines, first = x[start : start + counts[group]].t(), start // block + group
+        matrix, first = x[start : start + counts[group]].t(), start // block + group
         if format == "fp8_block":
-            codes, own = oracles.tile_codes(lines, data.dtype, (1, block))
+            codes, own = oracles.tile_codes(matrix, data.dtype, (1, block))
         else:
-            codes, own = format_oracles.mx_codes(lines, format)
+            codes, own = format_oracles.mx_codes(matrix, format)
         oracles.assert_same(scales[first:][: own.shape[1]], own.t())
         row = 16 * first if format == "mxfp4" else start
         oracles.assert_same(raw(data)[row:][: codes.shape[1]], raw(codes).t())

@@ -62,7 +62,7 @@ def test_a_gradient_that_nobody_needs_is_skipped(problem, wanted):
     assert len(saved) == 2  # the other operand's codes and scales
     with autocast(None):
         calls = qgemm.explain(y.backward, problem.dy).calls
-    assert len(calls) == 2  # a quantizer and a product
+    assert len(calls) == 2  # a quantizer and a GEMM
     training_oracles.assert_matches([inputs[wanted].grad], [problem.expected(Recipe())[1 + wanted]])
 
 

@@ -1,4 +1,4 @@
-"""A layer's three products under a recipe, from the oracles' codes and in float64."""
+"""A layer's three GEMMs under a recipe, from the oracles' codes and in float64."""
 
 import itertools
 from types import SimpleNamespace
@@ -28,29 +28,29 @@ _TRANSFORM = torch.tensor(_SIGNS).double()[:, None] * torch.tensor(_SYLVESTER) /
 _FINITE_HIFLOAT8 = np.sort(format_oracles.HIFLOAT8[np.isfinite(format_oracles.HIFLOAT8)])
 
 
-def rounded(lines, recipe, role, amax=None):
-    """What the matrix `lines` becomes once it is quantized along its last axis."""
-    lines = lines.detach().cpu()
-    if recipe is None or not lines.numel():
-        return lines.double()
+def rounded(matrix, recipe, role, amax=None):
+    """What `matrix` becomes once it is quantized along its last axis."""
+    matrix = matrix.detach().cpu()
+    if recipe is None or not matrix.numel():
+        return matrix.double()
     wide = role == "gradient" and recipe.fp8_format == "hybrid"
     if recipe.format == "hifloat8":
-        return _hifloat8(lines, amax.cpu().float() / (224 if role == "gradient" else 15))
+        return _hifloat8(matrix, amax.cpu().float() / (224 if role == "gradient" else 15))
     block = None
     if recipe.format == "fp8":
-        format, parts = "fp8", oracles.tile_codes(lines, E5M2 if wide else E4M3)
+        format, parts = "fp8", oracles.tile_codes(matrix, E5M2 if wide else E4M3)
     elif recipe.format == "fp8_block":
         block = (128 if role == "weight" else 1, 128)
-        format, parts = "fp8_block", oracles.tile_codes(lines, E4M3, block)
+        format, parts = "fp8_block", oracles.tile_codes(matrix, E4M3, block)
     else:
         format = "mxfp4" if recipe.format == "mxfp4" else "mxfp8_e5m2" if wide else "mxfp8_e4m3"
-        parts = format_oracles.mx_codes(lines, format, recipe.rounding)
-    fields = {"format": format, "axis": -1, "shape": lines.shape, "block": block}
+        parts = format_oracles.mx_codes(matrix, format, recipe.rounding)
+    fields = {"format": format, "axis": -1, "shape": matrix.shape, "block": block}
     return format_oracles.values(SimpleNamespace(data=parts[0], scales=parts[1], **fields))
 
 
-def _hifloat8(lines, scale):
-    scaled = (lines.float() / scale).double().numpy()
+def _hifloat8(matrix, scale):
+    scaled = (matrix.float() / scale).double().numpy()
     middles = (_FINITE_HIFLOAT8[1:] + _FINITE_HIFLOAT8[:-1]) / 2
     nearest = _FINITE_HIFLOAT8[np.searchsorted(middles, np.abs(scaled), side="right")]
     return torch.from_numpy(np.sign(scaled) * nearest) * scale.double()
@@ -58,14 +58,14 @@ def _hifloat8(lines, scale):
 
 def over_tokens(rows, recipe, role, amax=None):
     """One group's columns, quantized along its tokens."""
-    lines = rows.detach().cpu().t()
+    matrix = rows.detach().cpu().t()
     if recipe is not None and recipe.with_rht:
-        padded = functional.pad(lines.double(), (0, -len(rows) % 16))
-        lines = (padded.reshape(-1, 16) @ _TRANSFORM).view(padded.shape)
-    return rounded(lines, recipe, role, amax)
+        padded = functional.pad(matrix.double(), (0, -len(rows) % 16))
+        matrix = (padded.reshape(-1, 16) @ _TRANSFORM).view(padded.shape)
+    return rounded(matrix, recipe, role, amax)
 
 
-def product(a, b, recipe, on_gpu, *addends):
+def gemm(a, b, recipe, on_gpu, *addends):
     """`a @ b.T` and the addends, and a bound on the error of each element's float32 value."""
     value, error = format_oracles.gemm(a, b.t(), *addends)
     if on_gpu and recipe is not None and recipe.format in ("fp8", "fp8_block"):
@@ -95,9 +95,9 @@ def layer(x, weight, bias, dy, counts, recipe, before=None):
         dw = dy_columns, over_tokens(x[rows], recipe, "activation", x_peak)
         results.append(
             (
-                product(*y, recipe, x.is_cuda, addend),
-                product(*dx, recipe, x.is_cuda),
-                product(*dw, recipe, x.is_cuda, None if before is None else before[group]),
+                gemm(*y, recipe, x.is_cuda, addend),
+                gemm(*dx, recipe, x.is_cuda),
+                gemm(*dw, recipe, x.is_cuda, None if before is None else before[group]),
             )
         )
     y, dx, dw = (zip(*each, strict=True) for each in zip(*results, strict=True))

@@ -45,7 +45,7 @@ def grammar() -> argparse.ArgumentParser:
         help=f"any of %(choices)s (default: {DEFAULT_FORMAT}, or a quantized model's own)",
     )
 
-    bench = command("bench", "time qgemm beside torch's 16-bit and FP8 products")
+    bench = command("bench", "time qgemm beside torch's 16-bit and FP8 GEMMs")
     bench.add_argument(
         "--shapes",
         nargs="+",

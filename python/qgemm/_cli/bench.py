@@ -1,4 +1,4 @@
-"""`qgemm bench`: times qgemm beside torch's 16-bit and FP8 products."""
+"""`qgemm bench`: times qgemm beside torch's 16-bit and FP8 GEMMs."""
 
 import argparse
 import copy
@@ -13,7 +13,7 @@ import qgemm
 from qgemm._backends import choose
 from qgemm._cli.console import CommandError, first_line, table
 from qgemm._cli.devices import backend_summary, best_device, device_name
-from qgemm._timing import Run, copies_for, time_runs
+from qgemm._cli.timing import Run, copies_for, time_runs
 from qgemm.nn._formats import FORMATS, whole_groups
 
 Shape = tuple[int, int, int]  # M, N, K
@@ -32,9 +32,9 @@ CONTENDERS = ("qgemm.scaled_mm", "qgemm.linear", "torch bf16", "torch fp8")
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
-        from qgemm import _plot
+        from qgemm._cli import plot
 
-        if arguments.plot.suffix.lower() not in _plot.SUFFIXES:
+        if arguments.plot.suffix.lower() not in plot.SUFFIXES:
             raise CommandError(f"cannot plot to {arguments.plot}: end it in .png, .svg or .pdf")
     for path in filter(None, (arguments.plot, arguments.json)):
         _check_writable(path)
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         arguments.json.write_text(_json(timings, arguments.format, device))
     if arguments.plot:
-        _plot.plot_times(timings, arguments.plot, title=title)
+        plot.plot_times(timings, arguments.plot, title=title)
 
 
 def _check_writable(path: Path) -> None:
@@ -82,7 +82,7 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     source = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, device=device)
     weight = nn.init.normal_(source.weight.detach(), std=k**-0.5)
     layer = qgemm.nn.Linear.from_float(source, format)
-    if FORMATS[format].sparse:  # so that all compute the same product
+    if FORMATS[format].sparse:  # so that all compute the same GEMM
         weight = qgemm.sparse.prune(whole_groups(weight))[:, :k].contiguous()
 
     copies = copies_for(layer.weight)
@@ -98,21 +98,21 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
 
 
 def _scaled_mm(x: Tensor, layers: list[qgemm.nn.Linear]) -> Run | None:
-    """The product alone. The MX formats have no quantizer to leave out."""
+    """The GEMM alone. The MX formats have no quantizer to leave out."""
     layout = FORMATS[layers[0].format]
     if layout.mx:
         return None
     a = qgemm.quantize(whole_groups(x) if layout.sparse else x, layout.codes)
     b_scales = layers[0].weight_scale.t()
 
-    def sparse_product(index: int) -> Tensor:
+    def sparse_gemm(index: int) -> Tensor:
         out, layer = x.new_empty(len(x), b_scales.shape[1]), layers[index]
         weight = layer.weight, layer.weight_meta
         torch.ops.qgemm.cutlass_scaled_sparse_mm(out, a.data, *weight, a.scales, b_scales)
         return out
 
     if layout.sparse:
-        return sparse_product
+        return sparse_gemm
     azp = azp_adj = None
     if layout.asymmetric:
         # The time does not depend on the zero points' values.
@@ -124,13 +124,13 @@ def _scaled_mm(x: Tensor, layers: list[qgemm.nn.Linear]) -> Run | None:
 
 
 def _torch_fp8(x: Tensor, weight: Tensor, copies: int) -> Run | None:
-    """torch's product with row and column scales, or None if it refuses the device or shape."""
+    """torch's GEMM with row and column scales, or None if it refuses the device or shape."""
     a, b = qgemm.quantize(x, "fp8"), qgemm.quantize(weight, "fp8")
     a_codes = a.data.contiguous()
     b_codes = [b.data.clone(memory_format=torch.contiguous_format).t() for _ in range(copies)]
     b_scales = b.scales.reshape(1, -1)
 
-    def product(index: int) -> Tensor:
+    def gemm(index: int) -> Tensor:
         return torch._scaled_mm(
             a_codes,
             b_codes[index],
@@ -141,10 +141,10 @@ def _torch_fp8(x: Tensor, weight: Tensor, copies: int) -> Run | None:
         )
 
     try:
-        product(0)
+        gemm(0)
     except (RuntimeError, ValueError):
         return None
-    return product
+    return gemm
 
 
 def _label(shape: Shape) -> str:

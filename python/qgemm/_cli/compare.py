@@ -15,8 +15,8 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from qgemm._cli.console import CommandError, first_line, table
 from qgemm._cli.devices import backend_summary, best_device, device_name
-from qgemm._cli.subject import QUANTIZED, Subject, load
-from qgemm._timing import CaptureError, time_eagerly, time_runs, wall_microseconds
+from qgemm._cli.model import QUANTIZED, TextModel, load
+from qgemm._cli.timing import CaptureError, time_eagerly, time_runs, wall_microseconds
 
 _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _FIGURE_FORMATS = {"same top token": ".1%", "KL divergence": ".4f", "perplexity": ".2f"}
@@ -42,17 +42,19 @@ def run(arguments: argparse.Namespace) -> None:
         transformers.logging.disable_progress_bar()
 
     device = best_device()
-    subject = load(arguments.model)
-    formats = subject.formats(arguments.formats)
-    passages, length = subject.tokens.shape
-    print(f"model:   {arguments.model} ({type(subject.model).__name__})")
-    if subject.quantized is not None:
-        print(f"         quantized already, so {_DTYPE_NAMES[subject.dtype]} has its codes' values")
+    text_model = load(arguments.model)
+    formats = text_model.formats(arguments.formats)
+    passages, length = text_model.tokens.shape
+    print(f"model:   {arguments.model} ({type(text_model.model).__name__})")
+    if text_model.quantized is not None:
+        print(
+            f"         quantized already, so {_DTYPE_NAMES[text_model.dtype]} has its codes' values"
+        )
     print(f"input:   {passages} passages of {length} tokens")
     print(f"device:  {device_name(device)}")
     print(f"backend: {backend_summary(device)}\n", flush=True)
 
-    steps = compare(subject, formats, device)
+    steps = compare(text_model, formats, device)
     bar = tqdm(steps, total=1 + len(formats), unit="run", leave=False, disable=None)
     try:
         with logging_redirect_tqdm([logging.getLogger("qgemm.nn")]):
@@ -63,21 +65,23 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{_table(results)}\n\n{_timing_note(results, device)}")
 
 
-def compare(subject: Subject, formats: Sequence[str], device: torch.device) -> Iterator[Result]:
+def compare(
+    text_model: TextModel, formats: Sequence[str], device: torch.device
+) -> Iterator[Result]:
     """Yield the 16-bit model's result, then each format's. One model at a time is on `device`."""
-    tokens = subject.tokens.to(device)
+    tokens = text_model.tokens.to(device)
     baseline: Tensor | None = None
 
     def measure(format: str | None) -> Result:
         nonlocal baseline
-        model = subject.variant(format, device)
-        output, eager, graph = _run_and_time(lambda batch: subject.forward(model, batch), tokens)
+        model = text_model.variant(format, device)
+        output, eager, graph = _run_and_time(lambda batch: text_model.forward(model, batch), tokens)
         baseline = output if baseline is None else baseline
         return Result(
-            name=format or _DTYPE_NAMES[subject.dtype],
+            name=format or _DTYPE_NAMES[text_model.dtype],
             quantized_layers=sum(isinstance(layer, QUANTIZED) for layer in model.modules()),
             weight_bytes=_weight_bytes(model),
-            agreement=subject.agreement(output, baseline),
+            agreement=text_model.agreement(output, baseline),
             eager_microseconds=eager,
             graph_microseconds=graph,
         )

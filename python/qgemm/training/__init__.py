@@ -1,4 +1,4 @@
-"""Training in low precision: a linear layer's three products, dense and grouped."""
+"""Training in low precision: a linear layer's three GEMMs, dense and grouped."""
 
 from qgemm.training._convert import convert
 from qgemm.training._dense import general_gemm, general_gemm_add, matmul_add

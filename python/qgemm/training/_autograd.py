@@ -1,4 +1,4 @@
-"""A linear layer's three products, dense or grouped, as one node of autograd's graph."""
+"""A linear layer's three GEMMs, dense or grouped, as one node of autograd's graph."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def linear(
         check_by_weight("x", x.shape, "weight", weight.shape)
     keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
     matrix = x.reshape(1, k) if x.dim() == 1 else x.flatten(0, -2)
-    y = _Products.apply(matrix, weight, bias, ends, recipe, keeps_codes)
+    y = _LinearGemms.apply(matrix, weight, bias, ends, recipe, keeps_codes)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], n)
 
 
@@ -52,7 +52,7 @@ def _forward_operand(
 ) -> tuple[Lines, Tensor | None, Tensor | None]:
     """The rows, then what to save if the columns are `wanted`: `coded`, or else as `values`."""
     if wanted and coded:
-        rows, columns = _lines.both_ways(values, recipe, role, ends)
+        rows, columns = _lines.dual(values, recipe, role, ends)
         return rows, columns.data, columns.scales
     return _lines.along_rows(values, recipe, role), values if wanted else None, None
 
@@ -61,11 +61,11 @@ def _saved_columns(
     data: Tensor, scales: Tensor | None, recipe: Recipe | None, role: str, ends: Any, length: int
 ) -> Lines:
     if scales is None:
-        return _lines.both_ways(data, recipe, role, ends)[1]
+        return _lines.dual(data, recipe, role, ends)[1]
     return Lines(data, scales, *_lines.encoding(recipe, role), length)
 
 
-class _Products(torch.autograd.Function):
+class _LinearGemms(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -94,7 +94,7 @@ class _Products(torch.autograd.Function):
         recipe, (tokens, n) = ctx.recipe, dy.shape
         dx = dw = db = None
         if x is not None:
-            dy_rows, dy_columns = _lines.both_ways(dy, recipe, GRADIENT, ends)
+            dy_rows, dy_columns = _lines.dual(dy, recipe, GRADIENT, ends)
             x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.length)
             dw = _lines.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
         elif weight is not None:

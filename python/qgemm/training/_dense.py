@@ -1,4 +1,4 @@
-"""Dense products of operands that the caller has quantized, or has left as they are."""
+"""Dense GEMMs of operands that the caller has quantized, or has left as they are."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def general_gemm(
         checks.tensor("bias", bias)
         checks.same_device("bias", bias, "A", _codes(a))
     if _has_float32(a, b):
-        return _float32_product(a, b, epilogue.bias_vector(bias, b.shape[1])).to(out_dtype)
+        return _float32_gemm(a, b, epilogue.bias_vector(bias, b.shape[1])).to(out_dtype)
     return qgemm.matmul(a, b, out_dtype, bias=bias)
 
 
@@ -70,11 +70,11 @@ def _add(
     checks.same_device("main_grad", main_grad, names[0], _codes(a))
     shape = (*a.shape[:-1], b.shape[1])
     if main_grad.shape != shape:
-        raise checks.bad_shape("main_grad", main_grad, f"shape {shape}, that of the product")
+        raise checks.bad_shape("main_grad", main_grad, f"shape {shape}, that of the result")
     if not b.shape[0]:
         return
     if _has_float32(a, b):
-        main_grad.copy_(_float32_product(a, b, main_grad))
+        main_grad.copy_(_float32_gemm(a, b, main_grad))
     elif usage_a + usage_b == "LTRN" and (sides := _over_tokens(a, b)):
         _ops.GROUPED_GRADIENT_ADD(main_grad[None], *sides, b.shape[0], None)
     else:
@@ -131,7 +131,7 @@ def _has_float32(a: Side, b: Side) -> bool:
     return any(isinstance(side, Tensor) and side.dtype == torch.float32 for side in (a, b))
 
 
-def _float32_product(a: Side, b: Side, addend: Tensor | None) -> Tensor:
+def _float32_gemm(a: Side, b: Side, addend: Tensor | None) -> Tensor:
     x, y = (side.float() if isinstance(side, Tensor) else side.dequantize() for side in (a, b))
     rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
     if addend is None:

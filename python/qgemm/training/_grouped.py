@@ -1,4 +1,4 @@
-"""Grouped products, with groups along the rows or along the contracted axis."""
+"""Grouped GEMMs, with groups along the rows or along the contracted axis."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class GroupedTensor:
     Args:
         tensor: Tokens [T, K], sorted by group; or weights [G, N, K], or a list of G matrices.
         group_split: The groups of tokens. Without it they are quantized along the tokens by each
-            product that needs that, so `tensor` must then stay as it is.
+            GEMM that needs that, so `tensor` must then stay as it is.
         recipe: None leaves `tensor` as it is.
         group_list_type: 1 if `group_split` holds counts, and 0 if it holds ends.
         gradient: Whether the tokens are a gradient, which some recipes give a wider range.
@@ -49,16 +49,16 @@ class GroupedTensor:
         self._ends: Tensor | None = None
         self._columns: Lines | Tensor = tensor  # a tensor until the groups are known
         if tensor.dim() == 3 or recipe is None:
-            self._rows, self._columns = _lines.both_ways(tensor, recipe, self._role)
+            self._rows, self._columns = _lines.dual(tensor, recipe, self._role)
         elif group_split is None:
             self._rows = _lines.along_rows(tensor, recipe, self._role)
         else:
             self._ends = _splits.group_ends(group_split, group_list_type, tensor.shape[0])
             ends = _splits.on_device_of(tensor, self._ends)
-            self._rows, self._columns = _lines.both_ways(tensor, recipe, self._role, ends)
+            self._rows, self._columns = _lines.dual(tensor, recipe, self._role, ends)
 
     def get_data(self, usage: str) -> tuple[Tensor, Tensor | None]:
-        """The codes and scales, with the tensor's own axes, that a product takes under `usage`.
+        """The codes and scales, with the tensor's own axes, that a GEMM takes under `usage`.
 
         "LN" and "RT" give those along the last axis, and "LT" and "RN" those along the one before.
         With no recipe, they are the tensor and None.
@@ -77,7 +77,7 @@ class GroupedTensor:
 
     def _along_tokens(self, ends: Tensor) -> Lines:
         if isinstance(self._columns, Tensor):
-            return _lines.both_ways(self._columns, self.recipe, self._role, ends)[1]
+            return _lines.dual(self._columns, self.recipe, self._role, ends)[1]
         return self._columns
 
     def _check_groups(self, name: str, ends: Tensor) -> None:

@@ -30,7 +30,7 @@ class MXFP8MatMul:
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, whose three products are quantized while a recipe is in force."""
+    """`torch.nn.Linear`, whose three GEMMs are quantized while a recipe is in force."""
 
     def forward(self, input: Tensor) -> Tensor:
         return project(input, self.weight, self.bias)

@@ -1,4 +1,4 @@
-"""Operands as lines along the axis that a product contracts: making them, and multiplying them."""
+"""Operands as lines along the axis that a GEMM contracts: making them, and multiplying them."""
 
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ def along_rows(x: Tensor, recipe: Recipe | None, role: str) -> Lines:
     return Lines(data, scales, format, block, x.shape[-1])
 
 
-def both_ways(
+def dual(
     x: Tensor, recipe: Recipe | None, role: str, ends: Tensor | None = None
 ) -> tuple[Lines, Lines]:
     """The rows of `x`, and its columns. With `ends`, those are in `token_blocks`."""

@@ -1,6 +1,6 @@
-"""The text that `qgemm compare` feeds to a model: eight subjects, about sixty words on each."""
+"""The text that `qgemm compare` feeds to a model: eight topics, about sixty words on each."""
 
-PASSAGES = (
+EVAL_TEXT = (
     "The tide comes in twice a day because the Moon pulls harder on the near side of the Earth "
     "than on the far side. The Sun does the same, though more weakly. When the two line up, at "
     "new moon and at full moon, the water rises higher and falls lower than usual, and sailors "

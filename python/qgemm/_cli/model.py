@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 import qgemm
 from qgemm._cli.arguments import DEFAULT_FORMAT
 from qgemm._cli.console import CommandError, first_line
-from qgemm._cli.passages import PASSAGES
+from qgemm._cli.eval_text import EVAL_TEXT
 from qgemm._integrations.transformers import load as _load
 
 MOST_TOKENS = 64  # of each passage
@@ -23,7 +23,7 @@ QUANTIZED = (qgemm.nn.Linear, qgemm.nn.Experts)
 
 
 @dataclass
-class Subject:
+class TextModel:
     """A 16-bit model on the CPU, and a batch of text for it."""
 
     model: nn.Module
@@ -64,7 +64,7 @@ class Subject:
         return _embedding_agreement(output.float(), baseline.float())
 
 
-def load(name: str) -> Subject:
+def load(name: str) -> TextModel:
     """Load a text model from the hub, or from the folder `name`."""
     try:
         config = _config(name)
@@ -72,12 +72,12 @@ def load(name: str) -> Subject:
         dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
         is_causal = _is_causal(config)
         if not getattr(config, "quantization_config", None):
-            return Subject(_model(name, dtype, is_causal), tokens, dtype, is_causal)
+            return TextModel(_model(name, dtype, is_causal), tokens, dtype, is_causal)
         quantized, values = (
             _text_part(_load.load(name, None, "cpu", dtype=dtype, dequantize=wide), is_causal)
             for wide in (False, True)
         )
-        return Subject(values, tokens, dtype, is_causal, quantized)
+        return TextModel(values, tokens, dtype, is_causal, quantized)
     # A bad checkpoint raises anything from KeyError to safetensors' and tokenizers' own errors.
     except Exception as error:
         raise CommandError(f"cannot load {name}: {first_line(error)}") from error
@@ -103,10 +103,10 @@ def _tokens(name: str, config: Any) -> Tensor:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError("it has no tokenizer")
     # Passages of one length need no padding token and no mask.
-    lengths = map(len, tokenizer(list(PASSAGES)).input_ids)
+    lengths = map(len, tokenizer(list(EVAL_TEXT)).input_ids)
     positions = getattr(config, "max_position_embeddings", None) or MOST_TOKENS
     length = min(MOST_TOKENS, *lengths, positions if positions > 0 else MOST_TOKENS)
-    return torch.tensor(tokenizer(list(PASSAGES), truncation=True, max_length=length).input_ids)
+    return torch.tensor(tokenizer(list(EVAL_TEXT), truncation=True, max_length=length).input_ids)
 
 
 def _is_causal(config: Any) -> bool:
@@ -126,7 +126,7 @@ def _model(name: str, dtype: torch.dtype, is_causal: bool) -> nn.Module:
         raise ValueError(f"it lacks {len(missing)} of its tensors, among them {missing[0]}")
     for layer in model.modules():
         if isinstance(layer, Conv1D):
-            # The same values in nn.Linear's layout, where a CPU's bf16 product is far faster.
+            # The same values in nn.Linear's layout, where a CPU's bf16 GEMM is far faster.
             layer.weight.data = layer.weight.data.t().contiguous().t()
     return _text_part(model, is_causal)
 
