@@ -33,7 +33,7 @@ def oriented(given, usage):
     return format_oracles.values(side).t() if usage[1] == "T" else format_oracles.values(side)
 
 
-@pytest.mark.parametrize("usages", [*itertools.gemm(["LN", "LT"], ["RN", "RT"])], ids="".join)
+@pytest.mark.parametrize("usages", [*itertools.product(["LN", "LT"], ["RN", "RT"])], ids="".join)
 @pytest.mark.parametrize("kinds", [("mxfp8_e5m2", "mxfp4"), (BF16, BF16), (FP32, "mxfp4")], ids=str)
 def test_general_gemm_takes_every_usage_and_operand(device, usages, kinds):
     draw = Draw()  # the operands are square, so only the result shows a wrong axis
