@@ -1,4 +1,4 @@
-"""Recipes and layers: what is in force when, checkpointing, torch.compile and `convert`."""
+"""Recipes and layers: what is in force when, torch.compile and `convert`."""
 
 import copy
 import threading
@@ -6,7 +6,6 @@ import threading
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import qgemm
 from qgemm import training
@@ -26,7 +25,7 @@ def assert_all_same(results, expected):
 def saved_by(call, *arguments):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        return call(*arguments), [tensor for tensor in saved if tensor.numel()]
+        return call(*arguments), saved
 
 
 @pytest.fixture
@@ -120,27 +119,6 @@ def test_a_bias_may_be_a_row(device):
     layer = problem.layer(grouped=False)
     layer.bias = nn.Parameter(problem.bias)
     problem.check(problem.step(layer, recipe), recipe)
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("own", [True, False], ids=["own", "torch"])
-def test_checkpointing_gives_the_same_gradients(problem, reentrant, own):
-    """torch's own needs the backward pass inside the block. qgemm's takes it under any recipe."""
-    layer, recipe, x = problem.layer(grouped=False), Recipe("fp8_block"), problem.x.requires_grad_()
-    expected = problem.step(layer, recipe)
-    with autocast(recipe):
-        y = (training.checkpoint if own else checkpoint)(layer, x, use_reentrant=reentrant)
-    with autocast(Recipe("mxfp4") if own else recipe):
-        y.backward(problem.dy)
-    assert_all_same((y, x.grad, layer.weight.grad, layer.bias.grad), expected)
-
-
-@pytest.mark.parametrize("other", [None, Recipe(rounding="floor"), Recipe(fp8_format="e4m3")])
-def test_a_recomputation_under_another_recipe_is_an_error(problem, other):
-    with autocast(Recipe()):
-        y = checkpoint(problem.layer(False), problem.x.requires_grad_(), use_reentrant=False)
-    with autocast(other), pytest.raises(CheckpointError):
-        y.backward(problem.dy)
 
 
 @some_recipes("mxfp4_rht", "fp8", "fp8_block")

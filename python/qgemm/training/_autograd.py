@@ -11,7 +11,7 @@ from qgemm._ops import checks, epilogue, stacks
 from qgemm._ops.gradients import check_by_weight
 from qgemm.training import _lines
 from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
-from qgemm.training._recipe import Recipe, serial_number
+from qgemm.training._recipe import Recipe
 
 
 def linear(
@@ -79,10 +79,7 @@ class _LinearGemms(torch.autograd.Function):
         wants_dx, wants_dw = ctx.needs_input_grad[:2]
         x_rows, *x_saved = _forward_operand(x, recipe, ACTIVATION, ends, wants_dw, coded)
         w_rows, *w_saved = _forward_operand(weight, recipe, WEIGHT, None, wants_dx, coded)
-        # Checkpointing compares the shapes that are saved, so it refuses to recompute under
-        # another recipe, even one whose codes look the same.
-        stamp = x.new_empty(0, serial_number(recipe))
-        ctx.save_for_backward(*x_saved, *w_saved, ends, stamp)
+        ctx.save_for_backward(*x_saved, *w_saved, ends)
         ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
         return _lines.by_weight(x_rows, w_rows, ends, bias, x.dtype)
@@ -90,7 +87,7 @@ class _LinearGemms(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_scales, weight, weight_scales, ends, _ = ctx.saved_tensors
+        x, x_scales, weight, weight_scales, ends = ctx.saved_tensors
         recipe, (tokens, n) = ctx.recipe, dy.shape
         dx = dw = db = None
         if x is not None:

@@ -1,6 +1,7 @@
 """Recipes, and which one is in force."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,14 +41,6 @@ class Recipe:
             raise ValueError(f"with_rht is True. For format {self.format!r} it must be False.")
 
 
-def serial_number(recipe: Recipe | None) -> int:
-    """A small number that no other recipe has."""
-    if recipe is None:
-        return 0
-    options = (recipe.fp8_format == "e4m3") + 2 * (recipe.rounding == "up") + 4 * recipe.with_rht
-    return 1 + 8 * _FORMATS.index(recipe.format) + options
-
-
 def check_recipe(recipe: object) -> None:
     if recipe is not None and not isinstance(recipe, Recipe):
         raise ValueError(f"recipe is {recipe!r}. It must be a qgemm.training.Recipe, or None.")
@@ -62,35 +55,49 @@ in_force = _InForce()
 
 
 @contextlib.contextmanager
+def _using(recipe: Recipe | None) -> Iterator[None]:
+    outer, in_force.recipe = in_force.recipe, recipe
+    try:
+        yield
+    finally:
+        in_force.recipe = outer
+
+
+@contextlib.contextmanager
 def autocast(recipe: Recipe | None) -> Iterator[None]:
     """Put `recipe` in force for this thread. None restores plain precision. Blocks may nest.
 
-    A backward pass that starts inside the block runs on this thread, so that whatever it
-    recomputes finds the recipe too.
+    A backward pass that starts inside the block runs on this thread, so that other libraries'
+    checkpointing finds the recipe too.
     """
     check_recipe(recipe)
-    outer, in_force.recipe = in_force.recipe, recipe
-    try:
+    with _using(recipe):
         if torch.compiler.is_compiling():
             yield
         else:
             with torch.autograd.set_multithreading_enabled(False):
                 yield
-    finally:
-        in_force.recipe = outer
 
 
 def checkpoint(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """torch's activation checkpointing, which recomputes `fn` under the recipe now in force.
+    """`torch.utils.checkpoint.checkpoint`, where `use_reentrant` defaults to False."""
+    return torch.utils.checkpoint.checkpoint(fn, *args, **{"use_reentrant": False, **kwargs})
 
-    Keyword arguments go to `torch.utils.checkpoint.checkpoint`. `use_reentrant` defaults to False.
-    """
-    recipe = in_force.recipe
 
-    def under_recipe(*inputs: Any, **options: Any) -> Any:
-        with autocast(recipe):
-            return fn(*inputs, **options)
+def _binding_recipe(start: Callable[..., Any]) -> Callable[..., Any]:
+    """`start` begins a checkpoint. The function that it keeps will run under the present recipe."""
 
-    # The compiler traces `fn` once, and recomputes from that trace.
-    run = fn if torch.compiler.is_compiling() else under_recipe
-    return torch.utils.checkpoint.checkpoint(run, *args, **{"use_reentrant": False, **kwargs})
+    @functools.wraps(start)
+    def bound(owner: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return start(owner, _using(in_force.recipe)(function), *args, **kwargs)
+
+    return bound
+
+
+# torch's checkpoints restore the forward pass's autocast and random state, and have no hook for any
+# other. Nor can a layer record its own recipe: a compiled one runs no Python. So wrap the one place
+# where each kind of checkpoint takes the function that it will recompute.
+_reentrant: Any = torch.utils.checkpoint.CheckpointFunction
+_non_reentrant: Any = torch.utils.checkpoint._CheckpointFrame
+_reentrant.forward = staticmethod(_binding_recipe(_reentrant.forward))
+_non_reentrant.__init__ = _binding_recipe(_non_reentrant.__init__)
