@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import qgemm
+from qgemm._core.epilogue import GATED_ACTIVATIONS
 from tests.support import expert_oracles, oracles
 from tests.support.cases import each, shapes
 from tests.support.expert_cases import (
@@ -36,7 +37,6 @@ from tests.support.operands import (
 I, H = 144, 160  # noqa: E741
 SMALL = (9, I, H)
 FP8_LAYERS = [MOE_FP8, MOE_BLOCK]
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "swiglu_oai"]
 
 
 @each(LAYERS)
@@ -98,7 +98,7 @@ def test_a_token_wider_than_one_load(backend):
     case.verify(arguments)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", GATED_ACTIVATIONS)
 def test_each_activation_is_its_formula(backend, activation):
     """Identity weights show each hidden unit, closely enough to tell the two GELUs apart."""
     gate = torch.linspace(-10, 10, 512).half().view(8, 64)

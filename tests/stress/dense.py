@@ -2,12 +2,12 @@
 
 from functools import partial
 
+from qgemm._core.epilogue import DENSE_ACTIVATIONS
 from tests.stress import plans
 from tests.stress.dice import FLOATS, Source
 from tests.support.cases import Gemm, Linear
 from tests.support.every_op import ScaledMm
 from tests.support.operands import E4M3, E5M2, INT8
-from tests.support.oracles import ACTIVATIONS
 
 PAIRS = [*6 * [(E4M3, E4M3)], *4 * [(INT8, INT8)], (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
 MOST = (700, 700, 3000)
@@ -19,7 +19,7 @@ _STOCK_LAYOUTS = {
 
 
 def activation(dice):
-    return dice.pick(*ACTIVATIONS) if dice.chance(0.4) else None
+    return dice.pick(*DENSE_ACTIVATIONS) if dice.chance(0.4) else None
 
 
 def least_shape(blocks):

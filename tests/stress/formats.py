@@ -1,7 +1,8 @@
-"""`matmul`, and the quantizers of the MX formats and HiFloat8."""
+"""`matmul`, `quantize` and `quantize_dual`, in every format."""
 
 from functools import partial
 
+from qgemm._core.formats import FORMATS
 from tests.stress import plans
 from tests.stress.dice import ELEMENTS, FLOATS, Source
 from tests.support.every_op import NewMatmul
@@ -32,13 +33,13 @@ def many_tokens(dice):
 
 
 def quantizer(dice, dual):
-    format = dice.pick(*MX, "hifloat8", *2 * ["fp8_block"][:dual])
+    format = dice.pick(*FORMATS)
     case = Quantizer(
         "quantizer",
         format,
         BOTH if dual else (dice.pick(*BOTH),),
-        dice.pick((1, 128), (128, 128)) if format == "fp8_block" else None,
-        dice.pick("up", "floor") if format in MX else "up",
+        dice.pick(*FORMATS[format].blocks or [None]),
+        dice.pick("up", "floor") if FORMATS[format].is_mx else "up",
         dice.pick(*FLOATS),
     )
     # HiFloat8's oracle measures each value against every code.
@@ -50,6 +51,6 @@ SOURCES = [
     Source("_matmul", partial(matmul, kind=NewMatmul), 25, 4, 4),
     Source("_matmul_out", partial(matmul, kind=Matmul), 35, 4, 4),
     Source("_matmul_out", many_tokens, 1, 0, 0),
-    Source("_quantize", partial(quantizer, dual=False)),
-    Source("_quantize_dual", partial(quantizer, dual=True), 0, 4, 4),
+    Source("_quantize", partial(quantizer, dual=False), 0, 5, 5),
+    Source("_quantize_dual", partial(quantizer, dual=True), 0, 6, 6),
 ]

@@ -1,12 +1,13 @@
-"""The MoE layer, with 8-bit, 16-bit and MXFP4 experts."""
+"""The MoE layer, in 16 bits and in every scheme that experts take."""
 
 import torch
 
+from qgemm._core.epilogue import GATED_ACTIVATIONS
 from tests.stress import plans
 from tests.stress.dice import ELEMENTS, Source
 from tests.stress.grouped import weight_layouts
 from tests.support.expert_cases import INT32, INT64, Layer
-from tests.support.mx_cases import MxLayer
+from tests.support.mx_cases import EXPERT_SCHEMES, MxLayer, layer_of
 from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, blocks
 
 
@@ -15,7 +16,7 @@ def _options(dice):
     return {
         "x": dice.pick(BF16, FP16),
         "bias": dice.chance(0.5),
-        "activation": dice.pick("silu", "silu", "gelu", "gelu_tanh", "swiglu_oai"),
+        "activation": dice.pick("silu", *GATED_ACTIVATIONS),
         "index": dice.pick(INT32, INT64),
         "experts": experts,
         "topk": dice.form.randint(1, min(experts, 4)),
@@ -27,8 +28,7 @@ def _trial(dice, case, multiples, least):
     most = dice.pick((4, 300, 1200), (700, 150, 400), (300, 100, 1200))
     elements = ELEMENTS // (case.experts + 2)
     _, n, k = shape = dice.shape(most, elements, multiples, least if dice.native else None)
-    each_byte = 2 if isinstance(case, MxLayer) else 1
-    rows = {"w13": blocks(k, each_byte), "w2": blocks(n, each_byte)}
+    rows = {"w13": case.row_bytes(k), "w2": case.row_bytes(n)}
     trial = dice.trial(case, shape, {name: weight_layouts(dice, rows[name]) for name in rows})
     if dice.chance(0.3):
         ids = trial.arguments["topk_ids"]
@@ -59,4 +59,13 @@ def mx_layer(dice):
     return plans.forced_mx(dice, trial, steps) if plans.is_wanted(dice) else trial
 
 
-SOURCES = [Source("_fused_moe", layer, 45, 3, 3), Source("_fused_moe", mx_layer, 20)]
+def scheme_layer(dice):
+    case, step = layer_of(dice.pick(*EXPERT_SCHEMES), **_options(dice)), 8 if dice.native else 1
+    return _trial(dice, case, (1, step, step), (1, 3, 129 if case.scales == "block" else 1))
+
+
+SOURCES = [
+    Source("_fused_moe", layer, 45, 3, 3),
+    Source("_fused_moe", mx_layer, 20),
+    Source("_fused_moe", scheme_layer, 10),
+]

@@ -1,1 +1,1 @@
-"""Operands, cases and the oracles, which share no code with qgemm."""
+"""Operands, cases and oracles."""

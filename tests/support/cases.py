@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import qgemm
+from qgemm._core.epilogue import DENSE_ACTIVATIONS
 from tests.support import oracles
 from tests.support.operands import (
     BF16,
@@ -356,6 +357,11 @@ GEMMS = [
     Gemm("int8_gelu_tanh", INT8, INT8, out=FP32, activation="gelu_tanh"),
     Gemm("block_fp16", a_scales="block", out=FP16),
     Gemm("block_e5m2_silu", E5M2, a_scales="block", out=FP32, activation="silu"),
+]
+GEMMS += [
+    Gemm(f"fp8_{name}", out=FP32, bias=FP32, activation=name)
+    for name in DENSE_ACTIVATIONS
+    if name not in {case.activation for case in GEMMS}
 ]
 LINEARS = [
     *CORE_LINEARS,

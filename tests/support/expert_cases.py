@@ -152,9 +152,14 @@ class Layer(Case):
     tokens = "x"
     writes = ()
 
+    def row_bytes(self, k):
+        return k * self.weight.itemsize
+
     def arguments(self, m, n, k, draw):
         largest = 1 if self.weight == INT8 else 2
         x = draw.integers(-largest, largest, m, k) * 2.0 ** draw.integers(-1, 1, m, 1)
+        if oracles.activated(self.activation, torch.tensor(16.0).double())[0] > 32:
+            x /= 8  # or an activation that grows this fast would take float16 past its range
         ranks = torch.rand(m, self.experts, generator=draw.generator).argsort(1)
         arguments = {
             "x": x.to(self.x),

@@ -48,10 +48,7 @@ def dequantized(weights, scales, expert):
 
 def factors(gate, up, activation):
     """The two numbers whose product is a hidden unit."""
-    if activation != "swiglu_oai":
-        return oracles.ACTIVATIONS[activation](gate), up
-    gate = gate.clamp(max=7)
-    return gate / (1 + torch.exp(-1.702 * gate)), up.clamp(-7, 7) + 1
+    return oracles.activated(activation, gate)[0], oracles.up_factor(activation, up)
 
 
 def routes(topk_ids, count, expert_map=None):
@@ -95,8 +92,9 @@ def layer(
         first, second = dequantized(w13, w13_scales, expert), dequantized(w2, w2_scales, expert)
         both, both_slack = project(quantized(x[tokens].double()), first, w13_bias)
         (gate, up), (gate_slack, up_slack) = both.tensor_split(2, 1), both_slack.tensor_split(2, 1)
-        left, right = factors(gate, up, activation)
-        left_slack = oracles.STEEPEST_ACTIVATION * gate_slack + _APPROXIMATION * gate.abs()
+        left, left_slack = oracles.activated(activation, gate, gate_slack)
+        left_slack += _APPROXIMATION * gate.abs()
+        right = oracles.up_factor(activation, up)
         hidden = left * right
         reach = (left.abs() + left_slack) * (right.abs() + up_slack) * (1 + unit) ** 3 + _UNDERFLOW
         reach = reach + _quantizing_slack(reach, w13.dtype)

@@ -5,17 +5,22 @@ from dataclasses import dataclass
 import torch
 
 import qgemm
+from qgemm._core.formats import FORMATS
 from tests.support import format_oracles, oracles
 from tests.support.cases import Case
-from tests.support.format_oracles import DTYPES, HIFLOAT8, MX
-from tests.support.operands import BF16, E4M3, FP16, FP32, blocks, poisoned
+from tests.support.operands import BF16, FP16, FP32, poisoned
 
 PLAIN = {"bf16": BF16, "fp16": FP16}
 # Each kind of operand that `matmul` takes, and the format, axis and block of one along its rows.
 KINDS = {
-    **{format: (format, -1, None) for format in DTYPES},
+    **{name: (name, -1, None) for name in FORMATS},
     "fp8_tensor": ("fp8", None, None),
-    "fp8_square": ("fp8_block", -1, (128, 128)),
+    **{
+        f"{name.removesuffix('_block')}_{'square' if block[0] > 1 else block[1]}": (name, -1, block)
+        for name, format in FORMATS.items()
+        for block in format.blocks
+        if block != format.block
+    },
     **dict.fromkeys(PLAIN),
 }
 
@@ -24,19 +29,24 @@ def draw_parts(kind, rows, k, draw):
     """The codes of [rows, k] values and their scales, or a plain tensor alone."""
     if kind in PLAIN:
         return (draw.normal(rows, k, dtype=PLAIN[kind]),)
-    format, axis, block = KINDS[kind]
-    if format == "mxfp4":  # with noise in the spare nibble too
-        codes = draw.integers(0, 255, rows, blocks(k, 2), dtype=torch.uint8)
-    elif format == "hifloat8":
-        usual = torch.from_numpy(abs(HIFLOAT8) <= 15).nonzero()[:, 0].to(torch.uint8)
+    name, axis, block = KINDS[kind]
+    format = FORMATS[name].with_block(block)
+    if format.element.packing > 1:  # with noise in the spare bits too
+        codes = draw.integers(0, 255, rows, format.width(k), dtype=torch.uint8)
+    elif format.dtype == torch.uint8:
+        every = torch.arange(256).to(torch.uint8)
+        usual = every[format.element.decode(every, 256).abs() <= format.rule.highest]
         codes = usual[draw.integers(0, len(usual) - 1, rows, k)]
     else:
-        codes = draw.codes(rows, k, DTYPES[format])
-    if format in MX:
-        return codes, draw.integers(121, 127, rows, blocks(k, 32), dtype=torch.uint8)
-    if format == "fp8_block":
-        return codes, draw.scales(blocks(rows) if block else rows, blocks(k))
-    return codes, draw.scales(1 if axis is None or format == "hifloat8" else rows, 1)
+        codes = draw.codes(rows, k, format.dtype)
+    shape = (1, 1) if axis is None else format.scale_shape((rows, k))
+    if format.is_mx:
+        return codes, draw.integers(121, 127, *shape, dtype=torch.uint8)
+    return codes, draw.scales(*shape).to(format.scale_dtype)
+
+
+def is_packed(kind):
+    return kind not in PLAIN and FORMATS[KINDS[kind][0]].element.packing > 1
 
 
 def assemble(kind, k, data, scales=None):
@@ -70,12 +80,12 @@ class Matmul(Case):
             arguments |= zip((name, f"{name}_scales"), parts, strict=False)
         if self.accumulate:
             arguments["before"] = draw.normal(m, n, dtype=self.out)
-        if self.a == self.b == "mxfp4":  # neither shape tells K
+        if is_packed(self.a) and is_packed(self.b):  # neither shape tells K
             arguments["ruler"] = torch.zeros(k)
         return arguments
 
     def operands(self, a, b, a_scales=None, b_scales=None, ruler=None, **_):
-        k = (ruler if ruler is not None else b if self.a == "mxfp4" else a).shape[-1]
+        k = (ruler if ruler is not None else b if is_packed(self.a) else a).shape[-1]
         return assemble(self.a, k, a, a_scales), assemble(self.b, k, b, b_scales).t()
 
     def call(self, bias, out, before=None, **parts):
@@ -117,12 +127,7 @@ class Quantizer(Case):
         x = arguments["x"]
         assert tuple(q.axis for q in results) == self.axes
         for q in results:
-            if self.format != "fp8_block":
-                format_oracles.assert_quantized(q, x, self.rounding)
-                continue
-            codes, scales = oracles.tile_codes(x.movedim(q.axis, -1), E4M3, q.block)
-            oracles.assert_same(q.data, codes.movedim(-1, q.axis))
-            oracles.assert_same(q.scales, scales.movedim(-1, q.axis))
+            format_oracles.assert_quantized(q, x, self.rounding)
 
 
 BOTH = (-1, -2)

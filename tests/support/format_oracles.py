@@ -1,9 +1,13 @@
-"""The formats of docs/formats.md and their GEMMs, worked out in float64 and with ml_dtypes."""
+"""The formats of docs/formats.md and their GEMMs, worked out in float64 and with ml_dtypes.
+
+A format that has no codec here takes the registry's reference.
+"""
 
 import ml_dtypes
 import numpy as np
 import torch
 
+from qgemm._core.formats import FORMATS
 from tests.support import oracles
 from tests.support.operands import E4M3, E5M2, INT8, raw
 
@@ -12,7 +16,8 @@ MX = {
     "mxfp8_e5m2": ml_dtypes.float8_e5m2,
     "mxfp4": ml_dtypes.float4_e2m1fn,
 }
-DTYPES = {
+# The formats that have a codec here, and the dtypes of their codes.
+CODECS = {
     "fp8": E4M3,
     "fp8_e5m2": E5M2,
     "int8": INT8,
@@ -22,6 +27,7 @@ DTYPES = {
     "mxfp4": torch.uint8,
     "hifloat8": torch.uint8,
 }
+DTYPES = {name: format.dtype for name, format in FORMATS.items()} | CODECS
 
 
 def _hifloat8(code):
@@ -85,10 +91,24 @@ def hifloat8_codes(x):
     return torch.from_numpy(codes), torch.full((1,) * x.ndim, float(scale))
 
 
+def quantized(x, format, block=None, rounding="up"):
+    """The codes and scales of `x` along its last axis, on the CPU."""
+    if format in MX:
+        return mx_codes(x, format, rounding)
+    if format == "hifloat8":
+        return hifloat8_codes(x)
+    if format not in CODECS:
+        return FORMATS[format].with_block(block).quantize(x.cpu(), round_up=rounding == "up")[:2]
+    if x.dim() > 2:
+        matrices = [quantized(matrix, format, block) for matrix in x]
+        return tuple(map(torch.stack, zip(*matrices, strict=True)))
+    tile = block or ((1, 128) if format == "fp8_block" else None)
+    return oracles.tile_codes(x.cpu(), CODECS[format], tile)
+
+
 def assert_quantized(q, x, rounding="up"):
-    """`q` is `x` in an MX format or HiFloat8, bit for bit."""
-    moved = x.movedim(q.axis, -1)
-    codes, scales = mx_codes(moved, q.format, rounding) if q.format in MX else hifloat8_codes(moved)
+    """`q` is `x` quantized along an axis, bit for bit."""
+    codes, scales = quantized(x.movedim(q.axis, -1), q.format, q.block, rounding)
     assert q.shape == x.shape
     oracles.assert_same(q.scales, scales.movedim(-1, q.axis))
     oracles.assert_same(q.data, codes.movedim(-1, q.axis))
@@ -99,6 +119,10 @@ def values(q):
     if isinstance(q, torch.Tensor):
         return q.double().cpu()
     data, scales = q.data.cpu(), q.scales.cpu()
+    if q.format not in CODECS:
+        data, scales = (part.movedim(q.axis or 0, -1) for part in (data, scales))
+        format, k = FORMATS[q.format].with_block(q.block), q.shape[q.axis or 0]
+        return format.dequantize(data, scales, k, torch.float64).movedim(-1, q.axis or 0)
     if q.format == "hifloat8":
         return torch.from_numpy(HIFLOAT8[data.numpy()]) * scales.double()
     if q.format not in MX:

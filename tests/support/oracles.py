@@ -1,4 +1,7 @@
-"""What each op must give, worked out apart from qgemm: in float64, or with ml_dtypes."""
+"""What each op must give, worked out apart from qgemm: in float64, or with ml_dtypes.
+
+An activation that has no formula here takes the registry's, in float64.
+"""
 
 import math
 
@@ -7,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from qgemm._core.epilogue import ACTIVATIONS
 from tests.support.operands import E4M3, E5M2, INT8, raw
 
 ROUNDOFF = 2.0**-24  # of float32
@@ -20,14 +24,32 @@ _INSTRUCTION_ERROR = 34 * 2.0**-13
 _EXACT_BELOW = 2.0**12  # in units of the products' last bit
 
 _NUMPY_FP8 = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
-ACTIVATIONS = {
+FORMULAS = {
     "relu": lambda x: x.clamp(min=0),
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + torch.exp(-x)),
+    "swiglu_oai": lambda x: x.clamp(max=7) / (1 + torch.exp(-1.702 * x.clamp(max=7))),
 }
-STEEPEST_ACTIVATION = 1.13  # GELU's greatest slope
-_ACTIVATION_ERROR = 16 * ROUNDOFF  # of |x|: a few roundings, and erf or exp within 2 ulps
+UP_FORMULAS = {"swiglu_oai": lambda up: up.clamp(-7, 7) + 1}
+_GELU_SLOPE = 1.13  # its greatest, which no activation exceeds near 0
+_ACTIVATION_ERROR = 16 * ROUNDOFF  # a few roundings, and erf or exp within 2 ulps
+
+
+def activated(name, x, error=0):
+    """The activation of float64 `x`, and how far it can move if `x` is off by `error`."""
+    formula = FORMULAS.get(name, ACTIVATIONS[name].function)
+    value, moved = formula(x), _GELU_SLOPE * error + torch.zeros_like(x)
+    for end in (x - error, x + error):  # where it is steeper, it is convex
+        moved = moved.fmax((formula(end) - value).abs().nan_to_num(0, 0))
+    return value, moved
+
+
+def up_factor(name, up):
+    """What a gated activation multiplies its gate by."""
+    if name not in FORMULAS:
+        return ACTIVATIONS[name].of_up(up)
+    return UP_FORMULAS[name](up) if name in UP_FORMULAS else up
 
 
 def gemm(
@@ -64,8 +86,8 @@ def gemm(
     # A rounding for the cast, for each scale, for the bias and for each window's addition.
     error += (4 + math.ceil(k / window)) * ROUNDOFF * size
     if activation is not None:
-        error = STEEPEST_ACTIVATION * error + _ACTIVATION_ERROR * value.abs()
-        value = ACTIVATIONS[activation](value)
+        result, error = activated(activation, value, error)
+        return result, error + _ACTIVATION_ERROR * value.abs().fmax(result.abs())
     return value, error
 
 
