@@ -18,6 +18,7 @@ from contest import peak_bytes
 from problems import gaussian
 from qgemm import training
 from qgemm._cli import timing
+from qgemm._core.formats import MX_BLOCK, SQUARE_BLOCK
 from suites import experts
 
 Call = Callable[[], Any]
@@ -67,7 +68,7 @@ def mx_weights(*shape: int) -> tuple[Tensor, Tensor]:
     """MXFP4 codes and scales. They are drawn, since their quantizer takes seconds to compile."""
     *rows, k = shape
     codes = gaussian(*rows, k // 8, dtype=torch.float32).view(torch.uint8)
-    return codes, codes.new_full((*rows, k // 32), 120)
+    return codes, codes.new_full((*rows, k // MX_BLOCK), 120)
 
 
 def group_ends(m: int) -> Tensor:
@@ -119,7 +120,7 @@ def gradient(m: int) -> Call:
 FAMILIES: dict[str, Callable[[int], Call]] = {
     "fp8": lambda m: scaled_mm(m, "fp8"),
     "int8": lambda m: scaled_mm(m, "int8"),
-    "block": lambda m: scaled_mm(m, "fp8_block", (128, 128)),
+    "block": lambda m: scaled_mm(m, "fp8_block", SQUARE_BLOCK),
     "linear": linear,
     "quantize": lambda m: quantize(m, qgemm.quantize, "fp8"),
     "quantize_dual": lambda m: quantize(m, qgemm.quantize_dual, "mxfp8_e4m3"),

@@ -17,7 +17,7 @@ from torch.nn import functional
 import qgemm
 from qgemm._cli import timing
 from qgemm._cli.devices import best_device, device_name
-from qgemm.nn._formats import FORMATS
+from qgemm._core.formats import SCHEMES
 
 # Any other model's config is read from the hub or from a folder.
 SHAPES: dict[str, dict[str, Any]] = {
@@ -102,7 +102,7 @@ def tokens_a_second(model: Any, batch: int, length: int, context: int, compiled:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help=f"{', '.join(SHAPES)}, a name on the hub, or a folder")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=["fp8"])
+    parser.add_argument("--formats", nargs="+", choices=SCHEMES, default=["fp8"])
     parser.add_argument("--layers", type=int, help="by default, all of the model's")
     parser.add_argument("--batches", nargs="*", type=int, default=[1, 32], help="of decode")
     parser.add_argument("--context", type=int, default=512, help="the tokens that decode reads")

@@ -14,7 +14,7 @@ from tqdm import tqdm
 import qgemm
 from qgemm._cli.arguments import DEFAULT_MODEL
 from qgemm._cli.devices import best_device
-from qgemm.nn._formats import FORMATS
+from qgemm._core.formats import SCHEMES
 
 
 @torch.no_grad()
@@ -29,7 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file, read from its start")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=SCHEMES, default=list(SCHEMES))
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--length", type=int, default=512, help="the tokens in a window")
     arguments = parser.parse_args()

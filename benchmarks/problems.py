@@ -8,6 +8,7 @@ from torch import Tensor
 
 import qgemm
 from qgemm._cli import timing
+from qgemm._core.formats import SQUARE_BLOCK
 
 DEVICE = "cuda"
 DENSE_SUITES = ("fp8", "fp8_tensor", "int8", "block", "linear")
@@ -53,7 +54,7 @@ class Gemm:
         x, floats = gaussian(m, k), gaussian(n, k)
         if kind == "block":
             a = qgemm.quantize(x, "fp8_block")
-            weight = qgemm.quantize(floats, "fp8_block", block=(128, 128))
+            weight = qgemm.quantize(floats, "fp8_block", block=SQUARE_BLOCK)
         else:
             format, axis = kind.removesuffix("_tensor"), None if kind == "fp8_tensor" else -1
             a, weight = (qgemm.quantize(side, format, axis=axis) for side in (x, floats))

@@ -8,8 +8,7 @@ from torch import Tensor
 
 import problems
 import qgemm
-
-BLOCK = 128
+from qgemm._core.formats import SCHEMES
 
 
 class Stack(NamedTuple):
@@ -23,7 +22,8 @@ class Stack(NamedTuple):
 
 @functools.lru_cache(maxsize=2)  # a MoE layer's two, for as long as only the tokens change
 def stack(format: str, count: int, n: int, k: int) -> Stack:
-    block = (BLOCK, BLOCK) if format == "fp8_block" else None
+    layout = SCHEMES[format].weight
+    block = layout.block if layout.blocks else None
     floats = (problems.gaussian(n, k) * k**-0.5 for _ in range(count))
     each = [qgemm.quantize(weight, format, block=block) for weight in floats]
     return Stack(

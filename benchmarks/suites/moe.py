@@ -14,6 +14,7 @@ import qgemm
 from contest import CONTEXT, Contest, Runs, installed
 from problems import gaussian, least_microseconds
 from qgemm._cli import timing
+from qgemm._core.formats import SQUARE_BLOCK
 from suites import experts
 
 # Of the norm. Gate, up and their product each bring an E4M3 rounding of at most 2^-4 / sqrt(3).
@@ -93,7 +94,7 @@ def _vllm_triton(layer: Layer, blocks: bool, copy: int) -> Tensor:
         w2.scales,
         per_act_token_quant=not blocks,
         per_out_ch_quant=not blocks,
-        block_shape=[experts.BLOCK, experts.BLOCK] if blocks else None,
+        block_shape=list(SQUARE_BLOCK) if blocks else None,
     )
     fused_experts = _vllm("fused_moe").fused_experts
     return fused_experts(x, w13.codes, w2.codes, weights, routings[copy], quant_config=config)

@@ -13,8 +13,8 @@ from torch import Tensor
 import qgemm
 from contest import Contest, Runs
 from problems import gaussian, least_microseconds
-from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
 from qgemm._cli import timing
+from qgemm._core.epilogue import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
 from suites import experts
 
 Projection = tuple[experts.Stack, Tensor]  # with its bias

@@ -7,8 +7,8 @@ import qgemm
 from contest import COPY, Contest, Runs
 from problems import copy_moving, gaussian, least_microseconds
 from qgemm._cli import timing
+from qgemm._core.formats import FORMATS, MX_BLOCK
 
-MX_BLOCK, MX_BIAS = 32, 127
 MX_TOLERANCE = 0.04  # of the norm: an E4M3 rounding is at most 2^-4 / sqrt(3)
 MASKED_SHARE = 0.01  # small, since bytes that a kernel need not read would flatter it
 
@@ -71,5 +71,4 @@ def _decoded(pair: tuple[Tensor, Tensor | None]) -> Tensor:
     codes, exponents = pair
     if exponents is None:
         return codes
-    scales = torch.exp2(exponents.view(torch.uint8).float() - MX_BIAS)
-    return codes.float() * scales.repeat_interleave(MX_BLOCK, -1)
+    return FORMATS["mxfp8_e4m3"].dequantize(codes, exponents, codes.shape[-1])

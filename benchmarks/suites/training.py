@@ -10,6 +10,7 @@ import qgemm
 from contest import COPY, Contest, Runs
 from problems import copy_moving, gaussian, least_microseconds
 from qgemm import training
+from qgemm._core.formats import BLOCK, FORMATS
 from suites import experts
 
 WIDTH = 8192
@@ -22,7 +23,7 @@ SAMPLE = 2**22  # elements of each result that are checked
 def quantizer(dual: bool, mebibytes: float, format: str, height: int | None = None) -> Contest:
     """The copy moves `x` once and each result once, even where the scales need a pass first."""
     x = gaussian(int(mebibytes * 2**20) // (2 * WIDTH), WIDTH)
-    block = None if height is None else (height, experts.BLOCK)
+    block = None if height is None else (height, BLOCK)
 
     def run(_: int) -> Sequence[qgemm.QuantizedTensor]:
         if dual:
@@ -35,7 +36,7 @@ def quantizer(dual: bool, mebibytes: float, format: str, height: int | None = No
     traffic = x.nbytes + sum(each.data.nbytes + each.scales.nbytes for each in run(0))
     runs: Runs = {"qgemm": run, COPY: copy_moving(traffic)}
     label, expected = f"{format} {block or ''}".strip(), _sample([x] * (1 + dual))
-    tolerance = FP4_TOLERANCE if format == "mxfp4" else CODE_TOLERANCE
+    tolerance = FP4_TOLERANCE if FORMATS[format].element.bits == 4 else CODE_TOLERANCE
     floor = least_microseconds(0, traffic)
     return Contest(label, floor, runs, expected, 1, tolerance, decoders={"qgemm": decoded})
 

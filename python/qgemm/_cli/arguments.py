@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import qgemm
-from qgemm.nn._formats import FORMATS
+from qgemm._core.formats import SCHEMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_FORMAT = "fp8"
@@ -40,7 +40,7 @@ def grammar() -> argparse.ArgumentParser:
         dest="formats",
         nargs="+",
         action="extend",
-        choices=FORMATS,
+        choices=SCHEMES,
         metavar="F",
         help=f"any of %(choices)s (default: {DEFAULT_FORMAT}, or a quantized model's own)",
     )
@@ -57,7 +57,7 @@ def grammar() -> argparse.ArgumentParser:
     bench.add_argument(
         "--format",
         default=DEFAULT_FORMAT,
-        choices=FORMATS,
+        choices=SCHEMES,
         metavar="F",
         help="one of %(choices)s (default: %(default)s)",
     )

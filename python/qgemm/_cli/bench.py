@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,8 @@ from qgemm._backends import choose
 from qgemm._cli.console import CommandError, first_line, table
 from qgemm._cli.devices import backend_summary, best_device, device_name
 from qgemm._cli.timing import Run, copies_for, time_runs
-from qgemm.nn._formats import FORMATS, whole_groups
+from qgemm._core import sparsity
+from qgemm._core.formats import SCHEMES, Scheme
 
 Shape = tuple[int, int, int]  # M, N, K
 Timings = dict[Shape, dict[str, float]]
@@ -82,14 +84,15 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     source = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, device=device)
     weight = nn.init.normal_(source.weight.detach(), std=k**-0.5)
     layer = qgemm.nn.Linear.from_float(source, format)
-    if FORMATS[format].sparse:  # so that all compute the same GEMM
-        weight = qgemm.sparse.prune(whole_groups(weight))[:, :k].contiguous()
+    state = layer.state_dict()
+    if SCHEMES[format].weight.sparse:  # so that all compute the same GEMM
+        weight = qgemm.sparse.prune(_whole_groups(weight))[:, :k].contiguous()
 
-    copies = copies_for(layer.weight)
+    copies = copies_for(state["weight"])
     layers = [copy.deepcopy(layer) for _ in range(copies)]
     weights = [weight.clone() for _ in range(copies)]
     runs: list[Run | None] = [
-        _scaled_mm(x, layers),
+        _scaled_mm(x, SCHEMES[format], [each.state_dict() for each in layers]),
         lambda index: layers[index](x),
         lambda index: nn.functional.linear(x, weights[index]),
         _torch_fp8(x, weight, copies),
@@ -97,29 +100,33 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     return {name: run for name, run in zip(CONTENDERS, runs, strict=True) if run}, copies
 
 
-def _scaled_mm(x: Tensor, layers: list[qgemm.nn.Linear]) -> Run | None:
-    """The GEMM alone. The MX formats have no quantizer to leave out."""
-    layout = FORMATS[layers[0].format]
-    if layout.mx:
+def _whole_groups(matrix: Tensor) -> Tensor:
+    return nn.functional.pad(matrix, (0, -matrix.shape[1] % sparsity.GROUP))
+
+
+def _scaled_mm(x: Tensor, scheme: Scheme, states: list[dict[str, Tensor]]) -> Run | None:
+    """The GEMM alone. A weight-only scheme has no quantizer to leave out."""
+    if scheme.activation is None:
         return None
-    a = qgemm.quantize(whole_groups(x) if layout.sparse else x, layout.codes)
-    b_scales = layers[0].weight_scale.t()
+    a = qgemm.quantize(_whole_groups(x) if scheme.weight.sparse else x, scheme.activation.name)
+    codes, b_scales = [state["weight"] for state in states], states[0]["weight_scale"].t()
 
     def sparse_gemm(index: int) -> Tensor:
-        out, layer = x.new_empty(len(x), b_scales.shape[1]), layers[index]
-        weight = layer.weight, layer.weight_meta
-        torch.ops.qgemm.cutlass_scaled_sparse_mm(out, a.data, *weight, a.scales, b_scales)
+        out, meta = x.new_empty(len(x), len(codes[0])), states[index]["weight_meta"]
+        torch.ops.qgemm.cutlass_scaled_sparse_mm(
+            out, a.data, codes[index], meta, a.scales, b_scales
+        )
         return out
 
-    if layout.sparse:
+    if scheme.weight.sparse:
         return sparse_gemm
     azp = azp_adj = None
-    if layout.asymmetric:
+    if scheme.asymmetric:
         # The time does not depend on the zero points' values.
         azp = torch.zeros(len(x), dtype=torch.int32, device=x.device)
-        azp_adj = layers[0].weight.sum(dim=1, dtype=torch.int32)
+        azp_adj = codes[0].sum(dim=1, dtype=torch.int32)
     return lambda index: qgemm.scaled_mm(
-        a.data, layers[index].weight.t(), a.scales, b_scales, azp_adj=azp_adj, azp=azp
+        a.data, codes[index].t(), a.scales, b_scales, azp_adj=azp_adj, azp=azp
     )
 
 
@@ -129,16 +136,10 @@ def _torch_fp8(x: Tensor, weight: Tensor, copies: int) -> Run | None:
     a_codes = a.data.contiguous()
     b_codes = [b.data.clone(memory_format=torch.contiguous_format).t() for _ in range(copies)]
     b_scales = b.scales.reshape(1, -1)
+    options: dict[str, Any] = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
 
     def gemm(index: int) -> Tensor:
-        return torch._scaled_mm(
-            a_codes,
-            b_codes[index],
-            a.scales,
-            b_scales,
-            out_dtype=torch.bfloat16,
-            use_fast_accum=True,
-        )
+        return torch._scaled_mm(a_codes, b_codes[index], a.scales, b_scales, **options)
 
     try:
         gemm(0)

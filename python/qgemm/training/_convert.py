@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from qgemm._convert import Model, swap_layers
+from qgemm._core.epilogue import ACTIVATIONS
 from qgemm.nn import DOWN, GATE_UP, is_float_linear, recognize
-from qgemm.nn._float_layers import ACTIVATIONS
 from qgemm.training._layers import Linear, project
 
 
@@ -58,7 +58,7 @@ class Experts(nn.Module):
         ends = torch.searchsorted(ids, experts, right=True)
         both = self._project(GATE_UP, hidden_states[order // top_k_index.shape[1]], ends)
         gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
-        results = self._project(DOWN, ACTIVATIONS[self.activation](gate, up), ends)
+        results = self._project(DOWN, ACTIVATIONS[self.activation].gate(gate, up), ends)
         choices = results[order.argsort()].unflatten(0, top_k_index.shape)
         return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
