@@ -8,6 +8,8 @@ from torch import Tensor
 
 import problems
 import qgemm
+from qgemm._cli import timing
+from qgemm._core.epilogue import ACTIVATIONS
 from qgemm._core.formats import SCHEMES
 
 
@@ -44,6 +46,24 @@ def choices(tokens: int, count: int, topk: int, skewed: bool) -> Tensor:
         scores[0::2, busiest] = 2
         scores[1::2, busiest] = -1
     return scores.topk(topk).indices.int()
+
+
+def routings(tokens: int, topk: int, w13: Stack, skewed: bool) -> list[Tensor]:
+    """Each reads other experts, so these stand in for copies of the weights."""
+    route = functools.partial(choices, tokens, len(w13.each), topk, skewed)
+    return [route() for _ in range(timing.copies_for(w13.codes[: len(route().unique())]))]
+
+
+def float32_layer(
+    x: Tensor, w13: Stack, w2: Stack, weights: Tensor, ids: Tensor, activation: str, *biases: Tensor
+) -> Tensor:
+    out, gate = torch.zeros_like(x, dtype=torch.float32), ACTIVATIONS[activation].gate
+    for e in ids.unique().tolist():
+        rows, places = (ids == e).nonzero(as_tuple=True)
+        first, second = (bias[e] for bias in biases) if biases else (0, 0)
+        hidden = gate(*(x[rows].float() @ w13.each[e].dequantize().t() + first).chunk(2, dim=1))
+        out[rows] += weights[rows, places, None] * (hidden @ w2.each[e].dequantize().t() + second)
+    return out
 
 
 def torch_has_grouped_kernels() -> bool:

@@ -13,7 +13,6 @@ from torch.nn import functional
 import qgemm
 from contest import CONTEXT, Contest, Runs, installed
 from problems import gaussian, least_microseconds
-from qgemm._cli import timing
 from qgemm._core.formats import SQUARE_BLOCK
 from suites import experts
 
@@ -26,7 +25,7 @@ class Layer(NamedTuple):
     w13: experts.Stack
     w2: experts.Stack
     weights: Tensor
-    routings: list[Tensor]  # each reads other experts, so these stand in for copies of the weights
+    routings: list[Tensor]
 
 
 def contest(
@@ -34,8 +33,7 @@ def contest(
 ) -> Contest:
     w13 = experts.stack(format, count, 2 * inner, hidden)
     w2 = experts.stack(format, count, hidden, inner)
-    route = functools.partial(experts.choices, tokens, count, topk, skewed)
-    routings = [route() for _ in range(timing.copies_for(w13.codes[: len(route().unique())]))]
+    routings = experts.routings(tokens, topk, w13, skewed)
     weights = gaussian(tokens, topk, dtype=torch.float32).softmax(1)
     layer = Layer(gaussian(tokens, hidden), w13, w2, weights, routings)
 
@@ -52,23 +50,8 @@ def contest(
     traffic = used * each_expert + 2 * layer.x.nbytes
     floor = least_microseconds(2 * tokens * topk * each_expert, traffic)
     label = f"{tokens} tokens, {topk} of {count}x{hidden}x{inner}"
-    return Contest(label, floor, runs, _float32(layer), len(routings), TOLERANCE, is_layer=True)
-
-
-def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, dim=1)
-    return functional.silu(gate) * up
-
-
-def _float32(layer: Layer) -> Tensor:
-    x, ids = layer.x.float(), layer.routings[0]
-    out = torch.zeros_like(x)
-    for expert in ids.unique().tolist():
-        weights = (layer.weights * (ids == expert)).sum(1, keepdim=True)
-        rows = weights.flatten().nonzero().flatten()
-        hidden = _swiglu(functional.linear(x[rows], layer.w13.each[expert].dequantize()))
-        out[rows] += weights[rows] * functional.linear(hidden, layer.w2.each[expert].dequantize())
-    return out
+    expected = experts.float32_layer(layer.x, w13, w2, weights, routings[0], "silu")
+    return Contest(label, floor, runs, expected, len(routings), TOLERANCE, is_layer=True)
 
 
 def _torch_bf16(layer: Layer, copy: int) -> Tensor:
@@ -76,7 +59,8 @@ def _torch_bf16(layer: Layer, copy: int) -> Tensor:
     ids, order = layer.routings[copy].flatten().sort()
     every_id = torch.arange(len(layer.w2.wide), dtype=ids.dtype, device=x.device)
     ends = torch.searchsorted(ids, every_id, right=True, out_int32=True)
-    hidden = _swiglu(torch._grouped_mm(x[order // topk], layer.w13.wide.mT, ends))
+    gate, up = torch._grouped_mm(x[order // topk], layer.w13.wide.mT, ends).chunk(2, dim=1)
+    hidden = functional.silu(gate) * up
     down = torch._grouped_mm(hidden, layer.w2.wide.mT, ends)
     down = torch.empty_like(down).index_copy_(0, order, down).view(tokens, topk, -1)
     return (down * layer.weights.to(x.dtype)[..., None]).sum(1)

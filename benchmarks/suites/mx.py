@@ -45,17 +45,13 @@ def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed
     w13, w2 = (
         experts.stack("mxfp4", count, *each) for each in ((2 * inner, hidden), (hidden, inner))
     )
-    first, second = (w13, gaussian(count, 2 * inner)), (w2, gaussian(count, hidden))
-    route = functools.partial(experts.choices, tokens, count, topk, skewed)
-    routings = [route() for _ in range(timing.copies_for(w13.codes[: len(route().unique())]))]
+    biases = gaussian(count, 2 * inner), gaussian(count, hidden)
+    first, second = zip((w13, w2), biases, strict=True)
+    routings = experts.routings(tokens, topk, w13, skewed)
     x, weights = gaussian(tokens, hidden), gaussian(tokens, topk, dtype=torch.float32).softmax(1)
 
     operands = x, w13.codes, w2.codes, w13.scales, w2.scales, weights
-    options: dict[str, Any] = {
-        "activation": "swiglu_oai",
-        "w13_bias": first[1],
-        "w2_bias": second[1],
-    }
+    options: Any = {"activation": "swiglu_oai", "w13_bias": biases[0], "w2_bias": biases[1]}
     runs: Runs = {"qgemm": lambda copy: qgemm.fused_moe(*operands, routings[copy], **options)}
     if x.is_cuda and importlib.util.find_spec("triton_kernels"):
         for warps in (4, 8):
@@ -65,23 +61,9 @@ def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed
     used = fmean(len(ids.unique()) for ids in routings) / count
     traffic = used * sum(each.codes.nbytes + each.scales.nbytes for each in (w13, w2))
     floor = least_microseconds(6 * tokens * topk * hidden * inner, traffic, bits=16)
-    expected = _float32(x, first, second, weights, routings[0])
+    expected = experts.float32_layer(x, w13, w2, weights, routings[0], "swiglu_oai", *biases)
     label = f"{tokens} tokens, {topk} of {count}x{hidden}x{inner}"
     return Contest(label, floor, runs, expected, len(routings), is_layer=True)
-
-
-def _float32(x: Tensor, w13: Projection, w2: Projection, weights: Tensor, ids: Tensor) -> Tensor:
-    def project(rows: Tensor, stack: experts.Stack, bias: Tensor) -> Tensor:
-        return rows @ stack.wide[expert].float().t() + bias[expert]
-
-    out, limit = torch.zeros_like(x, dtype=torch.float32), SWIGLU_OAI_LIMIT
-    for expert in ids.unique().tolist():
-        rows, places = (ids == expert).nonzero(as_tuple=True)
-        gate, up = project(x[rows].float(), *w13).chunk(2, dim=1)
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        units = gate * torch.sigmoid(SWIGLU_OAI_SLOPE * gate) * (up + 1)
-        out[rows] += weights[rows, places, None] * project(units, *w2)
-    return out
 
 
 def _kernels(module: str) -> Any:

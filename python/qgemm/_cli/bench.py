@@ -14,12 +14,9 @@ import qgemm
 from qgemm._backends import choose
 from qgemm._cli.console import CommandError, first_line, table
 from qgemm._cli.devices import backend_summary, best_device, device_name
-from qgemm._cli.timing import Run, copies_for, time_runs
+from qgemm._cli.timing import Run, Shape, Timings, copies_for, time_runs
 from qgemm._core import sparsity
 from qgemm._core.formats import SCHEMES, Scheme
-
-Shape = tuple[int, int, int]  # M, N, K
-Timings = dict[Shape, dict[str, float]]
 
 # The four linear layers of Llama 3 8B, from one token to a long prompt.
 GPU_SHAPES = [

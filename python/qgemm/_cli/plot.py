@@ -10,8 +10,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, StrMethodFormatter
 
-Shape = tuple[int, int, int]  # M, N, K
-Timings = Mapping[Shape, Mapping[str, float]]  # microseconds, by shape and then by contender
+from qgemm._cli.timing import Timings
 
 SUFFIXES = tuple(f".{name}" for name in FigureCanvasBase.get_supported_filetypes())
 

@@ -16,6 +16,8 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 
 Run = Callable[[int], object]  # takes the index of the copy of the weights to read
+Shape = tuple[int, int, int]  # M, N, K
+Timings = Mapping[Shape, Mapping[str, float]]  # microseconds, by shape and then by contender
 
 ROUNDS = 9
 # A pass over this many times the L2 cache's size leaves none of its start in the cache.
