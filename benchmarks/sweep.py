@@ -13,7 +13,7 @@ from tqdm import tqdm
 import qgemm
 import qgemm._plan as _plan
 from problems import Gemm, least_microseconds
-from qgemm._backends.hopper import tuning
+from qgemm._backends import tuning
 from qgemm._cli import timing
 
 KINDS = ("fp8", "int8", "block")

@@ -10,7 +10,7 @@ import unittest
 import torch
 
 import qgemm
-from qgemm._backends.hopper import native
+from qgemm._backends import native
 
 
 class InstalledWheel(unittest.TestCase):

@@ -12,7 +12,7 @@ import torch
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends.hopper import native
+from qgemm._backends import native
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from qgemm._backends.hopper import native
+from qgemm._backends import native
 from tests import ROOT
 
 COMPUTE = """

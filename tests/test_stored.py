@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm._ops.formats import FORMATS
+from qgemm._core.formats import FORMATS
 from qgemm.nn._formats import FORMATS as LAYER_FORMATS
 from qgemm.nn._formats import experts_format
 

@@ -4,13 +4,23 @@ Importing qgemm also registers its ops under `torch.ops.qgemm`.
 """
 
 from qgemm import hf, nn, sparse, training
-from qgemm._addmm import addmm
-from qgemm._backends import backend
-from qgemm._explain import explain
-from qgemm._grouped import fused_moe, grouped_mm
-from qgemm._products import linear, matmul, scaled_mm
-from qgemm._quantized import QuantizedTensor, quantize, quantize_dual
-from qgemm._reduce import FnSpecs, InFlexData, OutFlexData, PostprocessFn, reduce
+from qgemm._backends import backend, explain
+from qgemm._core.quantized import QuantizedTensor
+from qgemm._ops import (
+    FnSpecs,
+    InFlexData,
+    OutFlexData,
+    PostprocessFn,
+    addmm,
+    fused_moe,
+    grouped_mm,
+    linear,
+    matmul,
+    quantize,
+    quantize_dual,
+    reduce,
+    scaled_mm,
+)
 
 __version__ = "0.1.0"
 

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from qgemm._backends import sparsity
-from qgemm._backends.reference.strips import strips
-from qgemm._ops import checks, limits
-from qgemm._ops.sparse import check_weight, compressed_size
+from qgemm._core import checks, limits, sparsity
+from qgemm._core.sizes import strips
 
 __all__ = ["compress", "decompress", "prune"]
 
@@ -20,18 +18,8 @@ def prune(weight: Tensor) -> Tensor:
     checks.dtype("weight", weight, (*checks.FLOATS, *checks.CODES))
     if not weight.dim() or weight.shape[-1] % sparsity.GROUP:
         raise checks.bad_shape("weight", weight, "shape (..., K), where K is a multiple of 4")
-    shape = limits.matrix("weight", weight.shape)
-    pruned = weight.detach().clone(memory_format=torch.contiguous_format)
-    matrix = pruned.view(shape)
-    for rows in strips(*matrix.shape):
-        sizes = sparsity.groups(matrix[rows].float().abs().nan_to_num_(torch.inf, torch.inf))
-        beaten = torch.zeros_like(sizes, dtype=torch.uint8)
-        for place in range(sparsity.GROUP):
-            rival = sizes[..., place, None]
-            beaten[..., :place] += rival > sizes[..., :place]
-            beaten[..., place + 1 :] += rival >= sizes[..., place + 1 :]
-        sparsity.bits(matrix)[rows].masked_fill_(beaten.flatten(1) >= 2, 0)
-    return pruned
+    limits.matrix("weight", weight.shape)
+    return sparsity.prune(weight)
 
 
 def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +28,7 @@ def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
     Each four along K must have at most two non-zeros. The check of that waits for the device.
     """
     checks.tensor("weight", weight)
-    check_weight("weight", weight)
+    sparsity.check_weight("weight", weight)
     for rows in strips(0 if weight.is_meta else len(weight), weight.shape[1]):
         counts = sparsity.groups(sparsity.is_nonzero(weight[rows])).sum(2, dtype=torch.uint8)
         if (counts > 2).any():
@@ -59,6 +47,6 @@ def decompress(bt_nzs: Tensor, bt_meta: Tensor) -> Tensor:
     """The weight [N, K] that `compress` made these of."""
     checks.tensor("bt_nzs", bt_nzs)
     checks.tensor("bt_meta", bt_meta)
-    compressed_size(bt_nzs, bt_meta)
+    sparsity.compressed_size(bt_nzs, bt_meta)
     checks.same_device("bt_meta", bt_meta, "bt_nzs", bt_nzs)
     return sparsity.decompress(bt_nzs.detach(), bt_meta)

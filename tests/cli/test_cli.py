@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm._backends.hopper import native
+from qgemm._backends import native
 from qgemm._cli import bench, main
 from qgemm._cli.devices import best_device
 from qgemm._cli.plot import plot_times

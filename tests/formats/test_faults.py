@@ -75,7 +75,7 @@ def test_one_bad_token_spoils_only_its_own_row(backend, format, bad):
 
 @each([DUAL_MXFP4, DUAL_HIFLOAT8, MXFP4_WEIGHTS, BLOCK_GRADIENT])
 def test_strips_join_up(monkeypatch, case):
-    monkeypatch.setattr("qgemm._backends.reference.strips.STRIP_ELEMENTS", 25 * 144)
+    monkeypatch.setattr("qgemm._core.sizes.STRIP_ELEMENTS", 25 * 144)
     case.verify(case.build((70, 60, 144), "cpu"))
 
 

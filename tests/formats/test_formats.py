@@ -2,6 +2,7 @@
 
 import io
 import random
+import sys
 
 import pytest
 import torch
@@ -167,7 +168,7 @@ def test_the_dual_divides_exactly_under_scales_of_any_size(backend, kind):
 def test_a_large_input_gets_the_blocks_that_a_small_one_does(monkeypatch, backend, block, axis):
     x = values(2, 144, 160, device=backend.device)
     expected = [qgemm.quantize(matrix, "fp8_block", axis=axis, block=block) for matrix in x]
-    monkeypatch.setattr("qgemm._ops.quantize._LARGE", x.numel())
+    monkeypatch.setattr(sys.modules["qgemm._ops.quantize"], "_LARGE", x.numel())
     q = qgemm.quantize(x, "fp8_block", axis=axis, block=block)
     for index, each in enumerate(expected):
         oracles.assert_same(q.data[index], each.data)

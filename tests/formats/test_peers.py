@@ -8,8 +8,9 @@ import torch
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends.encodings import Coded
-from qgemm._backends.rule import ScaleRule
+from qgemm._core.formats import FORMATS, ScaleRule
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Quantize
 from tests.support import oracles
 from tests.support.format_oracles import DTYPES, HIFLOAT8, MX, every_value
 from tests.support.operands import BF16, raw
@@ -64,7 +65,8 @@ def test_bfloat16_values_get_en_dtypes_codes(backend, amax):
 def test_every_finite_bfloat16_value_gets_en_dtypes_code_unscaled(backend):
     """`quantize` stops at 15. A backend serves any rule, and this one's scale is always 1."""
     x = every_value(BF16).nan_to_num(0).view(1, -1, 256).to(backend.device)
-    coded = Coded(torch.empty_like(x, dtype=torch.uint8), torch.empty(1, 1, 1, device=x.device))
+    codes, scale = torch.empty_like(x, dtype=torch.uint8), torch.empty(1, device=x.device)
     rule = ScaleRule(-torch.inf, torch.inf, least_scale=1.0)
-    _backends.named(backend.name).quantize_hifloat8(x, coded, None, rule)
-    oracles.assert_same(coded.codes, en_dtypes_codes(x.cpu()))
+    rows = Operand(FORMATS["hifloat8"], codes, scale, 256)
+    _backends.select("quantize", x.device).run(Quantize(x, rows, rule))
+    oracles.assert_same(codes, en_dtypes_codes(x.cpu()))

@@ -84,7 +84,7 @@ def test_a_negative_zero_is_a_zero_and_a_nan_is_not(device, dtype):
 
 
 def test_compress_names_the_first_group_that_is_not_sparse(device, monkeypatch):
-    monkeypatch.setattr("qgemm._backends.reference.strips.STRIP_ELEMENTS", 4 * 24)
+    monkeypatch.setattr("qgemm._core.sizes.STRIP_ELEMENTS", 4 * 24)
     weight = draw_weight(12, 24, BF16, Draw()).to(device)
     weight[6, 8:11], weight[6, 11], weight[6, 20:], weight[7, :4] = 1, 0, 1, 1
     with pytest.raises(ValueError, match=r"weight\[6, 8:12\] has 3 non-zeros.*prune"):
@@ -113,7 +113,7 @@ def test_prune_hides_no_nan_and_gives_no_gradient(device):
 def test_strips_join_up(monkeypatch):
     weight = Draw().normal(21, 72, dtype=BF16)
     expected = qgemm.sparse.prune(weight)
-    monkeypatch.setattr("qgemm._backends.reference.strips.STRIP_ELEMENTS", 5 * 72)
+    monkeypatch.setattr("qgemm._core.sizes.STRIP_ELEMENTS", 5 * 72)
     oracles.assert_same(qgemm.sparse.prune(weight), expected)
     assert_same_parts(qgemm.sparse.compress(expected), compressed(expected))
     oracles.assert_same(qgemm.sparse.decompress(*compressed(expected)), expected)

@@ -116,7 +116,7 @@ def test_a_sparse_layer_is_the_dense_layer_of_the_two_largest_weights_of_four(fo
 @pytest.mark.parametrize("format", MX)
 @pytest.mark.parametrize("k", [K, 33])
 def test_each_mx_block_has_the_scale_that_brings_it_nearest(format, k, device, monkeypatch):
-    monkeypatch.setattr("qgemm._backends.reference.strips.STRIP_ELEMENTS", 2**14)
+    monkeypatch.setattr("qgemm._core.sizes.STRIP_ELEMENTS", 2**14)
     torch.manual_seed(0)
     source = nn.Linear(k, N, bias=False).requires_grad_(False)
     weight = source.weight.normal_().clone()

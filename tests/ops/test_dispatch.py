@@ -9,8 +9,8 @@ import torch
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends import reference
-from qgemm._backends.hopper import native
+from qgemm._backends import dispatch, native, reference
+from qgemm._core.problems import Gemm, Kernel
 from tests.support.cases import BY_NAME, CORE, OPS, each
 
 SHAPE = (7, 144, 272)
@@ -30,7 +30,7 @@ def test_explain_names_the_backend_and_its_kernels(backend, case):
 def test_explain_stops_recording_when_the_function_raises():
     with pytest.raises(ZeroDivisionError):
         qgemm.explain(lambda: 1 / 0)
-    assert not qgemm._trace.active()
+    assert not qgemm._core.trace.active()
     assert str(qgemm.explain(lambda: None)) == "no qgemm op ran"
 
 
@@ -75,9 +75,9 @@ def test_a_card_gets_its_best_backend_and_one_warning_if_that_is_missing(
 ):
     monkeypatch.setattr(native, "is_hopper", lambda device: is_hopper)
     monkeypatch.setattr(native, "obstacle", lambda device: no_native)
-    monkeypatch.setattr(_backends, "_triton_obstacle", lambda device: no_triton)
-    _backends._default.cache_clear()
-    request.addfinalizer(_backends._default.cache_clear)
+    monkeypatch.setattr(dispatch, "_triton_obstacle", lambda device: no_triton)
+    dispatch._default.cache_clear()
+    request.addfinalizer(dispatch._default.cache_clear)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         (name, reason), _ = _backends.choose(CARD), _backends.choose(CARD)
@@ -92,7 +92,7 @@ def test_a_declined_call_returns_its_error_as_text(monkeypatch):
     assert declined(**arguments) == ""
     case.check(arguments, [arguments["out"]])
     assert declined(**arguments | {"bias": torch.ones(3)}).startswith("ValueError:bias has shape")
-    monkeypatch.setattr(reference, "scaled_mm", lambda *args: 1 / 0)
+    monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(lambda problem: 1 / 0))
     assert declined(**arguments) == "RuntimeError:division by zero"
 
 

@@ -1,10 +1,13 @@
 """`qgemm.linear`: a quantizer and a GEMM in one call."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm
+from qgemm._ops.linear import _linear
 from tests.support import oracles
 from tests.support.cases import BY_NAME, CORE_LINEARS, LINEARS, OPS, each, shapes
 from tests.support.operands import BF16
@@ -73,26 +76,19 @@ class _Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-class _IdleBackend:
-    def __init__(self):
-        self.calls = {}
-
-    def __getattr__(self, name):
-        return lambda *args: self.calls.setdefault(name, args)
-
-
 @each(["linear_fp8", "linear_int8", "linear_block", "linear_fp8_static"])
 def test_canonical_inputs_cost_a_quantizer_a_gemm_and_no_other_kernel(monkeypatch, case):
-    idle, arguments = _IdleBackend(), case.build((6, 144, 200), "cpu")
+    problems, arguments = [], case.build((6, 144, 200), "cpu")
+    idle = SimpleNamespace(run=problems.append)
     monkeypatch.setattr(qgemm._backends, "select", lambda op, device: idle)
     x, weight, scales, bias, scale = map(
         arguments.get, ("x", "weight", "weight_scales", "bias", "input_scale")
     )
     with _Recorder() as recorder:
-        qgemm._ops.linear.linear(x, weight, scales, bias, None, False, scale, None, None)
+        _linear(x, weight, scales, bias, None, False, scale, None, None)
     assert [op for op in recorder.ops if not (op.is_view or "empty" in op.name())] == []
-    (codes, *_), _ = idle.calls.values()
-    assert codes.stride() == (208, 1)
+    _, gemm = problems
+    assert gemm.a.data.stride() == (208, 1)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block"])

@@ -141,20 +141,16 @@ def test_accumulating_rounds_once(backend):
 
 
 @pytest.mark.parametrize(
-    ("a", "b", "accumulate", "op"),
-    [
-        ("fp8_e5m2", "fp8_tensor", False, "scaled_mm"),
-        ("int8", "int8", False, "scaled_mm"),
-        ("fp8_block", "fp8_square", False, "scaled_mm"),
-        ("fp8_block", "fp8_block", False, "matmul"),
-        ("fp8", "int8", False, "matmul"),
-        ("fp8", "fp8", True, "matmul"),
-    ],
+    ("a", "b"), [("fp8_e5m2", "fp8_tensor"), ("int8", "int8"), ("fp8_block", "fp8_square")]
 )
-def test_scaled_mm_serves_the_pairs_that_it_can(device, a, b, accumulate, op):
-    case = Matmul(op, a, b, accumulate=accumulate)
-    (call,) = qgemm.explain(case.verify, case.build((130, 144, 272), device)).calls
-    assert call.op == op
+def test_w8a8_pairs_take_the_kernels_of_scaled_mm(backend, a, b):
+    case = Matmul("w8a8", a, b)
+    arguments = case.build((130, 144, 272), backend.device)
+    (call,) = qgemm.explain(case.verify, arguments).calls
+    left, right = case.operands(**arguments)
+    parts = left.data, right.data, left.scales, right.scales, case.out, arguments["bias"]
+    (expected,) = qgemm.explain(qgemm.scaled_mm, *parts, fast_accum=False).calls
+    assert (call.backend, call.kernels) == (backend.name, expected.kernels)
 
 
 @pytest.mark.parametrize("kind", ["fp8_square", "hifloat8"])

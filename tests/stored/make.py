@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import qgemm
-from qgemm._ops.formats import FORMATS
+from qgemm._core.formats import FORMATS
 from qgemm.nn._formats import FORMATS as LAYER_FORMATS
 
 N, K = 130, 140  # more than one block each way, and a ragged last one

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from qgemm._core.formats import FORMATS
+from qgemm._core.formats import FORMATS, SCHEMES
 from tests.stress import plans
 from tests.stress.dice import ELEMENTS, FLOATS, Source
-from tests.support.every_op import NewMatmul
+from tests.support.every_op import NewMatmul, WeightOnlyLinear
 from tests.support.format_cases import BOTH, KINDS, PLAIN, Matmul, Quantizer
 from tests.support.format_oracles import MX
 from tests.support.operands import blocks
@@ -25,6 +25,11 @@ def matmul(dice, kind):
     trial = dice.trial(case, dice.shape((400, 600, 5000), least=(1, 1, 1)))
     steps = blocks(trial.shape[2], 256 if case.b == "mxfp4" else 128)
     return plans.forced_mx(dice, trial, steps) if plans.is_wanted(dice) else trial
+
+
+def weight_only(dice):
+    scheme = dice.pick(*(name for name, each in SCHEMES.items() if each.activation is None))
+    return dice.trial(WeightOnlyLinear("linear", b=scheme), dice.shape((400, 600, 2500)))
 
 
 def many_tokens(dice):
@@ -51,6 +56,7 @@ SOURCES = [
     Source("_matmul", partial(matmul, kind=NewMatmul), 25, 4, 4),
     Source("_matmul_out", partial(matmul, kind=Matmul), 35, 4, 4),
     Source("_matmul_out", many_tokens, 1, 0, 0),
+    Source("_scheme_linear", weight_only, 10, 2, 2),
     Source("_quantize", partial(quantizer, dual=False), 0, 5, 5),
     Source("_quantize_dual", partial(quantizer, dual=True), 0, 6, 6),
 ]

@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from qgemm._backends.hopper import tuning
+from qgemm._backends import tuning
 from tests.kernels.hopper.test_dense import CATALOGUE, CODES, _plan
 from tests.kernels.hopper.test_mx import TILES as MX_TILES
 from tests.kernels.hopper.test_sparse import CODES as SPARSE_CODES

@@ -11,7 +11,7 @@ import torch
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends.hopper import native
+from qgemm._backends import native
 from tests.stress import seeds as table
 from tests.stress.memory import Arena, Exact
 

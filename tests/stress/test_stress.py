@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from qgemm._backends import reference
+from qgemm._core.problems import Gemm, Kernel
 from tests.stress import command, plans, pool, runner
 from tests.stress import seeds as table
 from tests.support.every_op import ops_called, registered_ops
@@ -101,15 +102,15 @@ def a_plain_gemm(op):
 @pytest.mark.parametrize("op", ["cutlass_scaled_mm", "_scaled_mm"])
 @pytest.mark.parametrize(("fault", "message"), PLANTED.values(), ids=PLANTED)
 def test_a_planted_fault_is_reported_with_its_seed(monkeypatch, capsys, op, fault, message):
-    seed, right = a_plain_gemm(op), reference.scaled_mm
+    seed, right = a_plain_gemm(op), reference.KERNELS[Gemm].run
     monkeypatch.setattr(pool, "prepare", lambda: None)  # conftest.py has done so
     assert command.main(["--seeds", str(seed)]) == 0
 
-    def faulty(out, a, *others):
-        right(out, a, *others)
-        fault(out, a)
+    def faulty(problem):
+        right(problem)
+        fault(problem.out, problem.a.data)
 
-    monkeypatch.setattr(reference, "scaled_mm", faulty)
+    monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(faulty))
     assert command.main(["--seeds", str(seed)]) == 1
     printed = capsys.readouterr().out
     assert re.search(message, printed)
@@ -119,7 +120,7 @@ def test_a_planted_fault_is_reported_with_its_seed(monkeypatch, capsys, op, faul
 def test_the_sanitizers_way_checks_results_too(monkeypatch):
     seeds = first_of_each_source("reference")
     assert not runner.run(seeds, exact=True)
-    monkeypatch.setattr(reference, "scaled_mm", lambda *arguments: None)
+    monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(lambda problem: None))
     assert len(runner.run([a_plain_gemm("cutlass_scaled_mm")], exact=True)) == 1
 
 

@@ -41,7 +41,7 @@ def gradient(dice, writes):
 
 SOURCES = [
     Source("_quantize_groups", quantizer, 0, 3, 3),
-    Source("_grouped_matmul", matmul, 0, 3, 3),
-    Source("_grouped_gradient", partial(gradient, writes=()), 0, 3, 3),
-    Source("_grouped_gradient_add", partial(gradient, writes=("out",))),
+    Source("_gemm", matmul, 0, 3, 3),
+    Source("_wgrad", partial(gradient, writes=()), 0, 3, 3),
+    Source("_wgrad_add", partial(gradient, writes=("out",))),
 ]

@@ -7,6 +7,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import qgemm
+from qgemm import _ops
+from qgemm._core.formats import SCHEMES
 from tests.support import oracles
 from tests.support.addmm_cases import Addmm
 from tests.support.cases import BY_NAME, CORE_GEMMS, CORE_LINEARS, OPS, Case, Gemm
@@ -120,6 +122,17 @@ class NewMatmul(Matmul):
         return (qgemm.matmul(*self.operands(**parts), self.out, bias=bias),)
 
 
+@dataclass(frozen=True)
+class WeightOnlyLinear(NewMatmul):
+    """A layer's op, whose scheme is named as its weight's format is."""
+
+    out: torch.dtype = BF16
+
+    def call(self, a, b, b_scales, bias):
+        parts = {"weight": b, "weight_scale": b_scales}
+        return (_ops.scheme_linear(a, SCHEMES[self.b], a.shape[-1], parts, bias),)
+
+
 def _without_unwritten_out(case, arguments):
     return {name: t for name, t in arguments.items() if name != "out" or name in case.writes}
 
@@ -161,6 +174,7 @@ BY_OP = {
     "_scaled_mm": ScaledMm("new_block", a_scales="block", bias=BF16, writes=()),
     "_scaled_mm_out": BY_NAME["fp8_promoted"],
     "_linear": BY_NAME["linear_fp8"],
+    "_scheme_linear": WeightOnlyLinear("weight_only_linear"),
     "static_scaled_fp8_quant": BY_NAME["static_fp8"],
     "static_scaled_int8_quant": BY_NAME["static_int8_azp"],
     "dynamic_scaled_fp8_quant": BY_NAME["tensor_fp8"],
@@ -185,9 +199,9 @@ BY_OP = {
     "reduce": ReduceOp("reduce_op"),
     "_reduce_out": Combine("reduce_e4m3"),
     "_quantize_groups": GroupQuantizer("quantize_groups"),
-    "_grouped_matmul": GroupedMatmul("grouped_matmul"),
-    "_grouped_gradient": GroupedGradient("grouped_gradient"),
-    "_grouped_gradient_add": GroupedGradient("gradient_add", "bf16", "bf16", writes=("out",)),
+    "_gemm": GroupedMatmul("grouped_matmul"),
+    "_wgrad": GroupedGradient("grouped_gradient"),
+    "_wgrad_add": GroupedGradient("gradient_add", "bf16", "bf16", writes=("out",)),
 }
 
 # Those whose kernels or tiles depend on the device's traits.

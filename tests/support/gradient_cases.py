@@ -69,8 +69,16 @@ def draw_rows(kind, channels, length, draw):
     return draw_parts(kind, channels, length, draw)
 
 
-def operand(kind, data, scales):
-    return data, scales, None if kind in FLOATS else KINDS[kind][0]
+def operand(kind, data, scales, by_group=False):
+    """An operand's fields. Only scales for blocks or groups keep their last axis."""
+    if kind in FLOATS:
+        return data, None, None, None
+    format, _, block = KINDS[kind]
+    if format == "hifloat8":
+        scales = scales.flatten()
+    elif format not in (*MX, "fp8_block") and not by_group:
+        scales = scales.squeeze(-1)
+    return data, scales, format, block
 
 
 @dataclass(frozen=True)
@@ -142,7 +150,7 @@ class GroupedMatmul(Case):
 
     def call(self, a, b, ends, ruler, a_scales=None, b_scales=None, bias=None):
         operands = *operand(self.a, a, a_scales), *operand(self.b, b, b_scales)
-        return (OPS._grouped_matmul(self.out, *operands, len(ruler), ends, bias),)
+        return (OPS._gemm(self.out, bias, True, *operands, len(ruler), ends),)
 
     def check(self, arguments, results):
         k, bias = len(arguments["ruler"]), arguments.get("bias", [None] * self.groups)
@@ -198,10 +206,12 @@ class GroupedGradient(Case):
         return codes, scales
 
     def call(self, a, b, ruler, ends=None, a_scales=None, b_scales=None, out=None, before=None):
-        inputs = *operand(self.a, a, a_scales), *operand(self.b, b, b_scales), len(ruler), ends
+        grouped = ends is not None
+        operands = *operand(self.a, a, a_scales, grouped), *operand(self.b, b, b_scales, grouped)
+        inputs = *operands, len(ruler), ends
         if out is None:
-            return (OPS._grouped_gradient(self.out, *inputs),)
-        OPS._grouped_gradient_add(out.copy_(before), *inputs)
+            return (OPS._wgrad(self.out, *inputs),)
+        OPS._wgrad_add(out.copy_(before), *inputs)
         return (out,)
 
     def check(self, arguments, results):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from qgemm._backends.protocol import BLOCK
+from qgemm._core.formats import BLOCK
 from qgemm.nn import Experts, Linear
 
 SCALES = "weight_scale_inv"  # their name in DeepSeek's layout

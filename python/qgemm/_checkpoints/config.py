@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qgemm._backends.encodings import MX_BLOCK
-from qgemm._backends.protocol import BLOCK
 from qgemm._checkpoints.blocks import SIDES
+from qgemm._core.formats import BLOCK, MX_BLOCK
 from qgemm.nn._formats import layer_format
 
 PRODUCER = {"producer": "qgemm"}

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 import qgemm
-from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
-from qgemm._backends.reference.codes import mx_values
 from qgemm._checkpoints.config import Scheme
-from qgemm._ops.checks import FLOATS
+from qgemm._core.checks import FLOATS
+from qgemm._core.formats import E8M0, MX_BLOCK, MX_SCALES
 from qgemm.nn import DOWN, GATE_UP, Arithmetic, StaticLinear, recognize
 from qgemm.nn._formats import experts_format, layer_format
 
@@ -183,7 +182,7 @@ def _scaled_by_channel(codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     values = dequantized(codes, scales, "mxfp8_e4m3", torch.float32)
     _, exponents = values.abs().amax(1, keepdim=True).frexp()
     # The largest code then lies from 128 to 256, and no scale is a denormal.
-    scales = mx_values((exponents - 8 + 127).clamp(min=1).byte())
+    scales = E8M0.decode((exponents - 8 + 127).clamp(min=1).byte(), 0)
     return (values / scales).to(codes.dtype), scales
 
 

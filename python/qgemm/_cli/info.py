@@ -7,7 +7,7 @@ import platform
 import torch
 
 import qgemm
-from qgemm._backends.hopper import native
+from qgemm._backends import native
 from qgemm._cli.devices import all_devices, backend_summary, device_name
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar, cast
 from torch import nn
 
 from qgemm._convert.find import find_layers, log_exemptions
-from qgemm._ops import checks
+from qgemm._core import checks
 from qgemm.nn import holds_stacked_experts, is_float_linear
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -29,9 +29,12 @@ class GroupLayout(NamedTuple):
     kind: Literal["dense", "offsets", "problem_sizes", "along_k"]
     offsets: Tensor | None = None
     problem_sizes: Tensor | None = None  # int32 [E, 3]
+    # How an error begins, in the caller's terms, if a group's end is out of place.
+    blame: str = "offsets[{group}] is {end}"
 
 
 DENSE = GroupLayout("dense")
+GROUP_SPLIT = "group_split ends group {group} before row {end}"
 
 
 def block_length(format: Format) -> int:

@@ -23,8 +23,7 @@ _SIZE, _ELEMENTS = "2^31 - 2^16", "2^38 elements"
 
 def matrix(name: str, shape: Sequence[int]) -> tuple[int, int]:
     """The rows and columns of a tensor once its leading axes are flattened."""
-    *leading, columns = shape
-    rows = math.prod(leading)
+    rows, columns = shape if len(shape) == 2 else (math.prod(shape[:-1]), shape[-1])
     if rows > LARGEST_SIZE or columns > LARGEST_SIZE:
         raise _too_large(name, shape, f"{_SIZE} rows, and as many columns")
     if rows * columns > MOST_ELEMENTS:

@@ -35,8 +35,22 @@ class Operand(NamedTuple):
         return Operand(PLAIN[values.dtype], values, None, values.shape[-1])
 
     @staticmethod
-    def empty(format: Format, rows: int, k: int, device: torch.device) -> "Operand":
-        """Room for a GEMM's A, with aligned rows.
+    def from_grid(format: Format, data: Tensor, scales: Tensor, k: int) -> "Operand":
+        """From scales of the rank of `data`, as `Format` and `QuantizedTensor` have them."""
+        if format.block is None:
+            scales = scales.view(1) if format.granularity == "tensor" else scales.squeeze(-1)
+        return Operand(format, data, scales, k)
+
+    @staticmethod
+    def empty(
+        format: Format,
+        rows: int,
+        k: int,
+        device: torch.device,
+        scale: Tensor | None = None,
+        zero_point: Tensor | None = None,
+    ) -> "Operand":
+        """Room for a GEMM's A, with aligned rows, and for its scales unless one `scale` is given.
 
         Block scales are column-major, since a step of the mainloop reads one column of them.
         """
@@ -48,13 +62,19 @@ class Operand(NamedTuple):
         strides: tuple[int, ...] = (1,)
         if format.block is not None:
             shape, strides = format.scale_shape((rows, k)), (1, aligned(rows, 4))
+        if scale is not None:
+            scales = scale if format.block is None else scale.expand(shape)
+            return Operand(format, data, scales, k, zero_point)
         scales = torch.empty_strided(shape, strides, dtype=format.scale_dtype, device=device)
         zero_points = torch.empty_like(scales, dtype=torch.int32) if format.zero_points else None
         return Operand(format, data, scales, k, zero_points)
 
     def grid(self, part: Tensor | None) -> Tensor | None:
         """`scales` or `zero_points` with an axis for K, as `Format`'s methods take them."""
-        return part if part is None or self.format.block is not None else part.unsqueeze(-1)
+        if part is None or part.dim() == self.data.dim():
+            return part
+        shared = self.format.granularity == "tensor"
+        return part.view((1,) * self.data.dim()) if shared else part.unsqueeze(-1)
 
     def matrix(self, index: int) -> "Operand":
         """One matrix of a stack."""
@@ -67,7 +87,7 @@ class Operand(NamedTuple):
 
     def rows(self, rows: slice) -> "Operand":
         """A view of some rows of a matrix, which start where a block does."""
-        height = 1 if self.format.block is None else self.format.block[0]
+        height = self.format.block_rows
         blocks = slice(rows.start // height, ceil_div(rows.stop, height))
         scales, zero_points = (
             part if part is None or len(part) == 1 else part[blocks]

@@ -6,6 +6,7 @@ It is written once, in torch ops that never wait for the device, so all backends
 import torch
 from torch import Tensor
 
+from qgemm._core import checks, limits
 from qgemm._core.sizes import ceil_div, strips
 
 GROUP = 4  # values along K, of which two are kept
@@ -19,6 +20,27 @@ _FIRST_TWO = 0b0100  # the nibble of positions 0 and 1
 def meta_shape(n: int, k: int) -> tuple[int, int, int]:
     chunks = _CHUNK_MULTIPLE * ceil_div(k, _CHUNK_MULTIPLE * _CHUNK_GROUPS * GROUP)
     return chunks, _ROW_MULTIPLE * ceil_div(n, _ROW_MULTIPLE), CHUNK_BYTES
+
+
+def check_weight(name: str, weight: Tensor) -> None:
+    checks.dtype(name, weight, checks.OPERANDS)
+    if weight.dim() != 2 or weight.shape[1] % GROUP:
+        raise checks.bad_shape(name, weight, "shape (N, K), where K is a multiple of 4")
+    limits.matrix(name, weight.shape)
+
+
+def compressed_size(bt_nzs: Tensor, bt_meta: Tensor) -> tuple[int, int]:
+    """Check the two parts of a compressed weight, and return its N and K."""
+    checks.dtype("bt_nzs", bt_nzs, checks.OPERANDS)
+    checks.dtype("bt_meta", bt_meta, (torch.uint8,))
+    if bt_nzs.dim() != 2 or bt_nzs.shape[1] % 2:
+        raise checks.bad_shape("bt_nzs", bt_nzs, "shape (N, K/2), where K is a multiple of 4")
+    n, half = bt_nzs.shape
+    limits.matrix("bt_nzs, decompressed,", (n, 2 * half))
+    shape = meta_shape(n, 2 * half)
+    if bt_meta.shape != shape:
+        raise checks.bad_shape("bt_meta", bt_meta, f"shape {shape}", bt_nzs=bt_nzs)
+    return n, 2 * half
 
 
 def first_two(kept: Tensor) -> Tensor:
@@ -41,6 +63,21 @@ def is_nonzero(values: Tensor) -> Tensor:
     if not values.is_floating_point():
         return values != 0
     return bits(values) & torch.iinfo(bits(values).dtype).max != 0
+
+
+def prune(weight: Tensor) -> Tensor:
+    """Keep the two largest magnitudes of each group, the earlier of equals, and NaN first."""
+    pruned = weight.detach().clone(memory_format=torch.contiguous_format)
+    matrix = pruned.view(weight.shape[:-1].numel(), weight.shape[-1])
+    for rows in strips(*matrix.shape):
+        sizes = groups(matrix[rows].float().abs().nan_to_num_(torch.inf, torch.inf))
+        beaten = torch.zeros_like(sizes, dtype=torch.uint8)
+        for place in range(GROUP):
+            rival = sizes[..., place, None]
+            beaten[..., :place] += rival > sizes[..., :place]
+            beaten[..., place + 1 :] += rival >= sizes[..., place + 1 :]
+        bits(matrix)[rows].masked_fill_(beaten.flatten(1) >= 2, 0)
+    return pruned
 
 
 def compress(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,57 +1,61 @@
-"""The ops under `torch.ops.qgemm`: their schemas, checks and fake kernels.
+"""A module an op: its public function, its schemas under `torch.ops.qgemm`, checks and fake kernel.
 
-An op checks its arguments, brings them to the form of `_backends.protocol`, and calls a backend.
+An op checks its arguments, makes a problem of them, and hands that to the dispatcher.
 """
 
-import torch
-
-from qgemm._backends.hopper import native
-from qgemm._ops import (
-    addmm,
-    capabilities,
-    cutlass_moe,
-    fused_moe,
-    gradients,
-    grouped_mm,
-    linear,
-    matmul,
-    quantize,
-    quantizers,
-    reduce,
-    scaled_mm,
-    sparse,
+from qgemm._backends import native
+from qgemm._ops import vllm
+from qgemm._ops.addmm import addmm
+from qgemm._ops.arguments import bias_vector, group_bias
+from qgemm._ops.fused_moe import fused_moe, scheme_moe
+from qgemm._ops.gemm import (
+    check_by_weight,
+    check_over_tokens,
+    gemm,
+    sum_each_group,
+    wgrad,
+    wgrad_add,
 )
+from qgemm._ops.grouped_mm import grouped_mm
+from qgemm._ops.linear import linear, scheme_linear
+from qgemm._ops.matmul import as_operand, fields, matmul
+from qgemm._ops.quantize import ROUNDINGS, quantize, quantize_both, quantize_dual, quantize_rows
+from qgemm._ops.reduce import reduce
+from qgemm._ops.reduce_options import FnSpecs, InFlexData, OutFlexData, PostprocessFn
+from qgemm._ops.scaled_mm import scaled_mm
+from qgemm._ops.weights import quantize_weight
 
 __all__ = [
+    "ROUNDINGS",
+    "FnSpecs",
+    "InFlexData",
+    "OutFlexData",
+    "PostprocessFn",
     "addmm",
-    "capabilities",
-    "cutlass_moe",
+    "as_operand",
+    "bias_vector",
+    "check_by_weight",
+    "check_over_tokens",
+    "fields",
     "fused_moe",
-    "gradients",
+    "gemm",
+    "group_bias",
     "grouped_mm",
     "linear",
     "matmul",
     "quantize",
-    "quantizers",
+    "quantize_both",
+    "quantize_dual",
+    "quantize_rows",
+    "quantize_weight",
     "reduce",
     "scaled_mm",
-    "sparse",
+    "scheme_linear",
+    "scheme_moe",
+    "sum_each_group",
+    "vllm",
+    "wgrad",
+    "wgrad_add",
 ]
-
-# The private ops under the public functions, looked up once to save host time.
-FUSED_MOE = torch.ops.qgemm._fused_moe.default
-GROUPED_GRADIENT = torch.ops.qgemm._grouped_gradient.default
-GROUPED_GRADIENT_ADD = torch.ops.qgemm._grouped_gradient_add.default
-GROUPED_MATMUL = torch.ops.qgemm._grouped_matmul.default
-GROUPED_MM = torch.ops.qgemm._grouped_mm.default
-GROUPED_MM_OUT = torch.ops.qgemm._grouped_mm_out.default
-LINEAR = torch.ops.qgemm._linear.default
-MATMUL = torch.ops.qgemm._matmul.default
-MATMUL_OUT = torch.ops.qgemm._matmul_out.default
-QUANTIZE = torch.ops.qgemm._quantize.default
-QUANTIZE_DUAL = torch.ops.qgemm._quantize_dual.default
-QUANTIZE_GROUPS = torch.ops.qgemm._quantize_groups.default
-SCALED_MM = torch.ops.qgemm._scaled_mm.default
-SCALED_MM_OUT = torch.ops.qgemm._scaled_mm_out.default
 
 native.load()

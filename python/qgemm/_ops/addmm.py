@@ -6,10 +6,37 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._ops import checks, limits, outputs
+from qgemm._core import checks, limits
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.formats import PLAIN
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm
+from qgemm._ops import outputs
 from qgemm._ops.library import op
 
 _INPUTS = "Tensor bias, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1"
+
+
+def addmm(
+    bias: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Compute `beta * bias + alpha * (mat1 @ mat2)` in float32, rounded once. It has gradients.
+
+    Args:
+        bias: Any shape that broadcasts to [M, N]. It is not read if `beta` is 0.
+        mat1: [M, K]: float16, bfloat16 or float32, which the result is too.
+        mat2: [K, N], of the same dtype.
+        out: Where to write the result, without gradients. It may be `bias`.
+    """
+    if out is None:
+        return ADDMM(bias, mat1, mat2, beta, alpha)
+    return addmm_into(bias, mat1, mat2, beta, alpha, out=out)
 
 
 def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
@@ -19,7 +46,7 @@ def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
 @op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result)
 def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     shape = _checked_shape(bias, mat1, mat2)
-    limits.product("mat1", mat1.shape, "mat2", mat2.shape)
+    limits.gemm("mat1", mat1.shape, "mat2", mat2.shape)
     out = mat1.new_empty(shape)
     _run(out, bias.expand(shape), mat1, mat2, beta, alpha)
     return out
@@ -30,7 +57,7 @@ def _addmm_out(
     out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1
 ) -> None:
     shape = _checked_shape(bias, mat1, mat2)
-    limits.product("mat1", mat1.shape, "mat2", mat2.shape)
+    limits.gemm("mat1", mat1.shape, "mat2", mat2.shape)
     checks.dtype("out", out, (mat1.dtype,), ", as mat1 is")
     if out.shape != shape:
         raise checks.bad_shape("out", out, f"shape {shape}", mat1=mat1, mat2=mat2)
@@ -87,9 +114,11 @@ def _run(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alp
     for name, value in (("beta", beta), ("alpha", alpha)):
         if isinstance(value, complex):
             raise ValueError(f"{name} is {value}. It must be a real number.")
-    backend = _backends.select("addmm", out.device)
+    dispatcher = _backends.select("addmm", out.device)
     if out.numel():
-        backend.addmm(out, bias, mat1, mat2, float(beta), float(alpha))
+        format, k = PLAIN[mat1.dtype], mat1.shape[1]
+        a, b = Operand(format, mat1, None, k), Operand(format, mat2.t(), None, k)
+        dispatcher.run(Gemm(out, a, b, Epilogue(None, None, None, bias, float(alpha), float(beta))))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

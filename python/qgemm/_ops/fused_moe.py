@@ -1,17 +1,92 @@
-"""The private op under `qgemm.fused_moe`."""
+"""`fused_moe`, and the op under `qgemm.nn.Experts`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.encodings import PACKED_E2M1
-from qgemm._backends.protocol import BLOCK, Projection, ceil_div
-from qgemm._ops import checks, epilogue, limits, stacks
+from qgemm._core import checks, limits
+from qgemm._core.epilogue import GATED_ACTIVATIONS
+from qgemm._core.formats import BLOCK, FORMATS, PLAIN, SCHEMES, Format, Scheme
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Moe, is_w8a8
+from qgemm._core.sizes import ceil_div
+from qgemm._ops import arguments
 from qgemm._ops.library import op
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swiglu_oai")
+# The scheme that `fused_moe` takes weights of each dtype to have.
+_BY_DTYPE = {
+    scheme.weight.dtype: scheme
+    for scheme in (
+        SCHEMES["fp8"],
+        Scheme("fp8_e5m2", FORMATS["fp8_e5m2"], FORMATS["fp8"]),
+        SCHEMES["int8"],
+        SCHEMES["mxfp4"],
+        *(Scheme(PLAIN[dtype].name, PLAIN[dtype], None) for dtype in checks.HALVES),
+    )
+}
+_SCHEMES = SCHEMES | {scheme.name: scheme for scheme in _BY_DTYPE.values()}
+
+
+def fused_moe(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    w13_scales: Tensor | None,
+    w2_scales: Tensor | None,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    expert_map: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+) -> Tensor:
+    """A mixture-of-experts layer after its router. With e = topk_ids[t, j]:
+
+        gate, up = (x[t] @ w13[e].T + w13_bias[e]).chunk(2)
+        out[t] = sum over j of topk_weights[t, j] * ((act(gate) * up) @ w2[e].T + w2_bias[e])
+
+    Args:
+        x: bfloat16 or float16 activations, [T, H]. The result has their shape and dtype.
+        w13: FP8 or INT8 codes, or values of the dtype of `x`, [E, 2I, H]: gate rows, then up rows.
+            MXFP4 codes are uint8, two a byte, which halves the last size.
+        w2: The same dtype, [E, H, I].
+        w13_scales: With N and K that weight's last two sizes: [E], [E, N] or [E, N, 1]; or
+            [E, ceil(N/128), ceil(K/128)] for FP8 block scales. None for 16-bit weights. MXFP4
+            has uint8 or float8_e8m0fnu scales, [E, N, ceil(K/32)].
+        w2_scales: The same for `w2`. Both hold block scales, or neither does.
+        topk_weights: The router's weight for each choice, [T, topk].
+        topk_ids: int32 or int64, [T, topk]. A choice that names no local expert adds nothing.
+        activation: "silu", "gelu", "gelu_tanh" or "swiglu_oai".
+        expert_map: int32 or int64: each id's index in the weights, or -1 if it is not among them.
+        w13_bias: [E, 2I], of any float dtype.
+        w2_bias: [E, H].
+    """
+    checks.tensor("w13", w13)
+    if w13.dtype not in _BY_DTYPE:
+        checks.dtype("w13", w13, tuple(_BY_DTYPE))
+    weights = (w13, w2, w13_scales, w2_scales, w13_bias, w2_bias, _BY_DTYPE[w13.dtype].name)
+    return _FUSED_MOE(x, *weights, topk_weights, topk_ids, expert_map, activation)
+
+
+def scheme_moe(
+    x: Tensor,
+    scheme: Scheme,
+    w13: Mapping[str, Any],
+    w2: Mapping[str, Any],
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str,
+) -> Tensor:
+    """`fused_moe` for weights in `scheme`, whose parts are named as in `_core.parts`."""
+    weights = w13["weight"], w2["weight"], w13["weight_scale"], w2["weight_scale"]
+    routing = topk_weights, topk_ids, None
+    return _FUSED_MOE(x, *weights, w13_bias, w2_bias, scheme.name, *routing, activation)
 
 
 def _empty_result(x: Tensor, *_: Any) -> Tensor:
@@ -20,11 +95,11 @@ def _empty_result(x: Tensor, *_: Any) -> Tensor:
 
 @op(
     "_fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor? w13_scales, Tensor? w2_scales, "
-    "Tensor? w13_bias, Tensor? w2_bias, Tensor topk_weights, Tensor topk_ids, "
+    "Tensor? w13_bias, Tensor? w2_bias, str scheme, Tensor topk_weights, Tensor topk_ids, "
     "Tensor? expert_map, str activation) -> Tensor",
     fake=_empty_result,
 )
-def fused_moe(
+def _fused_moe(
     x: Tensor,
     w13: Tensor,
     w2: Tensor,
@@ -32,53 +107,53 @@ def fused_moe(
     w2_scales: Tensor | None,
     w13_bias: Tensor | None,
     w2_bias: Tensor | None,
+    name: str,
     topk_weights: Tensor,
     topk_ids: Tensor,
     expert_map: Tensor | None,
     activation: str,
 ) -> Tensor:
-    count, hidden, inner = _checked_sizes(x, w13, w2)
-    choices = stacks.choices(topk_ids)
+    scheme = _SCHEMES[name]
+    count, hidden, inner = _checked_sizes(x, w13, w2, scheme)
+    choices = arguments.choices(topk_ids)
     _check_routing(x, topk_weights, topk_ids, expert_map)
     limits.result("topk_ids", choices, "w13", 2 * inner)
     limits.result("topk_ids", choices, "w2", hidden)
-    checks.one_of("activation", activation, ACTIVATIONS)
-    if w13.dtype == PACKED_E2M1:
-        w13_scales = stacks.mx_scales("w13", w13, w13_scales, hidden)
-        w2_scales = stacks.mx_scales("w2", w2, w2_scales, inner)
-    else:
-        w13_scales = stacks.scales("w13_scales", w13_scales, "w13", w13.dtype)
-        w2_scales = stacks.scales("w2_scales", w2_scales, "w2", w2.dtype)
-        if w13_scales is not None and w2_scales is not None:
-            w13_scales, w2_scales = _canonical_scales(w13, w2, w13_scales, w2_scales)
-    first = Projection(w13, w13_scales, stacks.bias("w13_bias", w13_bias, count, 2 * inner))
-    second = Projection(w2, w2_scales, stacks.bias("w2_bias", w2_bias, count, hidden))
+    checks.one_of("activation", activation, GATED_ACTIVATIONS)
+    x_format, first, second = _operands(scheme, w13, w2, w13_scales, w2_scales, hidden, inner)
+    w13_bias = arguments.group_bias("w13_bias", w13_bias, count, 2 * inner)
+    w2_bias = arguments.group_bias("w2_bias", w2_bias, count, hidden)
 
-    backend = _backends.select("fused_moe", x.device)
+    dispatcher = _backends.select("fused_moe", x.device)
     if not (count and hidden and choices and (expert_map is None or expert_map.numel())):
         return x.new_zeros(x.shape)
     if not inner:
         # Only w2_bias is left, as it is after one hidden unit whose weights are zero.
-        first = Projection(x.new_zeros(count, 2, hidden), None, None)
-        second = Projection(x.new_zeros(count, hidden, 1), None, second.bias)
-    out = _empty_result(x)
-    routing = (epilogue.float32(topk_weights), topk_ids, expert_map)
-    backend.fused_moe(out, x, first, second, *routing, activation)
+        x_format, w13_bias = None, None
+        first = Operand.plain(x.new_zeros(count, 2, hidden))
+        second = Operand.plain(x.new_zeros(count, hidden, 1))
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    routing = arguments.float32(topk_weights), topk_ids, expert_map
+    dispatcher.run(Moe(out, x, x_format, first, second, w13_bias, w2_bias, activation, *routing))
     return out
 
 
-def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor) -> tuple[int, int, int]:
+_FUSED_MOE = torch.ops.qgemm._fused_moe.default
+
+
+def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor, scheme: Scheme) -> tuple[int, int, int]:
     """E, H and I."""
     checks.dtype("x", x, checks.HALVES)
-    checks.dtype("w13", w13, (*checks.CODES, PACKED_E2M1, x.dtype))
+    format = scheme.weight
+    checks.dtype("w13", w13, (x.dtype if format.granularity is None else format.dtype,))
     checks.dtype("w2", w2, (w13.dtype,), ", to match w13")
-    count, rows, hidden = stacks.sizes("w13", w13, "(E, 2I, H)")
+    count, rows, hidden = arguments.stack_sizes("w13", w13, "(E, 2I, H)")
     if rows % 2:
         raise checks.bad_shape("w13", w13, "shape (E, 2I, H): as many up rows as gate rows")
     inner = rows // 2
-    stored, note = inner, ""
-    if w13.dtype == PACKED_E2M1:
-        stored, note = ceil_div(inner, 2), ", with two MXFP4 codes in a byte"
+    stored, note = format.width(inner), ""
+    if format.element.bits == 4:
+        note = f", with two {format.name.upper()} codes in a byte"
         hidden *= 2
         if hidden and w2.shape[1:2] == (hidden - 1,):  # each row of w13 has a spare nibble
             hidden -= 1
@@ -87,7 +162,7 @@ def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor) -> tuple[int, int, int]:
     if x.dim() != 2 or x.shape[1] != hidden:
         raise checks.bad_shape("x", x, f"shape (T, {hidden})", w13=w13)
     limits.matrix("x", x.shape)
-    if w13.dtype == torch.int8:
+    if scheme.activation is not None and scheme.activation.element.is_integer:
         limits.int8_sum("w13", hidden)
         limits.int8_sum("w2", inner)
     return count, hidden, inner
@@ -102,10 +177,38 @@ def _check_routing(
     if topk_weights.shape != topk_ids.shape:
         raise checks.bad_shape("topk_weights", topk_weights, "the same shape", topk_ids=topk_ids)
     if expert_map is not None:
-        checks.dtype("expert_map", expert_map, stacks.INDICES)
+        checks.dtype("expert_map", expert_map, checks.INDICES)
         if expert_map.dim() != 1:
             raise checks.bad_shape("expert_map", expert_map, "rank 1: an entry for each id")
         limits.experts("expert_map", expert_map.shape[0])
+
+
+def _operands(
+    scheme: Scheme,
+    w13: Tensor,
+    w2: Tensor,
+    w13_scales: Tensor | None,
+    w2_scales: Tensor | None,
+    hidden: int,
+    inner: int,
+) -> tuple[Format | None, Operand, Operand]:
+    """The format of each GEMM's input, and the two weights."""
+    x_format, format, count = scheme.activation, scheme.weight, w13.shape[0]
+    if format.granularity is not None and not (x_format and is_w8a8(x_format, format)):
+        stored = arguments.stored_weight
+        first = stored("w13", w13, "w13_scales", w13_scales, format, (count, 2 * inner, hidden))
+        return (
+            x_format,
+            first,
+            stored("w2", w2, "w2_scales", w2_scales, format, (count, hidden, inner)),
+        )
+    w13_scales = arguments.code_scales("w13_scales", w13_scales, "w13", format.dtype)
+    w2_scales = arguments.code_scales("w2_scales", w2_scales, "w2", format.dtype)
+    if w13_scales is not None and w2_scales is not None:
+        w13_scales, w2_scales = _canonical_scales(w13, w2, w13_scales, w2_scales, format)
+        if format.block is None and w13_scales.dim() == 3:
+            x_format, format = FORMATS["fp8_block"], arguments.BY_SQUARE_BLOCK[format.dtype]
+    return x_format, Operand(format, w13, w13_scales, hidden), Operand(format, w2, w2_scales, inner)
 
 
 def _block_shape(weight: Tensor) -> tuple[int, int, int]:
@@ -118,14 +221,16 @@ def _channel_scales(scales: Tensor, weight: Tensor) -> Tensor | None:
     # [E, 1, N] is no form of a weight's scales, and may be the shape of its block scales.
     if scales.dim() == 3 and scales.shape[2] != 1:
         return None
-    return stacks.channel_scales(scales, count, n)
+    return arguments.channel_scales(scales, count, n)
 
 
 def _canonical_scales(
-    w13: Tensor, w2: Tensor, w13_scales: Tensor, w2_scales: Tensor
+    w13: Tensor, w2: Tensor, w13_scales: Tensor, w2_scales: Tensor, format: Format
 ) -> tuple[Tensor, Tensor]:
     """A shape that fits both channel and block scales means the same, and follows the other's."""
-    first, second = _channel_scales(w13_scales, w13), _channel_scales(w2_scales, w2)
+    first = second = None
+    if format.block is None:
+        first, second = _channel_scales(w13_scales, w13), _channel_scales(w2_scales, w2)
     if first is not None and second is not None:
         return first, second
     w13_shape, w2_shape = _block_shape(w13), _block_shape(w2)

@@ -1,27 +1,91 @@
-"""The private ops under `qgemm.grouped_mm`."""
+"""`grouped_mm`: a GEMM for each group of sorted rows."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from qgemm import _backends
-from qgemm._backends.protocol import BLOCK, ceil_div
-from qgemm._ops import checks, limits, outputs, stacks
+from qgemm._core import checks, limits
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.formats import BLOCK
+from qgemm._core.groups import GroupLayout
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm
+from qgemm._core.sizes import ceil_div
+from qgemm._ops import arguments, outputs
+from qgemm._ops.arguments import BY_ROW, BY_ROW_BLOCK, BY_SQUARE_BLOCK
+from qgemm._ops.gemm import sum_each_group, wgrad
 from qgemm._ops.library import op
 
 _INPUTS = "Tensor a, Tensor b, Tensor? a_scales, Tensor? b_scales, Tensor offsets, Tensor? bias"
+_NAMES = ("a", "b", "a_scales", "b_scales", "offsets", "bias")
+_Parts = tuple[Operand, Operand, Epilogue, GroupLayout]
 
 
-class Groups(NamedTuple):
-    """A grouped product's inputs, in the order that backends take them."""
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor | None = None,
+    b_scales: Tensor | None = None,
+    *,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiply each group of rows of `a` by its own matrix of `b`. Rows in no group are zero.
 
-    a: Tensor
-    b: Tensor
-    a_scales: Tensor | None
-    b_scales: Tensor | None
-    offsets: Tensor
-    bias: Tensor | None
+    With 16-bit operands and no `out`, it has gradients for `a`, `b` and `bias`.
+
+    Args:
+        a: FP8 or INT8 codes, or bfloat16 or float16 values, [M, K], sorted by group.
+        b: The same kind, [E, K, N]. `weights.mT` needs no copy.
+        a_scales: One element, [M] or [M, 1]; or [M, ceil(K/128)] for FP8 block scales. None for
+            16-bit operands.
+        b_scales: [E], [E, N] or [E, 1, N]; or [E, ceil(K/128), ceil(N/128)]; or None.
+        offsets: int32 or int64, [E]: the row before which each group ends.
+        bias: [E, N], of any float dtype.
+        out_dtype: bfloat16, float16 or float32. `out`, if given, keeps its own dtype.
+        out: Where to write the result, [M, N].
+    """
+    if out is None:
+        if a_scales is None and b_scales is None and _wants_gradient(a, b, bias):
+            return _GroupedGemm.apply(a, b, offsets, bias, out_dtype)
+        return _GROUPED_MM(out_dtype, a, b, a_scales, b_scales, offsets, bias)
+    _GROUPED_MM_OUT(out, a, b, a_scales, b_scales, offsets, bias)
+    return out
+
+
+def _wants_gradient(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+
+
+class _GroupedGemm(torch.autograd.Function):
+    """Unlike a gradient registered on the op, this costs the calls without one nothing."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        ctx.save_for_backward(a, b, offsets)
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        return _GROUPED_MM(dtype, a, b, None, None, offsets, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, offsets = ctx.saved_tensors
+        grad, da, db, dbias = given.to(a.dtype), None, None, None
+        if ctx.needs_input_grad[0]:
+            da = _GROUPED_MM(a.dtype, grad, b.mT, None, None, offsets, None)
+        if ctx.needs_input_grad[1]:  # in the layout of `weights.mT`, the usual `b`
+            columns = Operand.plain(grad.t()), Operand.plain(a.t())
+            db = wgrad(*columns, a.shape[0], offsets, b.dtype).mT
+        if ctx.needs_input_grad[3]:
+            dbias = sum_each_group(given, offsets).to(ctx.bias_dtype)
+        return da, db, None, dbias, None
 
 
 def _empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tensor:
@@ -29,31 +93,34 @@ def _empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tens
 
 
 @op(f"_grouped_mm(ScalarType out_dtype, {_INPUTS}) -> Tensor", fake=_empty_result)
-def grouped_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
+def _grouped_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
-    groups = _canonical(*inputs)
-    out = _empty_result(out_dtype, *inputs)
-    _run(out, groups)
+    shape, parts = _canonical(*inputs)
+    out = inputs[0].new_empty(shape, dtype=out_dtype)
+    _run(out, parts)
     return out
 
 
 @op(f"_grouped_mm_out(Tensor! out, {_INPUTS}) -> ()")
-def grouped_mm_out(out: Tensor, *inputs: Any) -> None:
-    groups = _canonical(*inputs)
+def _grouped_mm_out(out: Tensor, *inputs: Any) -> None:
+    shape, parts = _canonical(*inputs)
     checks.dtype("out", out, checks.FLOATS)
-    shape = (groups.a.shape[0], groups.b.shape[2])
     if out.shape != shape:
-        raise checks.bad_shape("out", out, f"shape {shape}", a=groups.a, b=groups.b)
-    outputs.check_writable({"out": out}, **Groups(*inputs)._asdict())
-    _run(out, groups)
+        raise checks.bad_shape("out", out, f"shape {shape}", a=inputs[0], b=inputs[1])
+    outputs.check_writable({"out": out}, **dict(zip(_NAMES, inputs, strict=True)))
+    _run(out, parts)
 
 
-def _run(out: Tensor, groups: Groups) -> None:
-    backend = _backends.select("grouped_mm", out.device)
-    if not groups.offsets.numel():
+_GROUPED_MM = torch.ops.qgemm._grouped_mm.default
+_GROUPED_MM_OUT = torch.ops.qgemm._grouped_mm_out.default
+
+
+def _run(out: Tensor, parts: _Parts) -> None:
+    dispatcher = _backends.select("grouped_mm", out.device)
+    if not parts[1].data.shape[0]:
         out.zero_()
     elif out.numel():
-        backend.grouped_mm(out, *groups)
+        dispatcher.run(Gemm(out, *parts, True))
 
 
 def _canonical(
@@ -63,43 +130,49 @@ def _canonical(
     b_scales: Tensor | None,
     offsets: Tensor,
     bias: Tensor | None,
-) -> Groups:
+) -> tuple[tuple[int, int], _Parts]:
+    """Check the inputs, and return the shape of the result and the parts of the problem."""
     checks.dtype("a", a, checks.OPERANDS)
     checks.dtype("b", b, checks.kind_of(a), ", to match a")
     if a.dim() != 2:
         raise checks.bad_shape("a", a, "rank 2: (M, K)")
     m, k = limits.matrix("a", a.shape)
-    count, rows, n = stacks.sizes("b", b, "(E, K, N)")
+    count, rows, n = arguments.stack_sizes("b", b, "(E, K, N)")
     if rows != k:
         raise checks.bad_shape("b", b, f"shape (E, {k}, N)", a=a)
     limits.result("a", m, "b", n)
     if a.dtype == torch.int8:
         limits.int8_sum("a", k)
-    checks.dtype("offsets", offsets, stacks.INDICES)
+    checks.dtype("offsets", offsets, checks.INDICES)
     if offsets.shape != (count,):
         raise checks.bad_shape("offsets", offsets, f"shape ({count},): each group's end", b=b)
-    a_scales = stacks.scales("a_scales", a_scales, "a", a.dtype)
-    b_scales = stacks.scales("b_scales", b_scales, "b", b.dtype)
+    a_scales = arguments.code_scales("a_scales", a_scales, "a", a.dtype)
+    b_scales = arguments.code_scales("b_scales", b_scales, "b", b.dtype)
+    blocks = False
     if a_scales is not None and b_scales is not None:
-        a_scales, b_scales = _canonical_scales(a, b, a_scales, b_scales)
-    return Groups(a, b, a_scales, b_scales, offsets, stacks.bias("bias", bias, count, n))
+        a_scales, b_scales, blocks = _canonical_scales(a, b, a_scales, b_scales)
+    a_formats, b_formats = (BY_ROW_BLOCK, BY_SQUARE_BLOCK) if blocks else (BY_ROW, BY_ROW)
+    left = Operand(a_formats[a.dtype], a, a_scales, k)
+    right = Operand(b_formats[b.dtype], b.mT, b_scales, k)
+    epilogue = Epilogue(arguments.group_bias("bias", bias, count, n))
+    return (m, n), (left, right, epilogue, GroupLayout("offsets", offsets))
 
 
 def _canonical_scales(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Where a pair of shapes fits both vector and block scales, the two mean the same."""
+) -> tuple[Tensor, Tensor, bool]:
+    """The scales, and whether they are blocks'. Shapes that fit either way mean the same."""
     m, (count, k, n) = a.shape[0], b.shape
-    a_vector = stacks.row_scales(a_scales, m)
-    b_vector = stacks.channel_scales(b_scales, count, n)
+    a_vector = arguments.row_scales(a_scales, m)
+    b_vector = arguments.channel_scales(b_scales, count, n)
     if a_vector is not None and b_vector is not None:
-        return a_vector, b_vector
+        return a_vector, b_vector, False
 
     a_shape, b_shape = (m, ceil_div(k, BLOCK)), (count, ceil_div(k, BLOCK), ceil_div(n, BLOCK))
     a_blocks, b_blocks = a_scales.shape == a_shape, b_scales.shape == b_shape
     if a_blocks and b_blocks:
         checks.dtype("a", a, checks.FP8, " when a_scales and b_scales are block scales")
-        return a_scales, b_scales
+        return a_scales, b_scales.mT, True
 
     if a_vector is None and not a_blocks:
         wanted = f"one element, shape ({m}, 1) for per-token scales, or shape {a_shape}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from qgemm._ops import checks
+from qgemm._core import checks
 
 _LIBRARY = torch.library.Library("qgemm", "DEF")
 _EVERY_DEVICE = "CompositeExplicitAutograd"

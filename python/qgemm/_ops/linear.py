@@ -1,20 +1,72 @@
-"""The private op under `qgemm.linear` and `qgemm.nn.Linear`: a quantizer, then a product."""
+"""`linear`, and the op under `qgemm.nn.Linear`: a quantizer, then a GEMM."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qgemm import _backends
-from qgemm._backends.protocol import ALIGNMENT, BLOCK, Backend, ceil_div
-from qgemm._backends.rule import E4M3, INT8
-from qgemm._ops import checks, epilogue, limits
+from qgemm._core import checks, limits, sparsity
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.formats import BLOCK, SCHEMES, Format, Scheme
+from qgemm._core.groups import DENSE
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm, Quantize, is_w8a8
+from qgemm._core.sizes import ceil_div
+from qgemm._ops import arguments
 from qgemm._ops.library import op
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
+_STATIC = "Tensor? input_scale, Tensor? input_zero_point"
+# The schemes that `linear` can tell from its tensors, and whose calls start in C++.
+_W8A8 = {
+    name
+    for name, each in SCHEMES.items()
+    if each.activation and is_w8a8(each.activation, each.weight) and not each.weight.sparse
+}
 
-# A range without 0 could need a zero point so large that its correction overflows int32.
-_INT8_RULE = INT8._replace(span_zero=True)
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    asymmetric: bool = False,
+    input_scale: Tensor | None = None,
+    input_zero_point: Tensor | None = None,
+) -> Tensor:
+    """Quantize `x` and multiply it by a quantized weight. The result has the dtype of `x`.
+
+    Args:
+        x: bfloat16, float16 or float32 activations, [..., K].
+        weight: FP8 or INT8 codes, [N, K].
+        weight_scales: One element, [N] or [N, 1], and `x` is quantized per token; or
+            [ceil(N/128), ceil(K/128)], and `x` is quantized per token and 128 of K.
+        bias: [N], of any float dtype.
+        activation: "relu", "gelu", "gelu_tanh" or "silu", applied in float32.
+        asymmetric: INT8 only: give each token a zero point as well as a scale.
+        input_scale: One static scale for all of `x`, in place of the dynamic ones.
+        input_zero_point: INT8 only: the static zero point that goes with `input_scale`.
+    """
+    return _LINEAR(
+        x, weight, weight_scales, bias, activation, asymmetric, input_scale, input_zero_point, None
+    )
+
+
+def scheme_linear(
+    x: Tensor, scheme: Scheme, k: int, parts: Mapping[str, Any], bias: Tensor | None
+) -> Tensor:
+    """`x` [..., k] by a weight in any scheme, whose `parts` are named as in `_core.parts`."""
+    weight, scales = parts["weight"], parts["weight_scale"]
+    static = parts.get("input_scale"), parts.get("input_zero_point")
+    if scheme.name in _W8A8:
+        return _LINEAR(x, weight, scales, bias, None, scheme.asymmetric, *static, None)
+    meta = parts.get("weight_meta")
+    return _SCHEME_LINEAR(x, weight, scales, meta, bias, scheme.name, k, *static)
 
 
 def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -23,12 +75,11 @@ def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 @op(
     "_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor? bias, str? activation, "
-    "bool asymmetric, Tensor? input_scale, Tensor? input_zero_point, Tensor? column_sums) "
-    "-> Tensor",
+    f"bool asymmetric, {_STATIC}, Tensor? column_sums) -> Tensor",
     fake=_empty_result,
     starts_in_cpp=True,
 )
-def linear(
+def _linear(
     x: Tensor,
     weight: Tensor,
     weight_scales: Tensor,
@@ -40,88 +91,109 @@ def linear(
     column_sums: Tensor | None,
 ) -> Tensor:
     """`column_sums` is `weight.sum(1)` in int32, which zero points need, if the caller has it."""
-    m, n, k = _checked_sizes(x, weight)
-    b_scales = _canonical_scales(weight_scales, weight)
-    bias = epilogue.bias_vector(bias, n)
-    checks.one_of("activation", activation, epilogue.ACTIVATIONS)
-    a_scales, azp = _static_parameters(input_scale, input_zero_point, asymmetric)
-    int8, blocks = weight.dtype == torch.int8, b_scales.dim() == 2
-    zero_points = asymmetric or azp is not None
-    if int8:
-        limits.int8_sum("weight", k, zero_points)
-    azp_adj = _column_sums(weight, column_sums, asymmetric) if zero_points else None
-
-    device = x.device
-    backend = _backends.select("linear", device)
-    result = _empty_result(x, weight)
-    if not (m and n):
-        return result
-    out, x = (result, x) if x.dim() == 2 else (result.view(m, n), x.reshape(m, k))
-    code_dtype = torch.int8 if int8 else torch.float8_e4m3fn
-    codes = torch.empty_strided((m, k), (_padded(k, 1), 1), dtype=code_dtype, device=device)
-
-    if not k:
-        a_scales, azp_adj, azp = x.new_ones(1, dtype=torch.float32), None, None
-    elif a_scales is not None:
-        backend.quantize_static(codes, x, a_scales.view(1, 1), (m, k), azp)
-    elif blocks:
-        a_scales = _quantize_blocks(backend, codes, x)
-    else:
-        a_scales, azp = _quantize_tokens(backend, codes, x, asymmetric)
-
-    b = weight.t()
-    if not blocks:
-        backend.scaled_mm(out, codes, b, a_scales, b_scales, bias, azp_adj, azp, activation, True)
-        return result
-    if a_scales.dim() == 1:
-        a_scales = a_scales.expand(m, b_scales.shape[0])
-    backend.block_scaled_mm(out, codes, b, a_scales, b_scales, bias, activation)
-    return result
-
-
-def _padded(count: int, itemsize: int) -> int:
-    return count + -count % (ALIGNMENT // itemsize)
-
-
-def _quantize_tokens(
-    backend: Backend, codes: Tensor, x: Tensor, asymmetric: bool
-) -> tuple[Tensor, Tensor | None]:
-    m, k = x.shape
-    scales = x.new_empty((m, 1), dtype=torch.float32)
-    azp = x.new_empty((m, 1), dtype=torch.int32) if asymmetric else None
-    rule = _INT8_RULE if codes.dtype == torch.int8 else E4M3
-    backend.quantize_tiles(codes, scales, x, (1, k), rule, azp, None)
-    return scales.view(m), None if azp is None else azp.view(m)
-
-
-def _quantize_blocks(backend: Backend, codes: Tensor, x: Tensor) -> Tensor:
-    """The scales are column-major, since a step of the product reads one column of them."""
-    m, k = x.shape
-    shape, strides = (m, ceil_div(k, BLOCK)), (1, _padded(m, torch.float32.itemsize))
-    scales = torch.empty_strided(shape, strides, dtype=torch.float32, device=x.device)
-    backend.quantize_tiles(codes, scales, x, (1, BLOCK), E4M3, None, None)
-    return scales
-
-
-def _checked_sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int]:
-    checks.dtype("x", x, checks.FLOATS)
     checks.dtype("weight", weight, checks.CODES)
     if weight.dim() != 2:
         raise checks.bad_shape("weight", weight, "rank 2: (N, K)")
     n, k = limits.matrix("weight", weight.shape)
+    m = _checked_rows(x, weight, n, k)
+    b = _inferred_weight(weight, weight_scales, n, k)
+    bias = arguments.bias_vector(bias, n)
+    checks.one_of("activation", activation, arguments.EPILOGUE_ACTIVATIONS)
+    scale, zero_point = _static_parameters(input_scale, input_zero_point, asymmetric)
+    zero_points = asymmetric or zero_point is not None
+    sums = _column_sums(weight, column_sums, asymmetric) if zero_points else None
+    if b.format.element.is_integer:
+        limits.int8_sum("weight", k, zero_points)
+        scheme = "int8_azp" if zero_points else "int8"
+    else:
+        scheme = "fp8" if b.format.block is None else "fp8_block"
+    epilogue = Epilogue(bias, activation, sums)
+    return _run(x, m, SCHEMES[scheme].activation, b, epilogue, scale, zero_point)
+
+
+@op(
+    "_scheme_linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? weight_meta, "
+    f"Tensor? bias, str scheme, int k, {_STATIC}) -> Tensor",
+    fake=_empty_result,
+)
+def _scheme_linear(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    meta: Tensor | None,
+    bias: Tensor | None,
+    name: str,
+    k: int,
+    input_scale: Tensor | None,
+    input_zero_point: Tensor | None,
+) -> Tensor:
+    scheme = SCHEMES[name]
+    if weight.dim() != 2:
+        raise checks.bad_shape("weight", weight, "rank 2: (N, K)")
+    n, _ = limits.matrix("weight", (weight.shape[0], k))
+    m = _checked_rows(x, weight, n, k)
+    b = arguments.stored_weight("weight", weight, "weight_scale", scales, scheme.weight, (n, k))
+    if scheme.weight.sparse:
+        checks.tensor("weight_meta", meta)
+        b = b._replace(meta=meta, k=sparsity.compressed_size(weight, meta)[1])
+    if scheme.activation is not None and scheme.activation.element.is_integer:
+        limits.int8_sum("weight", k)
+    scale, _ = _static_parameters(input_scale, input_zero_point, False)
+    return _run(x, m, scheme.activation, b, Epilogue(arguments.bias_vector(bias, n)), scale, None)
+
+
+_LINEAR = torch.ops.qgemm._linear.default
+_SCHEME_LINEAR = torch.ops.qgemm._scheme_linear.default
+
+
+def _run(
+    x: Tensor,
+    m: int,
+    format: Format | None,
+    b: Operand,
+    epilogue: Epilogue,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+) -> Tensor:
+    """Multiply the `m` rows of `x`, in `format`, by `b`. A `scale` is a static one."""
+    device, (*leading, k), n = x.device, x.shape, b.data.shape[0]
+    dispatcher = _backends.select("linear", device)
+    result = x.new_empty((*leading, n))
+    if not (m and n):
+        return result
+    out, x = (result, x) if len(leading) == 1 else (result.view(m, n), x.reshape(m, k))
+    if k < b.k:  # a sparse weight ends in a whole group of four
+        x = functional.pad(x, (0, b.k - k))
+
+    if format is None:
+        a = Operand.plain(x.bfloat16() if x.dtype == torch.float32 else x)
+    elif not k:
+        a = Operand.empty(format, m, 0, device, x.new_ones(1, dtype=torch.float32))
+    elif scale is None:
+        a = Operand.empty(format, m, b.k, device)
+        dispatcher.run(Quantize(x, a, format.rule))
+    else:
+        a = Operand.empty(format, m, b.k, device, scale, zero_point)
+        target = Operand(format.with_one_scale(), a.data, scale, b.k, zero_point)
+        dispatcher.run(Quantize(x, target, format.rule, True))
+    dispatcher.run(Gemm(out, a, b, epilogue, DENSE, True))
+    return result
+
+
+def _checked_rows(x: Tensor, weight: Tensor, n: int, k: int) -> int:
+    checks.dtype("x", x, checks.FLOATS)
     m, columns = limits.matrix("x", x.shape) if x.dim() else (0, None)
     if columns != k:
         raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
     limits.result("x", m, "weight", n)
-    return m, n, k
+    return m
 
 
-def _canonical_scales(scales: Tensor, weight: Tensor) -> Tensor:
-    """The weight's scales as a product's `b_scales`: 2-D only if they are block scales."""
+def _inferred_weight(weight: Tensor, scales: Tensor, n: int, k: int) -> Operand:
     checks.dtype("weight_scales", scales, checks.FLOATS)
-    n, k = weight.shape
     if scales.shape in ((n, 1), (n,)) or scales.numel() == 1:
-        return epilogue.vector(epilogue.float32(scales))
+        scales = arguments.vector(arguments.float32(scales))
+        return Operand(arguments.BY_ROW[weight.dtype], weight, scales, k)
     blocks = (ceil_div(n, BLOCK), ceil_div(k, BLOCK))
     if scales.shape != blocks:
         wanted = (
@@ -130,7 +202,7 @@ def _canonical_scales(scales: Tensor, weight: Tensor) -> Tensor:
         )
         raise checks.bad_shape("weight_scales", scales, wanted, weight=weight)
     checks.dtype("weight", weight, checks.FP8, " when weight_scales are block scales")
-    return epilogue.float32(scales).t()
+    return Operand(arguments.BY_SQUARE_BLOCK[weight.dtype], weight, arguments.float32(scales), k)
 
 
 def _static_parameters(
@@ -140,7 +212,7 @@ def _static_parameters(
         if zero_point is not None:
             raise ValueError("input_zero_point is given without input_scale, which it needs.")
         return None, None
-    scale = epilogue.float32(checks.scalar("input_scale", scale, checks.FLOATS))
+    scale = arguments.float32(checks.scalar("input_scale", scale, checks.FLOATS))
     if zero_point is not None:
         return scale, checks.scalar("input_zero_point", zero_point, _INTEGERS).int()
     if asymmetric:
@@ -153,4 +225,4 @@ def _column_sums(weight: Tensor, given: Tensor | None, asymmetric: bool) -> Tens
     checks.dtype("weight", weight, checks.INT8, cause)
     if given is None:
         return weight.sum(1, dtype=torch.int32)
-    return epilogue.column_sums("column_sums", given, weight.shape[0])
+    return arguments.column_sums("column_sums", given, weight.shape[0])

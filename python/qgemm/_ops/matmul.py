@@ -1,4 +1,4 @@
-"""The private ops under `qgemm.matmul`. Each side comes as the fields of a `QuantizedTensor`."""
+"""`matmul`, in any pair of formats. Its ops take each operand as a `QuantizedTensor`'s fields."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,19 +7,23 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.encodings import Operand
-from qgemm._backends.protocol import BLOCK
-from qgemm._ops import checks, epilogue, formats, limits, outputs
+from qgemm._core import checks, limits
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.formats import FORMATS, format_named
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm
+from qgemm._core.quantized import QuantizedTensor, check_parts
+from qgemm._ops import arguments, outputs
 from qgemm._ops.library import op
-from qgemm._ops.scaled_mm import scaled_mm_out
 
-_SIDE = "Tensor {0}, Tensor? {0}_scales, str? {0}_format, int? {0}_axis, SymInt[] {0}_shape, "
-_INPUTS = "".join(f"{_SIDE}int[]? {{0}}_block, ".format(name) for name in "ab") + "Tensor? bias"
-_PLAIN = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
-_FP8 = {"e4m3", "e5m2"}
+_FIELDS = (
+    "Tensor {0}, Tensor? {0}_scales, str? {0}_format, int? {0}_axis, SymInt[] {0}_shape, "
+    "int[]? {0}_block"
+)
+_INPUTS = f"{_FIELDS.format('a')}, {_FIELDS.format('b')}, Tensor? bias"
 
 
-class Side(NamedTuple):
+class Fields(NamedTuple):
     """A plain tensor has only `data` and `shape`."""
 
     data: Tensor
@@ -30,56 +34,87 @@ class Side(NamedTuple):
     block: Sequence[int] | None
 
 
-def _sides(inputs: tuple[Any, ...]) -> tuple[Side, Side, Tensor | None]:
-    count = len(Side._fields)
-    return Side(*inputs[:count]), Side(*inputs[count:-1]), inputs[-1]
+def matmul(
+    a: Tensor | QuantizedTensor,
+    b: Tensor | QuantizedTensor,
+    out_dtype: torch.dtype = torch.bfloat16,
+    *,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+) -> Tensor:
+    """Compute `a @ b + bias` of the dequantized values, summed in float32 and rounded once.
+
+    Args:
+        a: [..., K], quantized along K in any format, or a bfloat16 or float16 tensor.
+        b: [K, N], likewise. Column-major (`weight.t()`) needs no copy.
+        out_dtype: bfloat16, float16 or float32. `out`, if given, keeps its own dtype.
+        bias: [N], of any float dtype.
+        out: Where to write the result, [..., N].
+        accumulate: Add to what `out` holds, before the rounding.
+    """
+    inputs = (*fields("a", a), *fields("b", b), bias)
+    if out is not None:
+        _MATMUL_OUT(out, accumulate, *inputs)
+        return out
+    if accumulate:
+        raise ValueError("accumulate is True, but out is None. It must be the tensor to add to.")
+    return _MATMUL(out_dtype, *inputs)
+
+
+def fields(name: str, given: Tensor | QuantizedTensor) -> Fields:
+    if isinstance(given, Tensor):
+        return Fields(given, None, None, None, given.shape, None)
+    if not isinstance(given, QuantizedTensor):
+        raise checks.bad_type(name, given, "a tensor or a QuantizedTensor")
+    return Fields(given.data, given.scales, given.format, given.axis, given.shape, given.block)
+
+
+def _split(inputs: tuple[Any, ...]) -> tuple[Fields, Fields, Tensor | None]:
+    count = len(Fields._fields)
+    return Fields(*inputs[:count]), Fields(*inputs[count:-1]), inputs[-1]
 
 
 def _empty_result(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
-    a, b, _ = _sides(inputs)
+    a, b, _ = _split(inputs)
     return a.data.new_empty((*a.shape[:-1], *b.shape[-1:]), dtype=out_dtype)
 
 
 @op(f"_matmul(ScalarType out_dtype, {_INPUTS}) -> Tensor", fake=_empty_result)
-def matmul(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
+def _matmul(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
-    a, b, k, bias = _canonical(*_sides(inputs))
-    out = _empty_result(out_dtype, *inputs)
-    _run(out.view(len(a.data), len(b.data)), a, b, k, bias, accumulate=False)
+    left, right, bias = _split(inputs)
+    a, b, bias = _canonical(left, right, bias)
+    m, n = a.data.shape[0], b.data.shape[0]
+    out = a.data.new_empty((*left.shape[:-1], n), dtype=out_dtype)
+    dispatcher = _backends.select("matmul", out.device)
+    if m and n:
+        dispatcher.run(Gemm(out if out.dim() == 2 else out.view(m, n), a, b, Epilogue(bias)))
     return out
 
 
 @op(f"_matmul_out(Tensor! out, bool accumulate, {_INPUTS}) -> ()")
-def matmul_out(out: Tensor, accumulate: bool, *inputs: Any) -> None:
-    left, right, given_bias = _sides(inputs)
-    a, b, k, bias = _canonical(left, right, given_bias)
+def _matmul_out(out: Tensor, accumulate: bool, *inputs: Any) -> None:
+    left, right, given_bias = _split(inputs)
+    a, b, bias = _canonical(left, right, given_bias)
     checks.dtype("out", out, checks.FLOATS)
     shape = (*left.shape[:-1], right.shape[1])
     if out.shape != shape:
-        raise checks.bad_shape("out", out, f"shape {shape}, that of the product")
+        raise checks.bad_shape("out", out, f"shape {shape}, that of the result")
     scales = {"a.scales": left.scales, "b.scales": right.scales}
     outputs.check_writable({"out": out}, a=left.data, b=right.data, bias=given_bias, **scales)
-    with outputs.as_matrix(out, shape[-1]) as matrix:
-        _run(matrix, a, b, k, bias, accumulate)
-
-
-def _run(
-    out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool
-) -> None:
-    if not accumulate and out.numel() and a.scales is not None and b.scales is not None:
-        elements = {a.element, b.element}
-        by_line = a.scaling == b.scaling == "line" and (elements <= _FP8 or elements == {"int8"})
-        if by_line or (a.scaling == b.scaling == "block" and b.sharing == BLOCK):
-            operands = a.data, b.data.t(), a.scales, b.scales.t()
-            scaled_mm_out(out, *operands, bias, None, None, None, False)
-            return
-    backend = _backends.select("matmul", out.device)
+    dispatcher = _backends.select("matmul", out.device)
     if out.numel():
-        backend.matmul(out, a, b, k, bias, accumulate)
+        with outputs.as_matrix(out, shape[-1]) as matrix:
+            epilogue = Epilogue(bias, residual=matrix if accumulate else None)
+            dispatcher.run(Gemm(matrix, a, b, epilogue))
 
 
-def _canonical(a: Side, b: Side, bias: Tensor | None) -> tuple[Operand, Operand, int, Any]:
-    """Check the inputs, and return the two operands, K and the bias as backends take them."""
+_MATMUL = torch.ops.qgemm._matmul.default
+_MATMUL_OUT = torch.ops.qgemm._matmul_out.default
+
+
+def _canonical(a: Fields, b: Fields, bias: Tensor | None) -> tuple[Operand, Operand, Tensor | None]:
     if not a.shape:
         raise ValueError("a has shape (). It must have rank 1 or more: (..., K).")
     k = a.shape[-1]
@@ -88,38 +123,41 @@ def _canonical(a: Side, b: Side, bias: Tensor | None) -> tuple[Operand, Operand,
             f"b has shape {tuple(b.shape)}. For a of shape {tuple(a.shape)} it must have shape "
             f"({k}, N)."
         )
-    limits.product("a", a.shape, "b", b.shape)
-    if a.format == b.format == "int8":
+    limits.gemm("a", a.shape, "b", b.shape)
+    left, right = as_operand("a", a, -1), as_operand("b", b, 0)
+    if left.format.element.is_integer and right.format.element.is_integer:
         limits.int8_sum("a", k)
-    left, right = _operand("a", a, len(a.shape) - 1), _operand("b", b, 0)
-    return left, right, k, epilogue.bias_vector(bias, b.shape[1])
+    return left, right, arguments.bias_vector(bias, b.shape[1])
 
 
-def _operand(name: str, side: Side, k_axis: int) -> Operand:
-    def as_lines(tensor: Tensor) -> Tensor:
-        moved = tensor.movedim(k_axis, -1)
-        return moved.reshape(moved.shape[:-1].numel(), moved.shape[-1])
+def as_operand(name: str, given: Fields, k_axis: int) -> Operand:
+    """The rows of A [..., K], whose `k_axis` is -1, or the columns of B [K, N], whose is 0."""
 
-    if side.format is None or side.scales is None:
-        checks.dtype(name, side.data, tuple(_PLAIN), f", unless {name} is a QuantizedTensor")
-        return Operand(as_lines(side.data), _PLAIN[side.data.dtype])
+    def as_rows(tensor: Tensor) -> Tensor:
+        if k_axis == 0:
+            return tensor.t()
+        rows = tensor.shape[:-1]
+        return tensor if len(rows) == 1 else tensor.reshape(rows.numel(), tensor.shape[-1])
 
-    formats.check_parts(f"{name}.", side.data, side.scales, side.format, *side[3:])
-    format, rank = formats.FORMATS[side.format], len(side.shape)
-    square = side.block is not None and side.block[0] > 1
-    # One scale for the tensor, or for a square, is shared along K whichever axis was named.
-    either_way = square or format.scaling == "tensor"
-    if side.axis is not None and side.axis % rank != k_axis and not either_way:
+    data, scales, format_name, axis, shape, block = given
+    if format_name is None or scales is None:
+        checks.dtype(name, data, checks.HALVES, f", unless {name} is a QuantizedTensor")
+        return Operand.plain(as_rows(data))
+
+    check_parts(f"{name}.", data, scales, format_name, axis, shape, block)
+    format, k = format_named(format_name, block), shape[k_axis]
+    scales = arguments.scale_values(format, scales)
+    if axis is None or format.granularity == "tensor":
+        return Operand(format, as_rows(data), scales.view(1), k)
+    # A square's scale is shared along K whichever axis was named.
+    if (axis - k_axis) % len(shape) and format.block_rows == 1:
         raise ValueError(
-            f"{name} is quantized along axis {side.axis}. It must be quantized along K, which is "
-            f"its axis {'-1' if name == 'a' else '0'}."
+            f"{name} is quantized along axis {axis}. It must be quantized along K, which is its "
+            f"axis {k_axis}."
         )
-    data = as_lines(side.data)
-    if format.scaling == "mx":
-        return Operand(data, format.element, as_lines(side.scales.view(torch.uint8)), "mx")
-    scales = epilogue.float32(side.scales)
-    if side.axis is None or format.scaling == "tensor":
-        return Operand(data, format.element, scales.reshape(1, 1).expand(len(data), 1), "line")
-    if square and name == "a":  # squares restart in each matrix of a stack, so rows get their own
-        scales, square = scales.repeat_interleave(BLOCK, -2)[..., : side.shape[-2], :], False
-    return Operand(data, format.element, as_lines(scales), format.scaling, BLOCK if square else 1)
+    if format.block is None:
+        return Operand(format, as_rows(data), scales.flatten(), k)
+    if format.block_rows > 1 and k_axis:  # squares restart in each matrix of a stack
+        scales = scales.repeat_interleave(format.block_rows, -2)[..., : shape[-2], :]
+        format = FORMATS[format_name]
+    return Operand(format, as_rows(data), as_rows(scales), k)

@@ -29,6 +29,9 @@ def check_writable(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -
 @contextlib.contextmanager
 def as_matrix(output: Tensor, columns: int) -> Iterator[Tensor]:
     """`output` as a matrix to write to: a view, or else a copy that is written back."""
+    if output.dim() == 2 and output.shape[1] == columns:
+        yield output
+        return
     matrix = output.reshape(output.numel() // max(columns, 1), columns)
     yield matrix
     if matrix.data_ptr() != output.data_ptr():

@@ -1,4 +1,4 @@
-"""The private ops under `qgemm.quantize` and `quantize_dual`. Scales lie along the last axis."""
+"""`quantize` and `quantize_dual`, and the quantizers of layers. Ops work along the last axis."""
 
 from typing import Any
 
@@ -6,37 +6,134 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.encodings import Coded
-from qgemm._backends.protocol import Backend
-from qgemm._backends.rule import ScaleRule
-from qgemm._ops import checks, formats, limits
-from qgemm._ops.formats import FORMATS
+from qgemm._core import checks, limits
+from qgemm._core.formats import FORMATS, Format, ScaleRule, format_named
+from qgemm._core.groups import GROUP_SPLIT, GroupLayout, padded_length
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Quantize
+from qgemm._core.quantized import QuantizedTensor, checked_block
 from qgemm._ops.library import op
 
+ROUNDINGS = ("up", "floor")
+
 _OPTIONS = "int[]? block, str rounding, bool gradient=False"
+_FOUR = "(Tensor, Tensor, Tensor, Tensor)"
 _LARGE = 2**26  # elements, from which a kernel's time is several times that of launching Triton
 
 
-def empty_results(
-    x: Tensor, format: str, per_tensor: bool, block: list[int] | None, *_: Any
-) -> tuple[Tensor, Tensor]:
-    data, scales = formats.part_shapes(format, None if per_tensor else -1, x.shape, block)
-    scale_dtype = torch.uint8 if FORMATS[format].scaling == "mx" else torch.float32
-    return x.new_empty(data, dtype=FORMATS[format].dtype), x.new_empty(scales, dtype=scale_dtype)
-
-
-def block_major(scales: Tensor) -> Tensor:
-    """Empty scales of this shape, with each block's side by side, as the products read them."""
-    return scales.new_empty(scales.mT.shape).mT
-
-
-@op(
-    f"_quantize(Tensor x, str format, bool per_tensor, {_OPTIONS}) -> (Tensor, Tensor)",
-    fake=empty_results,
-)
 def quantize(
     x: Tensor,
     format: str,
+    *,
+    axis: int | None = -1,
+    block: tuple[int, int] | None = None,
+    rounding: str = "up",
+) -> QuantizedTensor:
+    """Quantize `x`, with scales that follow the largest magnitude under each.
+
+    Args:
+        x: bfloat16, float16 or float32 values.
+        format: "fp8", "fp8_e5m2", "int8", "fp8_block", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4" or
+            "hifloat8".
+        axis: The axis that scales are shared along, which a GEMM must contract. The codes
+            are contiguous along it. None gives one scale for the whole tensor.
+        block: For "fp8_block": (1, 128), the default, or (128, 128) over the last two axes.
+        rounding: "up" or "floor": how an MX format picks its powers of two. Under "floor" the
+            largest values may saturate. It does not change float32 scales.
+    """
+    checks.tensor("x", x)
+    block = checked_block(format, x.dim(), axis, block)
+    checks.one_of("rounding", rounding, ROUNDINGS)
+    if axis is None or axis == -1:
+        data, scales = _QUANTIZE(x.detach(), format, axis is None, block, rounding)
+    else:
+        data, scales = _QUANTIZE(x.detach().movedim(axis, -1), format, False, block, rounding)
+        data, scales = data.movedim(-1, axis), scales.movedim(-1, axis)
+    return QuantizedTensor(data, scales, format, axis, x.shape, block)
+
+
+def quantize_dual(
+    x: Tensor, format: str, *, block: tuple[int, int] | None = None, rounding: str = "up"
+) -> tuple[QuantizedTensor, QuantizedTensor]:
+    """`quantize(x, axis=-1)` and `quantize(x, axis=-2)`, in one pass where the format allows.
+
+    Training needs both, since a GEMM and its gradient contract different axes of `x`.
+    """
+    checks.tensor("x", x)
+    if x.dim() < 2:
+        raise checks.bad_shape("x", x, "rank 2 or more")
+    block = checked_block(format, x.dim(), -1, block)
+    checks.one_of("rounding", rounding, ROUNDINGS)
+    data, scales, other_data, other_scales = _QUANTIZE_DUAL(x.detach(), format, block, rounding)
+    return (
+        QuantizedTensor(data, scales, format, -1, x.shape, block),
+        QuantizedTensor(other_data.mT, other_scales.mT, format, -2, x.shape, block),
+    )
+
+
+def quantize_rows(x: Tensor, format: Format, rounding: str, gradient: bool) -> Operand:
+    block = format.block if format.blocks else None
+    data, scales = _QUANTIZE(x, format.name, False, block, rounding, gradient)
+    return Operand.from_grid(format, data, scales, x.shape[-1])
+
+
+def quantize_both(
+    x: Tensor,
+    format: Format,
+    rounding: str,
+    gradient: bool,
+    offsets: Tensor | None = None,
+    hadamard: bool = False,
+) -> tuple[Operand, Operand]:
+    """The rows of `x`, and its columns, which `offsets` puts in groups along K."""
+    tokens, k = x.shape[-2:]
+    if offsets is None:
+        block = format.block if format.blocks else None
+        parts = _QUANTIZE_DUAL(x, format.name, block, rounding, gradient)
+    else:
+        parts = _QUANTIZE_GROUPS(x, offsets, format.name, rounding, gradient, hadamard)
+        tokens = padded_length(format, tokens, offsets.shape[0])
+    by_group = offsets is not None and format.granularity == "row"
+    columns = (Operand if by_group else Operand.from_grid)(format, parts[2], parts[3], tokens)
+    return Operand.from_grid(format, parts[0], parts[1], k), columns
+
+
+def _format(name: str, per_tensor: bool, block: list[int] | None) -> Format:
+    return FORMATS[name].with_one_scale() if per_tensor else format_named(name, block)
+
+
+def _rule(format: Format, gradient: bool) -> ScaleRule:
+    return (gradient and format.gradient_rule) or format.rule
+
+
+def _empty_parts(x: Tensor, format: Format, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    data = x.new_empty(format.data_shape(shape), dtype=format.dtype)
+    return data, x.new_empty(format.scale_shape(shape), dtype=format.scale_dtype)
+
+
+def _column_major(scales: Tensor) -> Tensor:
+    """Empty scales of this shape, with each block's side by side, as the GEMMs read them."""
+    return scales.new_empty(scales.mT.shape).mT
+
+
+def _stacked(format: Format, data: Tensor, scales: Tensor, shape: tuple[int, ...]) -> Operand:
+    """The parts, as those of a stack of `shape`."""
+    count, rows, k = shape
+    if format.granularity == "tensor":
+        scales = scales.view(1)
+    else:
+        scales = scales.view((count, -1, scales.shape[-1]) if format.block else (count, rows))
+    return Operand(format, data.view(count, rows, -1), scales, k)
+
+
+def _fake(x: Tensor, name: str, per_tensor: bool, block: Any, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty_parts(x, _format(name, per_tensor, block), x.shape)
+
+
+@op(f"_quantize(Tensor x, str format, bool per_tensor, {_OPTIONS}) -> (Tensor, Tensor)", fake=_fake)
+def _quantize(
+    x: Tensor,
+    name: str,
     per_tensor: bool,
     block: list[int] | None,
     rounding: str,
@@ -44,88 +141,102 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     checks.dtype("x", x, checks.FLOATS)
     m, k = limits.matrix("x", x.shape) if x.dim() else (1, 1)
-    backend = _backends.select("quantize", x.device)
-    rule = formats.rule_of(format, gradient)
-    codes, scales = empty_results(x, format, per_tensor, block)
-    if not x.numel():
-        scales.fill_(rule.least_scale)
-    elif FORMATS[format].scaling in ("mx", "tensor"):
-        # A stack of transposed matrices cannot be viewed as one.
-        rows = x.shape[-2] if x.dim() > 2 and x.stride(-2) == 1 != x.stride(-1) else m
-        stack = x.reshape(-1, rows, k)
-        _two_way(backend, stack, format, rule, rounding, _stacked(codes, scales, stack), None)
-    elif block is not None and _suits_stack_kernel(x, block):
-        stack, tile = x.reshape(-1, *x.shape[-2:]), (block[0], block[1])
-        backend.quantize_blocks(stack, _stacked(codes, scales, stack), None, tile, rule)
-    elif per_tensor:
-        backend.quantize_tensor(codes.view(m, k), scales.view(1), x.reshape(m, k), rule)
+    dispatcher, format = _backends.select("quantize", x.device), _format(name, per_tensor, block)
+    rule, (data, scales) = _rule(format, gradient), _empty_parts(x, format, x.shape)
+    if not (m and k):
+        return data, scales.fill_(rule.least_scale)
+    if rows := _stack_rows(x, FORMATS[name].granularity == "tensor" or format.is_mx, format, m):
+        x = x.reshape(-1, rows, k)
+        target = _stacked(format, data, scales, x.shape)
     else:
-        tile = (1, k) if block is None else (block[0], block[1])
-        matrices = codes.view(m, k), scales.view(-1, scales.shape[-1]), x.reshape(m, k)
-        backend.quantize_tiles(*matrices, tile, rule, None, None)
-    return codes, scales
+        grid = scales.view(-1, scales.shape[-1]) if format.block else scales.view(-1)
+        x, codes = (x, data) if x.dim() == 2 else (x.reshape(m, k), data.view(m, k))
+        target = Operand(format, codes, grid, k)
+    dispatcher.run(Quantize(x, target, rule, round_up=rounding == "up"))
+    return data, scales
 
 
-def _suits_stack_kernel(x: Tensor, block: list[int]) -> bool:
-    """Only it keeps squares from straddling two matrices, and it streams a large input faster."""
-    straddles = x.dim() > 2 and x.shape[:-2].numel() > 1 and x.shape[-2] % block[0] != 0
-    return straddles or (x.dim() > 1 and x.numel() >= _LARGE)
+def _stack_rows(x: Tensor, always: bool, format: Format, m: int) -> int:
+    """The rows of each matrix, if `x` is quantized as a stack, or else 0."""
+    if always:  # a stack of transposed matrices cannot be viewed as one
+        return x.shape[-2] if x.dim() > 2 and x.stride(-2) == 1 != x.stride(-1) else m
+    if format.block is None or x.dim() < 2:
+        return 0
+    # Squares must not straddle two matrices, and a stack's kernel streams a large input faster.
+    rows = x.shape[-2]
+    return rows if (rows < m and rows % format.block[0]) or x.numel() >= _LARGE else 0
 
 
-def _empty_pairs(
-    x: Tensor, format: str, block: list[int] | None, *_: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (codes, scales), (columns, column_scales) = (
-        empty_results(values, format, False, block) for values in (x, x.mT)
-    )
+def _empty_dual(x: Tensor, name: str, block: list[int] | None, *_: Any) -> tuple[Tensor, ...]:
+    format = format_named(name, block)
+    data, scales = _empty_parts(x, format, x.shape)
+    columns, column_scales = _empty_parts(x, format, x.mT.shape)
     if block is not None and block[0] == 1:
-        scales, column_scales = block_major(scales), block_major(column_scales)
-    return codes, scales, columns, column_scales
+        scales, column_scales = _column_major(scales), _column_major(column_scales)
+    return data, scales, columns, column_scales
 
 
-@op(
-    f"_quantize_dual(Tensor x, str format, {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    fake=_empty_pairs,
-)
-def quantize_dual(
-    x: Tensor, format: str, block: list[int] | None, rounding: str, gradient: bool = False
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@op(f"_quantize_dual(Tensor x, str format, {_OPTIONS}) -> {_FOUR}", fake=_empty_dual)
+def _quantize_dual(
+    x: Tensor, name: str, block: list[int] | None, rounding: str, gradient: bool = False
+) -> tuple[Tensor, ...]:
     """The codes and scales of `x`, then those of `x.mT`."""
     checks.dtype("x", x, checks.FLOATS)
     limits.stack("x", x.shape)
-    backend = _backends.select("quantize_dual", x.device)
-    results, rule = _empty_pairs(x, format, block), formats.rule_of(format, gradient)
+    dispatcher, format = _backends.select("quantize_dual", x.device), format_named(name, block)
+    parts, rule = _empty_dual(x, name, block), _rule(format, gradient)
     if not x.numel():
-        for scales in results[1::2]:
+        for scales in parts[1::2]:
             scales.fill_(rule.least_scale)
-        return results
-    stack = x.reshape(-1, *x.shape[-2:])
-    rows, columns = _stacked(*results[:2], stack), _stacked(*results[2:], stack.mT)
-    if block is not None:
-        backend.quantize_blocks(stack, rows, columns, (block[0], block[1]), rule)
-    elif FORMATS[format].scaling == "line":
-        backend.quantize_lines(stack, rows, columns, rule)
-    else:
-        _two_way(backend, stack, format, rule, rounding, rows, columns)
-    return results
+        return parts
+    x = x.reshape(-1, *x.shape[-2:])
+    count, m, k = x.shape
+    rows = _stacked(format, parts[0], parts[1], (count, m, k))
+    columns = _stacked(format, parts[2], parts[3], (count, k, m))
+    dispatcher.run(Quantize(x, rows, rule, round_up=rounding == "up", columns=columns))
+    return parts
 
 
-def _stacked(codes: Tensor, scales: Tensor, stack: Tensor) -> Coded:
-    count, lines, _ = stack.shape
-    shape = (1, 1, 1) if scales.numel() == 1 else (count, -1, scales.shape[-1])
-    return Coded(codes.view(count, lines, -1), scales.view(shape))
+def _empty_groups(x: Tensor, offsets: Tensor, name: str, *_: Any) -> tuple[Tensor, ...]:
+    (tokens, k), count, format = x.shape, offsets.shape[0], FORMATS[name]
+    data, scales = _empty_parts(x, format, x.shape)
+    columns, column_scales = _empty_parts(x, format, (k, padded_length(format, tokens, count)))
+    if format.granularity == "row":
+        column_scales = column_scales.new_empty(k, count)
+    if not format.is_mx:
+        scales, column_scales = _column_major(scales), _column_major(column_scales)
+    return data, scales, columns, column_scales
 
 
-def _two_way(
-    backend: Backend,
-    x: Tensor,
-    format: str,
-    rule: ScaleRule,
-    rounding: str,
-    rows: Coded,
-    columns: Coded | None,
-) -> None:
-    if FORMATS[format].scaling == "mx":
-        backend.quantize_mx(x, rows, columns, rounding == "up")
-    else:
-        backend.quantize_hifloat8(x, rows, columns, rule)
+@op(
+    "_quantize_groups(Tensor x, Tensor offsets, str format, str rounding, bool gradient, "
+    f"bool hadamard) -> {_FOUR}",
+    fake=_empty_groups,
+)
+def _quantize_groups(
+    x: Tensor, offsets: Tensor, name: str, rounding: str, gradient: bool, hadamard: bool
+) -> tuple[Tensor, ...]:
+    """The codes and scales of `x` [T, K], then those of its columns, in groups along K."""
+    format, (tokens, k) = FORMATS[name], limits.matrix("x", x.shape)
+    padded, rule = padded_length(format, tokens, len(offsets)), _rule(format, gradient)
+    limits.matrix("x, with each group padded to whole blocks,", (padded, k))
+    dispatcher = _backends.select("quantize_groups", x.device)
+    parts = data, scales, column_data, column_scales = _empty_groups(x, offsets, name)
+    if not x.numel():
+        column_data.zero_()
+        for each in (scales, column_scales):
+            each.fill_(rule.least_scale)
+        return parts
+    rows = _stacked(format, data, scales, (1, tokens, k))
+    shared = format.granularity == "tensor"
+    columns = Operand(format, column_data[None], column_scales[0 if shared else None], padded)
+    groups = GroupLayout("along_k", offsets, blame=GROUP_SPLIT)
+    dispatcher.run(
+        Quantize(x[None], rows, rule, False, None, rounding == "up", columns, groups, hadamard)
+    )
+    return parts
+
+
+_QUANTIZE = torch.ops.qgemm._quantize.default
+_QUANTIZE_DUAL = torch.ops.qgemm._quantize_dual.default
+_QUANTIZE_GROUPS = torch.ops.qgemm._quantize_groups.default

@@ -1,4 +1,4 @@
-"""The fused sum. `reduce` allocates the results, and `_reduce_out` writes them."""
+"""`reduce`: the fused sum. It allocates the results, and `_reduce_out` writes them."""
 
 from typing import Any
 
@@ -6,25 +6,114 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.encodings import MX_BLOCK, MX_SCALES
-from qgemm._backends.protocol import ceil_div
-from qgemm._backends.reduction import Reduction
-from qgemm._ops import checks, limits, outputs
+from qgemm._core import checks, limits
+from qgemm._core.formats import MX_BLOCK, MX_SCALES
+from qgemm._core.problems import Reduce
+from qgemm._core.sizes import ceil_div
+from qgemm._ops import outputs
 from qgemm._ops.library import op
+from qgemm._ops.reduce_options import InFlexData, OutFlexData, PostprocessFn, callback, record
 
-VALUES = checks.FLOATS + checks.FP8
-_MASKS = (
-    torch.bool,
-    torch.uint8,
-    torch.int8,
-    torch.int16,
-    torch.int32,
-    torch.int64,
-    *checks.FLOATS,
-)
+_VALUES = checks.FLOATS + checks.FP8
+_BYTES = (torch.uint8, torch.int8)
+_MASKS = (torch.bool, *_BYTES, torch.int16, *checks.INDICES, *checks.FLOATS)
+_SHRINKS = (1, 2, 4, 8, 16, 32)
+_NO_IN_FLEX, _NO_OUT_FLEX = InFlexData(), OutFlexData()
 
 
-def new_results(
+def reduce(
+    x: Tensor,
+    dim: int,
+    mask: Tensor | None = None,
+    scale: Tensor | None = None,
+    x_mxscale: Tensor | None = None,
+    x_flex: InFlexData | None = None,
+    y_dtype: torch.dtype | None = None,
+    y_flex: OutFlexData | None = None,
+    y_flex_saturate_inf: bool = False,
+    y_has_mx: bool | None = None,
+    y: Tensor | None = None,
+    postprocess_fn1: PostprocessFn | None = None,
+    postprocess_fn2: PostprocessFn | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Sum `x * scale` over `dim` in float32. Return the sum, and its MX scales or None.
+
+    Args:
+        x: Rank 3: float32, 16-bit or FP8.
+        dim: The axis that is summed away. It may be negative.
+        mask: Broadcasts to `x`. Elements where it is 0 are dropped, even NaNs.
+        scale: Broadcasts to `x`.
+        x_mxscale: An E8M0 byte for each 32 of the last axis of `x`, which then cannot be `dim`.
+        x_flex: One more scale for all of `x`, and the type of its bytes.
+        y_dtype: By default that of `y`, or else E4M3 with `y_has_mx`, or else that of `x`.
+        y_flex: A scale to divide the result by, statistics of it, and the type of its bytes.
+        y_flex_saturate_inf: Clamp to the range of `y` after dividing by `y_flex.expected_scale`.
+        y_has_mx: Quantize the result to MXFP8. By default, only if `x_mxscale` is given.
+        y: Where to write the result.
+        postprocess_fn1: `fn(tile, *fn_args)`, applied to the sum.
+        postprocess_fn2: `fn(tile, *fn_args, target_dtype=...)`, applied last, unless `y_has_mx`.
+    """
+    checks.tensor("x", x)
+    x_flex = _NO_IN_FLEX if x_flex is None else record("x_flex", x_flex, InFlexData)
+    y_flex = _NO_OUT_FLEX if y_flex is None else record("y_flex", y_flex, OutFlexData)
+    if y_has_mx is None:
+        y_has_mx = x_mxscale is not None
+    first = callback("postprocess_fn1", postprocess_fn1, _SHRINKS)
+    second = None if y_has_mx else callback("postprocess_fn2", postprocess_fn2, (1,))
+    if y_dtype is not None:
+        checks.one_of("y_dtype", y_dtype, _VALUES if y_flex.dtype is None else _VALUES + _BYTES)
+        if y is not None:
+            checks.dtype("y", y, (y_dtype,), ", as y_dtype is")
+    elif y_flex.dtype in checks.FP8 and (y_has_mx or x.dtype.itemsize == 1):
+        y_dtype = y_flex.dtype
+
+    x = _typed("x_flex.dtype", x, x_flex.dtype)
+    y, y_mxscale = _new_results(x, dim, y_dtype, y_has_mx, y, 1 if first is None else first.shrink)
+    fields = (
+        *(_typed("y_flex.dtype", y, y_flex.dtype), x, dim, mask, scale, x_mxscale, x_flex.scale),
+        *(y_flex.expected_scale, y_flex.actual_scale, y_flex.checksum_scale),
+        *(y_flex_saturate_inf, y_mxscale),
+    )
+    if first is None and second is None:
+        _REDUCE_OUT(*fields)
+    elif torch.compiler.is_compiling():
+        torch.compiler.disable(_run_with_callbacks)(Reduce(*fields, first, second))
+    else:
+        _run_with_callbacks(Reduce(*fields, first, second))
+    return y, y_mxscale
+
+
+def _typed(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`tensor`, viewed as `dtype` if it holds bytes."""
+    if dtype is None or dtype == tensor.dtype or tensor.dtype not in _BYTES + checks.FP8:
+        return tensor
+    checks.one_of(name, dtype, checks.FP8)
+    return tensor.view(dtype)
+
+
+def _run_with_callbacks(problem: Reduce) -> None:
+    """No schema can hold a function, so this does what an op's registration would."""
+    arguments = {
+        f"{each.name}.fn_args[{index}]": value
+        for each in (problem.first, problem.second)
+        if each is not None
+        for index, value in enumerate(each.args)
+        if isinstance(value, Tensor)
+    }
+    for name, value in (problem._asdict() | arguments).items():
+        if value is not None and name not in ("dim", "saturate_inf", "first", "second"):
+            checks.tensor(name, value)
+            checks.same_device(name, value, "x", problem.x)
+    if problem.x.untyped_storage().device.type == "meta":  # as a fake tensor's is too
+        return
+    outputs.check_writable({"y": problem.y}, **arguments)
+    with torch.no_grad():
+        _run(problem)
+    written = (problem.y, problem.actual_scale, problem.checksum_scale)
+    torch.autograd.graph.increment_version([each for each in written if each is not None])
+
+
+def _new_results(
     x: Tensor,
     dim: int,
     y_dtype: torch.dtype | None,
@@ -44,12 +133,12 @@ def new_results(
     return y, x.new_empty((rows, ceil_div(columns, MX_BLOCK)), dtype=torch.uint8)
 
 
-def run(given: Reduction) -> None:
-    """Check a job whose tensors are on one device, and do it."""
-    job = _canonical(given)
-    backend = _backends.select("reduce", job.x.device)
-    if job.y.numel():
-        backend.reduce(job)
+def _run(given: Reduce) -> None:
+    """Check a problem whose tensors are on one device, and do it."""
+    problem = _canonical(given)
+    dispatcher = _backends.select("reduce", problem.x.device)
+    if problem.y.numel():
+        dispatcher.run(problem)
 
 
 @op(
@@ -58,10 +147,10 @@ def run(given: Reduction) -> None:
     "Tensor(c!)? checksum_scale, bool saturate_inf, Tensor(d!)? y_mxscale) -> ()"
 )
 def _reduce_out(*fields: Any) -> None:
-    run(Reduction(*fields))
+    _run(Reduce(*fields))
 
 
-REDUCE_OUT = torch.ops.qgemm._reduce_out.default
+_REDUCE_OUT = torch.ops.qgemm._reduce_out.default
 
 
 def _reduce(
@@ -79,12 +168,12 @@ def _reduce(
     y_has_mx: bool | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     if y_dtype is not None:
-        checks.one_of("y_dtype", y_dtype, VALUES)
-    y, y_mxscale = new_results(
+        checks.one_of("y_dtype", y_dtype, _VALUES)
+    y, y_mxscale = _new_results(
         x, dim, y_dtype, x_mxscale is not None if y_has_mx is None else y_has_mx
     )
     flex = (x_scale, expected_scale, actual_scale, checksum_scale, y_flex_saturate_inf)
-    REDUCE_OUT(y, x, dim, mask, scale, x_mxscale, *flex, y_mxscale)
+    _REDUCE_OUT(y, x, dim, mask, scale, x_mxscale, *flex, y_mxscale)
     return y, y_mxscale
 
 
@@ -112,19 +201,19 @@ def _result_shape(x: Tensor, dim: int, shrink: int) -> tuple[int, int]:
     return rows, columns // shrink
 
 
-def _canonical(given: Reduction) -> Reduction:
+def _canonical(given: Reduce) -> Reduce:
     x, y = given.x, given.y
-    checks.dtype("x", x, VALUES, ", or hold bytes of the FP8 type that x_flex.dtype names")
+    checks.dtype("x", x, _VALUES, ", or hold bytes of the FP8 type that x_flex.dtype names")
     shape = _result_shape(x, given.dim, 1 if given.first is None else given.first.shrink)
     limits.axes("x", x.shape)
     dim = given.dim % 3
     if given.y_mxscale is None:
-        checks.dtype("y", y, VALUES, ", or hold bytes of the FP8 type that y_flex.dtype names")
+        checks.dtype("y", y, _VALUES, ", or hold bytes of the FP8 type that y_flex.dtype names")
     else:
         checks.dtype("y", y, checks.FP8, " with y_has_mx, which x_mxscale turns on by default")
     if y.shape != shape:
         raise checks.bad_shape("y", y, f"shape {shape}", x=x)
-    job = Reduction(
+    problem = Reduce(
         y,
         x,
         dim,
@@ -141,15 +230,15 @@ def _canonical(given: Reduction) -> Reduction:
         given.second,
     )
     outputs.check_writable(
-        {"y": y, "actual_scale": job.actual_scale, "checksum_scale": job.checksum_scale},
+        {"y": y, "actual_scale": problem.actual_scale, "checksum_scale": problem.checksum_scale},
         x=x,
-        mask=job.mask,
-        scale=job.scale,
-        x_mxscale=job.x_mxscale,
-        expected_scale=job.expected_scale,
-        **{"x_flex.scale": job.x_scale},
+        mask=problem.mask,
+        scale=problem.scale,
+        x_mxscale=problem.x_mxscale,
+        expected_scale=problem.expected_scale,
+        **{"x_flex.scale": problem.x_scale},
     )
-    return job
+    return problem
 
 
 def _scalar(name: str, tensor: Tensor | None, allowed: tuple[torch.dtype, ...]) -> Tensor | None:

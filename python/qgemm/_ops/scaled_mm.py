@@ -1,130 +1,135 @@
-"""The scaled product: vLLM's two ops, and the private ones under `qgemm.scaled_mm`."""
+"""`scaled_mm`: a W8A8 GEMM of codes that the caller has quantized."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.protocol import BLOCK, ceil_div
-from qgemm._ops import checks, epilogue, limits, outputs
+from qgemm._core import checks, limits
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.formats import BLOCK
+from qgemm._core.groups import DENSE
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm
+from qgemm._core.sizes import ceil_div
+from qgemm._ops import arguments, outputs
+from qgemm._ops.arguments import BY_ROW, BY_ROW_BLOCK, BY_SQUARE_BLOCK
 from qgemm._ops.library import op
 
-_OPERANDS = "Tensor a, Tensor b, Tensor a_scales, Tensor b_scales"
+OPERANDS = "Tensor a, Tensor b, Tensor a_scales, Tensor b_scales"
 _OPTIONS = "Tensor? bias, Tensor? azp_adj, Tensor? azp, str? activation, bool fast_accum"
+_TENSORS = ("a", "b", "a_scales", "b_scales", "bias", "azp_adj", "azp")
 
 
-class Product(NamedTuple):
-    """A product's inputs, in the order that backends take them."""
-
-    a: Tensor
-    b: Tensor
-    a_scales: Tensor
-    b_scales: Tensor
-    bias: Tensor | None = None
-    azp_adj: Tensor | None = None
-    azp: Tensor | None = None
-    activation: str | None = None
-    fast_accum: bool = True
-
-
-@op(f"cutlass_scaled_mm(Tensor! out, {_OPERANDS}, Tensor? bias=None) -> ()", starts_in_cpp=True)
-def cutlass_scaled_mm(
-    out: Tensor,
+def scaled_mm(
     a: Tensor,
     b: Tensor,
     a_scales: Tensor,
     b_scales: Tensor,
+    out_dtype: torch.dtype = torch.bfloat16,
     bias: Tensor | None = None,
-) -> None:
-    _check_matrix("a", a, "(M, K)")
-    _write("cutlass_scaled_mm", out, Product(a, b, a_scales, b_scales, bias))
-
-
-@op(
-    f"cutlass_scaled_mm_azp(Tensor! out, {_OPERANDS}, Tensor azp_adj, Tensor? azp=None, "
-    "Tensor? bias=None) -> ()",
-    starts_in_cpp=True,
-)
-def cutlass_scaled_mm_azp(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    a_scales: Tensor,
-    b_scales: Tensor,
-    azp_adj: Tensor,
+    *,
+    azp_adj: Tensor | None = None,
     azp: Tensor | None = None,
-    bias: Tensor | None = None,
-) -> None:
-    _check_matrix("a", a, "(M, K)")
-    _write("cutlass_scaled_mm_azp", out, Product(a, b, a_scales, b_scales, bias, azp_adj, azp))
+    activation: str | None = None,
+    fast_accum: bool = True,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Compute `activation(a_scales * b_scales * (a @ b - azp * azp_adj) + bias)`, rounded once.
 
-
-@op(f"_scaled_mm_out(Tensor! out, {_OPERANDS}, {_OPTIONS}) -> ()")
-def scaled_mm_out(out: Tensor, *inputs: Any) -> None:
-    _write("scaled_mm", out, Product(*inputs))
+    Args:
+        a: FP8 or INT8 codes, [..., M, K].
+        b: Codes of the same kind, [K, N]. Column-major (`weight.t()`) needs no copy.
+        a_scales: One element, one for each row, or [..., M, ceil(K/128)] for FP8 block scales.
+        b_scales: One element, one for each column, or [ceil(K/128), ceil(N/128)].
+        out_dtype: bfloat16, float16 or float32. `out`, if given, keeps its own dtype.
+        bias: [N], of any float dtype.
+        azp_adj: INT8 only, int32 [N]: the column sums of `b`. Without `azp`, those sums times
+            the one zero point of `a`.
+        azp: The int32 zero point of each row of `a`.
+        activation: "relu", "gelu", "gelu_tanh" or "silu", applied in float32.
+        fast_accum: If False, FP8 accumulators move from the tensor cores to float32 every 128 of K.
+        out: Where to write the result, [..., M, N].
+    """
+    operands = (a, b, a_scales, b_scales, bias, azp_adj, azp, activation, fast_accum)
+    if out is None:
+        return _SCALED_MM(out_dtype, *operands)
+    _SCALED_MM_OUT(out, *operands)
+    return out
 
 
 def _empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return a.new_empty((*a.shape[:-1], *b.shape[-1:]), dtype=out_dtype)
 
 
-@op(f"_scaled_mm(ScalarType out_dtype, {_OPERANDS}, {_OPTIONS}) -> Tensor", fake=_empty_result)
-def scaled_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
+@op(f"_scaled_mm(ScalarType out_dtype, {OPERANDS}, {_OPTIONS}) -> Tensor", fake=_empty_result)
+def _scaled_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
-    product = _canonical(Product(*inputs))
-    out = _empty_result(out_dtype, *inputs)
-    _run("scaled_mm", out if out.dim() == 2 else out.flatten(0, -2), product)
+    m, n, a, b, epilogue = _canonical(*inputs[:-1])
+    flat = inputs[0].dim() == 2
+    out = a.data.new_empty((m, n), dtype=out_dtype) if flat else _empty_result(out_dtype, *inputs)
+    dispatcher = _backends.select("scaled_mm", out.device)
+    if m and n:
+        dispatcher.run(Gemm(out if flat else out.view(m, n), a, b, epilogue, DENSE, inputs[-1]))
     return out
 
 
-def _write(name: str, out: Tensor, given: Product) -> None:
-    product = _canonical(given)
+@op(f"_scaled_mm_out(Tensor! out, {OPERANDS}, {_OPTIONS}) -> ()")
+def _scaled_mm_out(out: Tensor, *inputs: Any) -> None:
+    write("scaled_mm", out, *inputs)
+
+
+_SCALED_MM = torch.ops.qgemm._scaled_mm.default
+_SCALED_MM_OUT = torch.ops.qgemm._scaled_mm_out.default
+
+
+def write(name: str, out: Tensor, *inputs: Any) -> None:
+    m, n, a, b, epilogue = _canonical(*inputs[:-1])
     checks.dtype("out", out, checks.FLOATS)
-    shape = (*given.a.shape[:-1], given.b.shape[1])
+    shape = (*inputs[0].shape[:-1], n)
     if out.shape != shape:
-        raise checks.bad_shape("out", out, f"shape {shape}", a=given.a, b=given.b)
-    inputs = {key: value for key, value in given._asdict().items() if isinstance(value, Tensor)}
-    outputs.check_writable({"out": out}, **inputs)
-    with outputs.as_matrix(out, shape[-1]) as matrix:
-        _run(name, matrix, product)
+        raise checks.bad_shape("out", out, f"shape {shape}", a=inputs[0], b=inputs[1])
+    outputs.check_writable({"out": out}, **dict(zip(_TENSORS, inputs, strict=False)))
+    dispatcher = _backends.select(name, out.device)
+    if m and n:
+        with outputs.as_matrix(out, n) as matrix:
+            dispatcher.run(Gemm(matrix, a, b, epilogue, DENSE, inputs[-1]))
 
 
-def _run(name: str, out: Tensor, product: Product) -> None:
-    backend = _backends.select(name, out.device)
-    if not out.numel():
-        return
-    if product.a_scales.dim() == 1:
-        backend.scaled_mm(out, *product)
-    else:
-        a, b, a_scales, b_scales, bias = product[:5]
-        backend.block_scaled_mm(out, a, b, a_scales, b_scales, bias, product.activation)
-
-
-def _canonical(given: Product) -> Product:
-    """Check the inputs, and return them as backends take them. Only block scales stay 2-D."""
-    a, b, a_scales, b_scales, bias, azp_adj, azp, activation, fast_accum = given
+def _canonical(
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    bias: Tensor | None,
+    azp_adj: Tensor | None,
+    azp: Tensor | None,
+    activation: str | None,
+) -> tuple[int, int, Operand, Operand, Epilogue]:
+    """Check the inputs, and return M, N and the parts of the problem."""
     m, n, k = _checked_sizes(a, b)
-    checks.one_of("activation", activation, epilogue.ACTIVATIONS)
+    checks.one_of("activation", activation, arguments.EPILOGUE_ACTIVATIONS)
     if azp_adj is not None:
         checks.dtype("a", a, checks.INT8, " when azp_adj is given")
-        azp_adj = epilogue.column_sums("azp_adj", azp_adj, n)
+        azp_adj = arguments.column_sums("azp_adj", azp_adj, n)
     if azp is not None:
         if azp_adj is None:
             raise ValueError("azp is given without azp_adj, which must hold the column sums of b.")
         checks.dtype("azp", azp, checks.INT32)
         if not _is_per_row(azp, a, m):
             raise checks.bad_shape("azp", azp, f"shape ({m},) or ({m}, 1)", a=a)
-        azp = epilogue.vector(azp)
+        azp = arguments.vector(azp)
     if a.dtype == torch.int8:
         limits.int8_sum("a", k, zero_points=azp_adj is not None)
-    a_scales, b_scales = _canonical_scales(a, b, a_scales, b_scales, m)
-    bias = epilogue.bias_vector(bias, n)
-    a = a if a.dim() == 2 else a.reshape(m, k)
-    return Product(a, b, a_scales, b_scales, bias, azp_adj, azp, activation, fast_accum)
+    a_scales, b_scales, blocks = _canonical_scales(a, b, a_scales, b_scales, m, n, k)
+    a_formats, b_formats = (BY_ROW_BLOCK, BY_SQUARE_BLOCK) if blocks else (BY_ROW, BY_ROW)
+    left = Operand(a_formats[a.dtype], a if a.dim() == 2 else a.reshape(m, k), a_scales, k, azp)
+    right = Operand(b_formats[b.dtype], b.t(), b_scales, k)
+    return m, n, left, right, Epilogue(arguments.bias_vector(bias, n), activation, azp_adj)
 
 
-def _check_matrix(name: str, tensor: Tensor, shape: str) -> None:
+def check_matrix(name: str, tensor: Tensor, shape: str) -> None:
     if tensor.dim() != 2:
         raise checks.bad_shape(name, tensor, f"rank 2: {shape}")
 
@@ -134,7 +139,7 @@ def _checked_sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
     checks.dtype("b", b, checks.kind_of(a), ", the same kind of code as a")
     if a.dim() < 2:
         raise checks.bad_shape("a", a, "rank 2 or more: (..., M, K)")
-    _check_matrix("b", b, "(K, N)")
+    check_matrix("b", b, "(K, N)")
     m, k = limits.matrix("a", a.shape)
     rows, n = limits.matrix("b", b.shape)
     if rows != k:
@@ -144,29 +149,33 @@ def _checked_sizes(a: Tensor, b: Tensor) -> tuple[int, int, int]:
 
 
 def _is_per_row(tensor: Tensor, a: Tensor, m: int) -> bool:
-    rows = a.shape[:-1]
-    return tensor.numel() == 1 or tensor.shape in ((m, 1), (m,), (*rows, 1), rows)
+    if tensor.shape in ((m, 1), (m,)) or tensor.numel() == 1:
+        return True
+    return tensor.shape in ((*a.shape[:-1], 1), a.shape[:-1])
 
 
 def _canonical_scales(
-    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, m: int
-) -> tuple[Tensor, Tensor]:
-    """Where a pair of shapes fits both vector and block scales, the two mean the same."""
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, m: int, n: int, k: int
+) -> tuple[Tensor, Tensor, bool]:
+    """The scales, and whether they are blocks'. Shapes that fit either way mean the same."""
     checks.dtype("a_scales", a_scales, checks.FLOATS)
     checks.dtype("b_scales", b_scales, checks.FLOATS)
-    a_scales, b_scales = epilogue.float32(a_scales), epilogue.float32(b_scales)
-    k, n = b.shape
+    a_scales, b_scales = arguments.float32(a_scales), arguments.float32(b_scales)
     a_vector = _is_per_row(a_scales, a, m)
     b_vector = b_scales.numel() == 1 or b_scales.shape in ((1, n), (n,), (n, 1))
     if a_vector and b_vector:
-        return epilogue.vector(a_scales), epilogue.vector(b_scales)
+        return arguments.vector(a_scales), arguments.vector(b_scales), False
 
     blocks = ceil_div(k, BLOCK)
     a_shape, b_shape = (*a.shape[:-1], blocks), (blocks, ceil_div(n, BLOCK))
     a_blocks, b_blocks = a_scales.shape in (a_shape, (m, blocks)), b_scales.shape == b_shape
     if a_blocks and b_blocks:
         checks.dtype("a", a, checks.FP8, " when a_scales and b_scales are block scales")
-        return a_scales.reshape(m, blocks), b_scales
+        return (
+            a_scales if a_scales.shape == (m, blocks) else a_scales.reshape(m, blocks),
+            b_scales.t(),
+            True,
+        )
 
     choices = "one element, shape {} for per-{} scales, or shape {} for FP8 block scales"
     if not (a_vector or a_blocks):

@@ -5,7 +5,7 @@ import os
 import torch
 from torch import nn
 
-from qgemm._ops import checks
+from qgemm._core import checks
 
 __all__ = ["from_pretrained", "save_pretrained"]
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import qgemm
-from qgemm._ops import checks
+from qgemm._core import checks
 from qgemm.nn._float_layers import ACTIVATIONS, DOWN, GATE_UP, recognize
 from qgemm.nn._formats import experts_format, layer_format
 from qgemm.nn._weights import Weights, check_sizes

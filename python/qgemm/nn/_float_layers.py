@@ -6,7 +6,6 @@ and its result is held against each formula that `fused_moe` knows.
 """
 
 import copy
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,8 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgemm._backends.reference.moe import gated
-from qgemm._ops import checks, fused_moe
+from qgemm._core import checks, epilogue
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
@@ -25,7 +23,7 @@ _HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
 _TOLERANCE = 2e-5
 
 ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    name: functools.partial(gated, activation=name) for name in fused_moe.ACTIVATIONS
+    name: epilogue.ACTIVATIONS[name].gate for name in epilogue.GATED_ACTIVATIONS
 }
 
 

@@ -8,11 +8,10 @@ from torch.nn import functional
 
 import qgemm
 from qgemm import sparse
-from qgemm._backends.encodings import MX_BLOCK, PACKED_E2M1
-from qgemm._backends.protocol import BLOCK, ceil_div
-from qgemm._backends.reference.strips import strips
-from qgemm._backends.sparsity import GROUP
-from qgemm._ops import checks
+from qgemm._core import checks
+from qgemm._core.formats import BLOCK, E2M1, MX_BLOCK
+from qgemm._core.sizes import ceil_div, strips
+from qgemm._core.sparsity import GROUP
 
 _WORKING_COPIES = 4  # of a strip of weights in float32, while two roundings are compared
 
@@ -40,14 +39,14 @@ class LayerFormat(NamedTuple):
         """How many elements a row of the codes has."""
         if self.sparse:
             return 2 * ceil_div(in_features, GROUP)
-        return ceil_div(in_features, 2) if self.dtype == PACKED_E2M1 else in_features
+        return ceil_div(in_features, 2) if self.dtype == E2M1.dtype else in_features
 
     def quantize(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The codes and scales of a matrix. Sparse codes are pruned, but not yet compressed."""
         if self.sparse:
             weight = sparse.prune(whole_groups(weight))
         quantized = qgemm.quantize(weight, self.codes, block=self.block)
-        if self.dtype == PACKED_E2M1:
+        if self.dtype == E2M1.dtype:
             _saturate_where_nearer(quantized, weight)
         return quantized.data, quantized.scales
 
@@ -65,7 +64,7 @@ FORMATS = {
     "int8_azp": LayerFormat("int8", torch.int8, asymmetric=True),
     "fp8_block": LayerFormat("fp8_block", torch.float8_e4m3fn, block=(BLOCK, BLOCK)),
     "mxfp8_e4m3": LayerFormat("mxfp8_e4m3", torch.float8_e4m3fn, mx=True),
-    "mxfp4": LayerFormat("mxfp4", PACKED_E2M1, mx=True),
+    "mxfp4": LayerFormat("mxfp4", E2M1.dtype, mx=True),
     "fp8_sparse": LayerFormat("fp8", torch.float8_e4m3fn, sparse=True),
     "int8_sparse": LayerFormat("int8", torch.int8, sparse=True),
 }

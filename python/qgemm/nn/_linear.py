@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import qgemm
-from qgemm._ops import checks
+from qgemm._core import checks
 from qgemm.nn._float_layers import check_weight, is_float_linear, weight_and_bias
 from qgemm.nn._formats import FORMATS, layer_format, whole_groups
 from qgemm.nn._weights import Weights, check_sizes

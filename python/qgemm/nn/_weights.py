@@ -6,9 +6,9 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qgemm._backends import sparsity
-from qgemm._backends.encodings import MX_SCALES
-from qgemm._backends.protocol import ALIGNMENT
+from qgemm._core import sparsity
+from qgemm._core.formats import MX_SCALES
+from qgemm._core.sizes import ALIGNMENT
 from qgemm.nn._formats import layer_format
 
 Self = TypeVar("Self", bound="Weights")

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from qgemm._grouped import sum_each_group
-from qgemm._ops import checks, epilogue, stacks
-from qgemm._ops.gradients import check_by_weight
-from qgemm.training import _lines
-from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
+from qgemm._core import checks
+from qgemm._core.operand import Operand
+from qgemm._ops import bias_vector, check_by_weight, group_bias, sum_each_group
+from qgemm.training import _operands
+from qgemm.training._operands import ACTIVATION, GRADIENT, WEIGHT
 from qgemm.training._recipe import Recipe
 
 
@@ -34,11 +34,11 @@ def linear(
     if not x.dim() or x.shape[-1] != k:
         raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
     if ends is None:
-        bias = epilogue.bias_vector(bias, n)
+        bias = bias_vector(bias, n)
     elif weight.shape[0] != (count := ends.shape[0]):
         raise checks.bad_shape("weight", weight, f"shape ({count}, N, K): a matrix for each group")
     else:
-        bias = stacks.bias("bias", bias, count, n)
+        bias = group_bias("bias", bias, count, n)
     if not torch.compiler.is_compiling():
         check_by_weight("x", x.shape, "weight", weight.shape)
     keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
@@ -49,20 +49,20 @@ def linear(
 
 def _forward_operand(
     values: Tensor, recipe: Recipe | None, role: str, ends: Tensor | None, wanted: bool, coded: bool
-) -> tuple[Lines, Tensor | None, Tensor | None]:
+) -> tuple[Operand, Tensor | None, Tensor | None]:
     """The rows, then what to save if the columns are `wanted`: `coded`, or else as `values`."""
     if wanted and coded:
-        rows, columns = _lines.dual(values, recipe, role, ends)
+        rows, columns = _operands.dual(values, recipe, role, ends)
         return rows, columns.data, columns.scales
-    return _lines.along_rows(values, recipe, role), values if wanted else None, None
+    return _operands.along_rows(values, recipe, role), values if wanted else None, None
 
 
 def _saved_columns(
     data: Tensor, scales: Tensor | None, recipe: Recipe | None, role: str, ends: Any, length: int
-) -> Lines:
-    if scales is None:
-        return _lines.dual(data, recipe, role, ends)[1]
-    return Lines(data, scales, *_lines.encoding(recipe, role), length)
+) -> Operand:
+    if scales is None or recipe is None:
+        return _operands.dual(data, recipe, role, ends)[1]
+    return Operand(_operands.format_of(recipe, role), data, scales, length)
 
 
 class _LinearGemms(torch.autograd.Function):
@@ -82,7 +82,7 @@ class _LinearGemms(torch.autograd.Function):
         ctx.save_for_backward(*x_saved, *w_saved, ends)
         ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        return _lines.by_weight(x_rows, w_rows, ends, bias, x.dtype)
+        return _operands.by_weight(x_rows, w_rows, ends, bias, x.dtype)
 
     @staticmethod
     @once_differentiable
@@ -91,14 +91,14 @@ class _LinearGemms(torch.autograd.Function):
         recipe, (tokens, n) = ctx.recipe, dy.shape
         dx = dw = db = None
         if x is not None:
-            dy_rows, dy_columns = _lines.dual(dy, recipe, GRADIENT, ends)
-            x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.length)
-            dw = _lines.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
+            dy_rows, dy_columns = _operands.dual(dy, recipe, GRADIENT, ends)
+            x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.k)
+            dw = _operands.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
         elif weight is not None:
-            dy_rows = _lines.along_rows(dy, recipe, GRADIENT)
+            dy_rows = _operands.along_rows(dy, recipe, GRADIENT)
         if weight is not None:
             w_columns = _saved_columns(weight, weight_scales, recipe, WEIGHT, None, n)
-            dx = _lines.by_weight(dy_rows, w_columns, ends, None, dy.dtype)
+            dx = _operands.by_weight(dy_rows, w_columns, ends, None, dy.dtype)
         if ctx.needs_input_grad[2]:
             sums = dy.sum(0, dtype=torch.float32) if ends is None else sum_each_group(dy, ends)
             db = sums.to(ctx.bias_dtype)

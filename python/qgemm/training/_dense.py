@@ -7,9 +7,9 @@ from torch import Tensor
 
 import qgemm
 from qgemm import _ops
-from qgemm._backends.protocol import BLOCK
-from qgemm._ops import checks, epilogue, formats, limits
-from qgemm._quantized import QuantizedTensor
+from qgemm._core import checks, limits
+from qgemm._core.formats import ROW_BLOCK
+from qgemm._core.quantized import QuantizedTensor
 
 Side = Tensor | QuantizedTensor
 Operand = Side | tuple[QuantizedTensor, QuantizedTensor]
@@ -40,7 +40,7 @@ def general_gemm(
         checks.tensor("bias", bias)
         checks.same_device("bias", bias, "A", _codes(a))
     if _has_float32(a, b):
-        return _float32_gemm(a, b, epilogue.bias_vector(bias, b.shape[1])).to(out_dtype)
+        return _float32_gemm(a, b, _ops.bias_vector(bias, b.shape[1])).to(out_dtype)
     return qgemm.matmul(a, b, out_dtype, bias=bias)
 
 
@@ -75,8 +75,12 @@ def _add(
         return
     if _has_float32(a, b):
         main_grad.copy_(_float32_gemm(a, b, main_grad))
-    elif usage_a + usage_b == "LTRN" and (sides := _over_tokens(a, b)):
-        _ops.GROUPED_GRADIENT_ADD(main_grad[None], *sides, b.shape[0], None)
+    elif usage_a + usage_b == "LTRN" and _suits_wgrad(a, b):
+        left, right = (
+            _ops.as_operand("A", _ops.fields("A", a), -1),
+            _ops.as_operand("B", _ops.fields("B", b), 0),
+        )
+        _ops.wgrad_add(main_grad[None], left, right, b.shape[0], None)
     else:
         qgemm.matmul(a, b, out=main_grad, accumulate=True)
 
@@ -96,7 +100,7 @@ def _oriented(
             "columns."
         )
     if not torch.compiler.is_compiling():
-        limits.product(left, a.shape, right, b.shape)
+        limits.gemm(left, a.shape, right, b.shape)
     return a, b
 
 
@@ -142,12 +146,8 @@ def _float32_gemm(a: Side, b: Side, addend: Tensor | None) -> Tensor:
         return qgemm.addmm(addend.float(), rows, y).view(*x.shape[:-1], y.shape[1])
 
 
-def _over_tokens(a: Side, b: Side) -> tuple[Any, ...] | None:
-    """A weight gradient's sides, if its own kernels serve them better than `matmul`'s do."""
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return (a, None, None, b.t(), None, None) if a.dtype == b.dtype else None
-    if isinstance(a, Tensor) or isinstance(b, Tensor) or not a.block == b.block == (1, BLOCK):
-        return None
-    for name, q in (("A.", a), ("B.", b)):
-        formats.check_parts(name, q.data, q.scales, q.format, q.axis, q.shape, q.block)
-    return a.data, a.scales.float(), a.format, b.data.t(), b.scales.t().float(), b.format
+def _suits_wgrad(a: Side, b: Side) -> bool:
+    """Whether a weight gradient's own kernels serve the pair better than `matmul`'s do."""
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype
+    return a.block == b.block == ROW_BLOCK

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from qgemm import _ops
-from qgemm._backends import token_blocks
-from qgemm._ops import checks, stacks
-from qgemm._ops.formats import FORMATS
-from qgemm._ops.gradients import check_over_tokens
-from qgemm.training import _lines, _splits
-from qgemm.training._lines import ACTIVATION, GRADIENT, WEIGHT, Lines
+from qgemm._core import checks
+from qgemm._core.groups import block_length
+from qgemm._core.operand import Operand
+from qgemm.training import _operands, _splits
+from qgemm.training._operands import ACTIVATION, GRADIENT, WEIGHT
 from qgemm.training._recipe import Recipe, check_recipe
 from qgemm.training._splits import Split
 
@@ -47,15 +46,15 @@ class GroupedTensor:
         self.shape, self.recipe = tensor.shape, recipe
         self._role = WEIGHT if tensor.dim() == 3 else GRADIENT if gradient else ACTIVATION
         self._ends: Tensor | None = None
-        self._columns: Lines | Tensor = tensor  # a tensor until the groups are known
+        self._columns: Operand | Tensor = tensor  # a tensor until the groups are known
         if tensor.dim() == 3 or recipe is None:
-            self._rows, self._columns = _lines.dual(tensor, recipe, self._role)
+            self._rows, self._columns = _operands.dual(tensor, recipe, self._role)
         elif group_split is None:
-            self._rows = _lines.along_rows(tensor, recipe, self._role)
+            self._rows = _operands.along_rows(tensor, recipe, self._role)
         else:
             self._ends = _splits.group_ends(group_split, group_list_type, tensor.shape[0])
             ends = _splits.on_device_of(tensor, self._ends)
-            self._rows, self._columns = _lines.dual(tensor, recipe, self._role, ends)
+            self._rows, self._columns = _operands.dual(tensor, recipe, self._role, ends)
 
     def get_data(self, usage: str) -> tuple[Tensor, Tensor | None]:
         """The codes and scales, with the tensor's own axes, that a GEMM takes under `usage`.
@@ -65,19 +64,20 @@ class GroupedTensor:
         """
         checks.one_of("usage", usage, ("LN", "LT", "RN", "RT"))
         if usage in ("LN", "RT") or self.recipe is None:
-            return self._rows.data, self._rows.scales
+            return self._rows.data, self._rows.grid(self._rows.scales)
         tokens = self.shape[-2]
         ends = self._rows.data.new_full((1,), tokens, dtype=torch.int64)
         ends = ends if self._ends is None else _splits.on_device_of(ends, self._ends)
-        data, scales, format, _, _ = self._along_tokens(ends)
-        assert scales is not None and format is not None
-        if self._role != WEIGHT and format != "mxfp4":
-            data = _unpadded(data, ends, tokens, token_blocks.block_length(FORMATS[format].scaling))
+        columns = self._along_tokens(ends)
+        data, scales = columns.data, columns.grid(columns.scales)
+        assert scales is not None
+        if self._role != WEIGHT and columns.format.element.packing == 1:
+            data = _unpadded(data, ends, tokens, block_length(columns.format))
         return data.mT, scales.mT
 
-    def _along_tokens(self, ends: Tensor) -> Lines:
+    def _along_tokens(self, ends: Tensor) -> Operand:
         if isinstance(self._columns, Tensor):
-            return _lines.dual(self._columns, self.recipe, self._role, ends)[1]
+            return _operands.dual(self._columns, self.recipe, self._role, ends)[1]
         return self._columns
 
     def _check_groups(self, name: str, ends: Tensor) -> None:
@@ -131,7 +131,7 @@ def general_grouped_gemm(
         raise ValueError(
             f"group_type is {group_type!r}. For layout {layout!r} it must be {wanted}."
         )
-    a, b = _operands(A, B)
+    a, b = _pair(A, B)
     ends = _splits.group_ends(group_split, group_list_type, a.shape[0])
     if layout == "NT":
         if use_bias:
@@ -148,9 +148,9 @@ def general_grouped_gemm(
     weight, bias = b._rows if layout == "TN" else b._along_tokens(ends), None
     if use_bias:
         given = _stacked("biases", biases).detach()
-        bias = stacks.bias("biases", given, *weight.data.shape[:2])
+        bias = _ops.group_bias("biases", given, *weight.data.shape[:2])
         checks.same_device("biases", given, "B", weight.data)
-    return _lines.by_weight(
+    return _operands.by_weight(
         a._rows, weight, _splits.on_device_of(weight.data, ends), bias, out_dtype
     )
 
@@ -183,13 +183,13 @@ def _weight_gradient(
     a._check_groups("A", ends)
     b._check_groups("B", ends)
     if not torch.compiler.is_compiling():
-        check_over_tokens(tokens, ends.shape[0], a.shape[1], b.shape[1])
+        _ops.check_over_tokens(tokens, ends.shape[0], a.shape[1], b.shape[1])
     target = None if out is None else _viewed(out, (ends.shape[0], a.shape[1], b.shape[1]))
     ends = _splits.on_device_of(a._rows.data, ends)
     left, right = a._along_tokens(ends), b._along_tokens(ends)
     if target is None:
-        return _lines.over_tokens(left, right, tokens, ends, out_dtype)
-    _ops.GROUPED_GRADIENT_ADD(target, *left.side(), *right.side(), tokens, ends)
+        return _operands.over_tokens(left, right, tokens, ends, out_dtype)
+    _ops.wgrad_add(target, left, right, tokens, ends)
     return None
 
 
@@ -202,7 +202,7 @@ def _viewed(out: Tensor, shape: tuple[int, int, int]) -> Tensor:
     return out.detach().view(shape)
 
 
-def _operands(A: object, B: object) -> tuple[GroupedTensor, GroupedTensor]:
+def _pair(A: object, B: object) -> tuple[GroupedTensor, GroupedTensor]:
     if isinstance(A, GroupedTensor) and isinstance(B, GroupedTensor):
         a, b = A, B
     elif isinstance(A, GroupedTensor) or isinstance(B, GroupedTensor):
@@ -250,7 +250,7 @@ def _stacked(name: str, given: object) -> Tensor:
 
 
 def _unpadded(codes: Tensor, ends: Tensor, tokens: int, length: int) -> Tensor:
-    """Columns in `token_blocks` of `length`, with each token back in its own place."""
+    """Columns padded to blocks of `length`, with each token back in its own place."""
     ends = ends.long().clamp(0, tokens).cummax(0).values
     token = torch.arange(tokens, device=ends.device)
     group = torch.searchsorted(ends[:-1], token, right=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgemm._ops import checks
+from qgemm._core import checks
 from qgemm.training import _autograd, _splits
 from qgemm.training._recipe import Recipe, in_force
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from qgemm._ops import checks, formats
+from qgemm._core import checks
+from qgemm._ops import ROUNDINGS
 
 _FORMATS = ("mxfp8", "mxfp4", "hifloat8", "fp8", "fp8_block")
 
@@ -35,7 +36,7 @@ class Recipe:
     def __post_init__(self) -> None:
         checks.one_of("format", self.format, _FORMATS)
         checks.one_of("fp8_format", self.fp8_format, ("hybrid", "e4m3"))
-        formats.check_rounding(self.rounding)
+        checks.one_of("rounding", self.rounding, ROUNDINGS)
         checks.one_of("with_rht", self.with_rht, (False, True))
         if self.with_rht and self.format != "mxfp4":
             raise ValueError(f"with_rht is True. For format {self.format!r} it must be False.")

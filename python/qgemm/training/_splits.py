@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qgemm._ops import checks, limits, stacks
+from qgemm._core import checks, limits
 
 Split = Tensor | Sequence[int]
 
@@ -16,7 +16,7 @@ def group_ends(group_split: Split, group_list_type: int, tokens: int) -> Tensor:
     if not isinstance(group_split, Tensor):
         _check_list(group_split, group_list_type, tokens)
         group_split = torch.tensor(group_split, dtype=torch.int64, device="cpu")
-    checks.dtype("group_split", group_split, stacks.INDICES)
+    checks.dtype("group_split", group_split, checks.INDICES)
     if group_split.dim() != 1 or not group_split.shape[0]:
         raise checks.bad_shape("group_split", group_split, "shape (G,), for one group or more")
     limits.experts("group_split", group_split.shape[0])

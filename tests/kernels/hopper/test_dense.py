@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm._backends.hopper import tuning
+from qgemm._backends import tuning
 from tests.ops.test_memory import verify_in_layout
 from tests.ops.test_shapes import far_apart
 from tests.support import graphs, oracles

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm._backends.hopper import tuning
+from qgemm._backends import tuning
 from tests.kernels.hopper.test_dense import CATALOGUE, _plan, verify_a_thousand_replays
 from tests.support.cases import each
 from tests.support.expert_cases import (

@@ -7,7 +7,7 @@ import torch
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends.hopper import tuning
+from qgemm._backends import tuning
 from tests.kernels.hopper.test_dense import CATALOGUE, _plan, verify_a_thousand_replays
 from tests.ops.test_memory import verify_in_layout
 from tests.ops.test_shapes import far_apart

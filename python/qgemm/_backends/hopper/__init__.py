@@ -1,33 +1,23 @@
-"""The Hopper backend: brings tensors to the layouts that the native kernels read, and runs them.
+"""The Hopper backend: brings tensors to the layouts that the native kernels read, and runs them."""
 
-Triton serves the functions of the protocol that are not named here.
-"""
-
-from typing import Any
-
-from qgemm._backends.hopper import portable
-from qgemm._backends.hopper.grouped import fused_moe, grouped_mm, problems_mm
-from qgemm._backends.hopper.mixed import matmul
-from qgemm._backends.hopper.products import block_scaled_mm, scaled_mm
-from qgemm._backends.hopper.quantizers import quantize_static, quantize_tensor, quantize_tiles
-from qgemm._backends.hopper.sparse import sparse_mm
-from qgemm._backends.protocol import Backend
-
-__all__ = [
-    "block_scaled_mm",
-    "fused_moe",
-    "grouped_mm",
-    "matmul",
-    "problems_mm",
-    "quantize_static",
-    "quantize_tensor",
-    "quantize_tiles",
-    "scaled_mm",
-    "sparse_mm",
-]
+from qgemm._backends.hopper import dense, grouped, mixed, quantize
+from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, is_w8a8
 
 
-def __getattr__(name: str) -> Any:
-    if name.startswith("_") or not hasattr(Backend, name):
-        raise AttributeError(name)
-    return getattr(portable.backend("this op has no native kernel"), name)
+def _gemm(problem: Gemm) -> Kernel:
+    if problem.groups.kind != "dense":
+        return grouped.GEMM
+    if problem.b.format.sparse:
+        return dense.SPARSE_GEMM
+    return dense.GEMM if is_w8a8(problem.a.format, problem.b.format) else mixed.GEMM
+
+
+def _moe(problem: Moe) -> Kernel:
+    return mixed.MOE if problem.w13.format.is_mx else grouped.MOE
+
+
+KERNELS = {
+    Gemm: Kernel(lambda each: _gemm(each).run(each), lambda each: _gemm(each).unsupported(each)),
+    Moe: Kernel(lambda each: _moe(each).run(each), lambda each: _moe(each).unsupported(each)),
+    Quantize: quantize.QUANTIZE,
+}

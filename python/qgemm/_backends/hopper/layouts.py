@@ -1,59 +1,60 @@
 """Copies of tensors whose strides the kernels cannot follow."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from qgemm._backends.protocol import ALIGNMENT
+from qgemm._core.sizes import ALIGNMENT, aligned
 
+UNALIGNED_WEIGHTS = "the weights' rows are not dense runs of K that start on 16 bytes"
 
-def has_dense_rows(matrix: Tensor) -> bool:
-    return matrix.stride(1) == 1 or matrix.shape[1] == 1
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def readable(matrix: Tensor) -> Tensor:
-    return matrix if has_dense_rows(matrix) else matrix.contiguous()
+    return matrix if matrix.stride(1) == 1 or matrix.shape[1] == 1 else matrix.contiguous()
 
 
 def writable(matrix: Tensor) -> Tensor:
     """`matrix`, or a stand-in for the caller to copy back."""
-    (rows, columns), pitch = matrix.shape, matrix.stride(0)
-    if has_dense_rows(matrix) and (rows == 1 or pitch >= columns):
+    if matrix.is_contiguous():
+        return matrix
+    (rows, columns), (pitch, step) = matrix.shape, matrix.stride()
+    if (step == 1 or columns == 1) and (rows == 1 or pitch >= columns):
         return matrix
     return matrix.new_empty(matrix.shape)
 
 
-def suits_tma(codes: Tensor, k_axis: int) -> bool:
-    """Whether K is dense, and each run of K lies on a boundary that TMA can start from."""
-    k, lines = codes.shape[k_axis], codes.shape[1 - k_axis]
-    step, pitch = codes.stride(k_axis), codes.stride(1 - k_axis)
+def suits_tma(codes: Tensor) -> bool:
+    """Whether the rows of a matrix, or of a stack in order, are dense and start where TMA can."""
+    (*count, rows, k), (*stride, pitch, step) = codes.shape, codes.stride()
+    size = rows * pitch if rows > 1 else k
+    if count and count[0] > 1 and (stride[0] < size or stride[0] % ALIGNMENT):
+        return False
     return (
         (step == 1 or k == 1)
-        and (lines == 1 or (pitch >= k and pitch * codes.element_size() % ALIGNMENT == 0))
+        and (rows == 1 or (pitch >= k and pitch * codes.itemsize % ALIGNMENT == 0))
         and codes.data_ptr() % ALIGNMENT == 0
     )
 
 
-def stack_suits_tma(weights: Tensor) -> bool:
-    """The same for [E, N, K], whose matrices must also follow one another."""
-    (count, n, k), (stride, pitch, _) = weights.shape, weights.stride()
-    size = n * pitch if n > 1 else k
-    in_order = count == 1 or (stride >= size and stride % ALIGNMENT == 0)
-    return in_order and suits_tma(weights[0], k_axis=1)
-
-
-def for_tma(codes: Tensor, k_axis: int) -> Tensor:
-    if suits_tma(codes, k_axis):
+def for_tma(codes: Tensor) -> Tensor:
+    if suits_tma(codes):
         return codes
-    k = codes.shape[k_axis]
-    pitch = k + -k % ALIGNMENT
-    strides = (pitch, 1) if k_axis else (1, pitch)
-    copy = torch.empty_strided(codes.shape, strides, dtype=codes.dtype, device=codes.device)
-    return copy.copy_(codes)
+    (rows, k), (pitch, step), size = codes.shape, codes.stride(), codes.itemsize
+    copy = codes.new_empty_strided((rows, k), (aligned(k, size), 1))
+    if step != 1:
+        return copy.copy_(codes)
+    # torch copies strided tensors an element at a time, so wider elements are faster.
+    width = math.gcd(8, k * size, pitch * size, codes.storage_offset() * size, codes.data_ptr())
+    copy.view(_WORDS[width]).copy_(codes.view(_WORDS[width]))
+    return copy
 
 
 def for_packets(matrix: Tensor) -> Tensor:
     """16-bit `matrix`, whose rows are a multiple of 16 bytes long, with each starting on 16."""
-    aligned = (matrix.data_ptr() | 2 * matrix.stride(0)) % 16 == 0
-    if aligned and matrix.stride(1) == 1:
+    pitch, step = matrix.stride()
+    if step == 1 and (matrix.data_ptr() | 2 * pitch) % ALIGNMENT == 0:
         return matrix
     return matrix.clone(memory_format=torch.contiguous_format)

@@ -1,73 +1,73 @@
-"""`matmul` and the MoE layer for MX weights, on the native kernels. Triton takes the rest."""
+"""GEMMs and the MoE layer with MX weights."""
 
 import torch
 from torch import Tensor
 
-from qgemm import _trace
-from qgemm._backends.encodings import Operand
-from qgemm._backends.hopper import layouts, portable
-from qgemm._backends.protocol import Projection
+from qgemm._backends.hopper import layouts, native
+from qgemm._backends.hopper.grouped import TOO_MANY_TILES
+from qgemm._core import trace
+from qgemm._core.formats import E2M1
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm, Kernel, Moe
+from qgemm._core.sizes import aligned
 
-# As csrc/plan/mx_tile.h and csrc/kernels/moe/passes.h have them.
-_STEP = 128  # bytes of a row of weights
-GATES = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "swiglu_oai": 3}
-
-_MOST_UNSTAGED = 64  # tokens that the product puts in its order of K faster than a pass before it
+_MOST_UNSTAGED = 64  # tokens that the GEMM puts in its order of K faster than a pass before it
 _MANY_TOKENS = 1024  # from here, the weights are best decoded once, and not for each tile
-_MANY_RESULTS = 2**21  # and from here, a 16-bit product has no reason to split K
+_MANY_RESULTS = 2**21  # and from here, a 16-bit GEMM has no reason to split K
 
 
-def matmul(
-    out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool
-) -> None:
-    if b.scaling != "mx" or a.scaling not in (None, "mx") or not k:
-        reason = "the native kernel takes MX weights, by 16-bit or MX tokens"
-        portable.backend(reason).matmul(out, a, b, k, bias, accumulate)
-        return
-    target = layouts.writable(out)
+def _unsupported(problem: Gemm) -> str | None:
+    out, a, b, epilogue, _, _ = problem
+    if not (b.format.is_mx and (a.format.is_mx or a.format.element.bits == 16) and a.k):
+        return "the native kernels take W8A8, or MX weights by 16-bit or MX tokens"
+    accumulates = epilogue.residual is out and epilogue.beta == 1
+    if epilogue.activation is not None or not (epilogue.residual is None or accumulates):
+        return "the native MX kernel takes no activation, and no residual but its output"
+    return None
+
+
+def _run(problem: Gemm) -> None:
+    out, a, b, epilogue, _, _ = problem
+    target, accumulate = layouts.writable(out), epilogue.residual is not None
     if target is not out and accumulate:
         target.copy_(out)
-    if len(out) >= _MANY_TOKENS and out.numel() >= _MANY_RESULTS and a.element != "float16":
-        _multiply_decoded(target, _decoded(a, k), _decoded(b, k).t(), bias, accumulate)
+    m, n = out.shape
+    if m >= _MANY_TOKENS and m * n >= _MANY_RESULTS and a.format.dtype != torch.float16:
+        _multiply_decoded(target, _decoded(a), _decoded(b).t(), epilogue.bias, accumulate)
     else:
-        _multiply_coded(target, a, b, k, bias, accumulate)
+        _multiply_coded(target, a, b, epilogue.bias, accumulate)
     if target is not out:
         out.copy_(target)
 
 
-def _parts(side: Operand) -> tuple[Tensor, Tensor | None]:
-    scales = None if side.scales is None else layouts.readable(side.scales)
-    return layouts.for_tma(side.data, k_axis=1), scales
+def _parts(operand: Operand) -> tuple[Tensor, Tensor | None, str]:
+    scales = None if operand.scales is None else layouts.readable(operand.scales)
+    return layouts.for_tma(operand.data), scales, operand.format.element.name
 
 
 def _multiply_coded(
-    out: Tensor, a: Operand, b: Operand, k: int, bias: Tensor | None, accumulate: bool
+    out: Tensor, a: Operand, b: Operand, bias: Tensor | None, accumulate: bool
 ) -> None:
-    staged = None
-    if a.element != "bfloat16" or len(out) > _MOST_UNSTAGED:
-        rows = len(out) * (2 if a.element == "float16" else 1)
-        step = _STEP * (2 if b.element == "e2m1" else 1)
-        staged = out.new_empty((rows, k + -k % step), dtype=torch.bfloat16)
-        _trace.kernel("stage: the tokens in bfloat16, in the order of the decoded weights")
-    ops = torch.ops.qgemm_hopper
-    ops.mx_mm.default(out, staged, *_parts(a), *_parts(b), bias, k, accumulate)
-    if _trace.active():
-        _trace.kernel(ops.last_mx_plan())
+    staged, m = None, out.shape[0]
+    if a.format.dtype != torch.bfloat16 or m > _MOST_UNSTAGED:
+        rows = m * (2 if a.format.dtype == torch.float16 else 1)
+        pitch = native.op("mx_staged_pitch")(b.format.element.name, a.k)
+        staged = out.new_empty((rows, pitch), dtype=torch.bfloat16)
+    native.launch("mx_mm", out, staged, *_parts(a), *_parts(b), bias, a.k, accumulate)
 
 
-def _decoded(side: Operand, k: int) -> Tensor:
-    if side.scales is None:
-        return side.data
-    values = side.data.new_empty((len(side.data), k + -k % 8), dtype=torch.bfloat16)
-    torch.ops.qgemm_hopper.mx_decode.default(values, *_parts(side), k)
-    _trace.kernel(f"decode: {side.element} to bfloat16")
-    return values[:, :k]
+def _decoded(operand: Operand) -> Tensor:
+    if operand.scales is None:
+        return operand.data
+    values = operand.data.new_empty(len(operand.data), aligned(operand.k, 2), dtype=torch.bfloat16)
+    native.launch("mx_decode", values, *_parts(operand), operand.k)
+    return values[:, : operand.k]
 
 
 def _multiply_decoded(
     out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, accumulate: bool
 ) -> None:
-    _trace.kernel("torch's bfloat16 product")
+    trace.kernel("torch's bfloat16 GEMM")
     addends = [each for each in (out if accumulate else None, bias) if each is not None]
     if not addends and out.dtype == a.dtype:
         torch.mm(a, b, out=out)
@@ -85,49 +85,37 @@ def _multiply_decoded(
             out.copy_(total)
 
 
-def fused_moe(
-    out: Tensor,
-    x: Tensor,
-    w13: Projection,
-    w2: Projection,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    expert_map: Tensor | None,
-    activation: str,
-) -> None:
-    if reason := _obstacle(w13, w2, topk_ids.numel()):
-        routing = (topk_weights, topk_ids, expert_map)
-        portable.backend(reason).fused_moe(out, x, w13, w2, *routing, activation)
-        return
-    ops, (count, rows, _) = torch.ops.qgemm_hopper, w13.weight.shape
-    sizes = (topk_ids.numel(), count, x.shape[1], rows // 2)
-    size = ops.mx_moe_workspace.default(*sizes, x.dtype == torch.float16)
-    ops.mx_moe.default(
-        *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),
-        *(*_with_dense_scales(w13), *_with_dense_scales(w2)),
-        *(topk_weights.contiguous(), topk_ids.contiguous(), expert_map, GATES[activation]),
-    )
-    if _trace.active():
-        _trace.kernel("scatter: sort the choices, and copy each token into its experts' rows")
-        _trace.kernel(f"{ops.last_mx_plan(True)}, then {activation}")
-        _trace.kernel(ops.last_mx_plan())
-        _trace.kernel("combine: sum each token's rows by the router's weights")
-
-
-def _with_dense_scales(projection: Projection) -> Projection:
-    scales = projection.scales
-    if scales is None or scales.stride(2) == 1:
-        return projection
-    return projection._replace(scales=scales.contiguous())
-
-
-def _obstacle(w13: Projection, w2: Projection, choices: int) -> str | None:
-    count, hidden, _ = w2.weight.shape
-    if not (layouts.stack_suits_tma(w13.weight) and layouts.stack_suits_tma(w2.weight)):
-        return "the weights' rows are not dense runs of K that start on 16 bytes"
+def _moe_unsupported(problem: Moe) -> str | None:
+    w13, w2, hidden = problem.w13, problem.w2, problem.w13.k
+    if w13.format.element is not E2M1 or problem.x_format is not None:
+        return "the native MX layer takes only MXFP4 weights, by 16-bit tokens"
+    if not (layouts.suits_tma(w13.data) and layouts.suits_tma(w2.data)):
+        return layouts.UNALIGNED_WEIGHTS
     if hidden % 8:
         return "the native kernels need H to be a multiple of 8"
     # At 8 tokens by 32 channels at least, an int counts the tiles.
-    if (choices // 4 + count) * (max(hidden, w13.weight.shape[1]) // 32 + 8) >= 2**31:
-        return "the native kernel might have too many tiles to count"
-    return None
+    tiles_down = problem.topk_ids.numel() // 4 + w2.data.shape[0]
+    if tiles_down * (max(hidden, 2 * w2.k) // 32 + 8) >= 2**31:
+        return TOO_MANY_TILES
+    return native.lacks(problem.activation, True)
+
+
+def _run_moe(problem: Moe) -> None:
+    out, x, _, w13, w2, w13_bias, w2_bias, activation, weights, ids, expert_map = problem
+    sizes = ids.numel(), w13.data.shape[0], w13.k, w2.k
+    size = native.op("mx_moe_workspace")(*sizes, x.dtype == torch.float16)
+    native.launch(
+        "mx_moe",
+        *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),
+        *(w13.data, _dense_scales(w13), w13_bias, w2.data, _dense_scales(w2), w2_bias),
+        *(weights.contiguous(), ids.contiguous(), expert_map, activation),
+    )
+
+
+def _dense_scales(weights: Operand) -> Tensor | None:
+    scales = weights.scales
+    return scales if scales is None or scales.stride(2) == 1 else scales.contiguous()
+
+
+GEMM = Kernel(_run, _unsupported)
+MOE = Kernel(_run_moe, _moe_unsupported)

@@ -1,9 +1,12 @@
-"""Loads the compiled op library, and says why a device cannot use it."""
+"""Loads and calls the compiled op library, and says why a device cannot use it."""
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from qgemm._core import trace
 
 _LIBRARY = Path(__file__).parents[2] / "libqgemm_ops.so"
 _HOPPER = (9, 0)
@@ -41,3 +44,33 @@ def divert(to_python: bool) -> None:
     """Make the ops that start in C++ hand every call to Python, or stop doing so."""
     if load() is None:
         torch.ops.qgemm_hopper.divert(to_python)
+
+
+@functools.cache
+def op(name: str) -> Any:
+    return getattr(torch.ops.qgemm_hopper, name).default
+
+
+def launch(name: str, *arguments: Any) -> Any:
+    """Call a native op, and note for `explain` the kernels that it launches."""
+    if trace.state.calls is None:
+        return op(name)(*arguments)
+    op("start_trace")()
+    try:
+        return op(name)(*arguments)
+    finally:
+        for line in op("stop_trace")().splitlines():
+            trace.kernel(line)
+
+
+@functools.cache
+def limit(name: str) -> int:
+    return op("limit")(name)
+
+
+@functools.cache
+def lacks(activation: str | None, gated: bool) -> str | None:
+    """The reason, if the native kernels do not have `activation`."""
+    if activation is None or activation in op("activations")(gated).split():
+        return None
+    return f"the native kernels lack the activation {activation!r}"

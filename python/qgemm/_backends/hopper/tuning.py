@@ -9,15 +9,15 @@ ANY = -1
 
 
 def device_clusters(device: int = 0) -> list[int]:
-    """How many clusters of 1 to 8 blocks fit on the card at once: what `_plan.Device` takes."""
+    """How many clusters of 1 to 8 CTAs fit on the card at once: what `_plan.Device` takes."""
     return torch.ops.qgemm_hopper.device_clusters(device)
 
 
 @contextlib.contextmanager
 def pinned(fields: Sequence[int]) -> Iterator[None]:
-    """Hold every product in the process to plans that match `fields`, as `_plan.Pin` orders them.
+    """Hold every GEMM in the process to plans that match `fields`, as `_plan.Pin` orders them.
 
-    A field that is `ANY` or left off stays free. A product that no such plan serves is an error.
+    A field that is `ANY` or left off stays free. A GEMM that no such plan serves is an error.
     """
     torch.ops.qgemm_hopper.pin(fields)
     try:

@@ -1,64 +1,39 @@
-"""The MoE layer, as a sort and two grouped products with float32 results."""
-
-import itertools
+"""The MoE layer, as a sort and two grouped GEMMs with float32 results."""
 
 import torch
 from torch import Tensor
 
-from qgemm._backends.activations import RULES, empty_codes
-from qgemm._backends.encodings import PACKED_E2M1, Operand
-from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE, Projection
-from qgemm._backends.reference.grouped import grouped_mm
-from qgemm._backends.reference.products import ACTIVATIONS, matmul
-from qgemm._backends.reference.quantizers import quantize_tiles
-from qgemm._backends.reference.routing import local_experts, sorted_choices
+from qgemm._backends.reference.gemm import gemm
+from qgemm._backends.reference.quantize import quantize
+from qgemm._backends.reference.route import local_experts, sorted_choices
+from qgemm._core.epilogue import ACTIVATIONS, Epilogue
+from qgemm._core.groups import GroupLayout
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm, Moe, Quantize
 
 
-def fused_moe(
-    out: Tensor,
-    x: Tensor,
-    w13: Projection,
-    w2: Projection,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    expert_map: Tensor | None,
-    activation: str,
-) -> None:
-    count, topk = len(w13.weight), topk_ids.shape[1]
-    choices, ends = sorted_choices(local_experts(topk_ids, expert_map, count), count)
+def moe(problem: Moe) -> None:
+    x, format = problem.x, problem.x_format
+    count, topk = len(problem.w13.data), problem.topk_ids.shape[1]
+    experts = local_experts(problem.topk_ids, problem.expert_map, count)
+    choices, ends = sorted_choices(experts, count)
     tokens, places = choices // topk, choices % topk
+
+    def project(rows: Tensor, weights: Operand, bias: Tensor | None) -> Tensor:
+        a = Operand.plain(rows)
+        if format is not None:
+            a = Operand.empty(format, *rows.shape, device=rows.device)
+            quantize(Quantize(rows, a, format.rule))
+        out = rows.new_empty((len(rows), weights.data.shape[1]), dtype=torch.float32)
+        gemm(Gemm(out, a, weights, Epilogue(bias), GroupLayout("offsets", ends)))
+        return out
+
     total = x.new_zeros(x.shape, dtype=torch.float32)
     if len(choices):
-        gate, up = _project(x[tokens], w13, ends).chunk(2, 1)
-        down = _project(gated(gate, up, activation).to(x.dtype), w2, ends)
-        down *= topk_weights[tokens, places, None]
+        gate, up = project(x[tokens], problem.w13, problem.w13_bias).chunk(2, 1)
+        hidden = ACTIVATIONS[problem.activation].gate(gate, up).to(x.dtype)
+        down = project(hidden, problem.w2, problem.w2_bias)
+        down *= problem.topk_weights[tokens, places, None]
         for place in range(topk):
             total[tokens[places == place]] += down[places == place]
-    out.copy_(total)
-
-
-def _project(x: Tensor, projection: Projection, ends: Tensor) -> Tensor:
-    weight, scales, bias = projection
-    out = x.new_empty((len(x), weight.shape[1]), dtype=torch.float32)
-    if weight.dtype == PACKED_E2M1 and scales is not None:
-        for expert, (start, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
-            if start < end:
-                tokens = Operand(x[start:end], str(x.dtype).removeprefix("torch."))
-                weights = Operand(weight[expert], "e2m1", scales[expert], "mx")
-                addend = None if bias is None else bias[expert]
-                matmul(out[start:end], tokens, weights, x.shape[1], addend, False)
-        return out
-    a, a_scales = x, None
-    if scales is not None:
-        a, a_scales, width = empty_codes(projection, *x.shape)
-        quantize_tiles(a, a_scales, x, (1, width), RULES[a.dtype], None, None)
-        a_scales, scales = (a_scales, scales.mT) if scales.dim() == 3 else (a_scales[:, 0], scales)
-    grouped_mm(out, a, weight.mT, a_scales, scales, ends, bias)
-    return out
-
-
-def gated(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    if activation != "swiglu_oai":
-        return ACTIVATIONS[activation](gate) * up
-    gate, up = gate.clamp(max=SWIGLU_OAI_LIMIT), up.clamp(-SWIGLU_OAI_LIMIT, SWIGLU_OAI_LIMIT)
-    return gate * torch.sigmoid(SWIGLU_OAI_SLOPE * gate) * (up + 1)
+    problem.out.copy_(total)

@@ -12,6 +12,7 @@ from qgemm._core.formats.registry import (
     SCHEMES,
     SQUARE_BLOCK,
     Scheme,
+    format_named,
 )
 from qgemm._core.formats.rule import NARROWEST_RANGE, SMALLEST_NORMAL, ScaleRule, divide
 
@@ -39,4 +40,5 @@ __all__ = [
     "ScaleRule",
     "Scheme",
     "divide",
+    "format_named",
 ]

@@ -48,6 +48,10 @@ class Format:
     def is_mx(self) -> bool:
         return self.scale_element is E8M0
 
+    @property
+    def block_rows(self) -> int:
+        return 1 if self.block is None else self.block[0]
+
     def with_block(self, block: Sequence[int] | None) -> "Format":
         """None leaves the format as it is."""
         if block is None or (block[0], block[1]) == self.block:

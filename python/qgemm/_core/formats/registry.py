@@ -1,5 +1,6 @@
 """Every format that `qgemm.quantize` makes, and every scheme that a layer can take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,6 +41,18 @@ FORMATS = {
         Format("hifloat8", HIFLOAT8, "tensor", _up_to(15.0), gradient_rule=_up_to(224.0)),
     )
 }
+
+_BLOCKED = {
+    (name, block): format.with_block(block)
+    for name, format in FORMATS.items()
+    for block in format.blocks
+}
+
+
+def format_named(name: str, block: Sequence[int] | None) -> Format:
+    """The format that a `QuantizedTensor`'s or a private op's two fields stand for."""
+    return FORMATS[name] if block is None else _BLOCKED[name, (block[0], block[1])]
+
 
 # Tensors that are not quantized, by their dtype.
 PLAIN = {

@@ -20,8 +20,8 @@ from qgemm._checkpoints import blocks, files, layers
 from qgemm._checkpoints.config import Scheme, Schemes, take_schemes
 from qgemm._checkpoints.layers import COMPANIONS, PACKED, Stored
 from qgemm._convert import Site, find_layers, log_exemptions
+from qgemm._core.checks import FLOATS
 from qgemm._integrations.transformers.names import Skeleton
-from qgemm._ops.checks import FLOATS
 from qgemm.nn import DOWN, GATE_UP, quantize_layer
 from qgemm.nn._formats import layer_format
 

@@ -16,14 +16,14 @@ from tqdm.auto import tqdm
 from transformers.core_model_loading import revert_weight_conversion
 
 from qgemm import sparse
-from qgemm._backends.encodings import MX_BLOCK
 from qgemm._checkpoints import blocks, files
 from qgemm._checkpoints.config import Scheme, describe, describe_blocks, describe_packed_experts
 from qgemm._checkpoints.layers import PACKED
 from qgemm._checkpoints.publish import replacing
+from qgemm._core import checks
+from qgemm._core.formats import MX_BLOCK
 from qgemm._integrations.transformers.names import Skeleton, names_in_files
 from qgemm._integrations.transformers.unreadable import warn_if_unreadable
-from qgemm._ops import checks
 from qgemm.nn import DOWN, GATE_UP, Experts, Linear, StaticLinear, holds_stacked_experts, recognize
 from qgemm.nn._formats import layer_format
 

@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Collection
 
-from qgemm._backends.encodings import MX_BLOCK
-from qgemm._backends.protocol import BLOCK
 from qgemm._checkpoints.blocks import whole_side
+from qgemm._core.formats import BLOCK, MX_BLOCK
 from qgemm.nn import Experts, Linear
 from qgemm.nn._formats import layer_format
 

@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.protocol import Tile, ceil_div
-from qgemm._backends.rule import E4M3, INT8, SMALLEST_NORMAL, ScaleRule
-from qgemm._ops import checks, limits, outputs
+from qgemm._core import checks, limits
+from qgemm._core.formats import FORMATS, SMALLEST_NORMAL, Block, Format, ScaleRule
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Quantize
+from qgemm._core.sizes import ceil_div
+from qgemm._ops import outputs
 from qgemm._ops.library import op
 
-_E4M3 = (torch.float8_e4m3fn,)
+_FP8, _INT8 = FORMATS["fp8"], FORMATS["int8"]
 
 # vLLM's least scales, kept so that the codes are the same as its own.
-_FP8_TOKEN_RULE = E4M3._replace(least_scale=1 / (448 * 512))
+_FP8_TOKEN_RULE = _FP8.rule._replace(least_scale=1 / (448 * 512))
 _LEAST_UE8M0_SCALE = 1e-10
 
 
@@ -27,11 +30,15 @@ _LEAST_UE8M0_SCALE = 1e-10
 def static_scaled_fp8_quant(
     result: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, _E4M3)
+    x = _checked_input(input, "result", result, _FP8)
     checks.dtype("scale", scale, checks.FLOAT32)
-    tile, grid = _static_tiling(x, scale, group_shape)
+    block, grid = _static_blocks(x, scale, group_shape)
     outputs.check_writable({"result": result}, input=input, scale=scale)
-    _run_static("static_scaled_fp8_quant", result, x, scale.reshape(grid), tile, None)
+    if block is None:
+        format, scale = _FP8.with_one_scale(), scale.flatten()
+    else:
+        format, scale = _FP8.with_block(block), scale.reshape(grid)
+    _run_static("static_scaled_fp8_quant", result, x, format, scale, None)
 
 
 @op(
@@ -41,11 +48,11 @@ def static_scaled_fp8_quant(
 def static_scaled_int8_quant(
     result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, checks.INT8)
-    scale = checks.scalar("scale", scale, checks.FLOAT32).view(1, 1)
+    x = _checked_input(input, "result", result, _INT8)
+    scale = checks.scalar("scale", scale, checks.FLOAT32)
     azp = None if azp is None else checks.scalar("azp", azp, checks.INT32)
     outputs.check_writable({"result": result}, input=input, scale=scale, azp=azp)
-    _run_static("static_scaled_int8_quant", result, x, scale, (x.shape[0], x.shape[1]), azp)
+    _run_static("static_scaled_int8_quant", result, x, _INT8.with_one_scale(), scale, azp)
 
 
 @op(
@@ -53,18 +60,19 @@ def static_scaled_int8_quant(
     starts_in_cpp=True,
 )
 def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
-    x = _checked_input(input, "result", result, _E4M3)
+    x = _checked_input(input, "result", result, _FP8)
     checks.dtype("scale", scale, checks.FLOAT32)
     if not scale.numel():
         raise checks.bad_shape("scale", scale, "at least one element")
     first = scale.as_strided((1,), (1,))
     outputs.check_writable({"result": result, "scale": first}, input=input)
-    backend = _backends.select("dynamic_scaled_fp8_quant", x.device)
+    dispatcher = _backends.select("dynamic_scaled_fp8_quant", x.device)
     if not x.numel():
-        first.fill_(E4M3.least_scale)
+        first.fill_(_FP8.rule.least_scale)
         return
     with outputs.as_matrix(result, x.shape[1]) as codes:
-        backend.quantize_tensor(codes[: len(x)], first, x, E4M3)
+        target = Operand(_FP8.with_one_scale(), codes[: len(x)], first, x.shape[1])
+        dispatcher.run(Quantize(x, target, _FP8.rule))
 
 
 @op(
@@ -75,12 +83,12 @@ def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> No
 def dynamic_per_token_scaled_fp8_quant(
     result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, _E4M3)
+    x = _checked_input(input, "result", result, _FP8)
     _check_per_token("scale", scale, checks.FLOAT32, input)
     scale_ub = None if scale_ub is None else checks.scalar("scale_ub", scale_ub, checks.FLOAT32)
     outputs.check_writable({"result": result, "scale": scale}, input=input, scale_ub=scale_ub)
     name = "dynamic_per_token_scaled_fp8_quant"
-    _run_dynamic(name, result, scale, x, x.shape[1], _FP8_TOKEN_RULE, scale_ub=scale_ub)
+    _run_dynamic(name, result, scale, x, _FP8, _FP8_TOKEN_RULE, scale_ub=scale_ub)
 
 
 @op(
@@ -91,12 +99,13 @@ def dynamic_per_token_scaled_fp8_quant(
 def dynamic_scaled_int8_quant(
     result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, checks.INT8)
+    x = _checked_input(input, "result", result, _INT8)
     _check_per_token("scale", scale, checks.FLOAT32, input)
     if azp is not None:
         _check_per_token("azp", azp, checks.INT32, input)
     outputs.check_writable({"result": result, "scale": scale, "azp": azp}, input=input)
-    _run_dynamic("dynamic_scaled_int8_quant", result, scale, x, x.shape[1], INT8, azp=azp)
+    format = _INT8 if azp is None else _INT8.with_zero_points()
+    _run_dynamic("dynamic_scaled_int8_quant", result, scale, x, format, format.rule, azp)
 
 
 @op(
@@ -117,7 +126,7 @@ def per_token_group_fp8_quant(
     *layout_hints: bool,
 ) -> None:
     """The strides of `output_s` say all that the layout hints would."""
-    x = _checked_input(input, "output_q", output_q, _E4M3)
+    x = _checked_input(input, "output_q", output_q, _FP8)
     rule = _group_rule(eps, fp8_min, fp8_max, scale_ue8m0)
     if group_size < 1:
         raise ValueError(f"group_size is {group_size}. It must be 1 or more.")
@@ -129,16 +138,18 @@ def per_token_group_fp8_quant(
         raise checks.bad_shape("output_s", output_s, wanted, input=input)
     limits.entries("output_s", shape)
     outputs.check_writable({"output_q": output_q, "output_s": output_s}, input=input)
-    _run_dynamic("per_token_group_fp8_quant", output_q, output_s, x, min(group_size, k), rule)
+    format = _FP8.with_block((1, max(min(group_size, k), 1)))
+    _run_dynamic("per_token_group_fp8_quant", output_q, output_s, x, format, rule)
 
 
 def _run_static(
-    name: str, result: Tensor, x: Tensor, scales: Tensor, tile: Tile, azp: Tensor | None
+    name: str, result: Tensor, x: Tensor, format: Format, scales: Tensor, azp: Tensor | None
 ) -> None:
-    backend = _backends.select(name, x.device)
+    dispatcher = _backends.select(name, x.device)
     if x.numel():
         with outputs.as_matrix(result, x.shape[1]) as codes:
-            backend.quantize_static(codes[: len(x)], x, scales, tile, azp)
+            target = Operand(format, codes[: len(x)], scales, x.shape[1], azp)
+            dispatcher.run(Quantize(x, target, format.rule, static=True))
 
 
 def _run_dynamic(
@@ -146,34 +157,34 @@ def _run_dynamic(
     result: Tensor,
     scales: Tensor,
     x: Tensor,
-    group_size: int,
+    format: Format,
     rule: ScaleRule,
     azp: Tensor | None = None,
     scale_ub: Tensor | None = None,
 ) -> None:
-    backend = _backends.select(name, x.device)
+    dispatcher = _backends.select(name, x.device)
     m, k = x.shape
-    groups = ceil_div(k, group_size) if k else 1
+    groups = format.scale_shape((m, k))[1] if k else 1
     with contextlib.ExitStack() as stack:
 
         def rows(output: Tensor, columns: int) -> Tensor:
             return stack.enter_context(outputs.as_matrix(output, columns))[:m]
 
-        scales, azp = rows(scales, groups), None if azp is None else rows(azp, groups)
+        scales = rows(scales, groups) if format.block else rows(scales, 1)[:, 0]
+        azp = None if azp is None else rows(azp, 1)[:, 0]
         if m and k:
-            backend.quantize_tiles(rows(result, k), scales, x, (1, group_size), rule, azp, scale_ub)
+            target = Operand(format, rows(result, k), scales, k, azp)
+            dispatcher.run(Quantize(x, target, rule, scale_ub=scale_ub))
         else:
             scales.fill_(rule.least_scale)
             if azp is not None:
                 azp.zero_()
 
 
-def _checked_input(
-    input: Tensor, codes_name: str, codes: Tensor, code_dtypes: tuple[torch.dtype, ...]
-) -> Tensor:
+def _checked_input(input: Tensor, codes_name: str, codes: Tensor, format: Format) -> Tensor:
     """`input` as a matrix, once it is known that `codes` can take it."""
     checks.dtype("input", input, checks.FLOATS)
-    checks.dtype(codes_name, codes, code_dtypes)
+    checks.dtype(codes_name, codes, (format.dtype,))
     if input.dim() < 2:
         raise checks.bad_shape("input", input, "rank 2 or more: (..., M, K)")
     m, k = limits.matrix("input", input.shape)
@@ -200,16 +211,18 @@ def _check_per_token(
 def _group_rule(eps: float, fp8_min: float, fp8_max: float, scale_ue8m0: bool) -> ScaleRule:
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}. It must be finite, and 0 or more.")
-    if not E4M3.lowest <= fp8_min <= 0:
+    if not _FP8.rule.lowest <= fp8_min <= 0:
         raise ValueError(f"fp8_min is {fp8_min}. It must be from -448 to 0.")
-    if not 0 < fp8_max <= E4M3.highest:
+    if not 0 < fp8_max <= _FP8.rule.highest:
         raise ValueError(f"fp8_max is {fp8_max}. It must be above 0 and at most 448.")
     least_scale = _LEAST_UE8M0_SCALE if scale_ue8m0 else SMALLEST_NORMAL
     return ScaleRule(fp8_min, fp8_max, eps, least_scale, power_of_two=scale_ue8m0)
 
 
-def _static_tiling(x: Tensor, scale: Tensor, group_shape: list[int] | None) -> tuple[Tile, Tile]:
-    """The tile that each static scale covers, and how many tiles there are down and across."""
+def _static_blocks(
+    x: Tensor, scale: Tensor, group_shape: list[int] | None
+) -> tuple[Block | None, tuple[int, int]]:
+    """The block that each scale covers, or None for all of `x`, and their count down and across."""
     m, k = x.shape
     if group_shape is not None and (
         len(group_shape) != 2 or any(size < 1 and size != -1 for size in group_shape)
@@ -218,10 +231,8 @@ def _static_tiling(x: Tensor, scale: Tensor, group_shape: list[int] | None) -> t
             f"group_shape is {tuple(group_shape)}. It must be (rows, columns), each either "
             "positive or -1 for the whole axis."
         )
-    if not x.numel():
-        return (m, k), (1, scale.numel())
-    if scale.numel() == 1:
-        return (m, k), (1, 1)
+    if not x.numel() or scale.numel() == 1:
+        return None, (1, 1)
     if group_shape is None:
         if scale.dim() != 2 or not scale.numel() or m % scale.shape[0] or k % scale.shape[1]:
             wanted = f"one element, a shape (R, C) that divides ({m}, {k}), or a group_shape"

@@ -4,14 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from qgemm import _backends, _trace
+from qgemm._backends.dispatch import through_python
+from qgemm._core import trace
 
 
 @dataclass(repr=False)
 class Explanation:
     """The qgemm ops that a function ran, in order."""
 
-    calls: list[_trace.Call]
+    calls: list[trace.Call]
 
     def __repr__(self) -> str:
         lines = []
@@ -27,13 +28,13 @@ def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanat
     Print the result, or read its `calls`: each has an `op`, a `backend`, the `reason` for that
     backend, and a line for each of its `kernels`.
     """
-    calls: list[_trace.Call] = []
-    outer, _trace.state.calls = _trace.state.calls, calls
+    calls: list[trace.Call] = []
+    outer, trace.state.calls = trace.state.calls, calls
     try:
-        with _backends.through_python():
+        with through_python():
             fn(*args, **kwargs)
     finally:
-        _trace.state.calls = outer
+        trace.state.calls = outer
         if outer is not None:
             outer.extend(calls)
     return Explanation(calls)

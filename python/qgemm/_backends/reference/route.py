@@ -3,7 +3,18 @@
 import torch
 from torch import Tensor
 
-from qgemm import _trace
+from qgemm._core import trace
+from qgemm._core.problems import Route
+
+
+def route(problem: Route) -> None:
+    first, second, starts, ends, (first_n, n, k), swap, sort = problem
+    if sort is not None:
+        _sort(*sort)
+    trace.kernel("torch ops: fill each column")
+    for sizes, columns, inner in ((first, first_n, k), (second, k, n)):
+        sizes[:, int(swap)] = ends if starts is None else ends - starts
+        sizes[:, int(not swap)], sizes[:, 2] = columns, inner
 
 
 def local_experts(topk_ids: Tensor, expert_map: Tensor | None, count: int) -> Tensor:
@@ -17,30 +28,15 @@ def local_experts(topk_ids: Tensor, expert_map: Tensor | None, count: int) -> Te
 
 def sorted_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The choices that have an expert, in a stable order, and where each expert's end."""
-    _trace.kernel("torch ops: a stable sort of the choices")
+    trace.kernel("torch ops: a stable sort of the choices")
     ends = experts.bincount(minlength=count + 1)[:count].cumsum(0)
     return experts.argsort(stable=True)[: int(ends[-1])], ends
 
 
-def sort_choices(offsets: Tensor, tokens: Tensor, rows: Tensor, ids: Tensor, topk: int) -> None:
+def _sort(offsets: Tensor, tokens: Tensor, rows: Tensor, ids: Tensor, topk: int) -> None:
     count = len(offsets) - 1
     choices, ends = sorted_choices(local_experts(ids, None, count), count)
     offsets[0], offsets[1:] = 0, ends
     tokens[: len(choices)] = choices // topk
     rows.fill_(len(choices))
     rows[choices] = torch.arange(len(choices), dtype=rows.dtype, device=rows.device)
-
-
-def describe_problems(
-    first: Tensor,
-    second: Tensor,
-    starts: Tensor | None,
-    ends: Tensor,
-    sizes: tuple[int, int, int],
-    swap: bool,
-) -> None:
-    _trace.kernel("torch ops: fill each column")
-    first_n, n, k = sizes
-    for problems, columns, inner in ((first, first_n, k), (second, k, n)):
-        problems[:, int(swap)] = ends if starts is None else ends - starts
-        problems[:, int(not swap)], problems[:, 2] = columns, inner

@@ -1,4 +1,4 @@
-"""The ops that tell a caller whether a card can run a product."""
+"""The ops that tell a caller whether a card can run a GEMM."""
 
 from qgemm._backends import OLDEST_CAPABILITY
 from qgemm._ops.library import op

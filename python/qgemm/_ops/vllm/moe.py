@@ -1,14 +1,18 @@
-"""vLLM's grouped product, and the three ops that prepare its arguments."""
+"""vLLM's grouped GEMM, and the three ops that prepare its arguments."""
 
 import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._backends.protocol import BLOCK
-from qgemm._ops import checks, epilogue, limits, outputs, stacks
+from qgemm._core import checks, limits
+from qgemm._core.formats import BLOCK
+from qgemm._core.groups import GroupLayout
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm, Route, Sort
+from qgemm._ops import arguments, outputs
 from qgemm._ops.library import op
 
-_SWAPPED_ROWS = 64  # up to which vLLM's own product wants (N, m, K)
+_SWAPPED_ROWS = 64  # up to which vLLM's own GEMM wants (N, m, K)
 _PROBLEMS = "Tensor! problem_sizes1, Tensor! problem_sizes2"
 
 
@@ -33,11 +37,10 @@ def cutlass_moe_mm(
 ) -> None:
     """The three tensors of strides repeat what the matrices know, so they are not read."""
     weights = _checked_weights(out, a, b)
-    m, (count, _, n) = a.shape[0], weights.shape
-    scales = (
-        _token_scales(a_scales, m, per_act_token),
-        _weight_scales(b_scales, count, n, per_out_ch),
-    )
+    m, (count, n, k) = a.shape[0], weights.shape
+    left = Operand(arguments.BY_ROW[a.dtype], a, _token_scales(a_scales, m, per_act_token), k)
+    scales = _weight_scales(b_scales, count, n, per_out_ch)
+    right = Operand(arguments.BY_ROW[b.dtype], weights, scales, k)
     _check_indices("expert_offsets", expert_offsets, (count,))
     _check_indices("problem_sizes", problem_sizes, (count, 3), checks.INT32)
     strides = {"a_strides": a_strides, "b_strides": b_strides, "c_strides": c_strides}
@@ -53,9 +56,10 @@ def cutlass_moe_mm(
         problem_sizes=problem_sizes,
         **strides,
     )
-    backend = _backends.select("cutlass_moe_mm", out.device)
+    dispatcher = _backends.select("cutlass_moe_mm", out.device)
     if count and out.numel():
-        backend.problems_mm(out, a, weights, *scales, expert_offsets, problem_sizes)
+        groups = GroupLayout("problem_sizes", expert_offsets, problem_sizes)
+        dispatcher.run(Gemm(out, left, right, groups=groups, fast_accum=True))
 
 
 @op(
@@ -76,7 +80,7 @@ def get_cutlass_moe_mm_data(
     blockscale_offsets: Tensor | None = None,
     is_gated: bool = True,
 ) -> None:
-    choices = stacks.choices(topk_ids)
+    choices = arguments.choices(topk_ids)
     _check_count("num_experts", num_experts, limits.MOST_EXPERTS)
     sizes = _sizes(n, k, is_gated)
     written = _checked_problems(problem_sizes1, problem_sizes2, num_experts)
@@ -91,17 +95,18 @@ def get_cutlass_moe_mm_data(
             written[name] = vector
     outputs.check_writable(written, topk_ids=topk_ids)
 
-    backend = _backends.select("get_cutlass_moe_mm_data", topk_ids.device)
+    dispatcher = _backends.select("get_cutlass_moe_mm_data", topk_ids.device)
+    sort = None
     if choices and num_experts:
         ids, topk = topk_ids.reshape(-1), topk_ids.shape[1]
-        backend.sort_choices(expert_offsets, input_permutation, output_permutation, ids, topk)
+        sort = Sort(expert_offsets, input_permutation, output_permutation, ids, topk)
     else:
         expert_offsets.zero_()
         output_permutation.zero_()
     starts, ends = expert_offsets[:-1], expert_offsets[1:]
     if num_experts:
         swap = choices <= _SWAPPED_ROWS and blockscale_offsets is None
-        backend.describe_problems(problem_sizes1, problem_sizes2, starts, ends, sizes, swap)
+        dispatcher.run(Route(problem_sizes1, problem_sizes2, starts, ends, sizes, swap, sort))
     if blockscale_offsets is not None:
         blockscale_offsets[:1].zero_()
         blockscale_offsets[1:] = ((ends - starts + (BLOCK - 1)) // BLOCK * BLOCK).cumsum(0)
@@ -114,7 +119,7 @@ def get_cutlass_moe_mm_data(
 def get_cutlass_moe_mm_problem_sizes_from_expert_offsets(
     offsets: Tensor, problem_sizes1: Tensor, problem_sizes2: Tensor, n: int, k: int, swap_ab: bool
 ) -> None:
-    checks.dtype("expert_first_token_offset", offsets, stacks.INDICES)
+    checks.dtype("expert_first_token_offset", offsets, checks.INDICES)
     if offsets.dim() != 1 or not len(offsets):
         wanted = "shape (E + 1,): each group's start, then the total"
         raise checks.bad_shape("expert_first_token_offset", offsets, wanted)
@@ -125,10 +130,10 @@ def get_cutlass_moe_mm_problem_sizes_from_expert_offsets(
     )
     outputs.check_writable(written, expert_first_token_offset=offsets)
     name = "get_cutlass_moe_mm_problem_sizes_from_expert_offsets"
-    backend = _backends.select(name, offsets.device)
+    dispatcher = _backends.select(name, offsets.device)
     if len(offsets) > 1:
         starts, ends = offsets[:-1], offsets[1:]
-        backend.describe_problems(problem_sizes1, problem_sizes2, starts, ends, sizes, swap_ab)
+        dispatcher.run(Route(problem_sizes1, problem_sizes2, starts, ends, sizes, swap_ab))
 
 
 @op(
@@ -152,12 +157,10 @@ def get_cutlass_batched_moe_mm_data(
     sizes, written = _sizes(n, k), _checked_problems(problem_sizes1, problem_sizes2, count)
     written["expert_offsets"] = expert_offsets
     outputs.check_writable(written, expert_num_tokens=expert_num_tokens)
-    backend = _backends.select("get_cutlass_batched_moe_mm_data", expert_offsets.device)
+    dispatcher = _backends.select("get_cutlass_batched_moe_mm_data", expert_offsets.device)
     if count:
         swap = count * padded_m <= _SWAPPED_ROWS
-        backend.describe_problems(
-            problem_sizes1, problem_sizes2, None, expert_num_tokens, sizes, swap
-        )
+        dispatcher.run(Route(problem_sizes1, problem_sizes2, None, expert_num_tokens, sizes, swap))
     if padded_m:
         torch.arange(0, count * padded_m, padded_m, out=expert_offsets)
     else:
@@ -165,27 +168,27 @@ def get_cutlass_batched_moe_mm_data(
 
 
 def _checked_weights(out: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`b` as [E, K, N]. Where N = K, its strides tell which of the two forms it has."""
+    """`b` as [E, N, K]. Where N = K, its strides tell which of the two forms it has."""
     checks.dtype("out_tensors", out, checks.FLOATS)
     checks.dtype("a_tensors", a, checks.FP8)
     checks.dtype("b_tensors", b, checks.FP8)
     if a.dim() != 2:
         raise checks.bad_shape("a_tensors", a, "rank 2: (rows, K)")
     m, k = limits.matrix("a_tensors", a.shape)
-    _, first, second = stacks.sizes("b_tensors", b, "(E, N, K) or (E, K, N)")
+    _, first, second = arguments.stack_sizes("b_tensors", b, "(E, N, K) or (E, K, N)")
     if k not in (first, second):
         raise checks.bad_shape("b_tensors", b, f"shape (E, N, {k}) or (E, {k}, N)", a_tensors=a)
-    if second == k and (first != k or b.stride(2) <= b.stride(1)):
+    if second != k or (first == k and b.stride(2) > b.stride(1)):
         b = b.mT
-    limits.result("a_tensors", m, "b_tensors", b.shape[2])
-    if out.shape != (m, b.shape[2]):
-        raise checks.bad_shape("out_tensors", out, f"shape {(m, b.shape[2])}", a_tensors=a)
+    limits.result("a_tensors", m, "b_tensors", b.shape[1])
+    if out.shape != (m, b.shape[1]):
+        raise checks.bad_shape("out_tensors", out, f"shape {(m, b.shape[1])}", a_tensors=a)
     return b
 
 
 def _token_scales(given: Tensor, m: int, per_token: bool | None) -> Tensor:
     checks.dtype("a_scales", given, checks.FLOATS)
-    view = stacks.row_scales(epilogue.float32(given), m)
+    view = arguments.row_scales(arguments.float32(given), m)
     if view is None:
         raise checks.bad_shape("a_scales", given, f"one element, or shape ({m},) or ({m}, 1)")
     if per_token is not None and given.numel() != (m if per_token else 1):
@@ -196,9 +199,9 @@ def _token_scales(given: Tensor, m: int, per_token: bool | None) -> Tensor:
 
 def _weight_scales(given: Tensor, count: int, n: int, per_channel: bool | None) -> Tensor:
     checks.dtype("b_scales", given, checks.FLOATS)
-    scales = epilogue.float32(given)
+    scales = arguments.float32(given)
     flat = scales.shape == (count * n,)
-    view = scales.view(count, n) if flat else stacks.channel_scales(scales, count, n)
+    view = scales.view(count, n) if flat else arguments.channel_scales(scales, count, n)
     if view is None:
         raise checks.bad_shape("b_scales", given, f"shape ({count},) or ({count}, {n})")
     if per_channel is not None and given.numel() != count * (n if per_channel else 1):
@@ -211,7 +214,7 @@ def _check_indices(
     name: str,
     tensor: Tensor,
     shape: tuple[int, ...],
-    allowed: tuple[torch.dtype, ...] = stacks.INDICES,
+    allowed: tuple[torch.dtype, ...] = checks.INDICES,
 ) -> None:
     checks.dtype(name, tensor, allowed)
     if tensor.shape != shape:

@@ -1,0 +1,160 @@
+"""Picks the kernel for a problem: the first that supports it, from the device's own backend on."""
+
+import contextlib
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from qgemm._backends.hopper import native
+from qgemm._core import trace
+from qgemm._core.problems import Kernel, Problem
+
+NAMES = ("hopper", "triton", "reference")  # in the order that they are tried
+OLDEST_CAPABILITY = 80  # Triton's tensor-core code starts at Ampere
+# AMD's cards are "cuda" too. The other two are names that torch_musa and torch_npu give to
+# PrivateUse1, which the ops are registered for whether or not it has a name yet.
+_ACCELERATORS = ("cuda", "musa", "npu")
+
+_forced: str | None = None
+_diversions = 0
+_diversions_lock = threading.Lock()
+
+
+class Dispatcher:
+    """Runs problems on one backend, and hands those that it does not support to the next."""
+
+    def __init__(self, name: str, reason: str, device: torch.device) -> None:
+        self.name, self.reason, self.device = name, reason, device
+
+    @functools.cached_property
+    def _kernels(self) -> dict[type, Kernel]:
+        return named(self.name).KERNELS
+
+    @functools.cached_property
+    def _next(self) -> "Dispatcher":
+        later = NAMES[NAMES.index(self.name) + 1 :]
+        name = next(name for name in later if not obstacle(name, self.device))
+        return Dispatcher(name, self.reason, self.device)
+
+    def run(self, problem: Problem) -> None:
+        reason: str | None = "this op has no native kernel"
+        kernel = self._kernels.get(type(problem))
+        if kernel is not None and (reason := kernel.unsupported(problem)) is None:
+            return kernel.run(problem)
+        if calls := trace.state.calls:
+            calls[-1].backend, calls[-1].reason = self._next.name, str(reason)
+        return self._next.run(problem)
+
+
+def select(op: str, device: torch.device) -> Dispatcher:
+    """What runs the problems of one call of `op`, which is noted for `explain`."""
+    dispatcher = _default(device) if _forced is None else _insisting(_forced, device)
+    if trace.state.calls is not None:
+        trace.state.calls.append(trace.Call(op, dispatcher.name, dispatcher.reason))
+    return dispatcher
+
+
+def choose(device: torch.device) -> tuple[str, str]:
+    """The name of the first backend that is tried for tensors on `device`, and the reason."""
+    dispatcher = _default(device) if _forced is None else _insisting(_forced, device)
+    return dispatcher.name, dispatcher.reason
+
+
+def obstacle(name: str, device: torch.device) -> str | None:
+    """Why backend `name` cannot run on `device`, or None if it can."""
+    if name == "hopper":
+        return native.obstacle(device)
+    if name == "triton":
+        return _triton_obstacle(device)
+    return None
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run every op inside the `with` block on one backend: "hopper", "triton" or "reference".
+
+    The choice holds for the whole process, not only for this thread. An op on a device that the
+    backend cannot serve raises a RuntimeError.
+    """
+    global _forced
+    if name not in NAMES:
+        raise ValueError(f"The backend's name is {name!r}. It must be one of {NAMES}.")
+    outer, _forced = _forced, name
+    try:
+        with contextlib.nullcontext() if name == "hopper" else through_python():
+            yield
+    finally:
+        _forced = outer
+
+
+@contextlib.contextmanager
+def through_python() -> Iterator[None]:
+    """While any such block is open, the ops that start in C++ hand every call to Python."""
+    _count_diversion(+1)
+    try:
+        yield
+    finally:
+        _count_diversion(-1)
+
+
+def _count_diversion(change: int) -> None:
+    global _diversions
+    with _diversions_lock:
+        _diversions += change
+        native.divert(_diversions > 0)
+
+
+@functools.cache
+def named(name: str) -> Any:
+    """The backend called `name`, imported on first use."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+@functools.cache
+def _insisting(name: str, device: torch.device) -> Dispatcher:
+    if cause := obstacle(name, device):
+        raise RuntimeError(f"The {name} backend is forced, but cannot run on {device}: {cause}.")
+    return Dispatcher(name, "qgemm.backend forces it", device)
+
+
+@functools.cache
+def _default(device: torch.device) -> Dispatcher:
+    return Dispatcher(*_best(device), device)
+
+
+def _best(device: torch.device) -> tuple[str, str]:
+    if device.type == "cpu":
+        return "reference", "the tensors are on the CPU"
+    if device.type not in _ACCELERATORS:
+        return "reference", f"qgemm has no kernels for {device.type} devices"
+    reason = native.obstacle(device)
+    if reason is None:
+        return "hopper", f"{device} is a Hopper card"
+    name = "triton"
+    if cause := _triton_obstacle(device):
+        name, reason = "reference", f"{reason}, and {cause}"
+    if native.is_hopper(device):
+        warnings.warn(
+            f"qgemm uses its slower {name} backend on {device}, because {reason}.", stacklevel=2
+        )
+    return name, reason
+
+
+@functools.cache
+def _triton_obstacle(device: torch.device) -> str | None:
+    try:
+        interpreted = named("triton").INTERPRETED
+    except ImportError as error:
+        return f"Triton does not import ({error})"
+    if device.type == "cpu" and not interpreted:
+        return "Triton runs on a CPU only in its interpreter (TRITON_INTERPRET=1)"
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if 10 * major + minor < OLDEST_CAPABILITY:
+            return f"Triton needs compute capability 8.0, not {major}.{minor}"
+    return None

@@ -1,0 +1,133 @@
+"""Every GEMM, as float32 matrix multiplications: one for each group, and for each strip of it.
+
+Accumulators are float32 or exact throughout, so `fast_accum` changes nothing.
+"""
+
+import torch
+from torch import Tensor
+
+from qgemm._backends.reference import groups
+from qgemm._core import trace
+from qgemm._core.epilogue import ACTIVATIONS, Epilogue
+from qgemm._core.groups import block_length
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm, is_w8a8
+from qgemm._core.sizes import strips
+
+# This many INT8 terms sum to at most 2^24, so float32 holds every partial sum exactly.
+_EXACT_INT8_TERMS = 1024
+
+
+def gemm(problem: Gemm) -> None:
+    out, a, b, epilogue, layout, _ = problem
+    trace.kernel("torch.mm in float32, then the epilogue")
+    if layout.kind == "dense":
+        _dense(out, a, b, epilogue)
+    elif layout.kind == "along_k":
+        _along_k(problem)
+    else:
+        _along_m(problem)
+
+
+def _along_m(problem: Gemm) -> None:
+    out, a, b, epilogue, layout, _ = problem
+    assert layout.offsets is not None
+    if layout.problem_sizes is None:
+        spans = groups.spans(layout, len(out))
+        out[spans[-1].stop :] = 0
+    else:
+        spans = groups.sized_spans(layout.offsets, layout.problem_sizes, *out.shape)
+    for group, rows in enumerate(spans):
+        if rows.start != rows.stop:
+            bias = None if epilogue.bias is None else epilogue.bias[group]
+            _dense(out[rows], a.rows(rows), b.matrix(group), epilogue._replace(bias=bias))
+
+
+def _along_k(problem: Gemm) -> None:
+    out, a, b, epilogue, layout, _ = problem
+    spans = [None] if layout.offsets is None else groups.spans(layout, a.k)
+    for group, span in enumerate(spans):
+        residual = None if epilogue.residual is None else epilogue.residual[group]
+        if span is None or span.start != span.stop:
+            pair = (_group(operand, group, span) for operand in (a, b))
+            _dense(out[group], *pair, epilogue._replace(residual=residual))
+        elif residual is None:
+            out[group] = 0
+
+
+def _group(operand: Operand, group: int, span: slice | None) -> Operand:
+    format, data, scales = operand[:3]
+    if span is None:
+        return operand
+    if scales is not None:
+        length = block_length(format)
+        span = groups.padded(span, group, length)
+        if format.block is not None:
+            scales = scales[:, span.start // length : span.stop // length]
+        elif format.granularity == "row":
+            scales = scales[:, group]
+    data = data[:, format.width(span.start) : format.width(span.stop)]
+    return Operand(format, data, scales, span.stop - span.start)
+
+
+def _dense(out: Tensor, a: Operand, b: Operand, epilogue: Epilogue) -> None:
+    (m, n), k = out.shape, a.k
+    as_codes = is_w8a8(a.format, b.format)
+    for columns in strips(n, k, b.format.block_rows):
+        b_strip = b.rows(columns)
+        right = _multiplicand(b_strip, as_codes)
+        for rows in strips(m, max(right.shape), a.format.block_rows):
+            a_strip = a.rows(rows)
+            total = _accumulators(a_strip, _multiplicand(a_strip, as_codes), b_strip, right)
+            out[rows, columns] = _finish(total, a_strip, b_strip, epilogue, rows, columns)
+
+
+def _multiplicand(operand: Operand, as_codes: bool) -> Tensor:
+    """Float32 codes, or values if they have block scales that nothing later applies."""
+    if as_codes or operand.format.block is None:
+        return operand.format.element.decode(operand.codes(), operand.k)
+    return operand.dequantize()
+
+
+def _accumulators(a: Operand, left: Tensor, b: Operand, right: Tensor) -> Tensor:
+    def mm(start: int, length: int) -> Tensor:
+        inner = slice(start, start + length)
+        # Autocast leaves a call with `out` alone; it would round this one to 16 bits.
+        return torch.mm(left[:, inner], right[:, inner].t(), out=left.new_empty(shape))
+
+    shape, as_codes = (len(left), len(right)), is_w8a8(a.format, b.format)
+    if as_codes and a.format.block is not None:
+        assert a.scales is not None and b.scales is not None
+        total, step = left.new_zeros(shape), a.format.block[1]
+        b_scales = b.scales.repeat_interleave(b.format.block_rows, 0)[: len(right)]
+        for block, start in enumerate(range(0, a.k, step)):
+            total.addcmul_(mm(start, step), a.scales[:, block, None] * b_scales[:, block])
+    elif as_codes and a.format.element.is_integer:
+        total = left.new_zeros(shape, dtype=torch.int32)
+        for start in range(0, a.k, _EXACT_INT8_TERMS):
+            total += mm(start, _EXACT_INT8_TERMS).int()
+    else:
+        total = mm(0, a.k)
+    return total
+
+
+def _finish(
+    total: Tensor, a: Operand, b: Operand, epilogue: Epilogue, rows: slice, columns: slice
+) -> Tensor:
+    if epilogue.column_sums is not None:
+        zero_points = 1 if a.zero_points is None else a.zero_points[:, None]
+        total -= zero_points * epilogue.column_sums[columns]
+    values = total.float()
+    if b.scales is not None and b.format.block is None:
+        values *= b.scales
+    if a.scales is not None and a.format.block is None:
+        values *= a.scales[:, None]
+    if epilogue.alpha != 1:
+        values *= epilogue.alpha
+    if epilogue.bias is not None:
+        values += epilogue.bias[columns]
+    if epilogue.activation is not None:
+        values = ACTIVATIONS[epilogue.activation].function(values)
+    if epilogue.residual is not None and epilogue.beta != 0:
+        values += epilogue.residual[rows, columns].float() * epilogue.beta
+    return values

@@ -1,0 +1,39 @@
+"""Reads a `GroupLayout` on the host, and refuses one that does not fit its tensors."""
+
+import itertools
+
+from torch import Tensor
+
+from qgemm._core.groups import GroupLayout
+from qgemm._core.sizes import ceil_div
+
+
+def spans(layout: GroupLayout, total: int) -> list[slice]:
+    """Each group's share of `total` rows, given where each ends."""
+    assert layout.offsets is not None
+    found = [slice(*pair) for pair in itertools.pairwise([0, *layout.offsets.tolist()])]
+    for group, span in enumerate(found):
+        if not span.start <= span.stop <= total:
+            raise ValueError(
+                f"{layout.blame.format(group=group, end=span.stop)}. It must be from {span.start}, "
+                f"where that group starts, to {total}, the count of rows."
+            )
+    return found
+
+
+def sized_spans(starts: Tensor, problem_sizes: Tensor, m: int, n: int) -> list[slice]:
+    sizes = (problem_sizes[:, :2].sum(1) - n).tolist()
+    found = [slice(start, start + size) for start, size in zip(starts.tolist(), sizes, strict=True)]
+    for group, span in enumerate(found):
+        if sizes[group] and not 0 <= span.start < span.stop <= m:
+            raise ValueError(
+                f"expert_offsets[{group}] is {span.start}, and problem_sizes gives that group "
+                f"{sizes[group]} rows. They must lie within the {m} rows of a_tensors."
+            )
+    return found
+
+
+def padded(span: slice, group: int, length: int) -> slice:
+    """Where a group along K lies once it is padded to blocks of `length`."""
+    first = (span.start // length + group) * length
+    return slice(first, first + ceil_div(span.stop - span.start, length) * length)

@@ -1,0 +1,139 @@
+"""Checks the tensors that several ops take, and brings them to the forms that problems have."""
+
+import torch
+from torch import Tensor
+
+from qgemm._core import checks, limits
+from qgemm._core.epilogue import DENSE_ACTIVATIONS
+from qgemm._core.formats import FORMATS, MX_SCALES, PLAIN, ROW_BLOCK, SQUARE_BLOCK, Format
+from qgemm._core.operand import Operand
+
+EPILOGUE_ACTIVATIONS = (None, *DENSE_ACTIVATIONS)
+
+# The formats of the bare tensors that public entry points take, by dtype and the scales' shapes.
+BY_ROW = {FORMATS[name].dtype: FORMATS[name] for name in ("fp8", "fp8_e5m2", "int8")} | PLAIN
+BY_ROW_BLOCK = {dtype: BY_ROW[dtype].with_block(ROW_BLOCK) for dtype in checks.FP8}
+BY_SQUARE_BLOCK = {dtype: BY_ROW[dtype].with_block(SQUARE_BLOCK) for dtype in checks.FP8}
+
+
+def float32(scales: Tensor) -> Tensor:
+    return scales if scales.dtype == torch.float32 else scales.float()
+
+
+def vector(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 1 else tensor.flatten()
+
+
+def addend(name: str, bias: Tensor) -> Tensor:
+    """`bias`, in a dtype that kernels read."""
+    if not bias.is_floating_point():
+        raise ValueError(f"{name} has dtype {bias.dtype}. It must be a floating-point dtype.")
+    return bias if bias.dtype in checks.FLOATS else bias.float()
+
+
+def bias_vector(bias: Tensor | None, n: int) -> Tensor | None:
+    return None if bias is None else _per_column("bias", addend("bias", bias), n)
+
+
+def column_sums(name: str, sums: Tensor, n: int) -> Tensor:
+    checks.dtype(name, sums, checks.INT32)
+    return _per_column(name, sums, n)
+
+
+def _per_column(name: str, tensor: Tensor, n: int) -> Tensor:
+    if tensor.shape not in ((n,), (1, n)):
+        raise checks.bad_shape(name, tensor, f"shape ({n},) or (1, {n}): one for each channel")
+    return vector(tensor)
+
+
+def stack_sizes(name: str, stack: Tensor, axes: str) -> tuple[int, int, int]:
+    """The three sizes of a stack of matrices."""
+    if stack.dim() != 3:
+        raise checks.bad_shape(name, stack, f"rank 3: {axes}")
+    count, rows, columns = stack.shape
+    limits.experts(name, count)
+    limits.stack(name, (count, rows, columns))
+    return count, rows, columns
+
+
+def choices(topk_ids: Tensor) -> int:
+    """How many choices the router has made."""
+    checks.dtype("topk_ids", topk_ids, checks.INDICES)
+    if topk_ids.dim() != 2:
+        raise checks.bad_shape("topk_ids", topk_ids, "rank 2: (T, topk)")
+    limits.entries("topk_ids", topk_ids.shape)
+    return topk_ids.numel()
+
+
+def code_scales(name: str, given: Tensor | None, operand: str, dtype: torch.dtype) -> Tensor | None:
+    """`given` in float32. Codes must have scales, and 16-bit values must not."""
+    if dtype in checks.HALVES:
+        if given is not None:
+            raise ValueError(f"{name} is given. It must be None, as {operand} has dtype {dtype}.")
+        return None
+    if given is None:
+        raise ValueError(f"{name} is None. It must be a tensor, as {operand} has dtype {dtype}.")
+    checks.dtype(name, given, checks.FLOATS)
+    return float32(given)
+
+
+def row_scales(given: Tensor, m: int) -> Tensor | None:
+    """An [M] view of one scale, or of one for each row. None if they are neither."""
+    if given.shape == (m, 1):
+        return given.squeeze(1)
+    if given.shape == (m,):
+        return given
+    return given.view(1).expand(m) if given.numel() == 1 else None
+
+
+def channel_scales(given: Tensor, count: int, n: int) -> Tensor | None:
+    """An [E, N] view of scales for each expert or each channel. None if they are neither."""
+    shape = given.shape
+    if shape == (count, n):
+        return given
+    if shape == (count, n, 1):
+        return given.squeeze(2)
+    if shape == (count, 1, n):
+        return given.squeeze(1)
+    if shape in ((count,), (count, 1), (count, 1, 1)):
+        return given.view(count, 1).expand(count, n)
+    return None
+
+
+def group_bias(name: str, given: Tensor | None, count: int, n: int) -> Tensor | None:
+    if given is None:
+        return None
+    given = addend(name, given)
+    if given.shape != (count, n):
+        raise checks.bad_shape(name, given, f"shape ({count}, {n}): a row for each expert")
+    return given
+
+
+def stored_weight(
+    name: str,
+    codes: Tensor,
+    scales_name: str,
+    scales: Tensor | None,
+    format: Format,
+    shape: tuple[int, ...],
+) -> Operand:
+    """Values of `shape` in a known format, whose parts must have just the shapes that it gives."""
+    when = f", as {name} holds {format.name.upper()} codes"
+    checks.dtype(name, codes, (format.dtype,), f" for format {format.name!r}")
+    if codes.shape != format.data_shape(shape):
+        raise checks.bad_shape(name, codes, f"shape {format.data_shape(shape)}")
+    if scales is None:
+        raise ValueError(f"{scales_name} is None. It must be a tensor{when}.")
+    checks.dtype(scales_name, scales, MX_SCALES if format.is_mx else checks.FLOATS, when)
+    if scales.shape != format.scale_shape(shape):
+        each = "row" if format.block is None else f"{format.block[1]} values"
+        wanted = f"shape {format.scale_shape(shape)}: a scale for each {each}"
+        raise checks.bad_shape(scales_name, scales, wanted, **{name: codes})
+    return Operand.from_grid(format, codes, scale_values(format, scales), shape[-1])
+
+
+def scale_values(format: Format, scales: Tensor) -> Tensor:
+    """`scales` in the format's own dtype."""
+    if scales.dtype == format.scale_dtype:
+        return scales
+    return scales.view(format.scale_dtype) if format.is_mx else scales.float()

@@ -1,0 +1,59 @@
+"""A layer's tensors as operands, in the formats that a recipe gives them, and their GEMMs."""
+
+import torch
+from torch import Tensor
+
+from qgemm import _ops
+from qgemm._core.formats import FORMATS, SQUARE_BLOCK, Format, format_named
+from qgemm._core.operand import Operand
+from qgemm.training._recipe import Recipe
+
+ACTIVATION, WEIGHT, GRADIENT = "activation", "weight", "gradient"
+
+
+def format_of(recipe: Recipe, role: str) -> Format:
+    wide = role == GRADIENT and recipe.fp8_format == "hybrid"
+    if recipe.format == "mxfp8":
+        return FORMATS["mxfp8_e5m2" if wide else "mxfp8_e4m3"]
+    if recipe.format == "fp8_block" and role == WEIGHT:
+        return format_named(recipe.format, SQUARE_BLOCK)
+    return FORMATS["fp8_e5m2" if recipe.format == "fp8" and wide else recipe.format]
+
+
+def along_rows(x: Tensor, recipe: Recipe | None, role: str) -> Operand:
+    if recipe is None:
+        return Operand.plain(x)
+    return _ops.quantize_rows(x, format_of(recipe, role), recipe.rounding, role == GRADIENT)
+
+
+def dual(
+    x: Tensor, recipe: Recipe | None, role: str, ends: Tensor | None = None
+) -> tuple[Operand, Operand]:
+    """The rows of `x`, and its columns. With `ends`, those are in groups along K."""
+    if recipe is None:
+        return Operand.plain(x), Operand.plain(x.mT)
+    hadamard = recipe.with_rht and role != WEIGHT
+    if hadamard and ends is None:  # as one group, which keeps its padding
+        ends = x.new_full((1,), x.shape[-2], dtype=torch.int64)
+    format = format_of(recipe, role)
+    return _ops.quantize_both(x, format, recipe.rounding, role == GRADIENT, ends, hadamard)
+
+
+def by_weight(
+    a: Operand, weight: Operand, ends: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """A layer's result, or its input's gradient."""
+    # Weights have both signs, so the tensor cores' own accumulators stay accurate. A sum over
+    # tokens need not, and `over_tokens` keeps it in float32.
+    return _ops.gemm(a, weight, dtype, bias, ends, fast_accum=True)
+
+
+def over_tokens(
+    a: Operand, b: Operand, tokens: int, ends: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """A weight's gradient."""
+    if ends is not None:
+        return _ops.wgrad(a, b, tokens, ends, dtype)
+    if a.format.block is None or a.format.is_mx:
+        return _ops.gemm(a, b, dtype)
+    return _ops.wgrad(a, b, tokens, None, dtype)[0]
