@@ -10,11 +10,9 @@ target_link_libraries(_plan PRIVATE qgemm_plan)
 # The kernels: no torch.
 set(shards 12)
 add_library(qgemm_kernels STATIC
-  sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp
-  gemm/dense_launch.cpp gemm/grouped_launch.cpp gemm/instances.cpp
-  moe/gemv.cu moe/layer.cpp moe/passes.cu
-  mx/layer.cpp mx/product.cpp mx/staging.cu
-  quantize/quantize.cu gemm/launch.cpp)
+  gemm/instances.cpp gemm/launch.cpp moe/gemv.cu moe/layer.cpp moe/passes.cu
+  mx/layer.cpp mx/product.cpp mx/staging.cu quantize/quantize.cu
+  sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 set_source_files_properties(gemm/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
 
@@ -52,8 +50,8 @@ file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
-  torch/dispatch.cpp torch/grouped.cpp torch/linear.cpp torch/plans.cpp torch/quantize.cpp torch/scaled_mm.cpp
-  torch/mx.cpp torch/sparse.cpp torch/view.cpp)
+  torch/controls.cpp torch/dispatch.cpp torch/grouped.cpp torch/linear.cpp torch/mx.cpp
+  torch/quantize.cpp torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)

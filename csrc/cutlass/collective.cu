@@ -9,6 +9,7 @@
 
 #include "cutlass/collective.h"
 #include "cutlass/trees.cuh"
+#include "epilogue/arithmetic.h"
 #include "sm90/launch.h"
 
 namespace qgemm::collective {
@@ -54,7 +55,7 @@ namespace {
 
 // A node's arguments are its inputs' in order, and then its own.
 template <class C>
-typename C::Tree::Arguments tree_arguments(const Gemm& gemm) {
+typename C::Tree::Arguments tree_arguments(const EpilogueParams& inputs) {
   using T = Trees<typename C::TileShape, typename C::Out>;
   const auto per_token = [](auto vector, auto absent) {
     using Node = typename T::template PerToken<decltype(absent)>;
@@ -64,14 +65,14 @@ typename C::Tree::Arguments tree_arguments(const Gemm& gemm) {
     using Node = typename T::template PerChannel<decltype(absent)>;
     return typename Node::Arguments{vector.data, absent, {{}, vector.stride != 0, {}}};
   };
-  const auto token_scale = per_token(gemm.token_scale, kNoScale);
-  const auto channel_scale = per_channel(gemm.channel_scale, kNoScale);
-  const typename T::Bias::Arguments bias{static_cast<const typename C::Out*>(gemm.bias.data),
+  const auto token_scale = per_token(inputs.token_scale, kNoScale);
+  const auto channel_scale = per_channel(inputs.channel_scale, kNoScale);
+  const typename T::Bias::Arguments bias{static_cast<const typename C::Out*>(inputs.bias.data),
                                          typename C::Out(kNoBias),
-                                         {{}, gemm.bias.stride != 0, {}}};
+                                         {{}, inputs.bias.stride != 0, {}}};
   if constexpr (C::kInteger) {
-    const auto zero_point = per_token(gemm.zero_point, kNoZeroPoint);
-    const auto column_sum = per_channel(gemm.column_sum, kNoColumnSum);
+    const auto zero_point = per_token(inputs.zero_point, kNoZeroPoint);
+    const auto column_sum = per_channel(inputs.column_sum, kNoColumnSum);
     return {token_scale, {channel_scale, {{}, {zero_point, column_sum, {}}, {}}, {}}, bias, {}};
   } else {
     return {token_scale, {channel_scale, {}, {}}, bias, {}};
@@ -81,12 +82,12 @@ typename C::Tree::Arguments tree_arguments(const Gemm& gemm) {
 }  // namespace
 
 template <Operands kOperands, Float kOutput>
-void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
+void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
   using C = Config<kOperands, kOutput>;
   using Kernel = typename C::Kernel;
   static SmemLimit limit;
   const void* kernel = reinterpret_cast<const void*>(cutlass_gemm<C>);
-  limit.raise(kernel, device);
+  limit.raise(kernel);
 
   typename Kernel::Arguments arguments{};
   arguments.mode = cutlass::gemm::GemmUniversalMode::kGemm;
@@ -97,8 +98,7 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   cute::get<0>(arguments.mainloop.dA) = gemm.a.pitch;
   cute::get<0>(arguments.mainloop.dB) = gemm.b.pitch;
   cute::get<0>(arguments.epilogue.dD) = gemm.out.pitch;
-  arguments.epilogue.thread = tree_arguments<C>(gemm);
-  arguments.hw_info.device_id = device;
+  arguments.epilogue.thread = tree_arguments<C>(gemm.epilogue);
   arguments.hw_info.sm_count = plan.clusters * plan.cluster_size();
   arguments.hw_info.max_active_clusters = plan.clusters;
   // The nearest that CUTLASS has to the planner's bands of tokens.
@@ -113,7 +113,7 @@ void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream)
   launch_dependent(kernel, shape, &params);
 }
 
-template void launch<Operands::QGEMM_OPERANDS, Float::QGEMM_OUTPUT>(const Gemm&, const Plan&, int,
+template void launch<Operands::QGEMM_OPERANDS, Float::QGEMM_OUTPUT>(const Gemm&, const Plan&,
                                                                     cudaStream_t);
 
 }  // namespace qgemm::collective

@@ -9,6 +9,6 @@ namespace qgemm::collective {
 
 // Needs a problem with an aligned output and a plain epilogue.
 template <Operands kOperands, Float kOutput>
-void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream);
+void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream);
 
 }  // namespace qgemm::collective

@@ -1,93 +1,131 @@
-// Applies epilogue/arithmetic.h to a thread's accumulators, in its registers.
+// Brings a tile's EpilogueParams to shared memory, and applies them to a thread's accumulators.
 #pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include "epilogue/arithmetic.h"
 #include "gemm/cta.cuh"
+#include "gemm/gemm.h"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
-template <class C>
-__device__ __forceinline__ Position position_of(int row, int column) {
-  return C::kSwapped ? Position{column, row} : Position{row, column};
-}
-
-// Where the thread's first sum lies in the tile.
-template <class C>
-__device__ __forceinline__ Position first_accumulator(const Cta<C>& cta) {
-  return position_of<C>(cta.strip_row(0) + cta.lane / 4, cta.lane % 4 * 2);
-}
-
-// How far sum `i` lies from the first. It is a constant wherever `i` is.
-template <class C>
-__device__ __forceinline__ Position offset_of_accumulator(int i) {
-  const int mma_tile = i / (C::kWidth / 2), within = i % (C::kWidth / 2);
-  return position_of<C>(mma_tile * kMmaRows + within / 2 % 2 * 8, within / 4 * 8 + within % 2);
-}
-
-template <class C>
-__device__ __forceinline__ void remove_zero_points(
-    const Cta<C>& cta, const Vectors<C>& vectors,
-    typename C::Accumulator (&acc)[C::kAccumulators]) {
-  if constexpr (C::kInteger && C::kZeroPoints) {
-    if (!cta.params.gemm.column_sum.data) return;
-    const Position first = first_accumulator(cta);
-#pragma unroll
-    for (int i = 0; i < C::kAccumulators; ++i) {
-      const Position at = offset_of_accumulator<C>(i);
-      acc[i] = remove_zero_point(acc[i], (vectors.zero_point + first.token)[at.token],
-                                 (vectors.column_sum + first.channel)[at.channel]);
+template <int kCount, class T, class Index>
+__device__ __forceinline__ void load_vector(T (&to)[kCount], Vector<T> from, int group, Index index,
+                                            T absent, int lane) {
+  const T* const first = from.data + group * from.group_stride;
+#pragma unroll 1
+  for (int i = lane; i < kCount; i += 32) {
+    if (from.data) {
+      copy_word(to + i, first + index(i) * from.stride);
+    } else {
+      to[i] = absent;
     }
   }
 }
 
-template <class C>
-__device__ __forceinline__ float dequantize_accumulator(
-    const Cta<C>& cta, const Vectors<C>& vectors,
-    const typename C::Accumulator (&acc)[C::kAccumulators], int i) {
-  const Position first = first_accumulator(cta), at = offset_of_accumulator<C>(i);
-  return dequantize(C::kInteger ? float(int32_t(acc[i])) : float(acc[i]),
-                    (vectors.token_scale + first.token)[at.token],
-                    (vectors.channel_scale + first.channel)[at.channel],
-                    (vectors.bias + first.channel)[at.channel]);
-}
-
-// silu(gate) * up, for eight 16-bit values of each.
-template <class Pair>
-__device__ __forceinline__ uint4 gate_unit(uint4 gates, uint4 ups) {
-  const auto two = [](uint32_t gate_bits, uint32_t up_bits) {
-    const Pair gate = reinterpret_cast<Pair&>(gate_bits), up = reinterpret_cast<Pair&>(up_bits);
-    const Pair result(activate<Activation::kSilu>(gate.x) * float(up.x),
-                      activate<Activation::kSilu>(gate.y) * float(up.y));
-    return reinterpret_cast<const uint32_t&>(result);
-  };
-  return {two(gates.x, ups.x), two(gates.y, ups.y), two(gates.z, ups.z), two(gates.w, ups.w)};
-}
-
-template <Activation kKind, int kCount>
-__device__ __forceinline__ void activate_each(float (&values)[kCount]) {
+// All of a lane's loads are in flight before the first is widened.
+template <int kCount, class Index>
+__device__ __forceinline__ void load_floats(float (&to)[kCount], Vector<void> from, Float type,
+                                            int group, Index index, float absent, int lane) {
+  if (!from.data || type == Float::kFP32) {
+    return load_vector(to, {static_cast<const float*>(from.data), from.stride, from.group_stride},
+                       group, index, absent, lane);
+  }
+  uint16_t bits[divide_up(kCount, 32)];
+  const auto* first = static_cast<const uint16_t*>(from.data) + group * from.group_stride;
 #pragma unroll
-  for (float& value : values) value = activate<kKind>(value);
+  for (int i = 0; i < kCount; i += 32) bits[i / 32] = first[index(i + lane) * from.stride];
+#pragma unroll
+  for (int i = 0; i < kCount; i += 32) {
+    if (i + lane >= kCount) break;
+    to[i + lane] = type == Float::kBF16 ? float(__ushort_as_bfloat16(bits[i / 32]))
+                                        : float(__ushort_as_half(bits[i / 32]));
+  }
+}
+
+// The inputs for one tile. `vector_bytes` counts them.
+template <class C>
+struct alignas(16) Vectors {
+  using Accumulators = typename C::Accumulator[C::kAccumulators];
+
+  float token_scale[C::kTokens], channel_scale[C::kChannels], bias[C::kChannels];
+  int32_t zero_point[C::kZeroPoints ? C::kTokens : 1],
+      column_sum[C::kZeroPoints ? C::kChannels : 1];
+  typename C::Origin origin;
+
+  // By one warp. Strides, absent inputs and types all end here, so the arithmetic has one form.
+  __device__ __forceinline__ void load(const Cta<C>& cta, typename C::Origin at) {
+    const Gemm& gemm = cta.params.gemm;
+    const EpilogueParams& from = gemm.epilogue;
+    const int lane = cta.lane, group = C::Scheduler::group(at), n = gemm.n;
+    // Past the edge, the last one repeats. A gated strip has 8 gates and then their 8 ups.
+    const auto token = [&](int i) { return min(at.token + i, gemm.m - 1); };
+    const auto channel = [&](int i) {
+      const int last = min(at.channel + i, n - 1);
+      return cta.gated() ? last / 16 * 8 + last % 8 + (last & 8 ? n / 2 : 0) : last;
+    };
+    load_vector(token_scale, from.token_scale, 0, token, kNoScale, lane);
+    load_vector(channel_scale, from.channel_scale, group, channel, kNoScale, lane);
+    if (C::kInteger && C::kZeroPoints && from.column_sum.data) {
+      load_vector(zero_point, from.zero_point, 0, token, kNoZeroPoint, lane);
+      load_vector(column_sum, from.column_sum, group, channel, kNoColumnSum, lane);
+    }
+    load_floats(bias, from.bias, from.bias_type, group, channel, kNoBias, lane);
+    if (lane == 0) origin = at;
+  }
+
+  __device__ __forceinline__ void remove_zero_points(const Cta<C>& cta, Accumulators& acc) const {
+    if constexpr (C::kInteger && C::kZeroPoints) {
+      if (!cta.params.gemm.epilogue.column_sum.data) return;
+      const Position first = cta.first_accumulator();
+#pragma unroll
+      for (int i = 0; i < C::kAccumulators; ++i) {
+        const Position at = C::offset_of_accumulator(i);
+        acc[i] = remove_zero_point(acc[i], (zero_point + first.token)[at.token],
+                                   (column_sum + first.channel)[at.channel]);
+      }
+    }
+  }
+
+  // Accumulator `i`'s value before the activation.
+  __device__ __forceinline__ float apply(const Cta<C>& cta, const Accumulators& acc, int i) const {
+    const Position first = cta.first_accumulator(), at = C::offset_of_accumulator(i);
+    return dequantize(
+        C::kInteger ? float(int32_t(acc[i])) : float(acc[i]), (token_scale + first.token)[at.token],
+        (channel_scale + first.channel)[at.channel], (bias + first.channel)[at.channel]);
+  }
+};
+
+// Activates every value, if `kind` is one of the formulas that are kUnrolled, or of the others.
+template <bool kUnrolled, int kCount>
+__device__ __forceinline__ bool try_activating(Activation kind, float (&values)[kCount]) {
+  bool done = false;
+  with_activation(kind, [&](auto formula) {
+    using Formula = decltype(formula);
+    if constexpr (Formula::kPointwise) {
+      if constexpr (Formula::kUnrolled == kUnrolled) {
+#pragma unroll
+        for (float& value : values) value = Formula::apply(value);
+        done = true;
+      }
+    }
+  });
+  return done;
 }
 
 // Registers cannot be indexed in a loop, and a copy of erf for each would triple the kernel. So
 // the loop activates the first few values and rotates them to the back.
 template <int kCount>
 __device__ __forceinline__ void activate_values(Activation kind, float (&values)[kCount]) {
-  if (kind == Activation::kNone) return;
-  if (kind == Activation::kRelu) return activate_each<Activation::kRelu>(values);
+  if (kind == Activation::kNone || try_activating<true>(kind, values)) return;
   constexpr int kBatch = kCount % 8 == 0 ? 8 : 4;
 #pragma unroll 1
   for (int done = 0; done < kCount; done += kBatch) {
     float batch[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) batch[i] = values[i];
-    if (kind == Activation::kGelu) {
-      activate_each<Activation::kGelu>(batch);
-    } else if (kind == Activation::kGeluTanh) {
-      activate_each<Activation::kGeluTanh>(batch);
-    } else {
-      activate_each<Activation::kSilu>(batch);
-    }
+    try_activating<false>(kind, batch);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values[i] = i + kBatch < kCount ? values[i + kBatch] : batch[i + kBatch - kCount];
@@ -95,4 +133,4 @@ __device__ __forceinline__ void activate_values(Activation kind, float (&values)
   }
 }
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

@@ -12,13 +12,24 @@
 #include <cuda_fp16.h>
 
 #include <cute/arch/copy_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 
-#include "epilogue/visitor.cuh"
+#include "epilogue/activations.h"
 #include "gemm/cta.cuh"
+#include "gemm/gemm.h"
 #include "sm90/store.cuh"
 
-namespace qgemm::tiled {
+namespace qgemm {
+
+// silu(gate) * up, for eight 16-bit values of each.
+template <class Pair>
+__device__ __forceinline__ uint4 gate_unit(uint4 gates, uint4 ups) {
+  const auto two = [](uint32_t gate_bits, uint32_t up_bits) {
+    const Pair gate = reinterpret_cast<Pair&>(gate_bits), up = reinterpret_cast<Pair&>(up_bits);
+    const Pair result(Silu::gate(gate.x, up.x), Silu::gate(gate.y, up.y));
+    return reinterpret_cast<const uint32_t&>(result);
+  };
+  return {two(gates.x, ups.x), two(gates.y, ups.y), two(gates.z, ups.z), two(gates.w, ups.w)};
+}
 
 template <class C>
 class Writer {
@@ -38,7 +49,13 @@ class Writer {
   __device__ __forceinline__ void park(const float (&values)[C::kAccumulators],
                                        typename C::Origin origin) {
     origin_ = origin;
-    if (cta_.params.gemm.output == Float::kFP32) return write_float32(values);
+    if (cta_.params.gemm.output == Float::kFP32) {
+      write_float32(values);
+      // Or ptxas would keep the tile before in its registers, all through this one's epilogue.
+#pragma unroll
+      for (uint32_t& pair : pairs_) pair = 0;
+      return;
+    }
     round_to_pairs<C::kAccumulators>(values, pairs_);
 #pragma unroll
     for (int chunk = 0; chunk < kSlots; ++chunk) fill_slot(chunk, chunk);
@@ -46,9 +63,9 @@ class Writer {
   }
 
   // A chunk every other step, or more where the mainloop is too short for that.
-  __device__ __forceinline__ void keep_pace(int step) {
+  __device__ __forceinline__ void keep_pace(int step, int left) {
     if (__builtin_expect(waiting_ > 0, 0)) {
-      write_until(min(cta_.steps - 1 - step, kChunks - (step + 1) / 2));
+      write_until(min(left, kChunks - (step + 1) / 2));
     }
   }
 
@@ -96,8 +113,6 @@ class Writer {
     int rows, span;
   };
 
-  __device__ __forceinline__ int token_end() const { return cta_.schedule.token_end(origin_); }
-
   template <int kCount>
   __device__ __forceinline__ void round_to_pairs(const float* values, uint32_t* pairs) const {
     const auto each = [&](auto round) {
@@ -117,13 +132,13 @@ class Writer {
   // A warp's float32 stores fill whole sectors as they are.
   __device__ __forceinline__ void write_float32(const float (&values)[C::kAccumulators]) const {
     const Gemm& gemm = cta_.params.gemm;
-    const Position first = first_accumulator(cta_);
+    const Position first = cta_.first_accumulator();
     const int token = origin_.token + first.token, channel = origin_.channel + first.channel;
     float* const out = static_cast<float*>(gemm.out.data) + token * gemm.out.pitch + channel;
 #pragma unroll
     for (int i = 0; i < C::kAccumulators; ++i) {
-      const Position at = offset_of_accumulator<C>(i);
-      store_if(at.token < token_end() - token && at.channel < gemm.n - channel,
+      const Position at = C::offset_of_accumulator(i);
+      store_if(at.token < cta_.token_end(origin_) - token && at.channel < gemm.n - channel,
                out + at.token * gemm.out.pitch + at.channel, values[i]);
     }
   }
@@ -199,7 +214,7 @@ class Writer {
 
   __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {
     const Position at =
-        position_of<C>(cta_.strip_row(chunk / kMmaChunks), chunk % kMmaChunks * kChunkColumns);
+        C::position_of(cta_.strip_row(chunk / kMmaChunks), chunk % kMmaChunks * kChunkColumns);
     return {origin_.token + at.token, origin_.channel + at.channel};
   }
 
@@ -209,7 +224,7 @@ class Writer {
     const auto whole = [&](int chunk) {
       constexpr int kRows = C::kSwapped ? kChunkColumns : kStripRows;
       return (chunk % kMmaChunks + 1) * kChunkColumns <= C::kWidth &&
-             (!C::kGrouped || position_of_chunk(chunk).token + kRows <= token_end());
+             (!C::kGrouped || position_of_chunk(chunk).token + kRows <= cta_.token_end(origin_));
     };
     cute::tma_store_fence();
     __syncwarp();
@@ -234,7 +249,7 @@ class Writer {
     const int columns = min(kChunkColumns, C::kWidth - int(chunk % kMmaChunks * kChunkColumns));
     const auto [token, channel] = position_of_chunk(chunk);
     return {static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel,
-            min(C::kSwapped ? columns : kStripRows, token_end() - token),
+            min(C::kSwapped ? columns : kStripRows, cta_.token_end(origin_) - token),
             min(C::kSwapped ? kStripRows : columns, gemm.n - channel)};
   }
 
@@ -289,4 +304,4 @@ class Writer {
   int waiting_ = 0;  // chunks
 };
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

@@ -2,110 +2,64 @@
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
 
-#include "gemm/gemm.h"
 #include "plan/catalogue.h"
 #include "plan/raster.h"
-#include "plan/tile.h"
+#include "sm90/dependent.cuh"
 #include "sm90/pipeline.cuh"
-#include "sm90/sparse_wgmma.cuh"
-#include "sm90/wgmma.cuh"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
-// Lane `from`'s value. ptxas works a plain expression out again wherever it is used, in the
-// mainloop too, but keeps a shuffle's result, and knows that one from lane 0 is uniform.
-__device__ __forceinline__ int warp_uniform(int value, int from = 0) {
-  return __shfl_sync(~0u, value, from);
-}
-
-// The catalogue's kernel at kIndex. Its family's Schedule says what lies where:
-//
-//   Params, Origin           what the host hands over, and a tile's place, which is a Position
-//   stage_arrivals()         how many fill a stage
-//   cluster tiles()                how many there are in all
-//   origin_of(CTA, cluster tile)  where a CTA's tile of one starts; a whole warp asks
-//   token_end(origin)        the first token that the tile must not write
-//   channel_blocks(origin)   and channel_scale and bias: those of the tile's weights
-template <int kIndex, class ScheduleOfFamily>
-struct Config {
-  using Schedule = ScheduleOfFamily;
-  using Params = typename Schedule::Params;
-  using Origin = typename Schedule::Origin;
-
+// The catalogue's kernel at kIndex, as constants that device code can read.
+template <int kIndex>
+struct TileShape {
   static constexpr Operands kOperands = kCatalogue[kIndex].operands;
   static constexpr Tile kTile = kCatalogue[kIndex].tile;
   static constexpr bool kSwapped = kTile.swapped, kPromoted = kTile.promoted;
-  static constexpr bool kGrouped = kTile.grouped, kNarrows = kTile.narrows();
-  static constexpr bool kSparse = kTile.sparse;
+  static constexpr bool kGrouped = kTile.grouped, kSparse = kTile.sparse;
+  static constexpr bool kNarrows = kTile.narrows(), kGates = kTile.gates();
   static constexpr bool kInteger = kOperands == Operands::kInt8;
   static constexpr bool kZeroPoints = kTile.has_zero_points();
-  static constexpr int kMmaTiles = kTile.mma_tiles, kWidth = kTile.width,
-                       kGranule = kTile.granule();
+  static constexpr int kMmaTiles = kTile.mma_tiles, kWidth = kTile.width;
   static constexpr int kWarps = kTile.warps(), kConsumers = kTile.consumers;
   static constexpr int kTokens = kTile.tokens(), kChannels = kTile.channels();
+  static constexpr int kGranule = kTile.granule(), kVectorSets = kTile.vector_sets();
   static constexpr int kAccumulators = kTile.accumulators(), kStageBytes = kTile.stage_bytes();
   static constexpr int kDepth = kTile.depth, kWeightBytes = kTile.weight_bytes();
-  static constexpr int kStepK = kCatalogue[kIndex].step(), kSpans = kSparse ? kStepK / kSpan : 0;
-  static constexpr int kRuns = kTile.runs(), kRunLength = kTile.run_length();
-  static constexpr int kBatchSteps = kTile.batch_steps(), kStepScales = kTile.step_scales();
-  static constexpr int kBatchScales = kTile.batch_scales(), kVectorSets = kTile.vector_sets();
-
-  // In a batch of block scales, each step has its tokens' and then its runs'. An unswapped grouped
-  // tile has instead four steps of each token together, as row-major scales do, and the runs' last.
-  static constexpr bool kScalesByToken = kGrouped && !kSwapped;
-  static __device__ constexpr int token_scale_at(int step, int token) {
-    return kScalesByToken ? (step / 4 * kTokens + token) * 4 + step % 4
-                          : step * kStepScales + token;
-  }
-  static __device__ constexpr int run_scale_at(int step, int run) {
-    return kScalesByToken ? kBatchSteps * kTokens + step * kRuns + run
-                          : step * kStepScales + kTokens + run;
-  }
+  static constexpr int kStepK = kCatalogue[kIndex].step();
 
   static constexpr int kThreads = kTile.threads(), kCtasPerSm = kTile.fits_twice() ? 2 : 1;
   static constexpr int kRegisters = kTile.registers();
-  // Whether the consumers borrow the loaders' registers.
+  // Whether the consumers borrow the producers' registers.
   static constexpr bool kBorrows = kRegisters > kTile.registers_at_launch(kCtasPerSm);
 
-  template <Operands kMixed>
-  using Code =
-      std::conditional_t<kInteger, int8_t,
-                         std::conditional_t<kOperands == kMixed || kOperands == Operands::kE5M2,
-                                            cutlass::float_e5m2_t, cutlass::float_e4m3_t>>;
-  using TokenCode = Code<Operands::kE5M2xE4M3>;
-  using WeightCode = Code<Operands::kE4M3xE5M2>;
-  template <int kColumns>
-  using Mma = std::conditional_t<kSwapped, Wgmma<WeightCode, TokenCode, kColumns>,
-                                 Wgmma<TokenCode, WeightCode, kColumns>>;
-  using SparseMma = SparseWgmma<kOperands, kWidth, kDepth>;
-  using Accumulator = typename std::conditional_t<kSparse, SparseMma, Mma<kWidth>>::Accumulator;
+  using Accumulator = std::conditional_t<kInteger, uint32_t, float>;
+
+  static __device__ __forceinline__ Position position_of(int row, int column) {
+    return kSwapped ? Position{column, row} : Position{row, column};
+  }
+  // How far a thread's accumulator `i` lies from its first. It is a constant wherever `i` is.
+  static __device__ __forceinline__ Position offset_of_accumulator(int i) {
+    const int mma_tile = i / (kWidth / 2), within = i % (kWidth / 2);
+    return position_of(mma_tile * kMmaRows + within / 2 % 2 * 8, within / 4 * 8 + within % 2);
+  }
 };
 
-// The loaders' warpgroup comes first, since a CTA's warps start in order.
-constexpr int kLoaderWarps = 4;
+// The producers, as `Cta::warp` numbers them. They come first, since a CTA's warps start in order.
+enum ProducerWarp { kOperandWarp = -4, kVectorWarp, kScaleWarp, kSpareWarp };
 
-// Numbered barriers: the one after set-up, and then one for each ping-pong consumer's turn.
+// Named barriers: the one after set-up, and then one for each ping-pong consumer's turn.
 constexpr int kSetUpBarrier = 0, kTurnBarrier = 1;
 
-// The epilogue's inputs for one tile.
-template <class C>
-struct alignas(16) Vectors {
-  float token_scale[C::kTokens], channel_scale[C::kChannels], bias[C::kChannels];
-  int32_t zero_point[C::kZeroPoints ? C::kTokens : 1],
-      column_sum[C::kZeroPoints ? C::kChannels : 1];
-  typename C::Origin origin;
-};
-
+// Shared memory is this, then the stages, then each consumer warp's scratch.
 template <class C>
 struct Header {
   static constexpr int kStages = C::kTile.most_stages();
 
-  float scales[2][C::kBatchScales];  // first, since TMA needs them aligned
-  Vectors<C> vectors[C::kVectorSets];
-  Barrier full[kStages], empty[kStages], scales_full[2], scales_empty[2];
-  Barrier vectors_full[C::kConsumers * C::kVectorSets], vectors_empty[C::kVectorSets],
-      partials_full;
+  typename C::Mainloop::Storage mainloop;  // first, so that it is aligned for TMA
+  typename C::Epilogue::template Storage<C> epilogue;
+  Barrier full[kStages], empty[kStages], partials_full;
 };
 
 template <class C>
@@ -116,49 +70,34 @@ struct Cta {
 
   const typename C::Params& params;
   uint8_t* smem;
-  typename C::Schedule schedule{params};
+  typename C::Scheduler scheduler{params.schedule};
   dim3 cluster = cute::cluster_shape();  // x: tokens, y: channels, z: splits of K
   dim3 place = cute::block_id_in_cluster();
-  int warp = warp_uniform(threadIdx.x / 32) - kLoaderWarps;  // negative for a loader
+  int warp = warp_uniform(threadIdx.x / 32) + kOperandWarp;  // negative for a producer
   int lane = threadIdx.x % 32;
   int consumer = C::kConsumers > 1 && warp >= C::kWarps;
-  int first_step = params.first_step(place.z), steps = params.steps(place.z);
+  int first_step = scheduler.first_step(place.z), steps = scheduler.steps(place.z);
 
   __device__ Header<C>& header() const { return *reinterpret_cast<Header<C>*>(smem); }
-  __device__ uint8_t* token_tile(int stage) const {
-    return smem + kHeaderBytes + stage * C::kStageBytes;
-  }
-  __device__ uint8_t* weight_tile(int stage) const {
-    return token_tile(stage) + C::kDepth * C::kTokens * kStep;
-  }
-  __device__ uint8_t* position_tile(int stage) const {
-    return weight_tile(stage) + C::kChannels * C::kWeightBytes;
+  __device__ uint8_t* stage(int index) const {
+    return smem + kHeaderBytes + index * C::kStageBytes;
   }
   __device__ uint8_t* scratch(int index) const {
-    return token_tile(params.stages) + index * params.warp_scratch_bytes;
+    return stage(params.stages) + index * params.warp_scratch_bytes;
   }
 
   __device__ int rank(int x, int y, int z) const { return x + cluster.x * (y + cluster.y * z); }
   // The CTAs that this one exchanges multicast loads with, itself among them.
   __device__ int partners() const { return cluster.x + cluster.y - 1; }
 
-  // Every warp calls this once. Multicast needs the partners' barriers too; split-K can wait
-  // longer.
+  // Each warp calls this once. Multicast needs the partners' barriers too; split-K can wait longer.
   __device__ void wait_for_barriers() const {
     named_barrier_sync<C::kThreads>(kSetUpBarrier);
     if (partners() > 1) cute::cluster_wait();
   }
 
   // Whether a strip's channels are 8 gates and then their 8 ups, and become 8 results.
-  __device__ bool gated() const {
-    if constexpr (C::kNarrows) return params.gated;
-    return false;
-  }
-  // The row of the weights that a channel has. Past the edge, the last one repeats.
-  __device__ int weight_row(int channel) const {
-    const int n = params.gemm.n, last = min(channel, n - 1);
-    return gated() ? last / 16 * 8 + last % 8 + (last & 8 ? n / 2 : 0) : last;
-  }
+  __device__ bool gated() const { return C::kGates && params.gemm.epilogue.gated; }
 
   __device__ int warpgroup() const { return C::kWarps == 4 ? 0 : warp >> 2; }
 
@@ -166,12 +105,30 @@ struct Cta {
   __device__ int strip_row(int mma_tile) const {
     return (warpgroup() * C::kMmaTiles + mma_tile) * kMmaRows + (warp & 3) * kStripRows;
   }
+  // Where the thread's first accumulator lies in the tile.
+  __device__ __forceinline__ Position first_accumulator() const {
+    return C::position_of(strip_row(0) + lane / 4, lane % 4 * 2);
+  }
 
   __device__ int first_tile() const { return cute::cluster_id_in_grid().x; }
   __device__ int next_tile(int cluster_tile, int turns = 1) const {
     return cluster_tile + turns * cute::cluster_grid_dims().x;
   }
-  __device__ bool exists(int cluster_tile) const { return cluster_tile < schedule.cluster_tiles(); }
+  __device__ bool exists(int cluster_tile) const {
+    return cluster_tile < scheduler.cluster_tiles();
+  }
+  __device__ int token_end(typename C::Origin at) const { return scheduler.token_end(*this, at); }
+
+  // A producer warp calls `load(origin)` for each of the CTA's tiles. It has at least one.
+  template <class Load>
+  __device__ __forceinline__ void for_each_tile(Load load) const {
+    int cluster_tile = first_tile();
+#pragma unroll 1
+    do {
+      load(scheduler.origin_of(*this, cluster_tile));
+      cluster_tile = next_tile(cluster_tile);
+    } while (exists(cluster_tile));
+  }
 };
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

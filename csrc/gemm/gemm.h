@@ -3,19 +3,13 @@
 
 #include <cstdint>
 
-#include "epilogue/arithmetic.h"
+#include "epilogue/params.h"
 #include "formats/types.h"
 #include "plan/tile.h"
 
 namespace qgemm {
 
-// Strides and pitches count elements. A stride of 0 repeats one value; null data is absent.
-template <class T>
-struct Vector {
-  const T* data = nullptr;
-  int64_t stride = 0;
-};
-
+// Strides and pitches count elements.
 template <class T>
 struct Rows {
   T* data;
@@ -25,7 +19,7 @@ struct Rows {
 // A scale for each token, or each 128 channels, and each 128 of K.
 struct BlockScales {
   const float* data = nullptr;
-  int64_t stride = 0, k_stride = 0;
+  int64_t stride = 0, k_stride = 0, group_stride = 0;
 };
 
 struct Gemm {
@@ -35,11 +29,7 @@ struct Gemm {
   Rows<void> out;
   Float output;
 
-  Vector<float> token_scale, channel_scale;
-  Vector<int32_t> zero_point, column_sum;
-  Vector<void> bias;
-  Float bias_type = Float::kFP32;
-  Activation activation = Activation::kNone;
+  EpilogueParams epilogue;
 
   BlockScales token_blocks, channel_blocks;
   bool fast_accum = true;
@@ -78,8 +68,7 @@ struct Indices {
 struct GroupedGemm {
   Gemm gemm;
   int groups;
-  // From one group to the next, in elements. The weights' is a multiple of 16.
-  int64_t weights_stride, scales_stride, bias_stride;
+  int64_t weights_stride;  // from one group to the next: a multiple of 16
   // Each group's end, which counts as no less than the one before, and no more than m. Or, with
   // vLLM's problem sizes [groups, 3], its start: the first two of those add up to its rows plus n.
   Indices bounds;
@@ -87,12 +76,9 @@ struct GroupedGemm {
   bool clears_rest;   // whether the rows past the last end become zero
   int expected_rows;  // in all groups, for the planner
 
-  // These serve the first GEMM of an MoE layer, whose `clears_rest` is false.
-  // If given, a token's codes are row `sources[token]` of `a`. It needs a k that 128 divides.
+  // For the first GEMM of an MoE layer, whose `clears_rest` is false. If given, a token's codes are
+  // row `sources[token]` of `a`. It needs a k that 128 divides.
   const int* sources = nullptr;
-  // Whether `out` has n / 2 columns: SiLU of the first half of the channels, times the second half.
-  // It needs an aligned 16-bit output, and no block scales.
-  bool gated = false;
 };
 
 }  // namespace qgemm

@@ -17,10 +17,10 @@ const void* kernel_at(int index, std::integer_sequence<int, kShard...>) {
 
 }  // namespace
 
-const void* ready_kernel(int index, int device) {
+const void* ready_kernel(int index) {
   static std::array<SmemLimit, kKernelCount> limits;
   const void* kernel = kernel_at(index, std::make_integer_sequence<int, QGEMM_SHARDS>{});
-  limits[index].raise(kernel, device);
+  limits[index].raise(kernel);
   return kernel;
 }
 

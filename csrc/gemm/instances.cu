@@ -1,23 +1,40 @@
-// Compiled once for each value of QGEMM_SHARD.
-#include "gemm/dense.cuh"
-#include "gemm/grouped.cuh"
+// Builds each of the catalogue's kernels from its parts. Compiled once for each QGEMM_SHARD.
+#include "epilogue/epilogue.cuh"
 #include "gemm/instances.h"
-#include "plan/catalogue.h"
+#include "gemm/kernel.cuh"
+#include "gemm/mainloop/block_scaled.cuh"
+#include "gemm/mainloop/dense_loader.cuh"
+#include "gemm/mainloop/fast_accum.cuh"
+#include "gemm/mainloop/grouped_loader.cuh"
+#include "gemm/mainloop/sparse.cuh"
+#include "gemm/scheduler/dense.cuh"
+#include "gemm/scheduler/grouped.cuh"
 
 namespace qgemm {
 namespace {
+
+template <class Shape>
+auto mainloop_for() {
+  using Loader = std::conditional_t<Shape::kGrouped, GroupedLoader, DenseLoader>;
+  if constexpr (Shape::kSparse) {
+    return Sparse<Shape>{};
+  } else if constexpr (Shape::kPromoted) {
+    return BlockScaled<Shape, Loader>{};
+  } else {
+    return FastAccum<Shape, Loader>{};
+  }
+}
 
 template <int kIndex>
 const void* find(int index) {
   if constexpr (kIndex >= kKernelCount) {
     return nullptr;
   } else {
-    if constexpr (kCatalogue[kIndex].family == Family::kDense) {
-      if (index == kIndex) return reinterpret_cast<const void*>(dense::dense_gemm<kIndex>);
-    } else if constexpr (kCatalogue[kIndex].family == Family::kGrouped) {
-      if (index == kIndex) return reinterpret_cast<const void*>(grouped::grouped_gemm<kIndex>);
-    } else if constexpr (kCatalogue[kIndex].family == Family::kSparse) {
-      if (index == kIndex) return reinterpret_cast<const void*>(dense::sparse_gemm<kIndex>);
+    if constexpr (kCatalogue[kIndex].family != Family::kCutlass) {
+      using Shape = TileShape<kIndex>;
+      using Scheduler = std::conditional_t<Shape::kGrouped, GroupedScheduler, DenseScheduler>;
+      using K = Kernel<decltype(mainloop_for<Shape>()), Scheduler, ScaledEpilogue>;
+      if (index == kIndex) return reinterpret_cast<const void*>(gemm_kernel<K>);
     }
     return find<kIndex + QGEMM_SHARDS>(index);
   }

@@ -4,8 +4,8 @@
 
 namespace qgemm {
 
-// The kernel at `index` of the catalogue, not a CUTLASS one, allowed its shared memory on `device`.
-const void* ready_kernel(int index, int device);
+// The kernel at `index` of the catalogue, not a CUTLASS one, allowed its shared memory.
+const void* ready_kernel(int index);
 
 // The same kernel, where index % QGEMM_SHARDS == kShard.
 template <int kShard>

@@ -1,49 +1,59 @@
-// What the dense and the grouped kernel share: a persistent CTA whose tile is fixed at compile
-// time, and whose stages, multicast and tile order are set at launch.
+// Every GEMM but CUTLASS's: a persistent CTA whose tile is fixed at compile time, and whose stages,
+// multicast, split of K and tile order are set at launch.
 //
-//   role       warps       waits for      signals        does
-//   operands   1           empty[s]       full[s]        TMA loads of stage s, multicast
-//   scales     1           scales_empty   scales_full    a batch of block scales, if promoted
-//   vectors    1           vectors_empty  vectors_full   the epilogue's inputs for a tile
-//   consumers  4 * groups  full[s]        empty[s]       wgmma; signals every multicast partner
-//                          scales_full    scales_empty   promotion
-//                          parts          parts          split-K: one CTA waits, the others send
-//                          vectors_full   vectors_empty  the epilogue, then the writes
+//   role       warps  waits for      signals        does
+//   operands   1      empty[s]       full[s]        Mainloop::load: fills stage s
+//   vectors    1      vectors_empty  vectors_full   Epilogue::load: a tile's scales and bias
+//   helpers    2                                    Mainloop::assist: block scales, or a gather
+//   consumers  4 a    full[s]        empty[s]       Mainloop::Consumer: wgmma
+//              warp-  partials_full  partials_full  split-K: one CTA waits, the others send
+//              group  vectors_full   vectors_empty  Epilogue::Consumer: the results, and the writes
 //
 // Consumer warps never wait for each other outside wgmma, so one warpgroup's epilogue overlaps
-// another's mainloop. They touch global memory only after a loader has waited for the kernel
+// another's mainloop. They touch global memory only after a producer has waited for the kernel
 // before this one.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "epilogue/vectors.cuh"
-#include "epilogue/visitor.cuh"
-#include "epilogue/writer.cuh"
 #include "gemm/cta.cuh"
-#include "gemm/mainloop/block_scale_loader.cuh"
-#include "gemm/mainloop/block_scaled.cuh"
-#include "gemm/mainloop/fast_accum.cuh"
+#include "gemm/params.h"
 #include "gemm/scheduler/split_k.cuh"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
-// The loaders' warps, as `Cta::warp` numbers them.
-enum Loader { kOperandLoader = -kLoaderWarps, kVectorLoader, kScaleLoader, kSpareLoader };
+// The parts are handed a Cta<C>, where C is this Kernel.
+//
+// A Mainloop decides what a stage holds, and moves it through stages.cuh's two ends:
+//   Shape, Loads            its TileShape, and its part of the KernelParams
+//   Storage                 what else it keeps in shared memory, with an init() for barriers
+//   kHasIdleTime            whether it calls `meanwhile`, in which the tile before is written
+//   prefetch<C>(params), prefetch_rest(cta)   its TMA descriptors: the first load's, and any others
+//   stage_arrivals(cta)     how many arrivals fill a stage
+//   load(cta), assist(cta)  the loop of the operands' warp, and those of the two helpers
+//   Consumer<C>             run(acc, cluster_tile, meanwhile) leaves one tile's accumulators
+//
+// A Scheduler says which tiles there are:
+//   Schedule, Origin        its part of the KernelParams, and a tile's place, which is a Position
+//   kStatic                 whether the host knows the tiles. If not, all threads call prepare(cta)
+//   cluster_tiles()         how many there are
+//   origin_of(cta, index)   where this CTA's share of one starts; a whole warp asks
+//   token_end(cta, origin), group(origin)   the first token that it must not write, and its group
+//   first_step(split), steps(split)         the steps of K that one split takes
+//
+// An Epilogue has a Storage<C>, load(cta) and a Consumer<C>.
+template <class MainloopType, class SchedulerType, class EpilogueType>
+struct Kernel : MainloopType::Shape {
+  using Mainloop = MainloopType;
+  using Scheduler = SchedulerType;
+  using Epilogue = EpilogueType;
+  using Origin = typename Scheduler::Origin;
+  using Params = KernelParams<typename Scheduler::Schedule, typename Mainloop::Loads>;
+};
 
 __device__ __forceinline__ uint8_t* shared_memory() {
   extern __shared__ __align__(kSmemAlignment) uint8_t smem[];
   return static_cast<uint8_t*>(__cvta_shared_to_generic(warp_uniform(shared_address(smem))));
-}
-
-template <class C>
-__device__ __forceinline__ void lend_registers() {
-  if constexpr (C::kBorrows) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-}
-
-template <class C>
-__device__ __forceinline__ void borrow_registers() {
-  if constexpr (C::kBorrows) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
 }
 
 // Every instruction before the first load adds to a call's time where CTAs cannot start early. So
@@ -52,20 +62,14 @@ __device__ __forceinline__ void borrow_registers() {
 template <class C>
 __device__ __forceinline__ void make_barriers(const Cta<C>& cta) {
   Header<C>& header = cta.header();
-  const auto init = [](auto& barriers, int arrivals) {
-#pragma unroll
-    for (Barrier& barrier : barriers) barrier.init(arrivals);
-  };
-  if (cta.warp > -kLoaderWarps && cta.warp < 0) {
+  if (cta.warp > kOperandWarp && cta.warp < 0) {
     if (threadIdx.x == 32) {
-      init(header.full, cta.schedule.stage_arrivals());
+      init_each(header.full, C::Mainloop::stage_arrivals(cta));
     } else if (threadIdx.x == 64) {
-      init(header.empty, C::kWarps * cta.partners());
+      init_each(header.empty, C::kWarps * cta.partners());
     } else if (threadIdx.x == 96) {
-      init(header.scales_full, 32);
-      init(header.scales_empty, C::kWarps);
-      init(header.vectors_full, kVectorArrivals);
-      init(header.vectors_empty, 32 * C::kWarps);
+      header.mainloop.init();
+      header.epilogue.init();
       header.partials_full.init(1);
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -75,59 +79,62 @@ __device__ __forceinline__ void make_barriers(const Cta<C>& cta) {
 }
 
 template <class C>
-__device__ __forceinline__ void consume(const Cta<C>& cta) {
-  const Gemm& gemm = cta.params.gemm;
-  Header<C>& header = cta.header();
-  constexpr bool kSplits = C::kConsumers == 1 && !C::kGrouped;
-  const Owner owner = C::kGrouped ? Owner{0, cta.warp} : prepare_split_k(cta);
-  Writer<C> writer(cta, cta.scratch(owner.scratch));
-  const bool usual_output = warp_uniform(gemm.output != Float::kFP32 &&
-                                         gemm.activation == Activation::kNone && !cta.gated());
-  // Only a mainloop that leaves its warps idle has time to write the tile before.
-  constexpr bool kWritesLater = !C::kPromoted && C::kConsumers == 1;
-  const bool has_vectors = gemm.token_scale.data || gemm.bias.data;
-  std::conditional_t<C::kPromoted, PromotedMainloop<C>, FastMainloop<C>> mainloop(cta);
-
-  int cluster_tile = cta.next_tile(cta.first_tile(), cta.consumer);
-  for (Cursor set{0, 0}; cta.exists(cluster_tile); set.advance(C::kVectorSets)) {
-    typename C::Accumulator acc[C::kAccumulators];
-    mainloop.run(acc, cluster_tile, [&](int step) {
-      if (kWritesLater) writer.keep_pace(step);
-    });
-    cluster_tile = cta.next_tile(cluster_tile, C::kConsumers);
-    if (kSplits && cta.cluster.z > 1 && !reduce_splits(cta, owner, acc)) return;
-
-    header.vectors_full[cta.consumer + set.stage].wait(set.parity);
-    const Vectors<C>& vectors = header.vectors[set.stage];
-    const typename C::Origin origin = vectors.origin;
-    remove_zero_points(cta, vectors, acc);
-    if constexpr (C::kPromoted) {
-      if (has_vectors) {
-#pragma unroll
-        for (int i = 0; i < C::kAccumulators; ++i)
-          acc[i] = dequantize_accumulator(cta, vectors, acc, i);
+__device__ __forceinline__ void produce(const Cta<C>& cta, bool has_work) {
+  if constexpr (C::kBorrows) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+  if (cta.warp == kOperandWarp) {
+    if (has_work) C::Mainloop::load(cta);
+    return;
+  }
+  if constexpr (C::Scheduler::kStatic) {
+    if (cta.warp == kSpareWarp && cute::elect_one_sync()) {
+      C::Mainloop::prefetch_rest(cta);
+      if (C::kPromoted && cta.params.aligned_output) {
+        cute::prefetch_tma_descriptor(&cta.params.chunks);
       }
     }
-    const auto value = [&](int i) {
-      return C::kPromoted ? float(acc[i]) : dequantize_accumulator(cta, vectors, acc, i);
-    };
-
-    if (usual_output && !(kWritesLater && cta.exists(cluster_tile))) {
-      writer.write_now(value, origin);
-      if (kWritesLater) return;
-      header.vectors_empty[set.stage].arrive();
-      continue;
-    }
-    float values[C::kAccumulators];
-#pragma unroll
-    for (int i = 0; i < C::kAccumulators; ++i) values[i] = value(i);
-    header.vectors_empty[set.stage].arrive();
-    if constexpr (!C::kGrouped) activate_values(gemm.activation, values);
-    writer.park(values, origin);
-    if (!kWritesLater) writer.write_parked();
+    __syncwarp();
+    cta.wait_for_barriers();
+  } else if (cta.warp == kSpareWarp) {
+    cta.scheduler.clear_rest(cta);
   }
-  if (kWritesLater) writer.write_parked();
-  writer.wait_for_slots();
+  if (!has_work) return;
+  cta.warp == kVectorWarp ? C::Epilogue::load(cta) : C::Mainloop::assist(cta);
 }
 
-}  // namespace qgemm::tiled
+template <class C>
+__device__ __forceinline__ void consume(const Cta<C>& cta) {
+  constexpr bool kSplits = C::kConsumers == 1 && C::Scheduler::kStatic;
+  const Owner owner = C::Scheduler::kStatic ? prepare_split_k(cta) : Owner{0, cta.warp};
+  typename C::Epilogue::template Consumer<C> epilogue(cta, cta.scratch(owner.scratch));
+  typename C::Mainloop::template Consumer<C> mainloop(cta);
+
+  for (int cluster_tile = cta.next_tile(cta.first_tile(), cta.consumer);
+       cta.exists(cluster_tile);) {
+    typename C::Accumulator acc[C::kAccumulators];
+    mainloop.run(acc, cluster_tile, [&](int step, int left) { epilogue.keep_pace(step, left); });
+    cluster_tile = cta.next_tile(cluster_tile, C::kConsumers);
+    if (kSplits && cta.cluster.z > 1 && !reduce_splits(cta, owner, acc)) return;
+    if (!epilogue.run(acc, cta.exists(cluster_tile))) return;
+  }
+  epilogue.finish();
+}
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
+    gemm_kernel(const __grid_constant__ typename C::Params params) {
+  if (threadIdx.x == 0) C::Mainloop::template prefetch<C>(params);
+  Cta<C> cta{params, shared_memory()};
+  make_barriers(cta);
+  if constexpr (!C::Scheduler::kStatic) cta.scheduler.prepare(cta);
+  const bool has_work = C::Scheduler::kStatic || cta.exists(cta.first_tile());
+
+  if (cta.warp < 0) {
+    produce(cta, has_work);
+  } else {
+    if constexpr (C::Scheduler::kStatic) cta.wait_for_barriers();
+    if constexpr (C::kBorrows) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();
+    if (has_work) consume(cta);
+  }
+}
+
+}  // namespace qgemm

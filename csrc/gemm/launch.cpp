@@ -1,22 +1,53 @@
 #include "gemm/launch.h"
 
+#include <algorithm>
+
 #include "cutlass/collective.h"
-#include "gemm/dense_launch.h"
-#include "plan/catalogue.h"
+#include "gemm/params.h"
+#include "sm90/device.h"
 
 namespace qgemm {
 namespace {
 
-template <class... T>
-bool dense_or_scalar(const Vector<T>&... vectors) {
-  return ((vectors.stride == 0 || vectors.stride == 1) && ...);
-}
+using DenseParams = KernelParams<DenseSchedule, DenseLoads>;
 
 template <Operands kOperands>
 auto cutlass_launcher(Float output) {
   return output == Float::kBF16   ? collective::launch<kOperands, Float::kBF16>
          : output == Float::kFP16 ? collective::launch<kOperands, Float::kFP16>
                                   : collective::launch<kOperands, Float::kFP32>;
+}
+
+bool starts_on_16_bytes(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+// `share` counts its columns in bytes.
+Shares describe_operand(Rows<const void> codes, int code_bytes, Box shape, Box share,
+                        OperandMaps& maps) {
+  const int edge_rows = std::max(1, shape.rows % share.rows), columns = share.columns / code_bytes;
+  maps.whole = describe_matrix(codes.data, code_bytes, shape, codes.pitch, {share.rows, columns});
+  maps.edge = describe_matrix(codes.data, code_bytes, shape, codes.pitch, {edge_rows, columns});
+  return {share.rows, shape.rows / share.rows, edge_rows, shape.rows - edge_rows};
+}
+
+void launch_dense(DenseParams& params, const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  const int code_bytes = bytes_of(gemm.operands);
+  DenseLoads& loads = params.loads;
+  loads.tokens =
+      describe_operand(gemm.a, code_bytes, {gemm.m, gemm.k},
+                       {tile.tokens() / plan.cluster_channels, kStep}, params.maps.tokens);
+  loads.weights = describe_operand(gemm.b, code_bytes, {gemm.n, tile.sparse ? gemm.k / 2 : gemm.k},
+                                   {tile.channels() / plan.cluster_tokens, tile.weight_bytes()},
+                                   params.maps.weights);
+  const BlockScales& scales = gemm.token_blocks;
+  // A ragged last quad would be read whole, past the end of the last column.
+  loads.scales_in_quads =
+      scales.stride == 1 && (gemm.m | scales.k_stride) % 4 == 0 && starts_on_16_bytes(scales.data);
+  loads.same_tokens = 0;
+  for (int y = 0; y < plan.cluster_channels; ++y) loads.same_tokens |= 1 << y * plan.cluster_tokens;
+  loads.weights_read_once = plan.raster.token_tiles() == 1;
+  params.schedule = schedule_of(gemm, plan);
+  launch_kernel(params, gemm, 0, plan, stream);
 }
 
 }  // namespace
@@ -26,10 +57,7 @@ Problem problem_of(const Gemm& gemm) {
   const bool exact = gemm.operands == Operands::kInt8;
   problem.promoted = gemm.token_blocks.data || (!gemm.fast_accum && !exact);
   problem.aligned_output = gemm.aligned_output();
-  problem.plain_epilogue = gemm.activation == Activation::kNone &&
-                           (!gemm.bias.data || gemm.bias_type == gemm.output) &&
-                           dense_or_scalar(gemm.token_scale, gemm.channel_scale, gemm.zero_point,
-                                           gemm.column_sum, gemm.bias);
+  problem.plain_epilogue = gemm.epilogue.is_plain(gemm.output);
   return problem;
 }
 
@@ -39,17 +67,69 @@ Problem problem_of(const SparseGemm& sparse) {
   return problem;
 }
 
-void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream) {
-  const Kernel& kernel = kCatalogue[plan.kernel];
-  if (kernel.family == Family::kDense) return dense::launch(gemm, plan, device, stream);
-  const auto launcher = kernel.operands == Operands::kInt8
-                            ? cutlass_launcher<Operands::kInt8>(kernel.output)
-                            : cutlass_launcher<Operands::kE4M3>(kernel.output);
-  launcher(gemm, plan, device, stream);
+Problem problem_of(const GroupedGemm& grouped) {
+  Problem problem = problem_of(grouped.gemm);
+  problem.groups = grouped.groups;
+  problem.expected_rows = grouped.expected_rows;
+  return problem;
 }
 
-void launch(const SparseGemm& sparse, const Plan& plan, int device, cudaStream_t stream) {
-  dense::launch(sparse, plan, device, stream);
+const Plan& plan_for(const Problem& problem) {
+  const Context& context = current_context();
+  return Plans::get(problem, context.index, context.device);
+}
+
+void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
+  trace([&] { return describe(plan); });
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
+  if (kernel.family == Family::kCutlass) {
+    const auto launcher = kernel.operands == Operands::kInt8
+                              ? cutlass_launcher<Operands::kInt8>(kernel.output)
+                              : cutlass_launcher<Operands::kE4M3>(kernel.output);
+    return launcher(gemm, plan, stream);
+  }
+  DenseParams params;
+  launch_dense(params, gemm, plan, stream);
+}
+
+void launch(const SparseGemm& sparse, const Plan& plan, cudaStream_t stream) {
+  trace([&] { return describe(plan); });
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
+  const Box share{kernel.tile.channels() / plan.cluster_tokens / kStripRows, kernel.step() / kSpan};
+  DenseParams params;
+  params.maps.positions =
+      describe_positions(sparse.positions, sparse.rows() / kStripRows, sparse.spans(), share);
+  launch_dense(params, sparse.gemm, plan, stream);
+}
+
+void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream) {
+  constexpr int64_t kLargestPitch = int64_t(1) << 38;  // of floats, for TMA
+  const Gemm& gemm = grouped.gemm;
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  trace([&] {
+    return describe(plan) + (grouped.sources ? ", gathering" : "") +
+           (gemm.epilogue.gated ? ", then silu" : "");
+  });
+  KernelParams<GroupedSchedule, GroupedLoads> params;
+  params.schedule = schedule_of(grouped, plan);
+  const int steps = params.schedule.steps;
+  const BlockScales& scales = gemm.token_blocks;
+  params.loads = {grouped.sources, 1 + (grouped.sources ? 32 * gathering_warps(tile.promoted) : 0),
+                  scales.data && !tile.swapped && scales.k_stride == 1 && scales.stride % 4 == 0 &&
+                      scales.stride >= steps && scales.stride < kLargestPitch &&
+                      starts_on_16_bytes(scales.data)};
+  params.maps.weights = (gemm.epilogue.gated ? describe_zipped_stack : describe_stack)(
+      gemm.b.data, grouped.groups, grouped.weights_stride, {gemm.n, gemm.k}, gemm.b.pitch,
+      {tile.channels(), kStep});
+  for (int i = 0; i < tile.tokens() / tile.granule(); ++i) {
+    const Box share{(i + 1) * tile.granule() / plan.cluster_channels, kStep};
+    params.maps.tokens[i] = describe_matrix(gemm.a.data, 1, {gemm.m, gemm.k}, gemm.a.pitch, share);
+  }
+  if (params.loads.scales_in_quads) {
+    params.maps.scale_rows =
+        describe_floats(scales.data, {gemm.m, steps}, scales.stride, {tile.tokens(), 4});
+  }
+  launch_kernel(params, gemm, grouped.groups, plan, stream);
 }
 
 }  // namespace qgemm

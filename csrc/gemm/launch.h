@@ -1,19 +1,32 @@
-// From a GEMM's pointers to the kernel that a plan names.
+// From a GEMM's pointers to the kernel that a plan names, in the current context.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include "gemm/gemm.h"
+#include "plan/cache.h"
 #include "plan/plan.h"
 
 namespace qgemm {
 
-// What the planner needs to know of `gemm`.
+using Plans = PlanCache<Problem, Plan, Pin>;
+
+// What the planner needs to know of a GEMM.
 Problem problem_of(const Gemm& gemm);
 Problem problem_of(const SparseGemm& sparse);
+Problem problem_of(const GroupedGemm& grouped);
 
-// `device` must be current, and `plan` one of the problem's candidates on it.
-void launch(const Gemm& gemm, const Plan& plan, int device, cudaStream_t stream);
-void launch(const SparseGemm& sparse, const Plan& plan, int device, cudaStream_t stream);
+// It stays valid until this thread's next call.
+const Plan& plan_for(const Problem& problem);
+
+// `plan` must be one of the problem's candidates.
+void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream);
+void launch(const SparseGemm& sparse, const Plan& plan, cudaStream_t stream);
+void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream);
+
+template <class AnyGemm>
+void launch(const AnyGemm& gemm, cudaStream_t stream) {
+  launch(gemm, plan_for(problem_of(gemm)), stream);
+}
 
 }  // namespace qgemm

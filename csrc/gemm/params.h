@@ -1,15 +1,95 @@
-// The members that every family's Params has. Each orders them for its own first load.
+// What the host hands to a Kernel: a part for its scheduler, one for its mainloop, and the GEMM.
 #pragma once
 
 #include "gemm/gemm.h"
+#include "gemm/instances.h"
 #include "plan/catalogue.h"
 #include "plan/plan.h"
+#include "sm90/launch.h"
 #include "sm90/tensor_map.h"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
+struct DenseSchedule {
+  Raster raster;
+  int split_steps, longer_splits;  // of K; the first few splits take one step more
+};
+
+struct GroupedSchedule {
+  Indices bounds;
+  const int32_t* problem_sizes;
+  int groups, channel_tiles, steps;
+  bool clears_rest;
+};
+
+// An operand's rows are cut into shares. Each CTA that uses a tile loads one share of it for all.
+// TMA is several times slower at filling rows past the matrix's edge than at loading real ones, so
+// a share that does not fit uses a shorter box, and leaves stale rows whose results nobody writes.
+struct Shares {
+  int rows;       // in a whole share
+  int whole;      // how many fit in the matrix
+  int edge_rows;  // what is left after those, or 1 if nothing is
+  int last_row;   // where a box of that height may start at the latest
+};
+
+struct OperandMaps {
+  CUtensorMap whole, edge;
+};
+
+struct DenseLoads {
+  Shares tokens, weights;
+  int same_tokens;  // a bit for each CTA of a cluster that has CTA 0's tokens
+  bool weights_read_once;
+  bool scales_in_quads;  // tokens' block scales can be read 16 bytes at a time
+
+  struct Maps {
+    OperandMaps tokens, weights;
+    CUtensorMap positions;  // of sparse weights
+  };
+};
+
+struct GroupedLoads {
+  const int* sources;
+  int stage_arrivals;
+  bool scales_in_quads;  // `scale_rows` describes the tokens' block scales
+
+  struct Maps {
+    CUtensorMap weights, scale_rows;
+    CUtensorMap tokens[kMostGranules];  // a CTA's share of one granule, of two, and so on
+  };
+};
+
+// The producer warps that are free to gather tokens.
+QGEMM_PORTABLE constexpr int gathering_warps(bool promoted) { return promoted ? 1 : 2; }
+
+// What a CTA needs for its first load comes first, in few lines of the constant cache.
+template <class Schedule, class Loads>
+struct KernelParams {
+  Schedule schedule;
+  int stages;
+  Loads loads;
+  bool aligned_output;  // and 16-bit
+  int warp_scratch_bytes;
+  Gemm gemm;
+  typename Loads::Maps maps;
+  CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
+};
+
+inline DenseSchedule schedule_of(const Gemm& gemm, const Plan& plan) {
+  const int steps = divide_up(gemm.k, kCatalogue[plan.kernel].step());
+  return {plan.raster, steps / plan.split, steps % plan.split};
+}
+
+inline GroupedSchedule schedule_of(const GroupedGemm& grouped, const Plan& plan) {
+  const int steps = divide_up(grouped.gemm.k, kCatalogue[plan.kernel].step());
+  return {grouped.bounds, grouped.problem_sizes, grouped.groups, plan.raster.channel_tiles(),
+          steps,          grouped.clears_rest};
+}
+
+// Fills in all but the `schedule`, `loads` and `maps` of `params`, and launches the plan's kernel.
 template <class Params>
-void fill_common(Params& params, const Gemm& gemm, const Plan& plan) {
+void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& plan,
+                   cudaStream_t stream) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
   params.gemm = gemm;
   params.stages = plan.stages;
@@ -20,6 +100,11 @@ void fill_common(Params& params, const Gemm& gemm, const Plan& plan) {
         tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};
     params.chunks = describe_matrix(gemm.out.data, 2, {gemm.m, gemm.n}, gemm.out.pitch, chunk);
   }
+  const dim3 cluster(plan.cluster_tokens, plan.cluster_channels, plan.split);
+  const dim3 grid(plan.clusters * cluster.x, cluster.y, cluster.z);
+  const int smem_bytes = tile.smem_bytes(plan.stages, plan.split) + table_bytes(groups);
+  launch_dependent(ready_kernel(plan.kernel),
+                   {grid, dim3(tile.threads()), stream, cluster, smem_bytes}, &params);
 }
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

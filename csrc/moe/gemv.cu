@@ -13,12 +13,12 @@
 
 #include "formats/floats.cuh"
 #include "moe/choices.cuh"
-#include "moe/gate.cuh"
 #include "moe/gemv.h"
 #include "plan/raster.h"
 #include "plan/tile.h"
 #include "quantize/scale.cuh"
 #include "sm90/dependent.cuh"
+#include "sm90/device.h"
 #include "sm90/launch.h"
 
 namespace qgemm::moe {
@@ -37,7 +37,7 @@ constexpr int kMostBatches = 512;  // of a CTA
 struct Job {
   Routing routing;
   GroupedGemm grouped;  // on the way up `a` has a row for each token, and else for each choice
-  Gate gate;
+  Activation gate;
   Divisor row_segments, pair_batches, choice_pairs;
   int early_bytes;  // of each expert, that a CTA fetches into L2 before it waits
 };
@@ -196,12 +196,12 @@ class Pass {
 
   __device__ __forceinline__ float weight_scale(Place place, int row) const {
     if (place.step >= job_.row_segments.value()) return 0;
-    const int64_t first = place.expert * job_.grouped.scales_stride;
-    const BlockScales& scales = gemm_.channel_blocks;
-    return scales.data
-               ? scales
-                     .data[first + row / kScaleBlock * scales.stride + place.step * scales.k_stride]
-               : gemm_.channel_scale.data[first + row * gemm_.channel_scale.stride];
+    const BlockScales& blocks = gemm_.channel_blocks;
+    const Vector<float>& rows = gemm_.epilogue.channel_scale;
+    return blocks.data
+               ? blocks.data[place.expert * blocks.group_stride +
+                             row / kScaleBlock * blocks.stride + place.step * blocks.k_stride]
+               : rows.data[place.expert * rows.group_stride + row * rows.stride];
   }
 
   // The lanes that share a segment have as many scales to load as they are, and take one each.
@@ -245,8 +245,9 @@ class Pass {
   }
 
   __device__ __forceinline__ float bias_of(int choice, int row) const {
-    const int64_t at = experts_[choice] * job_.grouped.bias_stride + row * gemm_.bias.stride;
-    return read_float(gemm_.bias.data, at, gemm_.bias_type);
+    const Vector<void>& bias = gemm_.epilogue.bias;
+    return read_float(bias.data, experts_[choice] * bias.group_stride + row * bias.stride,
+                      gemm_.epilogue.bias_type);
   }
 
   __device__ __forceinline__ void finish(int index) const {
@@ -256,7 +257,7 @@ class Pass {
     for (int i = index * batches; i < (index + 1) * batches; ++i) {
       acc.x += batch_acc_[i].x, acc.y += batch_acc_[i].y;
     }
-    for (int j = choice; gemm_.bias.data && j < (kDown ? topk_ : choice + 1); ++j) {
+    for (int j = choice; gemm_.epilogue.bias.data && j < (kDown ? topk_ : choice + 1); ++j) {
       if (!served(j)) continue;
       const float weight = kDown ? job_.routing.weights[first_choice_ + j] : 1;
       acc.x = fmaf(weight, bias_of(j, row), acc.x);
@@ -351,8 +352,10 @@ bool suits_gemv(const Layer& layer) {
   return (choices - distinct) * routing.experts / all * 3 * hidden * inner <= kSparedBytes;
 }
 
-void run_gemv(const Layer& layer, void* hidden, int sms, cudaStream_t stream) {
-  const int inner = layer.w2.gemm.k;
+void run_gemv(const Layer& layer, void* hidden, cudaStream_t stream) {
+  const int inner = layer.w2.gemm.k, sms = current_context().device.sms();
+  trace([&] { return "moe_gemv, up: quantize, multiply, then " + name_of(layer.gate); });
+  trace([] { return "moe_gemv, down: quantize, multiply, and sum by the router's weights"; });
   start<false>(layer, layer.x, {hidden, inner}, sms, stream);
   start<true>(layer, {hidden, inner}, layer.out, sms, stream);
 }

@@ -9,6 +9,6 @@ namespace qgemm::moe {
 bool suits_gemv(const Layer& layer);
 
 // `hidden` has room for every choice's hidden units, as 16-bit values, and starts on 16 bytes.
-void run_gemv(const Layer& layer, void* hidden, int sms, cudaStream_t stream);
+void run_gemv(const Layer& layer, void* hidden, cudaStream_t stream);
 
 }  // namespace qgemm::moe

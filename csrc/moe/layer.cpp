@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cfloat>
 
-#include "gemm/grouped_launch.h"
-#include "gemm/grouped_params.h"
+#include "gemm/launch.h"
+#include "gemm/params.h"
 #include "moe/gemv.h"
 #include "plan/tile.h"
-#include "sm90/device.h"
 
 namespace qgemm::moe {
 namespace {
@@ -60,7 +59,7 @@ Quantization feed(GroupedGemm& grouped, char* base, const Input& input, Rows<con
   if (blocks) {
     gemm.token_blocks = {scales, row_scales, 1};
   } else {
-    gemm.token_scale = {scales, 1};
+    gemm.epilogue.token_scale = {scales, 1};
   }
   const float highest = integer ? 127 : 448;
   return {rows,
@@ -85,7 +84,7 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   constexpr double kRowsAWarp = 100, kLeastSaving = 0.02;
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
-  const int warps = grouped::gathering_warps(gemm.channel_blocks.data);
+  const int warps = gathering_warps(gemm.channel_blocks.data);
   return gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
 }
 
@@ -95,11 +94,8 @@ int64_t workspace_bytes(int choices, int experts, int hidden, int inner) {
   return Workspace(choices, experts, hidden, inner).bytes;
 }
 
-int run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream) {
-  if (suits_gemv(layer)) {
-    run_gemv(layer, workspace, traits_of(device).sms(), stream);
-    return kGemv;
-  }
+void run(const Layer& layer, void* workspace, cudaStream_t stream) {
+  if (suits_gemv(layer)) return run_gemv(layer, workspace, stream);
   Routing routing = layer.routing;
   GroupedGemm w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.gemm.k, inner = w2.gemm.k;
@@ -114,21 +110,21 @@ int run(const Layer& layer, void* workspace, Planner planner, int device, cudaSt
     grouped.bounds = {routing.ends, 1};
     grouped.clears_rest = false;
     grouped.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
-    grouped::launch(grouped, planner(grouped::problem_of(grouped), device), device, stream);
+    launch(grouped, stream);
   };
   int* const sources =
       gathers(routing, w13.gemm) ? reinterpret_cast<int*>(base + at.sources) : nullptr;
   w13.sources = sources;
-  w13.gated = layer.gate == Gate::kSilu && !w13.gemm.channel_blocks.data;
-  const int64_t projected_pitch = w13.gated ? inner : 2 * inner;
+  const bool gated = w13.gemm.epilogue.gated =
+      layer.gate == activation_named(Silu::kName, true) && !w13.gemm.channel_blocks.data;
+  const int64_t projected_pitch = gated ? inner : 2 * inner;
 
   scatter(routing, feed(w13, base, at.scattered, layer.x, routing.tokens), sources, stream);
   multiply(w13, at.scattered, {base + at.projected, projected_pitch});
-  activate_rows(routing, w13.gated ? Gate::kApplied : layer.gate,
+  activate_rows(routing, gated ? Activation::kNone : layer.gate,
                 feed(w2, base, at.gated, {base + at.projected, projected_pitch}, choices), stream);
   multiply(w2, at.gated, {base + at.result, hidden});
   combine(routing, {base + at.result, hidden}, layer.out, hidden, w2.gemm.output, stream);
-  return (sources ? kGathers : 0) | (w13.gated ? kGates : 0);
 }
 
 }  // namespace qgemm::moe

@@ -1,4 +1,4 @@
-#include "moe/gate.cuh"
+
 #include "moe/passes.h"
 #include "moe/routing.cuh"
 #include "plan/tile.h"
@@ -110,9 +110,13 @@ __global__ void __launch_bounds__(kMostThreads)
       job, held, routing.topk, [&](int j) { return rows[j]; }, params.sources ? token : -1);
 }
 
+struct AlreadyGated {
+  static __device__ float gate(float value, float) { return value; }
+};
+
 // A CTA for each row, or a warp if that is enough. Nothing reads the results for rows that no
 // expert has. A map leaves many of those, and only then is it worth the wait to ask.
-template <class T, Gate kGate>
+template <class T, class Formula>
 __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant__ RowJob params) {
   const Routing& routing = params.routing;
   const Quantization& job = params.job;
@@ -125,7 +129,8 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
   for (int i = 0; i < kHeld; ++i) {
     if (column_of(i) >= job.k) break;
     gates[i].load(job.x, row * job.x_pitch + column_of(i));
-    if (kGate != Gate::kApplied) ups[i].load(job.x, row * job.x_pitch + column_of(i) + job.k);
+    if (!std::is_same_v<Formula, AlreadyGated>)
+      ups[i].load(job.x, row * job.x_pitch + column_of(i) + job.k);
   }
   Packet<float> held[kHeld];
 #pragma unroll
@@ -133,8 +138,7 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
     held[i] = {};
     if (column_of(i) >= job.k) continue;
 #pragma unroll
-    for (int at = 0; at < kPacket; ++at)
-      held[i].at[at] = gate_value<kGate>(gates[i][at], ups[i][at]);
+    for (int at = 0; at < kPacket; ++at) held[i].at[at] = Formula::gate(gates[i][at], ups[i][at]);
   }
   quantize_row(job, held, 1, [&](int) { return row; });
 }
@@ -203,12 +207,12 @@ void start(void (*kernel)(Params), const Launch& launch, const Params& params) {
 }
 
 template <class T>
-auto gate_kernel(Gate gate) {
-  return gate == Gate::kSilu        ? gate_rows<T, Gate::kSilu>
-         : gate == Gate::kGelu      ? gate_rows<T, Gate::kGelu>
-         : gate == Gate::kGeluTanh  ? gate_rows<T, Gate::kGeluTanh>
-         : gate == Gate::kSwigluOai ? gate_rows<T, Gate::kSwigluOai>
-                                    : gate_rows<T, Gate::kApplied>;
+auto gate_kernel(Activation gate) {
+  auto kernel = gate_rows<T, AlreadyGated>;
+  Activations::for_each([&](auto formula, Activation kind) {
+    if (kind == gate) kernel = gate_rows<T, decltype(formula)>;
+  });
+  return kernel;
 }
 
 template <class T>
@@ -219,6 +223,10 @@ auto combine_kernel(int choices) {
 }  // namespace
 
 void scatter(const Routing& routing, const Quantization& job, int* sources, cudaStream_t stream) {
+  trace([&] {
+    return std::string("scatter: sort the choices, and quantize each token") +
+           (sources ? "" : " into its experts' rows");
+  });
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const int choices = routing.tokens * routing.topk;
   int ctas = routing.tokens;
@@ -232,8 +240,11 @@ void scatter(const Routing& routing, const Quantization& job, int* sources, cuda
         {ctas, threads, stream}, {routing, job, sources});
 }
 
-void activate_rows(const Routing& routing, Gate gate, const Quantization& job,
+void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
                    cudaStream_t stream) {
+  trace([&] {
+    return "gate: " + (gate == Activation::kNone ? "" : name_of(gate) + ", then ") + "quantize";
+  });
   // A card starts about one CTA a nanosecond, however little each does.
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const dim3 cta(threads, threads == 32 && job.m > kFillingCtas ? 8 : 1);
@@ -243,6 +254,7 @@ void activate_rows(const Routing& routing, Gate gate, const Quantization& job,
 
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,
              cudaStream_t stream) {
+  trace([] { return "combine: sum each token's rows by the router's weights"; });
   const int choices = routing.topk <= 2 ? 2 : routing.topk <= 4 ? 4 : kBatch;
   const int across = divide_up(columns, kBatch / choices * kCombineThreads * kPacket);
   start(type == Float::kBF16 ? combine_kernel<__nv_bfloat16>(choices)

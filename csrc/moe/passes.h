@@ -27,8 +27,6 @@ struct Routing {
   int all_experts() const { return std::max(experts, map.data ? map_size : 0); }
 };
 
-enum class Gate { kSilu, kGelu, kGeluTanh, kSwigluOai, kApplied };
-
 // In all of these, rows are 16-bit, start on 16 bytes and are a multiple of 8 long. A row has one
 // scale, or one for each 128 values.
 
@@ -37,8 +35,9 @@ enum class Gate { kSilu, kGelu, kGeluTanh, kSwigluOai, kApplied };
 void scatter(const Routing& routing, const Quantization& job, int* sources, cudaStream_t stream);
 
 // Quantizes gate(first half) * (second half) of each row of `x`, which has 2 * k columns.
-// With Gate::kApplied it has k, which are quantized as they are.
-void activate_rows(const Routing& routing, Gate gate, const Quantization& job, cudaStream_t stream);
+// With no activation it has k, which are quantized as they are.
+void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
+                   cudaStream_t stream);
 
 // Sums each token's rows of `y` by their weights, in float32 and in the order of its choices.
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,

@@ -1,12 +1,12 @@
 // Adds the slices of K in order, then the bias, and writes the result.
 //
-// Warp w of every block sends its sums to block w % split, as in tiled/split_k.cuh. They wait in
-// shared memory even without a split, so that one short loop serves every tile.
+// Warp w of every block sends its sums to block w % split, as in gemm/scheduler/split_k.cuh. They
+// wait in shared memory even without a split, so that one short loop serves every tile.
 #pragma once
 
+#include "epilogue/arithmetic.h"
 #include "formats/floats.cuh"
 #include "formats/mx.cuh"
-#include "moe/gate.cuh"
 #include "mx/block.cuh"
 
 namespace qgemm::mx {
@@ -27,7 +27,7 @@ __device__ __forceinline__ float2 read_biases(const Product& product, int group,
 __device__ __forceinline__ void write_gated(const Product& product, int token, int channel,
                                             float2 sums) {
   if (channel >= product.out.pitch) return;
-  const float value = channel < product.n ? moe::gate_value(product.gate, sums.x, sums.y) : 0.0f;
+  const float value = channel < product.n ? gate_value(product.gate, sums.x, sums.y) : 0.0f;
   uint16_t* const to = static_cast<uint16_t*>(product.out.data) +
                        (token << product.halved) * product.out.pitch + place_for_e2m1(channel);
   if (product.halved) {

@@ -24,7 +24,7 @@ int64_t workspace_bytes(int choices, int experts, int hidden, int inner, bool ha
   return Workspace(choices, experts, hidden, inner, halved).bytes;
 }
 
-void run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream) {
+void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   moe::Routing routing = layer.routing;
   Product w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.k, inner = w2.k;
@@ -44,7 +44,7 @@ void run(const Layer& layer, void* workspace, Planner planner, int device, cudaS
     problem.rows =
         divide_up<int64_t>(int64_t(problem.rows) * routing.experts, routing.all_experts());
     problem.most_rows = routing.tokens << product.halved;
-    multiply(product, planner(problem, device), device, stream);
+    multiply(product, problem, stream);
   };
   w13.gated = true;
   w13.gate = layer.gate;

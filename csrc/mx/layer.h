@@ -11,14 +11,12 @@ struct Layer {
   Rows<void> out;
   // Of each product, only n, k, `output`, and the weights with their groups and bias.
   Product w13, w2;
-  moe::Gate gate;
+  Activation gate;
 };
 
 int64_t workspace_bytes(int choices, int experts, int hidden, int inner, bool halved);
 
-using Planner = const Plan& (*)(const Problem& problem, int device);
-
-// `workspace` starts on 16 bytes, and `device` is current.
-void run(const Layer& layer, void* workspace, Planner planner, int device, cudaStream_t stream);
+// `workspace` starts on 16 bytes.
+void run(const Layer& layer, void* workspace, cudaStream_t stream);
 
 }  // namespace qgemm::mx

@@ -1,12 +1,16 @@
 #include "mx/product.h"
 
 #include "mx/params.h"
+#include "sm90/device.h"
 #include "sm90/launch.h"
 #include "sm90/tensor_map.h"
 
 namespace qgemm::mx {
 
-void multiply(const Product& product, const Plan& plan, int device, cudaStream_t stream) {
+void multiply(const Product& product, const Problem& problem, cudaStream_t stream) {
+  const Context& context = current_context();
+  const Plan& plan = Plans::get(problem, context.index, context.device);
+  trace([&] { return describe(plan) + (product.gated ? ", then " + name_of(product.gate) : ""); });
   const Tile& tile = kTiles[plan.tile];
   const Coded& weights = product.weights;
   const Element element = weights.element;
@@ -42,7 +46,7 @@ void multiply(const Product& product, const Plan& plan, int device, cudaStream_t
                              : element == Element::kE4M3 ? kernel_for<Element::kE4M3>(plan.tile)
                                                          : kernel_for<Element::kE5M2>(plan.tile);
   static SmemLimit limits[3][kTileCount];
-  limits[int(element)][plan.tile].raise(kernel, device);
+  limits[int(element)][plan.tile].raise(kernel);
   const dim3 grid(params.token_tiles * params.channel_tiles * plan.split);
   launch_dependent(
       kernel, {grid, dim3(tile.threads()), stream, dim3(plan.split), smem_bytes(element, plan)},

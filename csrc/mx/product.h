@@ -6,6 +6,7 @@
 #include "gemm/gemm.h"
 #include "moe/passes.h"
 #include "mx/scale_bytes.h"
+#include "plan/cache.h"
 #include "plan/mx.h"
 
 namespace qgemm::mx {
@@ -38,7 +39,7 @@ struct Product {
   bool accumulate;
   // The weights have n gate rows and then n up rows, and `out` is staged for E2M1 weights.
   bool gated;
-  moe::Gate gate;
+  Activation gate;
 
   QGEMM_PORTABLE int rows() const { return m << halved; }
   Problem problem() const {
@@ -51,7 +52,8 @@ struct Product {
   }
 };
 
-// `device` is current.
-void multiply(const Product& product, const Plan& plan, int device, cudaStream_t stream);
+using Plans = PlanCache<Problem, Plan, Pin>;
+
+void multiply(const Product& product, const Problem& problem, cudaStream_t stream);
 
 }  // namespace qgemm::mx

@@ -195,18 +195,22 @@ __global__ void __launch_bounds__(kScatterThreads)
 }  // namespace
 
 void stage(const Staging& job, cudaStream_t stream) {
+  trace([] { return "stage: the tokens in bfloat16, in the order of the decoded weights"; });
   const int64_t units = int64_t(job.x.m) * (staged_pitch(job.element, job.x.k) / kUnit);
   const dim3 grid(divide_up<int64_t>(units, kThreads));
   launch_dependent(reinterpret_cast<const void*>(stage_tokens), {grid, kThreads, stream}, &job);
 }
 
 void decode(const Source& codes, Rows<void> out, cudaStream_t stream) {
+  trace(
+      [&] { return std::string("decode: ") + kElementNames[int(codes.element)] + " to bfloat16"; });
   const dim3 grid(divide_up(codes.m, kDecodedRows) * divide_up(codes.k, kDecodedColumns));
   const Decoding job{codes, out};
   launch_dependent(reinterpret_cast<const void*>(decode_rows), {grid, kThreads, stream}, &job);
 }
 
 void scatter(const moe::Routing& routing, const Staging& job, cudaStream_t stream) {
+  trace([] { return "scatter: sort the choices, and copy each token into its experts' rows"; });
   const int choices = routing.tokens * routing.topk;
   const int most = divide_up(kScatterBlocks, routing.experts);
   const int slice_size = std::max(divide_up(choices, most), kLeastSlice);

@@ -17,7 +17,7 @@ namespace {
 // The kind of tile and its size, the cluster, and the occupancy: "unswapped 128x256 2x1x1 alone".
 std::string name_of(const Plan& plan) {
   constexpr const char* kOccupancies[] = {"alone", "room", "paired"};
-  const Kernel& kernel = kCatalogue[plan.kernel];
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   const char* kind = kernel.family == Family::kCutlass ? "cutlass"
                      : tile.consumers > 1              ? "ping-pong"
@@ -55,12 +55,12 @@ PYBIND11_MODULE(_plan, module) {
       .def_readonly("sparse", &Tile::sparse)
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
-  py::class_<Kernel>(module, "Kernel")
-      .def_property_readonly("cutlass",
-                             [](const Kernel& kernel) { return kernel.family == Family::kCutlass; })
-      .def_readonly("operands", &Kernel::operands)
-      .def_readonly("tile", &Kernel::tile)
-      .def_readonly("output", &Kernel::output);
+  py::class_<KernelSpec>(module, "Kernel")
+      .def_property_readonly(
+          "cutlass", [](const KernelSpec& kernel) { return kernel.family == Family::kCutlass; })
+      .def_readonly("operands", &KernelSpec::operands)
+      .def_readonly("tile", &KernelSpec::tile)
+      .def_readonly("output", &KernelSpec::output);
   module.attr("CATALOGUE") = kCatalogue;
 
   py::class_<Problem>(module, "Problem")

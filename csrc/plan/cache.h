@@ -4,31 +4,30 @@
 #include <atomic>
 #include <map>
 #include <mutex>
-#include <string>
 #include <utility>
+
+#include "plan/plan.h"
 
 namespace qgemm {
 
-// `choose` and `describe` are those of the Problem's namespace.
+// `choose` is that of the Problem's namespace.
 template <class Problem, class Plan, class Pin>
 class PlanCache {
  public:
   static constexpr size_t kMostPlans = 1 << 16;  // a server meets a new M with most batches
 
-  // The plan stays valid until this thread's next call. `traits_of(device)` is asked for a new one.
-  template <class Traits>
-  static const Plan& get(const Problem& problem, int device, Traits traits_of) {
+  // The plan stays valid until this thread's next call. `context` tells devices apart.
+  static const Plan& get(const Problem& problem, int context, const Device& device) {
     Own& mine = own();
     if (mine.pin_version != pin_version_ || mine.plans.size() == kMostPlans) {
       const std::lock_guard lock(pin_mutex_);
-      mine = {{}, {}, pin_, pin_version_};
+      mine = {{}, pin_, pin_version_};
     }
-    const Key key{problem.key(), device};
+    const Key key{problem.key(), context};
     auto found = mine.plans.find(key);
     if (found == mine.plans.end()) {
-      found = mine.plans.emplace(key, choose(problem, traits_of(device), mine.pin)).first;
+      found = mine.plans.emplace(key, choose(problem, device, mine.pin)).first;
     }
-    mine.recent[1] = std::exchange(mine.recent[0], &found->second);
     return found->second;
   }
 
@@ -39,18 +38,11 @@ class PlanCache {
     ++pin_version_;
   }
 
-  // This thread's last plan, or the one before it, in words.
-  static std::string last(bool before) {
-    const Plan* const plan = own().recent[before];
-    return plan ? describe(*plan) : "";
-  }
-
  private:
   using Key = std::pair<decltype(Problem().key()), int>;
 
   struct Own {
     std::map<Key, Plan> plans;
-    const Plan* recent[2] = {};  // the last first
     Pin pin;
     int pin_version = 0;
   };

@@ -16,7 +16,7 @@ enum class Family {
   kSparse,   // as kDense, on 2:4 weights
 };
 
-struct Kernel {
+struct KernelSpec {
   Family family;
   Operands operands;
   Tile tile;
@@ -38,7 +38,7 @@ constexpr void list_kernels(Add add) {
                          int consumers = 1) {
     for (int width : widths) {
       const Tile tile{swapped, warpgroups, mma_tiles, width, promoted, consumers, grouped};
-      add(Kernel{grouped ? Family::kGrouped : Family::kDense, operands, tile, {}});
+      add(KernelSpec{grouped ? Family::kGrouped : Family::kDense, operands, tile, {}});
     }
   };
 
@@ -51,7 +51,7 @@ constexpr void list_kernels(Add add) {
     tiles(kNotSwapped, 3, 1, {128});
     tiles(kNotSwapped, 1, 2, {96, 112, 128}, /*consumers=*/2);
     for (Float output : {Float::kBF16, Float::kFP16, Float::kFP32}) {
-      add(Kernel{Family::kCutlass, operands, {kNotSwapped, 1, 2, 128, false, 2}, output});
+      add(KernelSpec{Family::kCutlass, operands, {kNotSwapped, 1, 2, 128, false, 2}, output});
     }
   }
 
@@ -91,7 +91,7 @@ constexpr void list_kernels(Add add) {
       Tile tile{kSwapped, warpgroups, 1, width, false};
       tile.sparse = true;
       tile.depth = depth;
-      add(Kernel{Family::kSparse, operands, tile, {}});
+      add(KernelSpec{Family::kSparse, operands, tile, {}});
     }
   };
   // A deep stage is faster, wherever enough of them fit.
@@ -115,14 +115,14 @@ constexpr void list_kernels(Add add) {
 
 constexpr int kKernelCount = [] {
   int count = 0;
-  detail::list_kernels([&](const Kernel&) { ++count; });
+  detail::list_kernels([&](const KernelSpec&) { ++count; });
   return count;
 }();
 
 inline constexpr auto kCatalogue = [] {
-  std::array<Kernel, kKernelCount> kernels{};
+  std::array<KernelSpec, kKernelCount> kernels{};
   int count = 0;
-  detail::list_kernels([&](const Kernel& kernel) { kernels[count++] = kernel; });
+  detail::list_kernels([&](const KernelSpec& kernel) { kernels[count++] = kernel; });
   return kernels;
 }();
 

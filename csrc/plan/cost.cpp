@@ -170,7 +170,7 @@ class Estimate {
   const Plan& plan_;
   const Problem& problem_;
   const Costs& costs_;
-  const Kernel& kernel_;
+  const KernelSpec& kernel_;
   const Tile& tile_;
   const double sms_;
   const Work work_;

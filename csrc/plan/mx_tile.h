@@ -6,6 +6,7 @@
 namespace qgemm::mx {
 
 enum class Element { kE2M1, kE4M3, kE5M2 };
+constexpr const char* kElementNames[] = {"e2m1", "e4m3", "e5m2"};
 
 constexpr int kBlock = 32;                      // values that share a scale
 constexpr int kPanel = 64;                      // values of K in one swizzled row of tokens

@@ -24,7 +24,7 @@ constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
 constexpr Cluster kCutlassCluster = {2, 1, 1};
 constexpr int kCutlassStages = 6;
 
-bool serves(const Kernel& kernel, const Problem& problem) {
+bool serves(const KernelSpec& kernel, const Problem& problem) {
   if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
     return false;
   if (kernel.tile.sparse || problem.sparse) return kernel.tile.sparse == problem.sparse;
@@ -146,7 +146,7 @@ std::string describe(const Plan& plan) {
   constexpr const char* kOperands[] = {"e4m3", "int8", "e4m3 x e5m2", "e5m2 x e4m3",
                                        "e5m2", "fp16", "bf16"};
   constexpr const char* kFamilies[] = {"dense_gemm", "cutlass_gemm", "grouped_gemm", "sparse_gemm"};
-  const Kernel& kernel = kCatalogue[plan.kernel];
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   std::ostringstream text;
   text << kFamilies[int(kernel.family)] << " #" << plan.kernel << ": "

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "epilogue/params.h"
 #include "plan/portable.h"
 
 namespace qgemm {
@@ -35,9 +36,8 @@ constexpr int table_bytes(int groups) { return groups ? kTableHeadBytes + 12 * g
 struct Tile {
   bool swapped;
   int warpgroups, mma_tiles, width;
-  bool promoted;  // each step's partial sum is scaled and added in float32
-  int consumers =
-      1;  // two play ping-pong: they take turns at tiles, and hide each other's epilogue
+  bool promoted;      // each step's partial sum is scaled and added in float32
+  int consumers = 1;  // two take turns at tiles (ping-pong), and hide each other's epilogue
   bool grouped = false;
   bool sparse = false;  // the weights are 2:4, which wgmma takes only of a swapped tile
   int depth = 1;        // a sparse tile's stage may hold two swizzled rows of each token
@@ -103,16 +103,14 @@ struct Tile {
   constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
   // An expert's K may be so short that several tiles pass in the time of one load.
   constexpr int vector_sets() const { return !grouped ? 1 : tokens() > 64 ? 2 : 4; }
+  constexpr bool gates() const { return narrows(); }
   constexpr bool has_zero_points() const { return !promoted && !grouped && !sparse; }
   constexpr int header_bytes() const {
-    const int zero_points = has_zero_points() ? tokens() + channels() : 2;
-    const int set_bytes = 4 * (tokens() + 2 * channels() + zero_points) + 48;
+    const int set_bytes = vector_bytes(tokens(), channels(), has_zero_points()) + 48;
     return round_up(16 * most_stages() + vector_sets() * set_bytes + 8 * batch_scales() + 48,
                     kSmemAlignment);
   }
-  constexpr int partial_bytes() const {
-    return 32 * 4 * accumulators();
-  }  // a warp's share of split-K
+  constexpr int partial_bytes() const { return 32 * 4 * accumulators(); }  // a warp's, in split-K
   constexpr int warp_scratch_bytes(int split) const {
     return std::max(slots() * kChunkBytes, (split - 1) * partial_bytes());
   }

@@ -78,11 +78,13 @@ bool try_tokens(const Quantization& job, cudaStream_t stream) {
 }  // namespace
 
 void quantize_static(const Quantization& job, cudaStream_t stream) {
+  trace([] { return "quantize: by the given scales"; });
   run(job, stream_ctas(packets_of(job)), kStreamThreads, stream,
       QGEMM_VARIANTS_OF(quantize_by_scales));
 }
 
 void quantize_tensor(const Quantization& job, cudaStream_t stream) {
+  trace([] { return "quantize: find the tensor's scale"; });
   check(cudaMemsetAsync(job.scales.data, 0, sizeof(float), stream), "clear the scale");
   const int64_t ctas = std::min(stream_ctas(packets_of(job)), kFillingCtas);
   run(job, ctas, kStreamThreads, stream, QGEMM_VARIANTS_OF(find_tensor_scale));
@@ -90,6 +92,10 @@ void quantize_tensor(const Quantization& job, cudaStream_t stream) {
 }
 
 void quantize_tiles(const Quantization& job, cudaStream_t stream) {
+  trace([&] {
+    return "quantize: a scale for each " + std::to_string(job.tile_rows) + " x " +
+           std::to_string(job.tile_columns);
+  });
   if (try_tokens(job, stream)) return;
   const int64_t tiles =
       int64_t(divide_up(job.m, job.tile_rows)) * divide_up(job.k, job.tile_columns);

@@ -1,4 +1,4 @@
-// The quantizers, as raw pointers. python/qgemm/_backends/rule.py states their arithmetic.
+// The quantizers, as raw pointers. Python's ScaleRule states their arithmetic.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -7,11 +7,13 @@
 namespace qgemm {
 namespace {
 
+constexpr int kMostDevices = 64;
+
 // Never launched: the occupancy calculator needs a kernel to ask about.
 __global__ void fill_an_sm() {}
 
-Device measure(int index) {
-  SmemLimit{}.raise(reinterpret_cast<const void*>(fill_an_sm), index);
+Device measure() {
+  allow_whole_smem(reinterpret_cast<const void*>(fill_an_sm));
   Device device{};
   for (unsigned size = 1; size <= kLargestCluster; ++size) {
     cudaLaunchAttribute cluster{};
@@ -49,11 +51,13 @@ bool is_hopper(int index) {
   return index >= 0 && index < kMostDevices && (hoppers >> index & 1);
 }
 
-const Device& traits_of(int index) {
+const Context& current_context() {
   static std::once_flag measured[kMostDevices];
-  static Device devices[kMostDevices];
-  std::call_once(measured[index], [&] { devices[index] = measure(index); });
-  return devices[index];
+  static Context contexts[kMostDevices];
+  int index = 0;
+  check(cudaGetDevice(&index), "find the current device");
+  std::call_once(measured[index], [&] { contexts[index] = {index, measure()}; });
+  return contexts[index];
 }
 
 }  // namespace qgemm

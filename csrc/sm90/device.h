@@ -7,15 +7,18 @@
 
 namespace qgemm {
 
-constexpr int kMostDevices = 64;
-
 // Why the installed driver cannot run this build, or "" if it can.
 std::string driver_obstacle();
 
 // Whether device `index` can run the kernels.
 bool is_hopper(int index);
 
-// Measured once. Device `index` must be current.
-const Device& traits_of(int index);
+// Where this thread launches. `index` is small, and tells it from every other.
+struct Context {
+  int index;
+  Device device;
+};
+
+const Context& current_context();
 
 }  // namespace qgemm

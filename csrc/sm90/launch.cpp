@@ -4,6 +4,7 @@
 #include <string>
 
 #include "plan/tile.h"
+#include "sm90/device.h"
 
 namespace qgemm {
 
@@ -14,11 +15,19 @@ void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
-void SmemLimit::raise(const void* kernel, int device) {
-  if (devices_.load(std::memory_order_acquire) >> device & 1) return;
+thread_local std::string* launch_trace = nullptr;
+
+void allow_whole_smem(const void* kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kWholeSm),
         "reserve shared memory");
-  devices_.fetch_or(uint64_t(1) << device, std::memory_order_release);
+}
+
+void SmemLimit::raise(const void* kernel) {
+  const int index = current_context().index;
+  const uint64_t bit = index < 64 ? uint64_t(1) << index : 0;
+  if (contexts_.load(std::memory_order_acquire) & bit) return;
+  allow_whole_smem(kernel);
+  contexts_.fetch_or(bit, std::memory_order_release);
 }
 
 void launch_dependent(const void* kernel, const Launch& launch, const void* params) {

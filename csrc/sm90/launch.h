@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <string>
 
 namespace qgemm {
 
@@ -18,14 +19,25 @@ struct Launch {
   int smem_bytes = 0;
 };
 
-// Lets one kernel ask for all of an SM's shared memory, and tells the driver once a device.
+// Lets a kernel ask for all of an SM's shared memory, in the current context.
+void allow_whole_smem(const void* kernel);
+
+// Does that once in each context, for one kernel.
 class SmemLimit {
  public:
-  void raise(const void* kernel, int device);
+  void raise(const void* kernel);
 
  private:
-  std::atomic<uint64_t> devices_{0};
+  std::atomic<uint64_t> contexts_{0};
 };
+
+// A line for each kernel that this thread has launched, while `explain` asks for them.
+extern thread_local std::string* launch_trace;
+
+template <class Describe>
+void trace(Describe describe) {
+  if (launch_trace) (*launch_trace += describe()) += '\n';
+}
 
 // The kernel may start while the one before it still runs, so it must call `wait_for_predecessor`
 // before it touches global memory. It takes one argument, `params`.

@@ -12,6 +12,12 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// Lane `from`'s value. ptxas works a plain expression out again wherever it is used, in the
+// mainloop too, but keeps a shuffle's result, and knows that one from lane 0 is uniform.
+__device__ __forceinline__ int warp_uniform(int value, int from = 0) {
+  return __shfl_sync(~0u, value, from);
+}
+
 // The same place in the shared memory of the cluster's CTA `rank`.
 __device__ __forceinline__ uint32_t in_cta(int rank, const void* pointer) {
   uint32_t address;
@@ -65,6 +71,12 @@ struct Barrier {
   }
 };
 
+template <int kCount>
+__device__ __forceinline__ void init_each(Barrier (&barriers)[kCount], int arrivals) {
+#pragma unroll
+  for (Barrier& barrier : barriers) barrier.init(arrivals);
+}
+
 // Arrives on the barrier at `address`, which `in_cta` gave, if `needed`. A branch for that would
 // make ptxas treat the mainloop as divergent, and keep its counters out of the uniform registers.
 __device__ __forceinline__ void arrive_at(uint32_t address, bool needed) {
@@ -75,7 +87,7 @@ __device__ __forceinline__ void arrive_at(uint32_t address, bool needed) {
       : "memory");
 }
 
-// One of the CTA's numbered barriers, for kThreads threads that each do one of these.
+// One of the CTA's named barriers, for kThreads threads that each do one of these.
 template <int kThreads>
 __device__ __forceinline__ void named_barrier_sync(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");

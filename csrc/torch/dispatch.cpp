@@ -12,17 +12,9 @@ namespace {
 
 std::atomic<bool> diverted{false};
 
-void divert(bool to_python) { diverted = to_python; }
-
-// How many clusters of each size fit on a device at once.
-std::vector<int64_t> device_clusters(int64_t device) {
-  if (!is_hopper(device)) throw std::invalid_argument("the device is not a Hopper card");
-  const OnDevice guard(device);
-  const auto& clusters = traits_of(device).clusters;
-  return {clusters.begin(), clusters.end()};
-}
-
 }  // namespace
+
+void divert(bool to_python) { diverted = to_python; }
 
 bool runs_here(Views outputs, Views inputs) {
   const int device = (*inputs.begin())->device;
@@ -40,13 +32,7 @@ bool runs_here(Views outputs, Views inputs) {
 
 void call_python(const char* op, StableIValue* stack) {
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack, TORCH_ABI_VERSION));
-  // torch's own conversion to std::string leaks a copy.
-  const auto handle = torch::stable::detail::to<StringHandle>(stack[0]);
-  const char* text;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
-  const std::string error = text;
-  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
-
+  const std::string error = take_string(torch::stable::detail::to<StringHandle>(stack[0]));
   if (error.empty()) return;
   const std::string message = error.substr(error.find(':') + 1);
   if (error.rfind("ValueError:", 0) == 0) throw std::invalid_argument(message);
@@ -73,18 +59,6 @@ cudaStream_t OnDevice::stream() const {
   void* stream;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_, &stream));
   return static_cast<cudaStream_t>(stream);
-}
-
-STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
-  library.def("divert(bool to_python) -> ()");
-  library.def("driver_obstacle() -> str");
-  library.def("device_clusters(int device) -> int[]");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
-  library.impl("divert", TORCH_BOX(&divert));
-  library.impl("driver_obstacle", TORCH_BOX(&driver_obstacle));
-  library.impl("device_clusters", TORCH_BOX(&device_clusters));
 }
 
 }  // namespace qgemm::ops

@@ -12,6 +12,9 @@ namespace qgemm::ops {
 
 using Views = std::initializer_list<const View*>;
 
+// Hands every call to Python, or stops doing so.
+void divert(bool to_python);
+
 // Whether Python has not claimed every call, all tensors are on one Hopper card, and no output's
 // bytes can touch another tensor's.
 bool runs_here(Views outputs, Views inputs);
@@ -36,7 +39,6 @@ class OnDevice {
   OnDevice(const OnDevice&) = delete;
   OnDevice& operator=(const OnDevice&) = delete;
 
-  int index() const { return device_; }
   cudaStream_t stream() const;
 
  private:

@@ -1,11 +1,9 @@
-// What the ops with a GEMM in them share: pieces of the test for a canonical call, and the
-// launch.
+// What the ops with a GEMM in them share: pieces of the test for a canonical call.
 #pragma once
 
 #include "gemm/launch.h"
 #include "plan/portable.h"
 #include "torch/dispatch.h"
-#include "torch/plans.h"
 
 namespace qgemm::ops {
 
@@ -70,16 +68,16 @@ inline bool accept_scale_vectors(const View& a_scales, const View& b_scales, Gem
       !(per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
     return false;
   }
-  gemm.token_scale = vector_of<float>(a_scales);
-  gemm.channel_scale = vector_of<float>(b_scales);
+  gemm.epilogue.token_scale = vector_of<float>(a_scales);
+  gemm.epilogue.channel_scale = vector_of<float>(b_scales);
   return true;
 }
 
 inline bool accept_bias(const View& bias, Gemm& gemm) {
   if (bias.absent()) return true;
   if (!bias.float_type() || !per_channel(bias, gemm.n)) return false;
-  gemm.bias = vector_of<void>(bias);
-  gemm.bias_type = *bias.float_type();
+  gemm.epilogue.bias = vector_of<void>(bias);
+  gemm.epilogue.bias_type = *bias.float_type();
   return true;
 }
 
@@ -89,15 +87,25 @@ inline bool accept_zero_points(const View& azp_adj, const View& azp, Gemm& gemm)
   if (!integer || gemm.k > kLongestShiftedSum) return false;
   if (!azp_adj.is_int32() || !per_channel(azp_adj, gemm.n)) return false;
   if (!azp.absent() && !(azp.is_int32() && per_token(azp, gemm.m))) return false;
-  gemm.column_sum = vector_of<int32_t>(azp_adj);
-  gemm.zero_point = vector_of<int32_t>(azp);
+  gemm.epilogue.column_sum = vector_of<int32_t>(azp_adj);
+  gemm.epilogue.zero_point = vector_of<int32_t>(azp);
   return true;
 }
 
-// For a Gemm or a SparseGemm.
-template <class AnyGemm>
-void run_gemm(const AnyGemm& gemm, const OnDevice& device) {
-  launch(gemm, plan_for(problem_of(gemm), device.index()), device.index(), device.stream());
+// `b_scales` is [N / 128, K / 128].
+inline bool accept_channel_blocks(const std::optional<Matrix>& b_scales, Gemm& gemm) {
+  if (gemm.operands == Operands::kInt8 || !b_scales ||
+      b_scales->rows != divide_up(gemm.n, kScaleBlock) ||
+      b_scales->columns != divide_up(gemm.k, kStep)) {
+    return false;
+  }
+  gemm.channel_blocks = block_scales_of(*b_scales);
+  return true;
+}
+
+// For an op of Python's Hopper backend, which has asked `activations` for the names.
+inline Activation take_activation(const MaybeString& name, bool gated) {
+  return name ? activation_named(take_string(*name), gated).value() : Activation::kNone;
 }
 
 }  // namespace qgemm::ops

@@ -1,6 +1,5 @@
 // The grouped GEMM and the MoE layer, for Python's Hopper backend, which has checked each call
 // and brought its tensors to the layouts that the kernels read.
-#include "gemm/grouped_launch.h"
 #include "moe/layer.h"
 #include "torch/gemm.h"
 #include "torch/routing.h"
@@ -22,16 +21,14 @@ GroupedGemm grouped_gemm_of(const View& weights, const View& scales, const View&
   grouped.weights_stride = grouped.groups > 1 ? weights.stride(0) : gemm.n * gemm.b.pitch;
 
   const auto* const first_scale = static_cast<const float*>(scales.data);
-  grouped.scales_stride = scales.stride(0);
   if (scales.rank == 3) {
-    gemm.channel_blocks = {first_scale, scales.stride(1), scales.stride(2)};
+    gemm.channel_blocks = {first_scale, scales.stride(1), scales.stride(2), scales.stride(0)};
   } else {
-    gemm.channel_scale = {first_scale, scales.stride(1)};
+    gemm.epilogue.channel_scale = {first_scale, scales.stride(1), scales.stride(0)};
   }
   if (!bias.absent()) {
-    gemm.bias = {bias.data, bias.stride(1)};
-    gemm.bias_type = bias.float_type().value();
-    grouped.bias_stride = bias.stride(0);
+    gemm.epilogue.bias = {bias.data, bias.stride(1), bias.stride(0)};
+    gemm.epilogue.bias_type = bias.float_type().value();
   }
   return grouped;
 }
@@ -47,26 +44,23 @@ void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_sca
   if (gemm.channel_blocks.data) {
     gemm.token_blocks = block_scales_of(a_scales.matrix().value());
   } else {
-    gemm.token_scale = vector_of<float>(a_scales);
+    gemm.epilogue.token_scale = vector_of<float>(a_scales);
   }
   grouped.bounds = indices_of(bounds);
   grouped.problem_sizes = static_cast<const int32_t*>(View(problem_sizes).data);
   grouped.clears_rest = !problem_sizes;
 
-  const OnDevice device(out.device);
-  const Plan& plan = plan_for(grouped::problem_of(grouped), device.index());
-  grouped::launch(grouped, plan, device.index(), device.stream());
+  launch(grouped, OnDevice(out.device).stream());
 }
 
 int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t inner) {
   return moe::workspace_bytes(choices, experts, hidden, inner);
 }
 
-// Returns the moe::Route that it took.
-int64_t fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13,
-                  Tensor w13_scales, MaybeTensor w13_bias, Tensor w2, Tensor w2_scales,
-                  MaybeTensor w2_bias, Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map,
-                  int64_t gate) {
+void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13, Tensor w13_scales,
+               MaybeTensor w13_bias, Tensor w2, Tensor w2_scales, MaybeTensor w2_bias,
+               Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map,
+               StringHandle activation) {
   const View out(out_tensor), x(x_tensor);
   const Float type = x.float_type().value();
   moe::Layer layer{};
@@ -74,11 +68,10 @@ int64_t fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w
   layer.out = {out.data, out.stride(0)};
   layer.w13 = grouped_gemm_of(w13, w13_scales, w13_bias, type);
   layer.w2 = grouped_gemm_of(w2, w2_scales, w2_bias, type);
-  layer.gate = moe::Gate(gate);
+  layer.gate = take_activation(activation, /*gated=*/true);
   layer.routing = routing_of(topk_ids, expert_map, topk_weights, layer.w13.groups);
 
-  const OnDevice device(out.device);
-  return moe::run(layer, workspace.data_ptr(), plan_for, device.index(), device.stream());
+  moe::run(layer, workspace.data_ptr(), OnDevice(out.device).stream());
 }
 
 }  // namespace
@@ -91,7 +84,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "fused_moe(Tensor(a!) out, Tensor(b!) workspace, Tensor x, Tensor w13, Tensor w13_scales, "
       "Tensor? w13_bias, Tensor w2, Tensor w2_scales, Tensor? w2_bias, Tensor topk_weights, "
-      "Tensor topk_ids, Tensor? expert_map, int gate) -> int");
+      "Tensor topk_ids, Tensor? expert_map, str activation) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

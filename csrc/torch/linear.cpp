@@ -2,7 +2,6 @@
 // takes longer over a call than the GPU does. It only accepts or declines, like the other ops.
 #include <algorithm>
 #include <cfloat>
-#include <string_view>
 #include <vector>
 
 #include "plan/tile.h"
@@ -11,21 +10,9 @@
 namespace qgemm::ops {
 namespace {
 
-// As python/qgemm/_ops/linear.py has them.
+// The rules of Python's FP8 and INT8 formats.
 constexpr ScaleRule kFp8{-448, 448, 0, FLT_MIN, false, false};
 constexpr ScaleRule kInt8{-128, 127, 0, FLT_MIN, false, true};
-
-using MaybeString = std::optional<StringHandle>;
-
-std::optional<Activation> activation_of(const MaybeString& name) {
-  constexpr std::string_view kNames[] = {"relu", "gelu", "gelu_tanh", "silu"};
-  if (!name) return Activation::kNone;
-  const char* text;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(*name, &text));
-  const auto found = std::find(std::begin(kNames), std::end(kNames), text);
-  if (found == std::end(kNames)) return {};
-  return Activation(1 + (found - kNames));
-}
 
 // Nothing if memory has run out, so that Python meets that itself and has the message.
 MaybeTensor allocate(const std::vector<int64_t>& sizes, int32_t dtype, int device) {
@@ -42,14 +29,10 @@ MaybeTensor allocate(const std::vector<int64_t>& sizes, int32_t dtype, int devic
 bool accept_weight_scales(const View& scales, Gemm& gemm) {
   if (!scales.is_float32()) return false;
   if (per_token(scales, gemm.n)) {
-    gemm.channel_scale = vector_of<float>(scales);
+    gemm.epilogue.channel_scale = vector_of<float>(scales);
     return true;
   }
-  if (gemm.operands == Operands::kInt8 ||
-      !scales.has_shape(divide_up(gemm.n, kScaleBlock), divide_up(gemm.k, kStep)))
-    return false;
-  gemm.channel_blocks = block_scales_of(*scales.matrix());
-  return true;
+  return scales.rank == 2 && accept_channel_blocks(scales.matrix(), gemm);
 }
 
 struct Arguments {
@@ -95,7 +78,8 @@ MaybeTensor run(Gemm gemm, const View& x) {
 
   auto* const codes = static_cast<uint8_t*>(workspace->data_ptr());
   auto* const scales = reinterpret_cast<float*>(codes + code_bytes);
-  auto* const zero_points = gemm.column_sum.data ? reinterpret_cast<int32_t*>(scales + m) : nullptr;
+  auto* const zero_points =
+      gemm.epilogue.column_sum.data ? reinterpret_cast<int32_t*>(scales + m) : nullptr;
   quantize_tiles({gemm.m,
                   gemm.k,
                   x.data,
@@ -113,13 +97,13 @@ MaybeTensor run(Gemm gemm, const View& x) {
 
   gemm.a.data = codes;
   gemm.out.data = out->data_ptr();
-  gemm.zero_point = {zero_points, 1};
+  gemm.epilogue.zero_point = {zero_points, 1};
   if (blocks) {
     gemm.token_blocks = {scales, 1, m};
   } else {
-    gemm.token_scale = {scales, 1};
+    gemm.epilogue.token_scale = {scales, 1};
   }
-  run_gemm(gemm, device);
+  launch(gemm, device.stream());
   return out;
 }
 
@@ -127,9 +111,11 @@ MaybeTensor try_here(const Arguments& given, const MaybeString& activation_name,
   const auto& [x, weight, weight_scales, bias, column_sums] = given;
   if (!runs_here({}, {&x, &weight, &weight_scales, &bias, &column_sums})) return {};
   std::optional<Gemm> gemm = accept(given, asymmetric);
-  const auto activation = activation_of(activation_name);
+  const auto activation = activation_name
+                              ? activation_named(text_of(*activation_name), /*gated=*/false)
+                              : Activation::kNone;
   if (!gemm || !activation) return {};
-  gemm->activation = *activation;
+  gemm->epilogue.activation = *activation;
   return run(*gemm, x);
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 using Launcher = void (*)(const Quantization&, cudaStream_t);
 
-// The rules of vLLM's ops, as python/qgemm/_ops/quantizers.py has them.
+// The rules of vLLM's ops.
 constexpr ScaleRule kSaturate{-INFINITY, INFINITY, 0, 0, false, false};
 constexpr ScaleRule kFp8{-448, 448, 0, FLT_MIN, false, false};
 constexpr ScaleRule kFp8Token{-448, 448, 0, 1.0f / (448 * 512), false, false};

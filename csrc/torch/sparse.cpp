@@ -1,7 +1,4 @@
 // The 2:4 sparse GEMM's op. It only accepts or declines: every error message is Python's.
-#include <stdexcept>
-
-#include "torch/dispatch.h"
 #include "torch/gemm.h"
 
 namespace qgemm::ops {
@@ -54,19 +51,20 @@ void cutlass_scaled_sparse_mm(Tensor out, Tensor a, Tensor bt_nzs, Tensor bt_met
   const Arguments given{out, a, bt_nzs, bt_meta, a_scales, b_scales, bias};
   if (runs_here({&given.out}, {&given.a, &given.kept, &given.meta, &given.a_scales, &given.b_scales,
                                &given.bias})) {
-    if (const auto sparse = accept(given)) return run_gemm(*sparse, OnDevice(given.out.device));
+    if (const auto sparse = accept(given))
+      return launch(*sparse, OnDevice(given.out.device).stream());
   }
   decline("qgemm::_declined_cutlass_scaled_sparse_mm", out, a, bt_nzs, bt_meta, a_scales, b_scales,
           bias);
 }
 
-// For Python's Hopper backend, which has checked the call.
-void sparse_mm(Tensor out, Tensor a, Tensor kept, Tensor meta, Tensor a_scales, Tensor b_scales,
+// For Python's Hopper backend, which has checked all but the layouts. Returns whether it ran.
+bool sparse_mm(Tensor out, Tensor a, Tensor kept, Tensor meta, Tensor a_scales, Tensor b_scales,
                MaybeTensor bias) {
   const Arguments given{out, a, kept, meta, a_scales, b_scales, bias};
   const std::optional<SparseGemm> sparse = accept(given);
-  if (!sparse) throw std::logic_error("qgemm_hopper::sparse_mm takes only canonical arguments");
-  run_gemm(*sparse, OnDevice(given.out.device));
+  if (sparse) launch(*sparse, OnDevice(given.out.device).stream());
+  return sparse.has_value();
 }
 
 }  // namespace
@@ -78,7 +76,7 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "sparse_mm(Tensor! out, Tensor a, Tensor kept, Tensor meta, Tensor a_scales, "
-      "Tensor b_scales, Tensor? bias) -> ()");
+      "Tensor b_scales, Tensor? bias) -> bool");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

@@ -74,4 +74,16 @@ std::optional<Code> View::code() const {
   return {};
 }
 
+std::string_view text_of(StringHandle handle) {
+  const char* text;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
+  return text;
+}
+
+std::string take_string(StringHandle handle) {
+  std::string text(text_of(handle));
+  TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
+  return text;
+}
+
 }  // namespace qgemm::ops

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "gemm/gemm.h"
@@ -14,8 +16,9 @@ namespace qgemm::ops {
 
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
+using MaybeString = std::optional<StringHandle>;
 
-// Leaves room to count one cluster's tiles past the edge in an int. Python states the same limit.
+// Leaves room to count one cluster's tiles past the edge in an int.
 constexpr int64_t kLargestSize = (int64_t(1) << 31) - (1 << 16);
 
 // Strides count elements. An axis of size 1 has stride 0.
@@ -64,5 +67,9 @@ class View {
   int32_t dtype_ = -1;
   uintptr_t begin_ = 0, end_ = 0;
 };
+
+// A string argument, whose handle the op owns. torch's own conversion to std::string leaks a copy.
+std::string_view text_of(StringHandle handle);
+std::string take_string(StringHandle handle);
 
 }  // namespace qgemm::ops

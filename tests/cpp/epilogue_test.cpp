@@ -2,6 +2,7 @@
 #include <cmath>
 #include <random>
 
+#include "epilogue/activations.h"
 #include "epilogue/arithmetic.h"
 #include "expect.h"
 
@@ -33,30 +34,49 @@ void absent_inputs_change_no_bit() {
   EXPECT(dequantize(1e-42f, kNoScale, kNoScale, kNoBias) == 1e-42f);
 }
 
-template <Activation kKind>
+template <class Formula>
 void matches(double (*exact)(double)) {
   std::mt19937 random(1);
   std::normal_distribution<float> normal(0, 4);
   for (int i = 0; i < 10000; ++i) {
     const float x = normal(random);
-    EXPECT(std::abs(activate<kKind>(x) - exact(x)) <= 0x1p-22 * std::abs(x), std::to_string(x));
+    EXPECT(std::abs(Formula::apply(x) - exact(x)) <= 0x1p-22 * std::abs(x), std::to_string(x));
   }
-  EXPECT(std::isnan(activate<kKind>(NAN)));
-  EXPECT(activate<kKind>(1e30f) == 1e30f);
-  EXPECT(activate<kKind>(-1e30f) == 0);
+  EXPECT(std::isnan(Formula::apply(NAN)));
+  EXPECT(Formula::apply(1e30f) == 1e30f);
+  EXPECT(Formula::apply(-1e30f) == 0);
+}
+
+void every_activation_is_found_by_its_name_and_keeps_a_nan() {
+  Activations::for_each([](auto formula, Activation kind) {
+    EXPECT(activation_named(name_of(kind), true) == kind, formula.kName);
+    EXPECT(activation_named(name_of(kind), false).has_value() == formula.kPointwise, formula.kName);
+    EXPECT(std::isnan(gate_value(kind, NAN, 1)) && std::isnan(gate_value(kind, 1, NAN)),
+           formula.kName);
+  });
+  EXPECT(!activation_named("", true));
+}
+
+void swiglu_oai_clamps_its_gate_from_above_and_its_up_on_both_sides() {
+  const double top = 7 / (1 + std::exp(-1.702 * 7));
+  EXPECT(std::abs(SwigluOai::gate(50, 50) - top * 8) < 1e-5);
+  EXPECT(std::abs(SwigluOai::gate(50, -50) + top * 6) < 1e-5);
+  EXPECT(std::abs(SwigluOai::gate(-50, 1)) < 1e-30);
 }
 
 }  // namespace
 
 int main() {
+  every_activation_is_found_by_its_name_and_keeps_a_nan();
+  swiglu_oai_clamps_its_gate_from_above_and_its_up_on_both_sides();
   zero_points_come_off_exactly_even_where_their_product_wraps();
   the_bias_joins_before_the_last_rounding();
   the_channel_scale_is_applied_first();
   absent_inputs_change_no_bit();
-  matches<Activation::kRelu>([](double x) { return std::fmax(x, 0); });
-  matches<Activation::kSilu>([](double x) { return x / (1 + std::exp(-x)); });
-  matches<Activation::kGelu>([](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; });
-  matches<Activation::kGeluTanh>([](double x) {
+  matches<Relu>([](double x) { return std::fmax(x, 0); });
+  matches<Silu>([](double x) { return x / (1 + std::exp(-x)); });
+  matches<Gelu>([](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; });
+  matches<GeluTanh>([](double x) {
     return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
   });
   return testing::finish();

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "expect.h"
-#include "gemm/grouped_launch.h"
+#include "gemm/launch.h"
 #include "moe/layer.h"
 #include "operands.h"
 #include "plan/catalogue.h"
@@ -26,14 +26,11 @@ struct Stack {
         scales(ones_and_minus_ones(groups * divide_up(n, run) * steps)),
         device_codes(encode(values, operands == Operands::kInt8 ? 1 : 0x38)),
         device_scales(scales),
-        grouped{{0, n, k, operands, {}, {device_codes.data, k}, {}, Float::kBF16},
-                groups,
-                n * k,
-                divide_up(n, run) * steps} {
+        grouped{{0, n, k, operands, {}, {device_codes.data, k}, {}, Float::kBF16}, groups, n * k} {
     if (blocks) {
-      grouped.gemm.channel_blocks = {device_scales.data, steps, 1};
+      grouped.gemm.channel_blocks = {device_scales.data, steps, 1, divide_up(n, run) * steps};
     } else {
-      grouped.gemm.channel_scale = {device_scales.data, 1};
+      grouped.gemm.epilogue.channel_scale = {device_scales.data, 1, n};
     }
   }
 
@@ -41,7 +38,7 @@ struct Stack {
   std::vector<float> times(int group, const float* row) const {
     std::vector<float> result(n);
     for (int channel = 0; channel < n; ++channel) {
-      const float* scale = &scales[group * grouped.scales_stride + channel / run * steps];
+      const float* scale = &scales[(group * divide_up(n, run) + channel / run) * steps];
       const int* weights = &values[(group * n + channel) * k];
       for (int at = 0; at < k; ++at) {
         result[channel] += row[at] * weights[at] * scale[steps > 1 ? at / kStep : 0];
@@ -59,7 +56,7 @@ struct Stack {
 };
 
 void multiplies_exactly(int index, int m, int n, int k, const std::vector<int64_t>& ends) {
-  const Kernel& kernel = kCatalogue[index];
+  const KernelSpec& kernel = kCatalogue[index];
   const Stack stack(ends.size(), n, k, kernel.operands, kernel.tile.promoted);
   const std::vector<int> a = signs(m * k);
   const std::vector<float> a_scales = ones_and_minus_ones(m * stack.steps);
@@ -87,14 +84,15 @@ void multiplies_exactly(int index, int m, int n, int k, const std::vector<int64_
   if (kernel.tile.promoted) {
     grouped.gemm.token_blocks = {token_scales.data, stack.steps, 1};
   } else {
-    grouped.gemm.token_scale = {token_scales.data, 1};
+    grouped.gemm.epilogue.token_scale = {token_scales.data, 1};
   }
 
-  const std::vector<Plan> plans = candidates(grouped::problem_of(grouped), traits_of(0), {index});
+  const std::vector<Plan> plans =
+      candidates(problem_of(grouped), current_context().device, {index});
   EXPECT(!plans.empty());
   for (const Plan& plan : plans) {
     check(cudaMemset(out.data, 0xFF, out.bytes()), "poison the output");
-    grouped::launch(grouped, plan, 0, nullptr);
+    launch(grouped, plan, nullptr);
     const std::vector<uint8_t> result = out.download();
     int wrong = 0;
     for (int i = 0; i < m * n; ++i) wrong += decode(&result[2 * i], Float::kBF16) != expected[i];
@@ -118,15 +116,10 @@ void takes_every_kind_of_group(int index) {
   multiplies_exactly(index, many.back(), 40, 48, many);
 }
 
-const Plan& best_plan(const Problem& problem, int device) {
-  static Plan plan;
-  return plan = choose(problem, traits_of(device));
-}
-
 // Tokens of -1, 0 and 1 quantize exactly. That leaves half a code for each gated value, and the
-// roundings to bfloat16. Returns the moe::Route.
+// roundings to bfloat16.
 template <int kHidden>
-int computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
+void computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
   constexpr int kExperts = 5, kTopk = 3, kInner = 160;
   const Stack w13(kExperts, 2 * kInner, kHidden, operands, blocks),
       w2(kExperts, kHidden, kInner, operands, blocks);
@@ -153,13 +146,13 @@ int computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
                              {mapped ? device_map.data : nullptr, 1},
                              int(map.size()),
                              device_weights.data};
-  const int route = moe::run({routing,
-                              {device_x.data, kHidden},
-                              {out.data, kHidden},
-                              w13.grouped,
-                              w2.grouped,
-                              moe::Gate::kSilu},
-                             workspace.data, best_plan, 0, nullptr);
+  moe::run({routing,
+            {device_x.data, kHidden},
+            {out.data, kHidden},
+            w13.grouped,
+            w2.grouped,
+            *activation_named("silu", true)},
+           workspace.data, nullptr);
   const std::vector<uint8_t> result = out.download();
 
   int wrong = 0;
@@ -188,7 +181,6 @@ int computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
     }
   }
   EXPECT(wrong == 0, std::to_string(wrong) + " values of " + std::to_string(tokens) + " tokens");
-  return route;
 }
 
 }  // namespace
@@ -201,16 +193,19 @@ int main() {
   for (int index = 0; index < kKernelCount; ++index) {
     if (kCatalogue[index].family == Family::kGrouped) takes_every_kind_of_group(index);
   }
-  int routes = 0;
+  std::string launched;
+  launch_trace = &launched;
   for (int tokens : {1, 3, 50, 341, 342, 3000}) {
     for (bool mapped : {false, true}) {
       for (auto compute : {computes_a_layer<144>, computes_a_layer<128>}) {
-        routes |= compute(tokens, Operands::kE4M3, false, mapped);
-        routes |= compute(tokens, Operands::kE4M3, true, mapped);
-        routes |= compute(tokens, Operands::kInt8, false, mapped);
+        compute(tokens, Operands::kE4M3, false, mapped);
+        compute(tokens, Operands::kE4M3, true, mapped);
+        compute(tokens, Operands::kInt8, false, mapped);
       }
     }
   }
-  EXPECT(routes == (moe::kGemv | moe::kGathers | moe::kGates), std::to_string(routes));
+  for (const char* route : {"moe_gemv", "gathering", "then silu", "gate: silu"}) {
+    EXPECT(launched.find(route) != std::string::npos, route);
+  }
   return testing::finish();
 }

@@ -16,7 +16,7 @@ using namespace testing;
 namespace {
 
 void multiplies_exactly(int index, int m, int n, int k) {
-  const Kernel& kernel = kCatalogue[index];
+  const KernelSpec& kernel = kCatalogue[index];
   const auto one = [&](Operands mixed) {
     const bool e5m2 = kernel.operands == mixed || kernel.operands == Operands::kE5M2;
     return kernel.operands == Operands::kInt8 ? 1 : e5m2 ? 0x3C : 0x38;
@@ -49,15 +49,15 @@ void multiplies_exactly(int index, int m, int n, int k) {
     gemm.token_blocks = {token_scales.data, 1, pitch};
     gemm.channel_blocks = {channel_scales.data, steps, 1};
   } else {
-    gemm.token_scale = {token_scales.data, 1};
-    gemm.channel_scale = {channel_scales.data, 1};
+    gemm.epilogue.token_scale = {token_scales.data, 1};
+    gemm.epilogue.channel_scale = {channel_scales.data, 1};
   }
 
-  const std::vector<Plan> plans = candidates(problem_of(gemm), traits_of(0), {index});
+  const std::vector<Plan> plans = candidates(problem_of(gemm), current_context().device, {index});
   EXPECT(!plans.empty());
   for (const Plan& plan : plans) {
     check(cudaMemset(out.data, 0xFF, out.bytes()), "poison the output");
-    launch(gemm, plan, 0, nullptr);
+    launch(gemm, plan, nullptr);
     const std::vector<uint8_t> result = out.download();
     int wrong = 0;
     for (int i = 0; i < m * n; ++i) {
@@ -105,7 +105,7 @@ int main() {
     return kSkipped;
   }
   for (int index = 0; index < kKernelCount; ++index) {
-    const Kernel& kernel = kCatalogue[index];
+    const KernelSpec& kernel = kCatalogue[index];
     if (kernel.tile.grouped || kernel.tile.sparse) continue;
     const int tokens = kernel.tile.tokens(), channels = kernel.tile.channels();
     const int odd = kernel.family == Family::kDense;

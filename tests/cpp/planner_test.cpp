@@ -79,7 +79,7 @@ void every_grouped_problem_has_plans_that_fit(const Device& device) {
 }
 
 void expect_sound(const Plan& plan, const Problem& problem, const Device& device) {
-  const Kernel& kernel = kCatalogue[plan.kernel];
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
   const std::string name = describe(plan);
   const int64_t tokens = tile.tokens() * plan.cluster_tokens;
@@ -149,7 +149,7 @@ void the_largest_sizes_do_not_overflow() {
 
 void every_kernel_can_be_pinned() {
   for (int index = 0; index < kKernelCount; ++index) {
-    const Kernel& kernel = kCatalogue[index];
+    const KernelSpec& kernel = kCatalogue[index];
     Problem problem{1, 8, 16, kernel.operands, kernel.output, kernel.tile.promoted};
     problem.groups = kernel.tile.grouped;
     problem.sparse = kernel.tile.sparse;

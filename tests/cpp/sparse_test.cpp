@@ -53,15 +53,15 @@ void multiplies_exactly(int index, int m, int n, int k, Float output) {
   SparseGemm sparse{
       {m, n, k, operands, {a_codes.data, pitch}, {b_codes.data, pitch / 2}, {out.data, n}, output},
       meta.data};
-  sparse.gemm.token_scale = {token_scales.data, 1};
-  sparse.gemm.channel_scale = {channel_scales.data, 1};
-  sparse.gemm.bias = {biases.data, 1};
+  sparse.gemm.epilogue.token_scale = {token_scales.data, 1};
+  sparse.gemm.epilogue.channel_scale = {channel_scales.data, 1};
+  sparse.gemm.epilogue.bias = {biases.data, 1};
 
-  const std::vector<Plan> plans = candidates(problem_of(sparse), traits_of(0), {index});
+  const std::vector<Plan> plans = candidates(problem_of(sparse), current_context().device, {index});
   EXPECT(!plans.empty());
   for (const Plan& plan : plans) {
     check(cudaMemset(out.data, 0xFF, out.bytes()), "poison the output");
-    launch(sparse, plan, 0, nullptr);
+    launch(sparse, plan, nullptr);
     const std::vector<uint8_t> result = out.download();
     int wrong = 0;
     for (int i = 0; i < m * n; ++i) {

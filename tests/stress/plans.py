@@ -78,9 +78,12 @@ class Pick:
 
 @contextlib.contextmanager
 def _pinned(fields):
-    with tuning.pinned(fields):
-        yield
-    ran.update(re.findall(r"#\d+", torch.ops.qgemm_hopper.last_plan()))
+    torch.ops.qgemm_hopper.start_trace()
+    try:
+        with tuning.pinned(fields):
+            yield
+    finally:
+        ran.update(re.findall(r"#\d+", torch.ops.qgemm_hopper.stop_trace()))
 
 
 def forced_mx(dice, trial, steps):

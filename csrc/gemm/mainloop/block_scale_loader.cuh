@@ -2,13 +2,32 @@
 //
 // They come in batches of steps, since each time that 32 lanes arrive on a barrier the tensor cores
 // lose shared memory for 100 cycles. They lose a few more for each cache line that a copy touches,
-// so each family has a way of its own for the layout that it usually meets. Places past an edge
-// keep stale scales, for results that are never written.
+// so dense and grouped GEMMs each have a way for the layout that they usually meet. Places past an
+// edge keep stale scales, for results that are never written.
 #pragma once
 
-#include "epilogue/vectors.cuh"
+#include "epilogue/arithmetic.h"
+#include "gemm/cta.cuh"
+#include "gemm/gemm.h"
 
-namespace qgemm::tiled {
+namespace qgemm {
+
+// In a batch, each step has its tokens' scales and then its runs'. An unswapped grouped tile has
+// instead four steps of each token together, as row-major scales do, and the runs' last.
+template <class Shape>
+struct Batch {
+  static constexpr int kSteps = Shape::kTile.batch_steps(), kSize = Shape::kTile.batch_scales();
+  static constexpr int kRuns = Shape::kTile.runs(), kRunLength = Shape::kTile.run_length();
+  static constexpr int kTokens = Shape::kTokens, kStepScales = Shape::kTile.step_scales();
+  static constexpr bool kByToken = Shape::kGrouped && !Shape::kSwapped;
+
+  static __device__ constexpr int token_at(int step, int token) {
+    return kByToken ? (step / 4 * kTokens + token) * 4 + step % 4 : step * kStepScales + token;
+  }
+  static __device__ constexpr int run_at(int step, int run) {
+    return kByToken ? kSteps * kTokens + step * kRuns + run : step * kStepScales + kTokens + run;
+  }
+};
 
 // Each of these copies `steps` steps from `first`, of the tile at `origin`, into the batch `to`.
 
@@ -17,14 +36,15 @@ __device__ __forceinline__ void copy_run_scales(const Cta<C>& cta, typename C::O
                                                 int first, int steps, float* to) {
   const Gemm& gemm = cta.params.gemm;
   const BlockScales& scales = gemm.channel_blocks;
-  const int step = cta.lane % C::kBatchSteps;
-  const float* const from = cta.schedule.channel_blocks(origin) + (first + step) * scales.k_stride;
+  const int step = cta.lane % Batch<C>::kSteps;
+  const float* const from = scales.data + C::Scheduler::group(origin) * scales.group_stride +
+                            (first + step) * scales.k_stride;
 #pragma unroll
-  for (int done = 0; done < C::kRuns; done += 32 / C::kBatchSteps) {
-    const unsigned run = done + cta.lane / C::kBatchSteps;
-    const unsigned channel = origin.channel + run * C::kRunLength;
-    if (step < steps && run < C::kRuns && channel < gemm.n) {
-      copy_word(to + C::run_scale_at(step, run), from + channel / kScaleBlock * scales.stride);
+  for (int done = 0; done < Batch<C>::kRuns; done += 32 / Batch<C>::kSteps) {
+    const unsigned run = done + cta.lane / Batch<C>::kSteps;
+    const unsigned channel = origin.channel + run * Batch<C>::kRunLength;
+    if (step < steps && run < Batch<C>::kRuns && channel < gemm.n) {
+      copy_word(to + Batch<C>::run_at(step, run), from + channel / kScaleBlock * scales.stride);
     }
   }
 }
@@ -33,16 +53,15 @@ __device__ __forceinline__ void copy_run_scales(const Cta<C>& cta, typename C::O
 template <class C>
 __device__ __forceinline__ void copy_token_scales(const Cta<C>& cta, typename C::Origin origin,
                                                   int first, int steps, float* to) {
-  constexpr int kAtOnce = 32 / C::kBatchSteps;
+  constexpr int kAtOnce = 32 / Batch<C>::kSteps;
   const BlockScales& scales = cta.params.gemm.token_blocks;
-  const int step = cta.lane % C::kBatchSteps, token = cta.lane / C::kBatchSteps;
-  const int tokens =
-      step < steps ? min(cta.schedule.token_end(origin) - origin.token, C::kTokens) : 0;
+  const int step = cta.lane % Batch<C>::kSteps, token = cta.lane / Batch<C>::kSteps;
+  const int tokens = step < steps ? min(cta.token_end(origin) - origin.token, C::kTokens) : 0;
   const float* from =
       scales.data + (first + step) * scales.k_stride + (origin.token + token) * scales.stride;
 #pragma unroll 4
   for (int i = token; i < tokens; i += kAtOnce, from += kAtOnce * scales.stride) {
-    copy_word(to + C::token_scale_at(step, i), from);
+    copy_word(to + Batch<C>::token_at(step, i), from);
   }
 }
 
@@ -56,13 +75,13 @@ __device__ __forceinline__ void copy_scale_columns(const Cta<C>& cta, Position o
   const int step = cta.lane / kLanes, token = cta.lane % kLanes * 4;
   const int tokens = min(gemm.m - origin.token, C::kTokens);
   const float* from = gemm.token_blocks.data + (first + step) * k_stride + origin.token + token;
-  const uint32_t mine = shared_address(to + C::token_scale_at(step, token));
+  const uint32_t mine = shared_address(to + Batch<C>::token_at(step, token));
 #pragma unroll
-  for (int done = 0; done < C::kBatchSteps; done += 32 / kLanes, from += 32 / kLanes * k_stride) {
+  for (int done = 0; done < Batch<C>::kSteps; done += 32 / kLanes, from += 32 / kLanes * k_stride) {
 #pragma unroll
     for (int i = 0; i < C::kTokens; i += 4 * kLanes) {
-      stream_words(done + step < steps && i + token < tokens, mine + 4 * C::token_scale_at(done, i),
-                   from + i);
+      stream_words(done + step < steps && i + token < tokens,
+                   mine + 4 * Batch<C>::token_at(done, i), from + i);
     }
   }
 }
@@ -72,12 +91,12 @@ template <class C>
 __device__ __forceinline__ void load_scale_rows(const Cta<C>& cta, Position origin, int first,
                                                 float* to, Barrier& full) {
   if (cute::elect_one_sync()) {
-    full.expect(C::kBatchSteps * C::kTokens * sizeof(float));
+    full.expect(Batch<C>::kSteps * C::kTokens * sizeof(float));
 #pragma unroll
-    for (int step = 0; step < C::kBatchSteps; step += 4) {
-      cute::SM90_TMA_LOAD_2D::copy(&cta.params.scale_rows, &full.state,
+    for (int step = 0; step < Batch<C>::kSteps; step += 4) {
+      cute::SM90_TMA_LOAD_2D::copy(&cta.params.maps.scale_rows, &full.state,
                                    uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   to + C::token_scale_at(step, 0), first + step, origin.token);
+                                   to + Batch<C>::token_at(step, 0), first + step, origin.token);
     }
   }
   __syncwarp();
@@ -85,33 +104,33 @@ __device__ __forceinline__ void load_scale_rows(const Cta<C>& cta, Position orig
 
 template <class C>
 __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
-  Header<C>& header = cta.header();
+  auto& storage = cta.header().mainloop;
   const bool absent = !cta.params.gemm.token_blocks.data;  // as with fast_accum=False
   if (absent) {
 #pragma unroll 1
-    for (int i = cta.lane; i < C::kBatchScales; i += 32) {
-      header.scales[0][i] = header.scales[1][i] = kNoScale;
+    for (int i = cta.lane; i < Batch<C>::kSize; i += 32) {
+      storage.scales[0][i] = storage.scales[1][i] = kNoScale;
     }
   }
 
   Cursor cursor{0, 1};
   bool started = false;
-  for_each_tile(cta, [&](typename C::Origin origin) {
+  cta.for_each_tile([&](typename C::Origin origin) {
 #pragma unroll 1
-    for (int done = 0; done < cta.steps; done += C::kBatchSteps, cursor.advance(2)) {
-      Barrier& full = header.scales_full[cursor.stage];
-      float* const to = header.scales[cursor.stage];
+    for (int done = 0; done < cta.steps; done += Batch<C>::kSteps, cursor.advance(2)) {
+      Barrier& full = storage.scales_full[cursor.stage];
+      float* const to = storage.scales[cursor.stage];
       const int first = cta.first_step + done, steps = cta.steps - done;
-      header.scales_empty[cursor.stage].wait(cursor.parity);
+      storage.scales_empty[cursor.stage].wait(cursor.parity);
       if (!started) wait_for_predecessor(), started = true;
       if (absent) {
         full.arrive();
         continue;
       }
       copy_run_scales(cta, origin, first, steps, to);
-      if (!cta.params.scales_in_quads) {
+      if (!cta.params.loads.scales_in_quads) {
         copy_token_scales(cta, origin, first, steps, to);
-      } else if constexpr (C::kScalesByToken) {
+      } else if constexpr (Batch<C>::kByToken) {
         load_scale_rows(cta, origin, first, to, full);
       } else if constexpr (!C::kGrouped) {
         copy_scale_columns(cta, origin, first, steps, to);
@@ -119,9 +138,9 @@ __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
       full.arrive_after_copies();
     }
   });
-  header.scales_empty[cursor.stage].wait(cursor.parity);  // consumers wait for one batch more
-  header.scales_full[cursor.stage].arrive();
+  storage.scales_empty[cursor.stage].wait(cursor.parity);  // consumers wait for one batch more
+  storage.scales_full[cursor.stage].arrive();
   wait_for_copies();
 }
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

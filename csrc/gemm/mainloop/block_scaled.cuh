@@ -1,4 +1,4 @@
-// A consumer warp's walk along K, with each step's partial sum scaled and added in float32.
+// The mainloop that promotes each step's partial sum: it scales it, and adds it in float32.
 //
 // While one warpgroup adds, another multiplies. Beside a running wgmma an instruction takes two or
 // three cycles and a branch twenty, so the tensor cores stay busy only if nothing but the additions
@@ -7,11 +7,11 @@
 // lies beside the last wgmma of the batch before.
 #pragma once
 
-#include "epilogue/visitor.cuh"
-#include "gemm/cta.cuh"
+#include "gemm/mainloop/block_scale_loader.cuh"
 #include "gemm/mainloop/stages.cuh"
+#include "gemm/mainloop/tiles.cuh"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
 // A step's scale for a thread's first token, and for the tile's first run of channels.
 struct StepScales {
@@ -24,7 +24,7 @@ struct StepScales {
 template <class C>
 class StepFactors {
   static constexpr int kTokens = C::kSwapped ? C::kWidth / 4 : 2,
-                       kRuns = C::kSwapped ? 1 : C::kRuns;
+                       kRuns = C::kSwapped ? 1 : Batch<C>::kRuns;
 
  public:
   __device__ __forceinline__ StepFactors(StepScales scales, int row, int mma_tile) {
@@ -32,12 +32,12 @@ class StepFactors {
         static_cast<const float*>(__builtin_assume_aligned(scales.tokens, C::kSwapped ? 8 : 4));
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) {
-      tokens_[i] = tokens[C::token_scale_at(
+      tokens_[i] = tokens[Batch<C>::token_at(
           0, C::kSwapped ? i / 2 * 8 + i % 2 : mma_tile * kMmaRows + 8 * i)];
     }
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i] = scales.runs[C::kSwapped && C::kRuns > 1 ? row / C::kRunLength : i];
+      runs_[i] = scales.runs[C::kSwapped && Batch<C>::kRuns > 1 ? row / Batch<C>::kRunLength : i];
     }
   }
 
@@ -51,7 +51,8 @@ class StepFactors {
   __device__ __forceinline__ void add(const float* partial, float* acc) const {
 #pragma unroll
     for (int i = 0; i < C::kWidth / 2; ++i) {
-      const int factor = C::kSwapped ? i / 4 * 2 + i % 2 : i / (C::kRunLength / 2) * 2 + i / 2 % 2;
+      const int factor =
+          C::kSwapped ? i / 4 * 2 + i % 2 : i / (Batch<C>::kRunLength / 2) * 2 + i / 2 % 2;
       acc[i] = fmaf(partial[i], factors_[factor], acc[i]);
     }
   }
@@ -61,27 +62,28 @@ class StepFactors {
 };
 
 template <class C>
-class PromotedMainloop {
+class BlockScaledConsumer {
   static constexpr int kMmaAccumulators = C::kWidth / 2, kPartials = C::kTile.partials();
   static constexpr int kUnrolled = 8;
 
  public:
-  __device__ explicit PromotedMainloop(const Cta<C>& cta)
+  __device__ explicit BlockScaledConsumer(const Cta<C>& cta)
       : cta_(cta),
         stages_(cta),
-        first_token_(warp_uniform(first_accumulator(cta).token, cta.lane)) {
+        tiles_(cta),
+        first_token_(warp_uniform(cta.first_accumulator().token, cta.lane)) {
     stages_.wait_for_next();
-    cta.header().scales_full[0].wait(0);
+    cta.header().mainloop.scales_full[0].wait(0);
   }
 
   template <class Unused>
   __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Unused) {
-    static_assert(C::kBatchSteps % kUnrolled == 0);
+    static_assert(Batch<C>::kSteps % kUnrolled == 0);
     const auto scales_of = [&](unsigned step) {
-      const float* const batch = cta_.header().scales[batch_.stage];
-      step %= C::kBatchSteps;
-      return StepScales{batch + C::token_scale_at(step, first_token_),
-                        batch + C::run_scale_at(step, 0)};
+      const float* const batch = cta_.header().mainloop.scales[batch_.stage];
+      step %= Batch<C>::kSteps;
+      return StepScales{batch + Batch<C>::token_at(step, first_token_),
+                        batch + Batch<C>::run_at(step, 0)};
     };
 #pragma unroll
     for (float& sum : acc) sum = 0.0f;
@@ -89,23 +91,24 @@ class PromotedMainloop {
     unsigned done = 0;
 #pragma unroll 1
     for (; done + kUnrolled <= steps; done += kUnrolled) {
-      run_steps<kUnrolled>(acc, scales_of(C::kBatchSteps == kUnrolled ? 0 : done), [&] {
-        if (C::kBatchSteps == kUnrolled || (done + kUnrolled) % C::kBatchSteps == 0) next_batch();
+      run_steps<kUnrolled>(acc, scales_of(Batch<C>::kSteps == kUnrolled ? 0 : done), [&] {
+        if (Batch<C>::kSteps == kUnrolled || (done + kUnrolled) % Batch<C>::kSteps == 0)
+          next_batch();
       });
     }
 #pragma unroll 1
     for (; done + 2 <= steps; done += 2) run_steps<2>(acc, scales_of(done), [] {});
     if (done < steps) run_steps<1>(acc, scales_of(done), [] {});
-    if (steps % C::kBatchSteps) next_batch();
+    if (steps % Batch<C>::kSteps) next_batch();
   }
 
  private:
   __device__ __forceinline__ void next_batch() {
-    Header<C>& header = cta_.header();
+    auto& storage = cta_.header().mainloop;
     __syncwarp();
-    if (cta_.lane == 0) header.scales_empty[batch_.stage].arrive();
+    if (cta_.lane == 0) storage.scales_empty[batch_.stage].arrive();
     batch_.advance(2);
-    header.scales_full[batch_.stage].wait(batch_.parity);
+    storage.scales_full[batch_.stage].wait(batch_.parity);
   }
 
   // A job is one MMA tile of one step. The first stage is full on entry, and the next one on
@@ -120,7 +123,7 @@ class PromotedMainloop {
       const int step = job / C::kMmaTiles, mma_tile = job % C::kMmaTiles;
       if (mma_tile == 0) stages[step] = stages_.take_next();
       cute::warpgroup_arrive();
-      stages_.multiply(partials[job % kPartials], stages[step], mma_tile, false);
+      tiles_.multiply(partials[job % kPartials], stages[step], mma_tile, false);
       cute::warpgroup_commit_batch();
     };
 
@@ -129,8 +132,8 @@ class PromotedMainloop {
       const int step = job / C::kMmaTiles, mma_tile = job % C::kMmaTiles;
       const bool ends_step = mma_tile == C::kMmaTiles - 1,
                  runs_ahead = kPartials == 2 && job + 1 < kJobs;
-      StepFactors<C> factors({scales.tokens + C::token_scale_at(step, 0),
-                              scales.runs + (C::run_scale_at(step, 0) - C::run_scale_at(0, 0))},
+      StepFactors<C> factors({scales.tokens + Batch<C>::token_at(step, 0),
+                              scales.runs + (Batch<C>::run_at(step, 0) - Batch<C>::run_at(0, 0))},
                              cta_.strip_row(mma_tile), mma_tile);
       if (kPartials == 1 || job == 0) start(job);
       if (runs_ahead) {
@@ -151,9 +154,33 @@ class PromotedMainloop {
   }
 
   const Cta<C>& cta_;
-  Stages<C> stages_;
+  StageConsumer<C> stages_;
+  TileHandles<C> tiles_;
   Cursor batch_{0, 0};
   int first_token_;
 };
 
-}  // namespace qgemm::tiled
+template <class TileShape, class Loader>
+struct BlockScaled : Loader {
+  using Shape = TileShape;
+  template <class C>
+  using Consumer = BlockScaledConsumer<C>;
+  static constexpr bool kHasIdleTime = false;
+
+  struct Storage {
+    float scales[2][Batch<Shape>::kSize];
+    Barrier scales_full[2], scales_empty[2];
+
+    __device__ void init() {
+      init_each(scales_full, 32);
+      init_each(scales_empty, Shape::kWarps);
+    }
+  };
+
+  template <class C>
+  static __device__ __forceinline__ void assist(const Cta<C>& cta) {
+    cta.warp == kScaleWarp ? load_block_scales(cta) : Loader::assist(cta);
+  }
+};
+
+}  // namespace qgemm

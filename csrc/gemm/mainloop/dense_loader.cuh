@@ -1,12 +1,11 @@
 // The warp that loads a dense or a sparse GEMM's operands.
 #pragma once
 
-#include "epilogue/vectors.cuh"
-#include "gemm/dense_params.h"
+#include "gemm/mainloop/stages.cuh"
+#include "gemm/mainloop/tiles.cuh"
+#include "gemm/params.h"
 
-namespace qgemm::dense {
-
-using namespace tiled;
+namespace qgemm {
 
 // A CTA's part in loading one operand's tile of kRows rows, which `sharers` CTAs use. Every
 // CTA loads something, since its partners' progress must depend on its own.
@@ -40,14 +39,13 @@ struct Share {
 // strips past the edge.
 template <class C>
 struct PositionShare {
-  static constexpr int kStripBytes = C::kSpans * kStripSpanBytes;
-  static constexpr int kTileBytes = C::kChannels / kStripRows * kStripBytes;
+  static constexpr int kTileBytes = C::kChannels / kStripRows * kPositionBytes<C>;
   int strip, smem_offset;
 
   __device__ __forceinline__ PositionShare(const Shares& shares, int origin, int place) {
     const int strips_before = place * shares.rows / kStripRows;
     strip = origin / kStripRows + strips_before;
-    smem_offset = strips_before * kStripBytes;
+    smem_offset = strips_before * kPositionBytes<C>;
   }
 
   __device__ __forceinline__ void load(const CUtensorMap* map, uint8_t* tile, int k, Barrier& full,
@@ -63,55 +61,73 @@ struct PositionShare {
   }
 };
 
-template <class C>
-__device__ __forceinline__ void load_operands(const Cta<C>& cta) {
-  using Hint = cute::TMA::CacheHintSm90;
-  const Params& params = cta.params;
-  Header<C>& header = cta.header();
-  const dim3 cluster = cta.cluster, place = cta.place;
-  const uint16_t same_tokens = params.same_tokens << cta.rank(place.x, 0, place.z);
-  const uint16_t same_weights = (1 << cluster.x) - 1 << cta.rank(0, place.y, place.z);
-  const Hint weight_hint = params.weights_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+struct DenseLoader {
+  using Loads = DenseLoads;
 
-  Cursor cursor{0, 1};
-  bool started = false;
-  for_each_tile(cta, [&](Position origin) {
-    const Share<C::kTokens, kStep> tokens(params.token_shares, params.tokens, origin.token,
-                                          cluster.y, place.y);
-    const Share<C::kChannels, C::kWeightBytes> weights(params.weight_shares, params.weights,
-                                                       origin.channel, cluster.x, place.x);
-    const PositionShare<C> positions(params.weight_shares, origin.channel, place.x);
+  template <class C>
+  static __device__ __forceinline__ void prefetch(const typename C::Params& params) {
+    const Loads::Maps& maps = params.maps;
+    cute::prefetch_tma_descriptor(&maps.weights.whole);
+    cute::prefetch_tma_descriptor(params.loads.tokens.whole ? &maps.tokens.whole
+                                                            : &maps.tokens.edge);
+    if (C::kSparse) cute::prefetch_tma_descriptor(&maps.positions);
+  }
+
+  template <class C>
+  static __device__ __forceinline__ void prefetch_rest(const Cta<C>& cta) {
+    cute::prefetch_tma_descriptor(&cta.params.maps.weights.edge);
+    cute::prefetch_tma_descriptor(&cta.params.maps.tokens.edge);
+  }
+
+  template <class C>
+  static __device__ int stage_arrivals(const Cta<C>&) {
+    return 1;
+  }
+
+  template <class C>
+  static __device__ void assist(const Cta<C>&) {}
+
+  template <class C>
+  static __device__ __forceinline__ void load(const Cta<C>& cta) {
+    using Hint = cute::TMA::CacheHintSm90;
+    const Loads& loads = cta.params.loads;
+    const Loads::Maps& maps = cta.params.maps;
+    const dim3 cluster = cta.cluster, place = cta.place;
+    const uint16_t same_tokens = loads.same_tokens << cta.rank(place.x, 0, place.z);
+    const uint16_t same_weights = (1 << cluster.x) - 1 << cta.rank(0, place.y, place.z);
+    const Hint weight_hint = loads.weights_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+
+    StageProducer<C> stages(cta);
+    cta.for_each_tile([&](Position origin) {
+      const Share<C::kTokens, kStep> tokens(loads.tokens, maps.tokens, origin.token, cluster.y,
+                                            place.y);
+      const Share<C::kChannels, C::kWeightBytes> weights(loads.weights, maps.weights,
+                                                         origin.channel, cluster.x, place.x);
+      const PositionShare<C> positions(loads.weights, origin.channel, place.x);
 #pragma unroll 1
-    for (int step = 0; step < cta.steps; ++step, cursor.advance(params.stages)) {
-      // Anywhere before the loop, ptxas would put these waits ahead of all the arithmetic above.
-      if (started) {
-        header.empty[cursor.stage].wait(cursor.parity);
-      } else {
-        cta.wait_for_barriers();
-        wait_for_predecessor();
-        started = true;
-      }
-      if (cute::elect_one_sync()) {
+      for (int step = 0; step < cta.steps; ++step, stages.advance()) {
+        const int stage = stages.acquire();
+        if (!cute::elect_one_sync()) continue;
         const int k = (cta.first_step + step) * C::kStepK;
-        Barrier& full = header.full[cursor.stage];
+        Barrier& full = cta.header().full[stage];
         full.arrive_and_expect(C::kDepth * tokens.tile_bytes + weights.tile_bytes +
                                positions.kTileBytes);
-        weights.load(cta.weight_tile(cursor.stage), C::kSparse ? k / 2 : k, full, cluster.x,
-                     same_weights, weight_hint);
+        weights.load(weight_tile(cta, stage), C::kSparse ? k / 2 : k, full, cluster.x, same_weights,
+                     weight_hint);
         if constexpr (C::kSparse) {
-          positions.load(&params.positions, cta.position_tile(cursor.stage), k, full, cluster.x,
+          positions.load(&maps.positions, position_tile(cta, stage), k, full, cluster.x,
                          same_weights, weight_hint);
         }
 #pragma unroll
-        for (int part = 0; part < C::kDepth; ++part) {
-          tokens.load(cta.token_tile(cursor.stage) + part * C::kTokens * kStep,
-                      k + part * C::kStepK / C::kDepth, full, cluster.y, same_tokens,
+        for (int half = 0; half < C::kDepth; ++half) {
+          tokens.load(token_tile(cta, stage) + half * C::kTokens * kStep,
+                      k + half * C::kStepK / C::kDepth, full, cluster.y, same_tokens,
                       Hint::EVICT_NORMAL);
         }
       }
-    }
-  });
-  close_stages(cta, cursor);
-}
+    });
+    stages.close();
+  }
+};
 
-}  // namespace qgemm::dense
+}  // namespace qgemm

@@ -1,17 +1,58 @@
-// A consumer warp's end of the pipeline: it waits for stages, multiplies them and hands them back.
+// The two ends of the ring of stages, whatever those hold.
 #pragma once
 
 #include "gemm/cta.cuh"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
+// The operands' warp acquires a stage, starts its loads, and advances.
 template <class C>
-class Stages {
-  static constexpr int kRowBytes = C::kSwapped ? C::kWeightBytes : kStep;
-  static constexpr int kStripBytes = C::kSpans * kStripSpanBytes;  // of positions
-
+class StageProducer {
  public:
-  __device__ explicit Stages(const Cta<C>& cta) : cta_(cta) {
+  __device__ explicit StageProducer(const Cta<C>& cta) : cta_(cta) {}
+
+  // Returns the next stage once it is free, and global memory may be read.
+  __device__ __forceinline__ int acquire() {
+    // Anywhere before the loop, ptxas would put these waits ahead of the first tile's arithmetic.
+    if (started_) {
+      wait_until_empty();
+    } else {
+      cta_.wait_for_barriers();
+      wait_for_predecessor();
+      started_ = true;
+    }
+    return next_.stage;
+  }
+
+  __device__ __forceinline__ void advance() { next_.advance(cta_.params.stages); }
+
+  // After the last load.
+  __device__ __forceinline__ void close() {
+    if constexpr (C::kPromoted) {  // its consumers wait for each stage a step early
+      wait_until_empty();
+      if (cute::elect_one_sync()) cta_.header().full[next_.stage].arrive();
+    }
+    // The CTA must outlive its partners' last arrivals on its barriers.
+    if (cta_.partners() == 1) return;
+#pragma unroll 1
+    for (int i = 0; i < cta_.params.stages; ++i, advance()) wait_until_empty();
+  }
+
+ private:
+  __device__ __forceinline__ void wait_until_empty() const {
+    cta_.header().empty[next_.stage].wait(next_.parity);
+  }
+
+  const Cta<C>& cta_;
+  Cursor next_{0, 1};
+  bool started_ = !C::Scheduler::kStatic;
+};
+
+// A consumer warp waits for a stage, takes it, and releases it to every CTA that fills it.
+template <class C>
+class StageConsumer {
+ public:
+  __device__ explicit StageConsumer(const Cta<C>& cta) : cta_(cta) {
     // Lanes below cluster.x tell the CTAs that share this one's weights, and the next few those
     // that share its tokens.
     const dim3 place = cta.place;
@@ -20,17 +61,6 @@ class Stages {
                                   : cta.rank(place.x, other + (other >= place.y), place.z);
     const bool signals = cta.lane < cta.partners();
     partner_empty_ = warp_uniform(signals ? in_cta(partner, cta.header().empty) : 0, cta.lane);
-
-    const uint8_t *tokens = cta.token_tile(0), *weights = cta.weight_tile(0);
-    const int first_row = cta.warpgroup() * C::kMmaTiles * kMmaRows;
-    rows_ = warp_uniform(tile_handle((C::kSwapped ? weights : tokens) + first_row * kRowBytes));
-    columns_ = warp_uniform(tile_handle(C::kSwapped ? tokens : weights));
-    if constexpr (C::kSparse) {
-      const int strip = cta.strip_row(0) / kStripRows;
-      positions_ = warp_uniform(shared_address(cta.position_tile(0)) + strip * kStripBytes +
-                                    C::SparseMma::offset_of_lane(cta.lane),
-                                cta.lane);
-    }
   }
 
   __device__ __forceinline__ void wait_for_next() const {
@@ -50,27 +80,6 @@ class Stages {
     next_ = {next_.stage + steps - turns * cta_.params.stages, next_.parity ^ turns & 1};
   }
 
-  // Starts acc = one MMA tile's GEMM, or += if `add`.
-  template <int kColumns = C::kWidth>
-  __device__ __forceinline__ void multiply(typename C::Accumulator* acc, int stage, int mma_tile,
-                                           bool add) const {
-    const uint32_t offset = stage * (C::kStageBytes / 16);
-    C::template Mma<kColumns>::start(acc, rows_ + (offset + mma_tile * kMmaRows * kStep / 16),
-                                     columns_ + offset, add);
-  }
-
-  // A sparse tile has one MMA tile a warpgroup. This is the thread's share of its positions.
-  __device__ __forceinline__ auto read_positions(int stage) const {
-    return C::SparseMma::read(positions_ + stage * C::kStageBytes);
-  }
-
-  template <class Positions>
-  __device__ __forceinline__ void multiply_sparse(typename C::Accumulator* acc, int stage,
-                                                  const Positions& positions, bool add) const {
-    const uint32_t offset = stage * (C::kStageBytes / 16);
-    C::SparseMma::start(acc, rows_ + offset, columns_ + offset, positions, add);
-  }
-
   __device__ __forceinline__ void release(int stage) const {
     arrive_at(partner_empty_ + stage * sizeof(Barrier), partner_empty_ != 0);
   }
@@ -78,7 +87,7 @@ class Stages {
  private:
   const Cta<C>& cta_;
   Cursor next_{0, 0};
-  uint32_t partner_empty_, rows_, columns_, positions_;
+  uint32_t partner_empty_;
 };
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

@@ -7,7 +7,7 @@
 
 #include "gemm/cta.cuh"
 
-namespace qgemm::tiled {
+namespace qgemm {
 
 template <class C>
 constexpr int kPartialBytes = C::kTile.partial_bytes();
@@ -68,4 +68,4 @@ __device__ __forceinline__ bool reduce_splits(const Cta<C>& cta, Owner owner,
   return true;
 }
 
-}  // namespace qgemm::tiled
+}  // namespace qgemm

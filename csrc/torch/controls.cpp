@@ -1,0 +1,84 @@
+// What Python asks of the native library: its names and limits, and the controls that `explain`,
+// tests and sweeps use.
+#include <map>
+#include <stdexcept>
+
+#include "gemm/launch.h"
+#include "mx/product.h"
+#include "sm90/device.h"
+#include "sm90/launch.h"
+#include "torch/dispatch.h"
+
+namespace qgemm::ops {
+namespace {
+
+int64_t limit(StringHandle name) {
+  static const std::map<std::string, int64_t> kLimits{{"groups", kMostGroups},
+                                                      {"topk", moe::kMostTopk},
+                                                      {"moe_row", moe::kLongestRow},
+                                                      {"size", kLargestSize}};
+  return kLimits.at(take_string(name));
+}
+
+std::string activations(bool gated) {
+  std::string names;
+  Activations::for_each([&](auto formula, Activation) {
+    if (gated || formula.kPointwise) (names += names.empty() ? "" : " ") += formula.kName;
+  });
+  return names;
+}
+
+// How many clusters of each size fit on a device at once.
+std::vector<int64_t> device_clusters(int64_t device) {
+  if (!is_hopper(device)) throw std::invalid_argument("the device is not a Hopper card");
+  const OnDevice guard(device);
+  const auto& clusters = current_context().device.clusters;
+  return {clusters.begin(), clusters.end()};
+}
+
+void pin(std::vector<int64_t> fields) {
+  fields.resize(5, Pin::kAny);
+  Plans::pin({int(fields[0]), int(fields[1]), int(fields[2]), int(fields[3]), int(fields[4])});
+}
+
+void pin_mx(std::vector<int64_t> fields) {
+  fields.resize(3, Pin::kAny);
+  mx::Plans::pin({int(fields[0]), int(fields[1]), int(fields[2])});
+}
+
+thread_local std::string launched;
+
+void start_trace() { launch_trace = &launched; }
+
+std::string stop_trace() {
+  launch_trace = nullptr;
+  return std::exchange(launched, {});
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
+  library.def("limit(str name) -> int");
+  library.def("activations(bool gated) -> str");
+  library.def("driver_obstacle() -> str");
+  library.def("device_clusters(int device) -> int[]");
+  library.def("divert(bool to_python) -> ()");
+  library.def("pin(int[] fields) -> ()");
+  library.def("pin_mx(int[] fields) -> ()");
+  library.def("start_trace() -> ()");
+  library.def("stop_trace() -> str");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
+  library.impl("limit", TORCH_BOX(&limit));
+  library.impl("activations", TORCH_BOX(&activations));
+  library.impl("driver_obstacle", TORCH_BOX(&driver_obstacle));
+  library.impl("device_clusters", TORCH_BOX(&device_clusters));
+  library.impl("divert", TORCH_BOX(&divert));
+  library.impl("pin", TORCH_BOX(&pin));
+  library.impl("pin_mx", TORCH_BOX(&pin_mx));
+  library.impl("start_trace", TORCH_BOX(&start_trace));
+  library.impl("stop_trace", TORCH_BOX(&stop_trace));
+}
+
+}  // namespace qgemm::ops
