@@ -9,9 +9,7 @@ import pytest
 import torch
 
 import qgemm
-from qgemm._core.formats import FORMATS
-from qgemm.nn._formats import FORMATS as LAYER_FORMATS
-from qgemm.nn._formats import experts_format
+from qgemm._core.formats import FORMATS, SCHEMES
 
 FILES = sorted(Path(__file__).with_name("stored").glob("*.pt.gz"))
 
@@ -37,8 +35,8 @@ def test_every_format_has_a_sample():
         return {name for path in FILES for name in opened(path)[kind]}
 
     assert names("tensor") >= set(FORMATS)
-    assert names("linear") >= set(LAYER_FORMATS)
-    assert names("experts") >= set(map(experts_format, LAYER_FORMATS))
+    assert names("linear") >= set(SCHEMES)
+    assert names("experts") >= {scheme.experts.name for scheme in SCHEMES.values()}
 
 
 def test_a_linear_layers_state_dict(stored, backend):

@@ -212,13 +212,13 @@ def test_layers_that_do_more_than_multiply_stay():
 def test_each_float_layer_is_freed_before_the_next_is_quantized(monkeypatch):
     model = layers("a", "b", "c")
     weights = [weakref.ref(layer.weight) for layer in model.values()]
-    alive, quantize = [], qgemm.quantize
+    alive, quantize = [], qgemm.nn.Linear.from_float
 
     def counting_quantize(*args, **options):
         alive.append(sum(weight() is not None for weight in weights))
         return quantize(*args, **options)
 
-    monkeypatch.setattr(qgemm, "quantize", counting_quantize)
+    monkeypatch.setattr(qgemm.nn.Linear, "from_float", counting_quantize)
     quantize_model(model)
     assert alive == [3, 2, 1]
 

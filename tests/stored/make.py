@@ -7,8 +7,7 @@ from pathlib import Path
 import torch
 
 import qgemm
-from qgemm._core.formats import FORMATS
-from qgemm.nn._formats import FORMATS as LAYER_FORMATS
+from qgemm._core.formats import FORMATS, SCHEMES
 
 N, K = 130, 140  # more than one block each way, and a ragged last one
 EXPERTS, INNER = 2, 66
@@ -54,7 +53,7 @@ def samples():
     stored = {"x": x, "routing": routing, "linear": {}, "experts": {}, "tensor": {}, "sparse": {}}
 
     linear, experts = torch.nn.Linear(K, N, dtype=torch.bfloat16), FloatExperts()
-    for format, layout in LAYER_FORMATS.items():
+    for format, layout in SCHEMES.items():
         linear.weight.copy_(qgemm.sparse.prune(weight) if layout.sparse else weight)
         layer = qgemm.nn.Linear.from_float(linear, format)
         stored["linear"][format] = layer.state_dict(), near(layer(x), linear(x))

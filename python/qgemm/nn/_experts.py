@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-import qgemm
 from qgemm._core import checks
-from qgemm.nn._float_layers import ACTIVATIONS, DOWN, GATE_UP, recognize
-from qgemm.nn._formats import experts_format, layer_format
-from qgemm.nn._weights import Weights, check_sizes
+from qgemm._core.epilogue import GATED_ACTIVATIONS
+from qgemm._core.formats import SCHEMES
+from qgemm._ops import scheme_moe
+from qgemm.nn._float_layers import DOWN, GATE_UP, recognize
+from qgemm.nn._weights import Weights, check_sizes, quantized_parts, scheme_named
 
 
 class Experts(nn.Module):
@@ -40,11 +41,11 @@ class Experts(nn.Module):
         check_sizes(
             num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size
         )
-        checks.one_of("activation", activation, tuple(ACTIVATIONS))
+        checks.one_of("activation", activation, GATED_ACTIVATIONS)
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
-        self.format = experts_format(format)
+        self.format = scheme_named(format).experts.name
         self.activation = activation
 
         options = bias, self.format, device, dtype
@@ -60,7 +61,7 @@ class Experts(nn.Module):
                 result is on its device.
             format: any of `Linear`'s.
         """
-        layout = layer_format(experts_format(format))
+        scheme = scheme_named(format).experts
         arithmetic = recognize(experts) if isinstance(experts, nn.Module) else None
         if arithmetic is None:
             raise ValueError(
@@ -83,7 +84,8 @@ class Experts(nn.Module):
             for expert in range(layer.num_experts):
                 weight, bias = arithmetic.projection(experts, name, expert)
                 # Gate and up are one matrix, so a block of scales may hold rows of both.
-                stack.weight[expert], stack.weight_scale[expert] = layout.quantize(weight)
+                for key, part in quantized_parts(weight, scheme).items():
+                    stack.get_buffer(key)[expert] = part
                 if stack.bias is not None and bias is not None:
                     stack.bias[expert] = bias
         return layer.train(experts.training)
@@ -97,17 +99,11 @@ class Experts(nn.Module):
             top_k_weights: what each one's result is multiplied by, [tokens, top_k].
         """
         x, gate_up, down = hidden_states.detach(), self.gate_up_proj, self.down_proj
-        out = qgemm.fused_moe(
+        out = scheme_moe(
             x.bfloat16() if x.dtype == torch.float32 else x,
-            gate_up.weight,
-            down.weight,
-            gate_up.weight_scale,
-            down.weight_scale,
-            top_k_weights.detach(),
-            top_k_index,
-            activation=self.activation,
-            w13_bias=gate_up.bias,
-            w2_bias=down.bias,
+            SCHEMES[self.format],
+            *(gate_up._buffers, down._buffers, gate_up.bias, down.bias),
+            *(top_k_weights.detach(), top_k_index, self.activation),
         )
         return out.to(x.dtype)
 

@@ -7,24 +7,20 @@ and its result is held against each formula that `fused_moe` knows.
 
 import copy
 import itertools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from qgemm._core import checks, epilogue
+from qgemm._core import checks
+from qgemm._core.epilogue import ACTIVATIONS, GATED_ACTIVATIONS
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
 _HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
 # Of a token's norm: above float32's rounding, and below the gap between the two GELUs.
 _TOLERANCE = 2e-5
-
-ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    name: epilogue.ACTIVATIONS[name].gate for name in epilogue.GATED_ACTIVATIONS
-}
 
 
 def is_float_linear(module: object) -> bool:
@@ -93,7 +89,7 @@ def recognize(module: nn.Module) -> Arithmetic | None:
             return None
         if not isinstance(result, Tensor) or result.shape != inputs[0].shape:
             return None
-        for interleaved, activation in itertools.product((False, True), ACTIVATIONS):
+        for interleaved, activation in itertools.product((False, True), GATED_ACTIVATIONS):
             arithmetic = Arithmetic(activation, transposed, interleaved)
             expected = _formula(arithmetic, stand_in, *inputs)
             if ((result - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
@@ -156,7 +152,7 @@ def _formula(
     for expert in ids.unique().tolist():
         token, choice = torch.where(ids == expert)
         gate_up = functional.linear(x[token], *arithmetic.projection(module, GATE_UP, expert))
-        hidden = ACTIVATIONS[arithmetic.activation](*gate_up.chunk(2, dim=1))
+        hidden = ACTIVATIONS[arithmetic.activation].gate(*gate_up.chunk(2, dim=1))
         down = functional.linear(hidden, *arithmetic.projection(module, DOWN, expert))
         out[token] += weights[token, choice, None] * down
     return out

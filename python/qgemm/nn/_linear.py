@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-import qgemm
-from qgemm._core import checks
+from qgemm._core.formats import SCHEMES
+from qgemm._ops import scheme_linear
 from qgemm.nn._float_layers import check_weight, is_float_linear, weight_and_bias
-from qgemm.nn._formats import FORMATS, layer_format, whole_groups
-from qgemm.nn._weights import Weights, check_sizes
+from qgemm.nn._weights import Weights, check_sizes, quantized_parts, scheme_named
 
 
 class Linear(Weights):
@@ -27,8 +26,6 @@ class Linear(Weights):
         bias: [out_features], or None.
     """
 
-    _column_sums: Tensor | None
-
     def __init__(
         self,
         in_features: int,
@@ -43,9 +40,6 @@ class Linear(Weights):
         super().__init__((out_features, in_features), bias, format, device, dtype)
         self.in_features = in_features
         self.out_features = out_features
-        sums = torch.zeros(out_features, dtype=torch.int32, device=device)
-        asymmetric = layer_format(format).asymmetric
-        self.register_buffer("_column_sums", sums if asymmetric else None, persistent=False)
 
     @classmethod
     def from_float(cls, linear: nn.Module, format: str = "fp8") -> "Linear":
@@ -56,7 +50,7 @@ class Linear(Weights):
             format: `"fp8"`, `"int8"`, `"int8_azp"`, `"fp8_block"`, `"mxfp8_e4m3"`, `"mxfp4"`,
                 `"fp8_sparse"` or `"int8_sparse"`. The last two prune the weight to 2:4 first.
         """
-        layout = layer_format(format)
+        scheme = scheme_named(format)
         if not is_float_linear(linear):
             raise ValueError(
                 f"linear is a {type(linear).__module__}.{type(linear).__name__}. "
@@ -64,7 +58,7 @@ class Linear(Weights):
             )
         check_weight("linear", linear)
         weight, bias = weight_and_bias(linear)
-        state = layout.state(*layout.quantize(weight))
+        state = quantized_parts(weight, scheme)
         if bias is not None:
             state["bias"] = bias.clone()
 
@@ -77,46 +71,10 @@ class Linear(Weights):
         """[..., in_features] to [..., out_features], in the dtype of `x`. It has no gradient."""
         if x.requires_grad:
             x = x.detach()
-        layout = FORMATS[self.format]
-        if layout.mx or layout.sparse:
-            self._check_input(x)
-            return self._mx_product(x) if layout.mx else self._sparse_product(x)
-        sums = self._column_sums
-        return torch.ops.qgemm._linear(
-            x, self.weight, self.weight_scale, self.bias, None, sums is not None, None, None, sums
-        )
+        return scheme_linear(x, SCHEMES[self.format], self.in_features, self._buffers, self.bias)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format!r}"
         )
-
-    def _check_input(self, x: Tensor) -> None:
-        checks.dtype("x", x, checks.FLOATS)
-        if not x.dim() or x.shape[-1] != self.in_features:
-            raise checks.bad_shape("x", x, f"shape (..., {self.in_features})")
-
-    def _mx_product(self, x: Tensor) -> Tensor:
-        shape = torch.Size((self.in_features, self.out_features))
-        b = qgemm.QuantizedTensor(self.weight.t(), self.weight_scale.t(), self.format, 0, shape)
-        a = x.bfloat16() if x.dtype == torch.float32 else x
-        return qgemm.matmul(a, b, x.dtype, bias=self.bias)
-
-    def _sparse_product(self, x: Tensor) -> Tensor:
-        rows = x.reshape(x.shape[:-1].numel(), self.in_features)
-        a = qgemm.quantize(whole_groups(rows), FORMATS[self.format].codes)
-        out = x.new_empty(rows.shape[0], self.out_features)
-        torch.ops.qgemm.cutlass_scaled_sparse_mm.default(
-            out, a.data, self.weight, self.weight_meta, a.scales, self.weight_scale.t(), self.bias
-        )
-        return out.view(*x.shape[:-1], self.out_features)
-
-    def _follow_codes(self) -> None:
-        if self._column_sums is None:
-            return
-        sums = self.weight.sum(dim=1, dtype=torch.int32)
-        if sums.device == self._column_sums.device:
-            self._column_sums.copy_(sums)  # a captured graph holds its address
-        else:
-            self._column_sums = sums

@@ -8,8 +8,8 @@ from torch import nn
 
 from qgemm.nn._experts import Experts
 from qgemm.nn._float_layers import check_weight, is_float_linear
-from qgemm.nn._formats import layer_format
 from qgemm.nn._linear import Linear
+from qgemm.nn._weights import scheme_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,7 +38,7 @@ def quantize_model(
     """
     from qgemm._convert import AFTER_QUANTIZING, swap_layers  # which imports this package
 
-    layer_format(format)
+    scheme_named(format)
     label = f"quantizing to {format}" if progress else None
     replacement = functools.partial(quantize_layer, format=format)
     model = swap_layers(model, skip, replacement, check=check_weight, progress=label)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qgemm._core.formats import SCHEMES
 from qgemm.nn._linear import Linear
 
 
@@ -30,10 +31,4 @@ class StaticLinear(Linear):
         super().__init__(in_features, out_features, bias, format, device=device, dtype=dtype)
         zero = torch.zeros(1, dtype=torch.int32, device=device)
         self.register_buffer("input_scale", torch.ones(1, dtype=torch.float32, device=device))
-        self.register_buffer("input_zero_point", None if self._column_sums is None else zero)
-
-    def forward(self, x: Tensor) -> Tensor:
-        sums = self._column_sums
-        static = self.input_scale, self.input_zero_point
-        weights = self.weight, self.weight_scale, self.bias
-        return torch.ops.qgemm._linear(x.detach(), *weights, None, sums is not None, *static, sums)
+        self.register_buffer("input_zero_point", zero if SCHEMES[format].asymmetric else None)

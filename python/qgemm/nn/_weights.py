@@ -6,10 +6,10 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qgemm._core import sparsity
-from qgemm._core.formats import MX_SCALES
+from qgemm._core import checks, parts
+from qgemm._core.formats import SCHEMES, Scheme
 from qgemm._core.sizes import ALIGNMENT
-from qgemm.nn._formats import layer_format
+from qgemm._ops import quantize_weight
 
 Self = TypeVar("Self", bound="Weights")
 
@@ -18,8 +18,6 @@ class Weights(nn.Module):
     """A quantized matrix [N, K], or a stack of them [E, N, K]. It starts as zeros."""
 
     weight: Tensor
-    weight_scale: Tensor
-    weight_meta: Tensor | None
     bias: nn.Parameter | None
 
     def __init__(
@@ -31,18 +29,12 @@ class Weights(nn.Module):
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        layout = layer_format(format)
         self.format = format
-
-        *stack, rows, columns = shape
-        scale_shape = *stack, *layout.scale_shape(rows, columns)
-        scales = torch.ones(scale_shape, dtype=layout.scale_dtype, device=device)
-        codes = _aligned_zeros((*stack, rows, layout.width(columns)), layout.dtype, device)
         # As parameters, the codes would pass for the model's dtype and reach its optimizer.
-        self.register_buffer("weight", codes)
-        self.register_buffer("weight_scale", scales)
-        self.register_buffer("weight_meta", sparsity.first_two(codes) if layout.sparse else None)
-        offsets = torch.zeros(*stack, rows, dtype=dtype, device=device)
+        for name, part in parts.zeros(scheme_named(format).weight, shape, device).items():
+            self.register_buffer(name, part)
+        self.weight = _with_aligned_rows(self.weight)
+        offsets = torch.zeros(shape[:-1], dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(offsets, False) if bias else None)
 
     def extra_repr(self) -> str:
@@ -80,12 +72,15 @@ class Weights(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        layout, scale_key = layer_format(self.format), prefix + "weight_scale"
-        if layout.mx and getattr(state_dict.get(scale_key), "dtype", None) in MX_SCALES:
-            state_dict[scale_key] = state_dict[scale_key].view(torch.uint8)
-        for name in ("weight", "weight_meta", *["weight_scale"] * layout.mx):
-            own, given = getattr(self, name), state_dict.get(prefix + name)
-            if own is not None and isinstance(given, Tensor) and given.dtype != own.dtype:
+        for name, own in self._buffers.items():
+            given = state_dict.get(prefix + name)
+            if own is None or not isinstance(given, Tensor) or given.dtype == own.dtype:
+                continue
+            if own.dtype == torch.uint8 and given.dtype == torch.float8_e8m0fnu:
+                state_dict[prefix + name] = given.view(own.dtype)
+            elif own.itemsize > 1:
+                state_dict[prefix + name] = given.to(own.dtype)
+            else:
                 # These are read as bits, and torch would cast them without a word.
                 error_msgs.append(
                     f"{prefix}{name} has dtype {given.dtype}. "
@@ -97,11 +92,15 @@ class Weights(nn.Module):
         )
         # With assign=True the tensors are the caller's, in whatever layout they came.
         self.weight = _with_aligned_rows(self.weight)
-        self.weight_scale = self.weight_scale.to(layout.scale_dtype).contiguous()
-        self._follow_codes()
 
-    def _follow_codes(self) -> None:
-        """Bring up to date whatever a subclass derives from the codes."""
+
+def scheme_named(format: str) -> Scheme:
+    checks.one_of("format", format, tuple(SCHEMES))
+    return SCHEMES[format]
+
+
+def quantized_parts(weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+    return parts.pack(scheme.weight, *quantize_weight(weight, scheme))
 
 
 def check_sizes(**sizes: SupportsIndex) -> None:
