@@ -14,10 +14,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 import qgemm
 from qgemm.nn import Experts
 
-# Ragged blocks, one of them shared by gate and up, and rows that need padding in both weights.
+# Ragged blocks, one of them shared by gate and up, and rows that do not start on 16 bytes.
 E, HIDDEN, INNER = 4, 136, 72
-PADDED_STRIDES = {"gate_up_proj": (144 * 144, 144, 1), "down_proj": (136 * 80, 80, 1)}
-PACKED_STRIDES = {"gate_up_proj": (144 * 80, 80, 1), "down_proj": (136 * 48, 48, 1)}
 
 # Of a token's norm. Six roundings reach it: x and a weight in each of gate and up, then their
 # product and a weight. Each is at most 2^-4 / sqrt(3) in E4M3; in INT8 it is a step over sqrt(12),
@@ -63,13 +61,9 @@ def assert_near_the_float_module(result, source, inputs, format):
 
 
 def assert_same_codes(layer, original):
-    packed = original.format == "mxfp4"
-    for name, strides in (PACKED_STRIDES if packed else PADDED_STRIDES).items():
-        ours, theirs = getattr(layer, name), getattr(original, name)
-        assert (ours.weight.dtype, ours.weight.stride()) == (theirs.weight.dtype, strides)
-        assert ours.weight_scale.dtype == (torch.uint8 if packed else torch.float32)
-        assert torch.equal(ours.weight.cpu().float(), theirs.weight.float())
-        assert torch.equal(ours.weight_scale.cpu(), theirs.weight_scale)
+    for (key, ours), theirs in zip(layer.named_buffers(), original.buffers(), strict=True):
+        assert (ours.dtype, ours.is_contiguous()) == (theirs.dtype, True), key
+        assert torch.equal(ours.cpu().float(), theirs.cpu().float()), key
 
 
 @every_format
@@ -173,14 +167,7 @@ def test_nothing_but_the_codes_is_as_large_as_two_experts():
     with NewMemory() as memory:
         Experts.from_float(source).half()
     large = [size for size in memory.sizes if size >= 2 * source.gate_up_proj[0].nbytes]
-    assert large == [16 * strides[0] for strides in PADDED_STRIDES.values()]
-
-
-def test_it_runs_outside_no_grad_and_gives_no_gradient():
-    layer, (x, ids, weights) = random_layer("fp8"), random_input()
-    result = layer(x.requires_grad_(), top_k_weights=weights.requires_grad_(), top_k_index=ids)
-    assert not result.requires_grad
-    assert torch.equal(result, layer(*random_input()))
+    assert large == [source.gate_up_proj.numel(), source.down_proj.numel()]
 
 
 def test_no_tokens_give_no_rows():

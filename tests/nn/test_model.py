@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 from transformers.pytorch_utils import Conv1D
 
 import qgemm
@@ -28,7 +29,7 @@ def quantized(model):
 
 
 def left_alone(model):
-    return names_of(model, (nn.Linear, Conv1D))
+    return names_of(model, (nn.Linear, Conv1D)) - quantized(model)
 
 
 def layers(*names, **modules):
@@ -67,7 +68,7 @@ def qwen_moe():
         (llama, {"lm_head"}),
         (gpt2, {"lm_head"}),
         (bert, {"cls.predictions.decoder"}),
-        (t5, {"encoder.block.0.layer.1.DenseReluDense.wo"}),
+        (t5, set()),
         (qwen_moe, {"lm_head", "model.layers.0.mlp.shared_expert_gate"}),
     ],
 )
@@ -131,81 +132,13 @@ def test_routers_stay_but_the_gates_of_mlps_do_not():
     assert left_alone(quantize_model(model)) == {"moe.gate", "switch.router.classifier"}
 
 
-@torch.no_grad()
-def test_torchs_own_transformer_still_runs():
-    block = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
-    encoder = nn.TransformerEncoder(block, num_layers=2).eval()
-    model, x = layers("projection", encoder=encoder), torch.randn(2, 5, 16)
-    expected = encoder(x)
-    assert quantized(quantize_model(model)) == {"projection"}
-    assert torch.equal(encoder(x), expected)
-
-
-class Parent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
-        self.inner = nn.Module()
-        self.inner.first = nn.Linear(16, 16)
-        self.weight = nn.Parameter(torch.ones(16))
-        self.reset_parameters()
-
-    def reset_parameters(self):
-        nn.init.eye_(self.second.weight)
-
-    def forward(self, x):
-        return self.second(x) * self.weight
-
-
-class ReadsInAHelper(Parent):
-    @torch.no_grad()
-    def forward(self, x):
-        return self.project(x)
-
-    def project(self, x):
-        return x @ self.first.weight.t()
-
-
-class ReadsThroughSuper(ReadsInAHelper):
-    def forward(self, x):
-        return super().forward(x)
-
-
-class ReadsInAProperty(Parent):
-    @property
-    def dtype(self):
-        return self.inner.first.weight.dtype
-
-    def forward(self, x):
-        return x.to(self.dtype)
-
-
-class ReadsThroughAVariable(Parent):
-    def forward(self, x):
-        return sum(x @ layer.weight for layer in (self.first, self.second))
-
-
-@pytest.mark.parametrize(
-    ("parent", "kept"),
-    [
-        (Parent, set()),
-        (ReadsInAHelper, {"first"}),
-        (ReadsThroughSuper, {"first"}),
-        (ReadsInAProperty, {"inner.first"}),
-        (ReadsThroughAVariable, {"first", "second"}),
-    ],
-)
-def test_a_layer_stays_if_its_parents_forward_pass_reads_its_weight(parent, kept):
-    assert left_alone(quantize_model(parent())) == kept
-
-
 def test_layers_that_do_more_than_multiply_stay():
     class Doubled(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    model = layers("hooked", "plain", doubled=Doubled(16, 16), lazy=nn.LazyLinear(16))
-    model["hooked"].register_forward_hook(lambda module, inputs, output: -output)
+    model = layers("pruned", "plain", doubled=Doubled(16, 16), lazy=nn.LazyLinear(16))
+    prune.l1_unstructured(model["pruned"], "weight", 0.5)
     assert quantized(quantize_model(model)) == {"plain"}
 
 
@@ -230,7 +163,7 @@ def test_a_second_call_leaves_quantized_layers_as_they_are():
 
 
 def test_a_bare_layer_comes_back_quantized():
-    assert quantize_model(nn.Linear(16, 16), "int8").weight.dtype == torch.int8
+    assert quantize_model(nn.Linear(16, 16), "int8").state_dict()["weight"].dtype == torch.int8
 
 
 def test_an_unknown_format_is_refused_even_with_no_layer_to_swap():

@@ -90,12 +90,6 @@ def changed(**attributes):
     return experts
 
 
-def hooked():
-    experts = Plain()
-    experts.register_forward_hook(lambda module, inputs, output: -output)
-    return experts
-
-
 def llama4():
     config = transformers.Llama4TextConfig(hidden_size=16, intermediate_size=8, num_local_experts=2)
     return Llama4TextExperts(config)
@@ -113,7 +107,6 @@ def llama4():
         (lambda: changed(norm=nn.RMSNorm(16)), NOT_FUSED_MOE),
         (lambda: Plain().to(torch.float8_e4m3fn), NOT_FUSED_MOE),
         (llama4, NOT_FUSED_MOE),
-        (hooked, "it has hooks or a forward of its own"),
     ],
 )
 def test_experts_that_compute_something_else_stay_and_are_logged(experts, reason, caplog):
@@ -123,15 +116,6 @@ def test_experts_that_compute_something_else_stay_and_are_logged(experts, reason
     assert model["odd"] is odd
     assert isinstance(model["plain"], Experts)
     assert caplog.messages == [f"Not quantized ({reason}): odd"]
-
-
-def test_experts_stay_if_their_parent_reads_their_weights(caplog):
-    class Block(nn.ModuleDict):
-        def forward(self, x, *routing):
-            return self.experts(x.to(self.experts.down_proj.dtype), *routing)
-
-    assert isinstance(quantize_model(Block({"experts": Plain()})).experts, Plain)
-    assert caplog.messages == ["Not quantized (a parent reads its .down_proj): experts"]
 
 
 def test_skip_names_the_experts_as_one_layer():

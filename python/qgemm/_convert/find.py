@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qgemm._convert.weight_reads import reads_weight
 from qgemm.nn import holds_stacked_experts, is_float_linear, recognize
 
 logger = logging.getLogger("qgemm.nn")
@@ -44,11 +43,8 @@ def find_layers(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
             return "tied to another layer"
         if any(_leads_into_router(ancestor, path) for ancestor, path in lineage):
             return "MoE router"
-        for weight in ["weight"] if is_float_linear(layer) else dict(layer.named_parameters()):
-            if any(reads_weight(ancestor, path, weight) for ancestor, path in lineage):
-                return f"a parent reads its .{weight}"
         if _does_more_than_multiply(layer):
-            return "it has hooks or a forward of its own"
+            return "it has a forward of its own, or a hook that computes its weight"
         if not is_float_linear(layer) and recognize(layer) is None:
             return "experts whose arithmetic is not fused_moe's"
         return None
@@ -94,5 +90,7 @@ def _leads_into_router(ancestor: nn.Module, path: str) -> bool:
 
 def _does_more_than_multiply(layer: nn.Module) -> bool:
     overridden = isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward
-    patched = "forward" in vars(layer)
-    return overridden or patched or bool(layer._forward_hooks or layer._forward_pre_hooks)
+    # torch's pruning and weight_norm set these attributes before each call.
+    computed = bool(layer._forward_pre_hooks and {"weight", "bias"} & vars(layer).keys())
+    lazy = any(map(nn.parameter.is_lazy, layer.parameters()))
+    return overridden or computed or lazy or "forward" in vars(layer)

@@ -7,7 +7,7 @@ from torch import nn
 
 from qgemm._convert.find import find_layers, log_exemptions
 from qgemm._core import checks
-from qgemm.nn import holds_stacked_experts, is_float_linear
+from qgemm.nn import holds_stacked_experts, is_float_linear, take_over
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,7 +32,7 @@ def swap_layers(
         raise checks.bad_type("model", model, "a torch.nn.Module")
     patterns = _patterns(skip)
     if is_float_linear(model) or holds_stacked_experts(model):
-        return model if isinstance(model, done) else cast(Model, replacement(model))
+        return model if isinstance(model, done) else cast(Model, _replaced(model, replacement))
 
     sites = find_layers(model, patterns)
     sites = [site for site in sites if not isinstance(model.get_submodule(site.names[0]), done)]
@@ -45,10 +45,16 @@ def swap_layers(
 
         chosen = tqdm(chosen, desc=progress, unit="layer")
     for names in chosen:
-        layer = replacement(model.get_submodule(names[0]))
+        layer = _replaced(model.get_submodule(names[0]), replacement)
         for name in names:
             model.set_submodule(name, layer)
     return model
+
+
+def _replaced(layer: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    new = replacement(layer)
+    take_over(new, layer, replaces=True)
+    return new
 
 
 def _patterns(skip: Iterable[str]) -> tuple[str, ...]:

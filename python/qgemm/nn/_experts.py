@@ -1,5 +1,7 @@
 """The quantized experts of a mixture-of-experts layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -7,17 +9,37 @@ from qgemm._core import checks
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from qgemm._core.formats import SCHEMES
 from qgemm._ops import scheme_moe
-from qgemm.nn._float_layers import DOWN, GATE_UP, recognize
-from qgemm.nn._weights import Weights, check_sizes, quantized_parts, scheme_named
+from qgemm.nn._float_layers import DOWN, GATE_UP, Arithmetic, recognize, take_over
+from qgemm.nn._values import Parts, quantized_parts
+from qgemm.nn._weights import Weights, check_sizes, scheme_named
+
+
+class Stack(Weights):
+    """One projection of every expert."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """A parent may ask for it, and for `device`, as of the parameter that this replaced."""
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers["weight"].device
+
+    def forward(self) -> tuple[Parts, Tensor | None]:
+        """Its tensors. accelerate brings offloaded ones back only around a module's `forward`."""
+        return dict(self._buffers), self.bias
+
+    def extra_repr(self) -> str:
+        return f"shape={self._shape}, bias={self.bias is not None}"
 
 
 class Experts(nn.Module):
-    """A MoE layer after its router, for inference, with quantized weights. It calls `fused_moe`.
+    """A MoE layer after its router, with quantized and frozen weights. It calls `fused_moe`.
 
     `from_float` makes one from trained experts. The constructor makes one of zeros, to be filled
     by `load_state_dict`; its `dtype` is that of the biases. A format that `fused_moe` lacks gives
-    the nearest that it has: `"int8"` for `"int8_azp"` and `"int8_sparse"`, and `"fp8"` for
-    `"fp8_sparse"` and `"mxfp8_e4m3"`.
+    the nearest that it has, such as `"int8"` for `"int8_azp"`.
 
     Attributes:
         gate_up_proj: holds `weight` [experts, 2 * intermediate_size, hidden_size], the gate's rows
@@ -47,10 +69,11 @@ class Experts(nn.Module):
         self.intermediate_size = intermediate_size
         self.format = scheme_named(format).experts.name
         self.activation = activation
+        self._float_layout = Arithmetic(activation, transposed=False, interleaved=False)
 
         options = bias, self.format, device, dtype
-        self.gate_up_proj = Weights((num_experts, 2 * intermediate_size, hidden_size), *options)
-        self.down_proj = Weights((num_experts, hidden_size, intermediate_size), *options)
+        self.gate_up_proj = Stack((num_experts, 2 * intermediate_size, hidden_size), *options)
+        self.down_proj = Stack((num_experts, hidden_size, intermediate_size), *options)
 
     @classmethod
     def from_float(cls, experts: nn.Module, format: str = "fp8") -> "Experts":
@@ -61,7 +84,6 @@ class Experts(nn.Module):
                 result is on its device.
             format: any of `Linear`'s.
         """
-        scheme = scheme_named(format).experts
         arithmetic = recognize(experts) if isinstance(experts, nn.Module) else None
         if arithmetic is None:
             raise ValueError(
@@ -78,34 +100,42 @@ class Experts(nn.Module):
             format,
             activation=arithmetic.activation,
             device=down.device,
-            dtype=None if bias is None else bias.dtype,
+            dtype=down.dtype,
         )
         for name, stack in ((GATE_UP, layer.gate_up_proj), (DOWN, layer.down_proj)):
             for expert in range(layer.num_experts):
                 weight, bias = arithmetic.projection(experts, name, expert)
                 # Gate and up are one matrix, so a block of scales may hold rows of both.
-                for key, part in quantized_parts(weight, scheme).items():
-                    stack.get_buffer(key)[expert] = part
+                for key, part in quantized_parts(weight, layer.format).items():
+                    stack._buffers[key][expert] = part
                 if stack.bias is not None and bias is not None:
                     stack.bias[expert] = bias
-        return layer.train(experts.training)
+        layer._float_layout = arithmetic
+        take_over(layer, experts)
+        return layer
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[tokens, hidden_size] to the same shape and dtype. It has no gradient.
+        """[tokens, hidden_size] to the same shape and dtype.
 
         Args:
             hidden_states: bf16 or fp16, or float32, which is computed as bf16.
             top_k_index: each token's experts, [tokens, top_k].
             top_k_weights: what each one's result is multiplied by, [tokens, top_k].
         """
-        x, gate_up, down = hidden_states.detach(), self.gate_up_proj, self.down_proj
-        out = scheme_moe(
-            x.bfloat16() if x.dtype == torch.float32 else x,
-            SCHEMES[self.format],
-            *(gate_up._buffers, down._buffers, gate_up.bias, down.bias),
-            *(top_k_weights.detach(), top_k_index, self.activation),
-        )
-        return out.to(x.dtype)
+        (w13, w13_bias), (w2, w2_bias) = self.gate_up_proj.forward(), self.down_proj.forward()
+        x = hidden_states.bfloat16() if hidden_states.dtype == torch.float32 else hidden_states
+        scheme, routing = SCHEMES[self.format], (top_k_weights, top_k_index)
+        out = scheme_moe(x, scheme, w13, w2, w13_bias, w2_bias, *routing, self.activation)
+        return out.to(hidden_states.dtype)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The float module's parameters go to the projections, which quantize them."""
+        for name in GATE_UP, DOWN:
+            for theirs, ours in (name, f"{name}.weight"), (f"{name}_bias", f"{name}.bias"):
+                if prefix + theirs in state_dict:
+                    stack = state_dict.pop(prefix + theirs)
+                    state_dict[prefix + ours] = self._float_layout.stacked(name, stack)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
         return f"format={self.format!r}, activation={self.activation!r}"

@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from qgemm._core import checks
 from qgemm._core.epilogue import ACTIVATIONS, GATED_ACTIVATIONS
+from qgemm.nn._weights import Weights
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 
@@ -24,7 +25,7 @@ _TOLERANCE = 2e-5
 
 
 def is_float_linear(module: object) -> bool:
-    return isinstance(module, nn.Linear) or _is_conv1d(module)
+    return (isinstance(module, nn.Linear) and not isinstance(module, Weights)) or is_conv1d(module)
 
 
 def check_weight(name: str, layer: Any) -> None:
@@ -33,16 +34,20 @@ def check_weight(name: str, layer: Any) -> None:
         checks.dtype(f"{name}.weight", layer.weight, checks.FLOATS)
 
 
-def _is_conv1d(module: object) -> bool:
+def is_conv1d(module: object) -> bool:
     # By name, since importing transformers takes seconds and it may not be installed.
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-def weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
-    """The weight as [out_features, in_features], which Conv1D stores transposed."""
-    weight = linear.weight.detach()
-    bias = None if linear.bias is None else linear.bias.detach()
-    return weight.t() if _is_conv1d(linear) else weight, bias
+def take_over(new: nn.Module, layer: nn.Module, *, replaces: bool = False) -> None:
+    """Give `new` the mode and the hooks of `layer`.
+
+    If it `replaces` the layer, the two share their tables of hooks, so that handles still work.
+    """
+    new.train(layer.training)
+    for name, value in vars(layer).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_", "_is_hf_init")):
+            vars(new)[name] = value if replaces else copy.copy(value)
 
 
 class Arithmetic(NamedTuple):
@@ -57,6 +62,11 @@ class Arithmetic(NamedTuple):
         biases = getattr(module, f"{name}_bias", None)
         bias = None if biases is None else biases.detach()[expert]
         return self.in_halves(name, weight), None if bias is None else self.in_halves(name, bias)
+
+    def stacked(self, name: str, stack: Tensor) -> Tensor:
+        """All the weights or all the biases of the projection `name`, laid out likewise."""
+        stack = stack.mT if self.transposed and stack.dim() == 3 else stack
+        return self.in_halves(name, stack.transpose(0, 1)).transpose(0, 1)
 
     def in_halves(self, name: str, channels: Tensor) -> Tensor:
         """The rows of one expert's projection `name`, with the gate's before up's."""

@@ -2,29 +2,33 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from qgemm._core.checks import FLOATS
 from qgemm._core.formats import SCHEMES
 from qgemm._ops import scheme_linear
-from qgemm.nn._float_layers import check_weight, is_float_linear, weight_and_bias
-from qgemm.nn._weights import Weights, check_sizes, quantized_parts, scheme_named
+from qgemm.nn._float_layers import check_weight, is_conv1d, is_float_linear, take_over
+from qgemm.nn._values import quantized_parts
+from qgemm.nn._weights import Weights, check_sizes
 
 
-class Linear(Weights):
-    """A linear layer for inference, with quantized weights.
+class Linear(Weights, nn.Linear):
+    """A `torch.nn.Linear` whose weight is quantized, and frozen.
 
-    It quantizes its input on each call, except under the MX formats, which multiply it in 16 bits.
+    It quantizes its input on each call, except under a weight-only format, which multiplies it in
+    16 bits. Gradients pass straight through that quantizing.
 
     `from_float` makes one from a trained layer. The constructor makes one of zeros, to be filled
-    by `load_state_dict`; its `dtype` is that of the bias.
+    by `load_state_dict`; its `dtype` is that of the bias, and the one that `weight` reads as.
 
     Attributes:
-        weight: the codes, [out_features, in_features]. "mxfp4" packs two in a byte, and the sparse
-            formats keep two of each four, so their rows are half as long.
-        weight_scale: float32 multipliers, [out_features, 1] or one for each 128 x 128 block; or
-            MX's bytes, one for each 32 values of a row.
-        weight_meta: for the sparse formats, where the kept codes lie; otherwise None.
-        bias: [out_features], or None.
+        weight: the values, [out_features, in_features], decoded when an op reads them. A write
+            to it is quantized. The codes are `state_dict()["weight"]`.
+        weight_scale: the scales, as the state dict has them.
+        bias: [out_features], or None. It has a gradient after `requires_grad_()`.
     """
+
+    _replaces_conv1d = False
 
     def __init__(
         self,
@@ -46,35 +50,43 @@ class Linear(Weights):
         """Quantize an `nn.Linear` or a transformers `Conv1D`, which is left as it is.
 
         Args:
-            linear: the layer, in bf16, fp16 or float32. The result is on its device.
-            format: `"fp8"`, `"int8"`, `"int8_azp"`, `"fp8_block"`, `"mxfp8_e4m3"`, `"mxfp4"`,
-                `"fp8_sparse"` or `"int8_sparse"`. The last two prune the weight to 2:4 first.
+            linear: the layer, in bf16, fp16 or float32. The result is on its device, and has its
+                forward and backward hooks.
+            format: a scheme's name, such as `"fp8"`. A sparse one prunes the weight to 2:4 first.
         """
-        scheme = scheme_named(format)
         if not is_float_linear(linear):
             raise ValueError(
                 f"linear is a {type(linear).__module__}.{type(linear).__name__}. "
                 "It must be a torch.nn.Linear or a transformers Conv1D."
             )
         check_weight("linear", linear)
-        weight, bias = weight_and_bias(linear)
-        state = quantized_parts(weight, scheme)
+        weight, bias = linear.weight.t() if is_conv1d(linear) else linear.weight, linear.bias
+        layer = cls(*weight.shape[::-1], False, format, device="meta", dtype=weight.dtype)
+        layer._replaces_conv1d = is_conv1d(linear)
+        layer._buffers.update(quantized_parts(weight, format))
         if bias is not None:
-            state["bias"] = bias.clone()
-
-        out_features, in_features = weight.shape
-        layer = cls(in_features, out_features, bias is not None, format, device="meta")
-        layer.load_state_dict(state, assign=True)
-        return layer.train(linear.training)
+            layer.bias = nn.Parameter(bias.detach().clone(), False)
+        take_over(layer, linear)
+        return layer
 
     def forward(self, x: Tensor) -> Tensor:
-        """[..., in_features] to [..., out_features], in the dtype of `x`. It has no gradient."""
-        if x.requires_grad:
-            x = x.detach()
-        return scheme_linear(x, SCHEMES[self.format], self.in_features, self._buffers, self.bias)
+        """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
+        buffers = self._buffers
+        if buffers["weight"].dtype in FLOATS:
+            return functional.linear(x, self._float_weight(), self.bias)
+        if torch._C._is_any_autocast_enabled():
+            x = _autocast(x)
+        return scheme_linear(x, SCHEMES[self.format], self.in_features, buffers, self.bias)
 
     def extra_repr(self) -> str:
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self.format!r}"
-        )
+        return f"{nn.Linear.extra_repr(self)}, format={self.format!r}"
+
+    def _from_float_layout(self, weight: Tensor) -> Tensor:
+        return weight.t() if self._replaces_conv1d else weight
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    if x.dtype in FLOATS and not x.is_meta and torch.is_autocast_enabled(device):
+        return x.to(torch.get_autocast_dtype(device))
+    return x

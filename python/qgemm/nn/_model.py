@@ -25,8 +25,8 @@ def quantize_model(
 
     `nn.Linear` and transformers' `Conv1D` become `Linear`, and experts become `Experts`. Layers go
     one at a time, so the peak memory is the model plus one layer. Those that the model needs as
-    they are (tied layers, MoE routers, layers whose weights a parent reads, experts that compute
-    something else) stay, and the logger `qgemm.nn` names them.
+    they are (tied layers, MoE routers, layers that compute something else) stay, and the logger
+    `qgemm.nn` names them. The new layers keep the hooks of the old.
 
     Args:
         model: any module. A bare layer has no parent to change, so its replacement is returned.

@@ -12,7 +12,7 @@ class StaticLinear(Linear):
 
     Attributes:
         input_scale: float32, [1].
-        input_zero_point: int32 [1] for the format `"int8_azp"`, and otherwise None.
+        input_zero_point: int32 [1] for a scheme with zero points, and otherwise None.
     """
 
     input_scale: Tensor

@@ -1,6 +1,7 @@
 """The codes, scales and bias of a layer, and what keeps them intact as it is moved and saved."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar
 
 import torch
@@ -8,37 +9,75 @@ from torch import Tensor, nn
 
 from qgemm._core import checks, parts
 from qgemm._core.formats import SCHEMES, Scheme
-from qgemm._core.sizes import ALIGNMENT
-from qgemm._ops import quantize_weight
+from qgemm._core.operand import Operand
+from qgemm.nn._values import Parts, WeightValues, assign, quantized_parts
 
 Self = TypeVar("Self", bound="Weights")
 
+_LARGE_CODE = 127  # every 8-bit format puts a weight's amax on a code at least this large
+
 
 class Weights(nn.Module):
-    """A quantized matrix [N, K], or a stack of them [E, N, K]. It starts as zeros."""
+    """A quantized matrix [N, K], or a stack of them [E, N, K]. It starts as zeros.
 
-    weight: Tensor
-    bias: nn.Parameter | None
+    Its buffers are the state dict's tensors. Nothing is derived from them and kept, so whatever
+    replaces or fills them is what the next call uses.
+    """
+
+    _buffers: Parts  # type: ignore[assignment]
+    bias: nn.Parameter
 
     def __init__(
         self,
-        shape: Sequence[int],
+        shape: tuple[int, ...],
         bias: bool,
         format: str,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # and not `nn.Linear`'s, which would allocate a float weight
         self.format = format
+        self._shape = tuple(map(int, shape))
+        self._dtype = dtype or torch.get_default_dtype()
         # As parameters, the codes would pass for the model's dtype and reach its optimizer.
-        for name, part in parts.zeros(scheme_named(format).weight, shape, device).items():
-            self.register_buffer(name, part)
-        self.weight = _with_aligned_rows(self.weight)
+        self._buffers.update(parts.zeros(scheme_named(format).weight, shape, device))
         offsets = torch.zeros(shape[:-1], dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(offsets, False) if bias else None)
 
-    def extra_repr(self) -> str:
-        return f"shape={tuple(self.weight.shape)}, bias={self.bias is not None}"
+    @property
+    def weight(self) -> Tensor:
+        stored = self._buffers["weight"]
+        if stored.dtype in checks.FLOATS:
+            return self._float_weight()
+        if not torch.compiler.is_compiling() and _is_moving_codes(sys._getframe(1)):
+            return stored
+        return WeightValues(self._buffers, self.format, self._shape, self._dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not isinstance(value, Tensor):
+            raise checks.bad_type("weight", value, "a tensor")
+        elif value.dtype == SCHEMES[self.format].weight.dtype:
+            self._buffers[name] = value.detach().contiguous()
+        else:
+            assign(self._buffers, self.format, self._shape, value)
+
+    def operand(self) -> Operand:
+        """The weight, over the layer's own memory."""
+        return parts.operand(SCHEMES[self.format].weight, self._shape[-1], self._buffers)
+
+    def _float_weight(self) -> Tensor:
+        """What `functional_call` or its kin put in place of the codes, unless it is them, cast."""
+        weight, dtype = self._buffers["weight"], SCHEMES[self.format].weight.dtype
+        if weight.is_meta or not (weight.abs() >= _LARGE_CODE).any():
+            return weight
+        if torch.equal(weight.to(dtype).to(weight.dtype), weight):
+            raise ValueError(
+                f"weight holds codes that were cast to {weight.dtype}. A layer of format "
+                f"{self.format!r} needs them in {dtype}."
+            )
+        return weight
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to()`, `.half()` and their kin move the buffers, but never cast them."""
@@ -51,16 +90,9 @@ class Weights(nn.Module):
                     return tensor.to(sample.device)
             return fn(tensor)
 
+        self._dtype = fn(self._buffers["weight"].new_empty(0, dtype=self._dtype)).dtype
         nn.Module._apply(self, without_casting_buffers, recurse)
-        self.weight = _with_aligned_rows(self.weight)
         return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not keep_vars and self.weight.shape[-1] % ALIGNMENT:
-            # safetensors refuses a tensor that does not fill its storage.
-            dense = self.weight.clone(memory_format=torch.contiguous_format)
-            destination[prefix + "weight"] = dense
 
     def _load_from_state_dict(
         self,
@@ -72,35 +104,44 @@ class Weights(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        for name, own in self._buffers.items():
-            given = state_dict.get(prefix + name)
-            if own is None or not isinstance(given, Tensor) or given.dtype == own.dtype:
-                continue
-            if own.dtype == torch.uint8 and given.dtype == torch.float8_e8m0fnu:
-                state_dict[prefix + name] = given.view(own.dtype)
-            elif own.itemsize > 1:
-                state_dict[prefix + name] = given.to(own.dtype)
-            else:
-                # These are read as bits, and torch would cast them without a word.
+        keys = {name: prefix + name for name in self._buffers if prefix + name in state_dict}
+        given = {
+            name: state_dict[key] for name, key in keys.items() if torch.is_tensor(state_dict[key])
+        }
+        if list(given) == ["weight"] and given["weight"].dtype in checks.FLOATS:
+            values = self._from_float_layout(given["weight"])
+            if values.shape != self._shape:
                 error_msgs.append(
-                    f"{prefix}{name} has dtype {given.dtype}. "
-                    f"A layer of format {self.format!r} loads {own.dtype} there."
+                    f"{prefix}weight has values of shape {tuple(values.shape)}. The layer's have "
+                    f"shape {self._shape}."
                 )
                 return
+            own = self._buffers["weight"]
+            given = quantized_parts(values if own.is_meta else values.to(own.device), self.format)
+        for name, part in given.items():
+            dtype = self._buffers[name].dtype
+            if (part.dtype, dtype) == (torch.float8_e8m0fnu, torch.uint8):
+                part = part.view(dtype)
+            if part.dtype != dtype and dtype.itemsize == 1:
+                # These are read as bits, and torch would cast them without a word.
+                error_msgs.append(
+                    f"{prefix}{name} has dtype {part.dtype}. "
+                    f"A layer of format {self.format!r} loads {dtype} there."
+                )
+                return
+            state_dict[prefix + name] = part.to(dtype).contiguous()
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        # With assign=True the tensors are the caller's, in whatever layout they came.
-        self.weight = _with_aligned_rows(self.weight)
+
+    def _from_float_layout(self, weight: Tensor) -> Tensor:
+        """[..., N, K], from a weight as the float layer that this replaced has it."""
+        return weight
 
 
 def scheme_named(format: str) -> Scheme:
     checks.one_of("format", format, tuple(SCHEMES))
     return SCHEMES[format]
-
-
-def quantized_parts(weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:
-    return parts.pack(scheme.weight, *quantize_weight(weight, scheme))
 
 
 def check_sizes(**sizes: SupportsIndex) -> None:
@@ -109,17 +150,12 @@ def check_sizes(**sizes: SupportsIndex) -> None:
             raise ValueError(f"{name} is {size!r}. It must be an integer, 0 or more.")
 
 
-def _aligned_zeros(
-    shape: Sequence[int], dtype: torch.dtype, device: torch.device | str | None
-) -> Tensor:
-    *outer, columns = shape
-    stride = -(-columns // ALIGNMENT) * ALIGNMENT
-    return torch.zeros(*outer, stride, dtype=dtype, device=device)[..., :columns]
+def _is_moving_codes(caller: Any) -> bool:
+    """Whether `caller` is accelerate, about to move the codes or to set them from a state dict.
 
-
-def _with_aligned_rows(codes: Tensor) -> Tensor:
-    """`codes` if the kernels can read them where they lie, or else a copy with padded rows."""
-    wanted = _aligned_zeros(codes.shape, codes.dtype, "meta").stride()
-    if codes.stride() == wanted and codes.storage_offset() % ALIGNMENT == 0:
-        return codes
-    return _aligned_zeros(codes.shape, codes.dtype, codes.device).copy_(codes)
+    It holds a new buffer to the shape of the attribute of that name, casts it to that dtype, and
+    has no hook for a module where the two differ. So it alone is given the codes.
+    """
+    if caller.f_code.co_name != "set_module_tensor_to_device":
+        return False
+    return getattr(caller.f_locals.get("value"), "dtype", None) not in checks.FLOATS
