@@ -50,20 +50,20 @@ def test_nothing_to_multiply_leaves_the_addends(backend, case, shape):
 @each([*MATMULS, Matmul("halves", "mxfp4", "fp16"), Matmul("int8", "int8", "int8", FP32, True)])
 @pytest.mark.parametrize(("tiling", "parts"), [("_SOME_TOKENS", 3), ("_MANY_TOKENS", 1)])
 def test_every_tile_matches_the_oracle(device, case, tiling, parts):
-    from qgemm._backends.triton.gemm import mixed
+    from qgemm._backends.triton.gemm import tilings
 
-    plan = getattr(mixed, tiling), parts
-    with qgemm.backend("triton"), mock.patch.object(mixed, "plan", lambda *_: plan):
+    plan = getattr(tilings, tiling), parts
+    with qgemm.backend("triton"), mock.patch.object(tilings, "fill", lambda *_: plan):
         case.verify(case.build((70, 130, 200), device))
 
 
 @pytest.mark.triton
 @each([MXFP4_WEIGHTS, *MATMULS[1::2], Matmul("blocks", "fp8_block", "mxfp4")])
 def test_many_lines_are_decoded_once(device, case):
-    from qgemm._backends.triton.gemm import mixed
+    from qgemm._backends.triton.gemm import dense, tilings
 
-    sizes = {"_MANY_LINES": 20, "_suits_wide_tiles": lambda *_: case.accumulate}
-    with qgemm.backend("triton"), mock.patch.multiple(mixed, **sizes):
+    wide = mock.patch.object(tilings, "suits_wide_tiles", lambda *_: case.accumulate)
+    with qgemm.backend("triton"), mock.patch.object(dense, "_MANY_ROWS", 20), wide:
         (call,) = qgemm.explain(case.verify, case.build((21, 35, 601), device)).calls
     assert call.kernels[0].startswith("decode_rows")
 

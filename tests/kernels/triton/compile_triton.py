@@ -66,7 +66,7 @@ def compile_calls(target, calls):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from qgemm import _backends
+    from qgemm._backends import dispatch
     from qgemm._backends.triton.runtime import traits
 
     gpu, row = TARGETS[target]
@@ -83,7 +83,8 @@ def compile_calls(target, calls):
         kernels.append(run(function, *args, warmup=True, **options))
 
     with (
-        mock.patch.object(_backends, "choose", lambda device: ("triton", "")),
+        mock.patch.object(dispatch, "obstacle", lambda name, device: None),
+        dispatch.backend("triton"),
         mock.patch.object(traits, "of", lambda device: traits.TABLE[row]),
         mock.patch.object(triton.JITFunction, "run", compile_only),
     ):

@@ -31,7 +31,7 @@ def traits():
 @pytest.fixture
 def pretend(monkeypatch, traits, device):
     """Forces Triton, with a row's traits, and fails any launch that such a device would refuse."""
-    from qgemm._backends.triton.gemm.dense import dense_gemm
+    from qgemm._backends.triton.gemm.dense_kernel import dense_gemm
 
     own, bind = traits.of(device), type(dense_gemm).__getitem__
 
@@ -84,7 +84,7 @@ def test_devices_without_fp8_decode_every_code(pretend, device, case):
     raw(every_code["a"]).zero_()[:, 0] = torch.arange(256, device=device)
     case.verify(every_code)
     (call,) = qgemm.explain(case.verify, case.build(SMALL, device, exact=False)).calls
-    assert "decoding=True" in call.kernels[0]
+    assert "b_decode=e" in call.kernels[0]
 
 
 def test_the_distinct_rows_stand_for_all(traits):

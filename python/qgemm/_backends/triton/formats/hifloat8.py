@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.encodings import HIFLOAT8_LARGEST
 from qgemm._backends.triton.runtime.launch import launch
+from qgemm._core.formats import HIFLOAT8
 
-_LARGEST = tl.constexpr(HIFLOAT8_LARGEST)
+_LARGEST = tl.constexpr(HIFLOAT8.largest)
 _SMALLEST = tl.constexpr(2.0**-22)
 # Ties round away from zero, so no bit after the first that is dropped can change a code. That
 # leaves a float32's sign, its exponent and four bits of its mantissa.
@@ -55,7 +55,7 @@ def _nearest_codes(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def hifloat8_values(codes: tl.tensor) -> tl.tensor:
+def decode(codes: tl.tensor) -> tl.tensor:
     wide = codes.to(tl.int32)
     low = wide & 0x7F
     # From 0x20 up, bit 4 is the exponent's sign. Its magnitude and the mantissa follow.

@@ -1,1 +1,1 @@
-"""Dense, grouped, sparse and weight-gradient GEMMs."""
+"""Dense, grouped and weight-gradient GEMMs."""

@@ -7,24 +7,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm._backends.protocol import ALIGNMENT, ceil_div
 from qgemm._backends.triton.gemm import addmm_tilings
 from qgemm._backends.triton.gemm.addmm_kernels import addmm_by_descriptors, addmm_by_pointers
 from qgemm._backends.triton.gemm.addmm_tilings import Tiling
 from qgemm._backends.triton.runtime import autotune, sqmma, traits
-from qgemm._backends.triton.runtime.launch import power_of_two
+from qgemm._backends.triton.runtime.launch import descriptor, has_aligned_rows, power_of_two
+from qgemm._core.problems import Gemm
+from qgemm._core.sizes import ALIGNMENT, ceil_div
 
 
-def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float) -> None:
+def takes(problem: Gemm) -> bool:
+    """Whether it is alpha * A @ B.T + beta * residual, of plain operands in the output's dtype."""
+    out, a, b, epilogue, groups, _ = problem
+    if epilogue.residual is None or groups.kind != "dense" or a.scales is not None:
+        return False
+    bare = epilogue.bias is None and epilogue.activation is None
+    return bare and a.format is b.format and a.format.dtype == out.dtype
+
+
+def run(problem: Gemm) -> None:
+    out, a, b, epilogue = problem[:4]
+    bias, mat1, mat2 = epilogue.residual, a.data, b.data.t()
+    assert bias is not None
     if out.stride(0) == 1 and out.stride(1) != 1 and len(out) > 1:
         out, bias, mat1, mat2 = out.t(), bias.t(), mat2.t(), mat1.t()
     (m, k), n = mat1.shape, mat2.shape[1]
     device = traits.of(out.device)
     described = device.descriptors and k > 0 and _can_describe(out, mat1, mat2)
     bias_strides = [bias.stride(axis) or None if bias.shape[axis] > 1 else None for axis in (0, 1)]
-    run = functools.partial(
+    launch = functools.partial(
         _by_descriptors if described else _by_pointers,
-        *((bias, *bias_strides), mat1, mat2, beta, alpha),
+        *((bias, *bias_strides), mat1, mat2, epilogue.beta, epilogue.alpha),
     )
     bias_bytes = 0 if None in bias_strides else 2 if _is_tidy(bias) else 4
     tilings = addmm_tilings.candidates(device, out.itemsize, described, bias_bytes)
@@ -32,26 +45,16 @@ def addmm(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, al
     if os.environ.get("QGEMM_AUTOTUNE") == "1":
         bucket = power_of_two(m)
         layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
-        problem = ("addmm", str(out.dtype), bucket, n, k, described, bias_bytes, *layouts)
-        tiling = autotune.best(problem, tilings, run, out)
-    run(out, tiling or addmm_tilings.likely_best(tilings, m, n, device.processors))
+        key = ("addmm", str(out.dtype), bucket, n, k, described, bias_bytes, *layouts)
+        tiling = autotune.best(key, tilings, launch, out)
+    launch(out, tiling or addmm_tilings.likely_best(tilings, m, n, device.processors))
 
 
 def _can_describe(out: Tensor, mat1: Tensor, mat2: Tensor) -> bool:
     # A store of whole 16-byte units cannot touch what lies beside a slice of columns.
-    if out.itemsize != 2 or out.shape[1] % 8 or not _has_aligned_lines(out, 1):
+    if out.itemsize != 2 or out.shape[1] % 8 or not has_aligned_rows(out):
         return False
-    return all(_has_aligned_lines(each, int(each.stride(1) == 1)) for each in (mat1, mat2))
-
-
-def _has_aligned_lines(matrix: Tensor, axis: int) -> bool:
-    """Whether `matrix` is contiguous along `axis`, in separate lines that start on 16 bytes."""
-    pitch = matrix.stride(1 - axis)
-    return (
-        matrix.stride(axis) == 1
-        and pitch >= matrix.shape[axis]
-        and (matrix.data_ptr() | pitch * matrix.itemsize) % ALIGNMENT == 0
-    )
+    return all(has_aligned_rows(each if each.stride(1) == 1 else each.t()) for each in (mat1, mat2))
 
 
 def _is_tidy(bias: Tensor) -> bool:
@@ -62,12 +65,9 @@ def _is_tidy(bias: Tensor) -> bool:
 
 def _describe(matrix: Tensor, rows: int, columns: int) -> Any:
     """A descriptor of `matrix`, or of its transpose if that is the row-major one."""
-    from triton.tools.tensor_descriptor import TensorDescriptor  # older releases have none
-
-    (height, width), (down, right) = matrix.shape, matrix.stride()
-    if right == 1:
-        return TensorDescriptor(matrix, [height, width], [down, 1], [rows, columns])
-    return TensorDescriptor(matrix, [width, height], [right, 1], [columns, rows])
+    if matrix.stride(1) == 1:
+        return descriptor(matrix, rows, columns)
+    return descriptor(matrix.t(), columns, rows)
 
 
 def _by_descriptors(

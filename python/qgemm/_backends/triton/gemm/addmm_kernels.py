@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from qgemm._backends.triton.gemm.epilogue import epilogue, store_tile
 from qgemm._backends.triton.gemm.raster import tile_of
 from qgemm._backends.triton.reduce.kernel import in_grains
 
@@ -21,13 +22,10 @@ def _finish(
     n: tl.tensor,
 ) -> tl.tensor:
     """alpha * `total` + beta * `bias`. The bias has None for each stride that would be 0."""
-    offsets = tl.zeros((1, 1), tl.int64)
-    wanted = tl.zeros((1, 1), tl.float32) != beta
-    if bias_down is not None:
-        offsets, wanted = offsets + rows[:, None] * bias_down, wanted & (rows[:, None] < m)
-    if bias_right is not None:
-        offsets, wanted = offsets + columns[None, :] * bias_right, wanted & (columns[None, :] < n)
-    return total * alpha + tl.load(bias + offsets, mask=wanted, other=0.0).to(tl.float32) * beta
+    return epilogue(
+        total, rows, columns, rows < m, columns < n,
+        residual=bias, residual_down=bias_down, residual_right=bias_right, alpha=alpha, beta=beta,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["m", "down", "across", "steps", "programs", "first_program"])
@@ -170,8 +168,4 @@ def addmm_by_pointers(
         )
         total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
     values = _finish(total, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
-    tl.store(
-        out + rows[:, None] * out_down + columns[None, :] * out_right,
-        values.to(out.dtype.element_ty),
-        mask=(rows[:, None] < m) & (columns[None, :] < n),
-    )
+    store_tile(values, rows, columns, rows < m, columns < n, out, out_down, out_right)

@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from qgemm._backends.protocol import ceil_div
 from qgemm._backends.triton.runtime.traits import Traits
+from qgemm._core.sizes import ceil_div
 
 
 class Tiling(NamedTuple):

@@ -1,94 +1,112 @@
-"""The arithmetic after the product, as in docs/epilogues.md."""
+"""The epilogue that every GEMM ends in, as `_core.epilogue.Epilogue` gives its formula."""
 
-import math
-from collections.abc import Iterator, Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.protocol import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
+from qgemm._backends.triton.gemm.activations import activate
 
-# The parameters of `finish`, in order. No kernel is specialised on them.
-VECTORS = ["a_scales", "b_scales", "bias", "azp_adj", "azp"]
+# The vectors that `epilogue` takes, in order. No kernel is specialised on them.
+VECTORS = ["a_scales", "b_scales", "bias", "column_sums", "zero_points"]
 VECTOR_STRIDES = [f"{name}_stride" for name in VECTORS]
 
-_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-_SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
-_LIMIT = tl.constexpr(SWIGLU_OAI_LIMIT)
-_SLOPE = tl.constexpr(SWIGLU_OAI_SLOPE)
 
-
-def with_strides(vectors: Sequence[Tensor | None]) -> Iterator[Tensor | int | None]:
+def with_strides(*vectors: Tensor | None) -> list[Any]:
     """Each vector and its stride, which is 0 if one element serves every index."""
+    arguments: list[Any] = []
     for vector in vectors:
-        yield vector
-        yield 0 if vector is None or len(vector) == 1 else vector.stride(0)
+        if vector is None:
+            arguments += (None, None)
+        else:
+            arguments += (vector, 0 if vector.numel() == 1 else vector.stride(0))
+    return arguments
 
 
 @triton.jit
-def load_vector(
-    vector: tl.tensor, stride: tl.tensor, indices: tl.tensor, size: tl.tensor
+def _vector(
+    vector: tl.tensor, stride: tl.tensor, indices: tl.tensor, inside: tl.tensor
 ) -> tl.tensor:
-    """Elements of a vector. With a stride of 0, one element serves every index."""
-    return tl.load(vector + indices * stride, mask=indices < size, other=0)
+    if stride is not None:
+        vector = tl.load(vector + indices * stride, mask=inside, other=0)
+    return vector
 
 
 @triton.jit
-def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)  # `maximum` would hide a NaN
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * _SQRT_HALF))
-    elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(u)) / 2 = sigmoid(2u)
-        x = x * tl.sigmoid((x + 0.044715 * x * x * x) * 2 * _SQRT_2_OVER_PI)
-    elif ACTIVATION == "silu":
-        x = x * tl.sigmoid(x)
-    return x
-
-
-@triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "swiglu_oai":
-        # `minimum` would hide a NaN.
-        gate = tl.where(gate > _LIMIT, _LIMIT, gate)
-        up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up))
-        hidden = gate * tl.sigmoid(gate * _SLOPE) * (up + 1)
-    else:
-        hidden = activate(gate, ACTIVATION) * up
-    return hidden
-
-
-@triton.jit
-def finish(
-    total: tl.tensor,
+def epilogue(
+    accumulators: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    a_scales: tl.tensor,
-    a_scales_stride: tl.tensor,
-    b_scales: tl.tensor,
-    b_scales_stride: tl.tensor,
-    bias: tl.tensor,
-    bias_stride: tl.tensor,
-    azp_adj: tl.tensor,
-    azp_adj_stride: tl.tensor,
-    azp: tl.tensor,
-    azp_stride: tl.tensor,
-    ACTIVATION: tl.constexpr,
+    in_rows: tl.tensor,
+    in_columns: tl.tensor,
+    a_scales: tl.tensor = None,
+    a_scales_stride: tl.tensor = None,
+    b_scales: tl.tensor = None,
+    b_scales_stride: tl.tensor = None,
+    bias: tl.tensor = None,
+    bias_stride: tl.tensor = None,
+    column_sums: tl.tensor = None,
+    column_sums_stride: tl.tensor = None,
+    zero_points: tl.tensor = None,
+    zero_points_stride: tl.tensor = None,
+    residual: tl.tensor = None,
+    residual_down: tl.tensor = None,
+    residual_right: tl.tensor = None,
+    alpha: tl.tensor = None,
+    beta: tl.tensor = None,
+    ACTIVATION: tl.constexpr = None,
+    GATED: tl.constexpr = False,
 ) -> tl.tensor:
-    """The epilogue. Any vector may be None, but the two scales only together."""
-    if azp_adj is not None:
-        correction = load_vector(azp_adj, azp_adj_stride, columns, n)[None, :]
-        if azp is not None:
-            correction = correction * load_vector(azp, azp_stride, rows, m)[:, None]
-        total -= correction
-    values = total.to(tl.float32)
+    """The float32 results of a tile, whose int64 `rows` and `columns` have the masks `in_`.
+
+    A vector without a stride is already loaded. The residual is the same along an axis that has no
+    stride. If GATED, the columns are gate and up channels in turn, and each pair gives one result.
+    """
+    if column_sums is not None:
+        correction = _vector(column_sums, column_sums_stride, columns, in_columns)[None, :]
+        if zero_points is not None:
+            correction *= _vector(zero_points, zero_points_stride, rows, in_rows)[:, None]
+        accumulators -= correction
+    values = accumulators.to(tl.float32)
+    if b_scales is not None:
+        values *= _vector(b_scales, b_scales_stride, columns, in_columns)[None, :]
     if a_scales is not None:
-        values *= load_vector(b_scales, b_scales_stride, columns, n)[None, :]
-        values *= load_vector(a_scales, a_scales_stride, rows, m)[:, None]
+        values *= _vector(a_scales, a_scales_stride, rows, in_rows)[:, None]
+    if alpha is not None:
+        values *= alpha
     if bias is not None:
-        values += load_vector(bias, bias_stride, columns, n).to(tl.float32)[None, :]
-    return activate(values, ACTIVATION)
+        values += _vector(bias, bias_stride, columns, in_columns).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        values = activate(gate, up, ACTIVATION)
+    else:
+        values = activate(values, None, ACTIVATION)
+    if residual is not None:
+        offsets = tl.zeros((1, 1), tl.int64)
+        wanted = tl.zeros((1, 1), tl.float32) != (1.0 if beta is None else beta)
+        if residual_down is not None:
+            offsets, wanted = offsets + rows[:, None] * residual_down, wanted & in_rows[:, None]
+        if residual_right is not None:
+            offsets = offsets + columns[None, :] * residual_right
+            wanted = wanted & in_columns[None, :]
+        addend = tl.load(residual + offsets, mask=wanted, other=0.0).to(tl.float32)
+        values += addend if beta is None else addend * beta
+    return values
+
+
+@triton.jit
+def store_tile(
+    values: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    in_rows: tl.tensor,
+    in_columns: tl.tensor,
+    out: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+) -> None:
+    """A matrix's `down` and `right` are its strides to the next row and the next column."""
+    addresses = out + rows[:, None] * out_down + columns[None, :] * out_right
+    inside = in_rows[:, None] & in_columns[None, :]
+    tl.store(addresses, values.to(out.dtype.element_ty), mask=inside)

@@ -1,4 +1,4 @@
-"""Finds, on the device, where groups of tokens start and which of `token_blocks` each one has."""
+"""Finds, on the device, where groups of tokens start and which padded blocks each one has."""
 
 import torch
 import triton

@@ -1,122 +1,103 @@
-"""Grouped products: a schedule of tiles, then one kernel, whose tile is chosen here."""
+"""Launches the grouped GEMM: a schedule of tiles, then one kernel, whose tiling is chosen here."""
 
-from typing import NamedTuple
+import functools
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from qgemm._backends.encodings import PACKED_E2M1
-from qgemm._backends.protocol import BLOCK, Projection, ceil_div
-from qgemm._backends.triton.formats.codes import as_bytes
-from qgemm._backends.triton.gemm import mx_experts, schedule
+from qgemm._backends.triton import formats
+from qgemm._backends.triton.gemm import operands, schedule
+from qgemm._backends.triton.gemm.epilogue import with_strides
 from qgemm._backends.triton.gemm.grouped_kernel import grouped_gemm
+from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch
+from qgemm._core.formats import Element, Format
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm, is_w8a8
+from qgemm._core.sizes import ceil_div
 
-_LINE = 128  # bytes of a row in a step of K: the widest swizzle, and one block of FP8
-_VECTOR = 16  # Triton's loads are wide only where sizes and strides are multiples of this
-_FULL_ROWS = 64  # of Hopper's matrix instruction
-_ROOMY = 200 * 1024  # bytes of shared memory for two programs with deep pipelines
-_CRAMPED = 99 * 1024  # with less, no tile has a side of 128
+_STEP_BYTES = 128  # of a row in a step of K: the widest swizzle, and one block of FP8
+_FULL_ROWS = 64  # of Hopper's MMA
+_CRAMPED = 99 * 1024  # bytes of shared memory: with less, no tile has a side of 128
 _SHORT = 4  # steps of K, up to which a tile's time is mostly its start and its end
 _LONG = 16  # steps of K, from which the start and the end no longer matter
 
 
-class _Tiling(NamedTuple):
-    columns: int
-    warps: int
-    stages: int
-    lines: int = 1  # in a step
+def run(problem: Gemm) -> None:
+    out, a, b, epilogue, groups = problem[:5]
+    assert groups.offsets is not None
+    if a.format.element.bits <= 8 and not is_w8a8(a.format, b.format):
+        # These come from training, with so many rows that each code is best decoded only once.
+        a, b = (operands.decoded(operand, formats.BFLOAT16) for operand in (a, b))
+        a, b = (operand._replace(data=operand.data[..., : operand.k]) for operand in (a, b))
+    m, n = out.shape
+    rows = tile_rows(m, len(groups.offsets), a.format, b)
+    if groups.problem_sizes is None:
+        tiles = schedule.from_ends(groups.offsets, m, rows, rest=True)
+    else:
+        tiles = schedule.from_problems(groups.offsets, groups.problem_sizes, n, m, rows)
+    multiply(out, a, b, epilogue.bias, tiles)
 
 
-def grouped_mm(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    a_scales: Tensor | None,
-    b_scales: Tensor | None,
-    ends: Tensor,
-    bias: Tensor | None,
-) -> None:
-    if b_scales is not None and b_scales.dim() == 3:
-        b_scales = b_scales.mT
-    projection, m = Projection(b.mT, b_scales, bias), a.shape[0]
-    tiles = schedule.from_ends(ends, m, tile_rows(m, len(ends), projection), rest=True)
-    multiply(out, a, a_scales, projection, tiles)
+def _is_weight_only(a: Format, b: Format) -> bool:
+    return b.element.bits <= 8 < a.element.bits
 
 
-def problems_mm(
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    a_scales: Tensor,
-    b_scales: Tensor,
-    starts: Tensor,
-    problem_sizes: Tensor,
-) -> None:
-    projection, (m, n) = Projection(b.mT, b_scales, None), out.shape
-    rows = tile_rows(m, len(starts), projection)
-    multiply(
-        out, a, a_scales, projection, schedule.from_problems(starts, problem_sizes, n, m, rows)
-    )
+def _needs_small_tiles(a: Format, b: Operand, device: traits.Traits) -> bool:
+    """Decoded and float32 operands take more room, and narrow loads an address for each element."""
+    mma = formats.mma_type(a, b.format, device.fp8)
+    wide = formats.needs_decoding(b.format, mma) or mma is formats.FLOAT32
+    return wide or device.shared_memory < _CRAMPED or b.k % operands.GRAIN != 0
 
 
-def _is_block_scaled(projection: Projection) -> bool:
-    return projection.scales is not None and projection.scales.dim() == 3
-
-
-def _needs_decoding(weight: Tensor) -> bool:
-    return weight.itemsize == 1 and weight.dtype != torch.int8 and not traits.of(weight.device).fp8
-
-
-def _needs_small_tiles(weight: Tensor) -> bool:
-    """Decoded operands take twice the room, and narrow loads an address for each element."""
-    cramped = traits.of(weight.device).shared_memory < _CRAMPED
-    return cramped or weight.shape[2] % _VECTOR != 0 or _needs_decoding(weight)
-
-
-def tile_rows(m: int, count: int, *projections: Projection) -> int:
-    """The height of the tiles in which `m` rows, spread over `count` groups, meet `projections`."""
+def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
+    """The height of the tiles in which `m` rows, spread over `count` groups, meet `weights`."""
+    device = traits.of(weights[0].data.device)
     # Block scales need a second accumulator. With 64 rows two programs still share a processor,
-    # and one scales its sums while the other multiplies.
-    low = any(_is_block_scaled(each) or _needs_small_tiles(each.weight) for each in projections)
+    # and one scales its accumulators while the other multiplies.
+    low = any(b.format.block is not None or _needs_small_tiles(a, b, device) for b in weights)
     return schedule.tile_rows(m, count, 64 if low else 128)
 
 
-def _tiling(projection: Projection, rows: int, slots: int) -> _Tiling:
-    weight, blocks = projection.weight, _is_block_scaled(projection)
-    (count, n, k), device = weight.shape, traits.of(weight.device)
-    steps = ceil_div(k * weight.itemsize, _LINE)
-    if _needs_small_tiles(weight):
-        return _Tiling(64, warps=4, stages=3)
-    if device.shared_memory < _ROOMY:
-        return _Tiling(64, 4, 4) if rows < _FULL_ROWS else _Tiling(128, rows // 16, 3)
-    if rows == 128:
+def _tiling(a: Format, b: Operand, rows: int, slots: int, device: traits.Traits) -> Tiling:
+    if _is_weight_only(a, b.format):
+        return Tiling(rows, 64, warps=4, stages=3, step=128 if rows <= 32 else 64, swapped=True)
+    (count, n, k), step = b.data.shape, _STEP_BYTES // b.data.itemsize
+    steps = ceil_div(k, step)
+    if _needs_small_tiles(a, b, device):
+        columns, warps, stages = 64, 4, 3
+    elif device.shared_memory < ROOMY:
+        columns, warps, stages = (64, 4, 4) if rows < _FULL_ROWS else (128, rows // 16, 3)
+    elif rows == 128:
         # One wide tile reads least from L2. Two narrower ones hide each other's start and end.
         wide = steps >= _LONG and slots >= 2 * count and slots * n >= 512 * device.processors
-        return _Tiling(256, warps=8, stages=4) if wide else _Tiling(128, warps=4, stages=3)
-    if steps <= _SHORT:
-        return _Tiling(128, warps=4, stages=3)
-    if rows == 64:
-        return _Tiling(128, warps=4, stages=4)
+        columns, warps, stages = (256, 8, 4) if wide else (128, 4, 3)
+    elif steps <= _SHORT or rows == _FULL_ROWS:
+        columns, warps, stages = 128, 4, 3 if steps <= _SHORT else 4
     # Reading the weights is all that takes time. The fewer the programs, the more bytes each
     # must have on their way.
-    if slots * ceil_div(n, 64) > 2 * device.processors:
-        return _Tiling(64, warps=4, stages=5)
-    return _Tiling(64, warps=4, stages=8) if blocks else _Tiling(64, warps=4, stages=5, lines=2)
+    elif slots * ceil_div(n, 64) > 2 * device.processors:
+        columns, warps, stages = 64, 4, 5
+    elif b.format.block is not None:
+        columns, warps, stages = 64, 4, 8
+    else:
+        columns, warps, stages, step = 64, 4, 5, 2 * step
+    return Tiling(rows, columns, warps, stages, step, swapped=rows < _FULL_ROWS)
 
 
-def _strided(tensor: Tensor | None, rank: int) -> tuple[object, ...]:
-    """A tensor and `rank` strides, which are 0 for the axes that it lacks."""
-    strides = () if tensor is None else tensor.stride()
-    return tensor, *strides, *(0,) * (rank - len(strides))
+def _stacked(vectors: Tensor | None) -> tuple[Any, ...]:
+    """[E, N] and its strides, or one element that serves every group and channel."""
+    if vectors is None:
+        return None, None, None
+    return (vectors, 0, 0) if vectors.numel() == 1 else (vectors, *vectors.stride())
 
 
 def multiply(
     out: Tensor,
-    a: Tensor,
-    a_scales: Tensor | None,
-    projection: Projection,
+    a: Operand,
+    b: Operand,
+    bias: Tensor | None,
     tiles: schedule.Schedule,
     *,
     gather: Tensor | None = None,
@@ -126,40 +107,45 @@ def multiply(
 ) -> None:
     """Row r of a tile is row `gather[r] // topk` of `a`, and row `scatter[r]` of `out`.
 
-    With an `activation`, `out` is the gated product of the two halves of the weight's rows.
+    With an `activation`, `out` is the gated product of the two halves of B's rows.
     """
-    weight, b_scales, bias = projection
-    if weight.dtype == PACKED_E2M1:
-        mx_experts.multiply(out, a, projection, tiles, gather, topk, scatter, activation)
-        return
-    slots, n, k = len(tiles.table), out.shape[1], a.shape[1]
-    tiling, decoding = _tiling(projection, tiles.rows, slots), _needs_decoding(weight)
-    a = adjacent_columns(a)
+    slots, n, k, device = len(tiles.table), out.shape[1], a.k, traits.of(out.device)
+    tiling = _tiling(a.format, b, tiles.rows, slots, device)
+    tokens, weights = formats.loadable(adjacent_columns(a.data), device.fp8), b.data
     # 8-bit tensor cores read along K, and gate and up rows alternate in a tile.
-    if weight.stride(2) != 1 and (weight.itemsize == 1 or activation):
-        weight = weight.contiguous()
-    if decoding:
-        a, weight = as_bytes(a), as_bytes(weight)
+    if weights.stride(2) != 1 and (weights.itemsize == 1 or activation):
+        weights = weights.contiguous()
     channels = tiling.columns // 2 if activation else tiling.columns
-    across, step = ceil_div(n, channels), tiling.lines * _LINE // weight.itemsize
-    if not _is_block_scaled(projection):
-        scaling = None if b_scales is None else "channels"
-    else:
-        scaling = "split_blocks" if activation and n % BLOCK % channels else "blocks"
+    in_one_block = False
+    if a.format.block is not None and b.format.block is not None:
+        # A tile's up channels start at n, so they may straddle two blocks.
+        in_one_block = (b.format.block[0] | (n if activation else 0)) % channels == 0
+    mma = formats.mma_type(a.format, b.format, device.fp8)
     launch(
         grouped_gemm,
-        slots * across,
-        *(out, *out.stride(), a, a.stride(0), weight, *weight.stride()),
-        *(n, k, tiles.table, slots, across, gather, topk, scatter),
-        *(*_strided(a_scales, 2), *_strided(b_scales, 3), *_strided(bias, 2)),
-        ROWS=tiles.rows,
-        COLUMNS=tiling.columns,
-        STEP=step,
-        RAGGED=k % step != 0,
-        SWAPPED=tiles.rows < _FULL_ROWS,
-        SCALING=scaling,
-        DECODING=decoding,
+        slots * ceil_div(n, channels),
+        *(out, *out.stride(), n, k, tiles.table, slots, gather, topk, scatter),
+        *(tokens, tokens.stride(0), formats.loadable(weights, device.fp8), *weights.stride()),
+        weights.shape[2],
+        *operands.block_scales(a, device.fp8)[:3],
+        *operands.block_scales(b, device.fp8, rank=3),
+        *(*with_strides(operands.row_scales(a)), *_stacked(operands.row_scales(b))),
+        *_stacked(bias),
+        RAGGED=k % tiling.step != 0,
+        PROMOTE=False,
         ACTIVATION=activation,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        IN_ONE_BLOCK=in_one_block,
+        **_constants(tiling, a.format, b.format, mma),
     )
+
+
+@functools.cache
+def _constants(tiling: Tiling, a: Format, b: Format, mma: Element) -> dict[str, Any]:
+    of_a = formats.constants("A_", a, mma)
+    return {
+        **tiling.constants(),
+        "SWAPPED": tiling.swapped,
+        "MMA": formats.MMA_TYPES[mma],
+        **{name: of_a[name] for name in ("A_DECODE", "A_BLOCK_K")},
+        **formats.constants("B_", b, mma),
+    }

@@ -1,54 +1,135 @@
-"""How the dense and the sparse product read their codes."""
+"""Operands as the dense kernel reads them, and decoded once into memory where that pays."""
 
+import dataclasses
+import functools
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.protocol import ALIGNMENT
-from qgemm._backends.triton.runtime.launch import zero_padded
+from qgemm._backends.triton import formats
+from qgemm._backends.triton.gemm.mainloop import decode_tile, load_codes, load_folded
+from qgemm._backends.triton.runtime import traits
+from qgemm._backends.triton.runtime.launch import launch
+from qgemm._core.formats import PLAIN, Element, Format
+from qgemm._core.operand import Operand
+from qgemm._core.sizes import ceil_div
+
+GRAIN = 16  # elements: the multiple that Triton must see in a size before it widens loads
+_GRAIN = tl.constexpr(GRAIN)
+_DECODED_TILE = {"ROWS": 8, "STEP": 512}
 
 
-def aligned(codes: Tensor, width: int, described: bool) -> Tensor:
-    """`codes` [lines, K], or a copy padded with zeros to `width`, for loads of 16 bytes along K.
+def padded(operand: Operand, described: bool, fp8: bool) -> Tensor:
+    """The codes, or a copy of them, in rows that start on GRAIN and end in zeros at a multiple.
 
-    Loads of single bytes would cost far more than the copy. Only a descriptor can stop within 16.
+    Narrow loads would cost far more than the copy. Only a descriptor can stop short of GRAIN.
     """
-    k, (stride, unit) = codes.shape[1], codes.stride()
-    apart = unit == 1 and k <= stride < 2**40 and (stride | codes.data_ptr()) % ALIGNMENT == 0
-    return codes if apart and (k == width or described) else zero_padded(codes, width)
-
-
-def operand(codes: Tensor, lines: int, step: int, described: bool) -> tuple[Any, int]:
-    """What `load_codes` reads, and its stride."""
-    if not described:
-        return codes, codes.stride(0)
-    from triton.tools.tensor_descriptor import TensorDescriptor  # older releases lack it
-
-    return TensorDescriptor.from_tensor(codes, [lines, step]), 0
+    codes, element = operand.data, operand.format.element
+    width, (stride, unit) = codes.shape[1], codes.stride()
+    spare = -operand.k % element.packing  # codes past K in the last byte
+    apart = unit == 1 and 0 < width <= stride < 2**40 and (stride | codes.data_ptr()) % GRAIN == 0
+    if spare or not (apart and (described or width % GRAIN == 0)):
+        bits = codes.view(torch.int8 if codes.itemsize == 1 else torch.int16)
+        copy = bits.new_empty(len(bits), max(ceil_div(width, GRAIN), 1) * GRAIN)
+        copy[:, :width].copy_(bits)
+        copy[:, width:].zero_()
+        if spare:
+            copy[:, width - 1].bitwise_and_(0xFF >> spare * element.bits)
+        codes = copy.view(codes.dtype)
+    return formats.loadable(codes, fp8)
 
 
 @triton.jit
-def load_codes(
+def padded_width(k: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(k, _GRAIN * PACKING) * _GRAIN
+
+
+def row_scales(operand: Operand) -> Tensor | None:
+    """The scales that the epilogue applies."""
+    return operand.scales if operand.format.block is None else None
+
+
+def block_scales(operand: Operand, fp8: bool, rank: int = 2) -> tuple[Any, ...]:
+    """The scales that the mainloop applies, their `rank` strides, and zero points with the same."""
+    scales, zero_points = operand.scales, operand.zero_points
+    if scales is None or operand.format.block is None:
+        return (None,) * (rank + 2)
+    if zero_points is not None and zero_points.stride() != scales.stride():
+        scales, zero_points = scales.contiguous(), zero_points.contiguous()
+    if scales.is_floating_point():
+        scales = formats.loadable(scales, fp8)
+    return scales, *scales.stride(), zero_points
+
+
+def decoded(operand: Operand, mma: Element) -> Operand:
+    """`operand` in the 16-bit type `mma`. Scales that do not join the values stay as they are."""
+    format, data, k = operand.format, operand.data, operand.k
+    if not formats.needs_decoding(format, mma):
+        return operand
+    folds, fp8 = formats.folds_scales(format), traits.of(data.device).fp8
+    values = data.new_empty((*data.shape[:-1], k + -k % GRAIN), dtype=mma.dtype)
+    scales, zero_points = (
+        part.flatten(0, -2) if folds and part is not None else None
+        for part in (operand.scales, operand.zero_points)
+    )
+    matrix = Operand(format, data.flatten(0, -2), scales, k, zero_points)
+    codes, across = padded(matrix, False, fp8), ceil_div(k, _DECODED_TILE["STEP"])
+    launch(
+        decode_rows,
+        ceil_div(len(codes), _DECODED_TILE["ROWS"]) * across,
+        *(values, codes, codes.stride(0), *block_scales(matrix, fp8), len(codes), k, across),
+        MMA=formats.MMA_TYPES[mma],
+        **formats.constants("", format, mma),
+        **_DECODED_TILE,
+    )
+    if folds:
+        return Operand(PLAIN[mma.dtype], values, None, k)
+    return operand._replace(format=_with_element(format, mma), data=values)
+
+
+@functools.cache
+def _with_element(format: Format, element: Element) -> Format:
+    return dataclasses.replace(format, element=element)
+
+
+@triton.jit(
+    do_not_specialize=["blocks_down", "blocks_right", "count", "k", "across", "first_program"],
+    do_not_specialize_on_alignment=["blocks", "zero_points"],
+)
+def decode_rows(
+    out: tl.tensor,
     codes: tl.tensor,
-    stride: tl.tensor,
-    first: tl.tensor,
-    size: tl.tensor,
-    start: tl.tensor,
+    codes_down: tl.tensor,
+    blocks: tl.tensor,
+    blocks_down: tl.tensor,
+    blocks_right: tl.tensor,
+    zero_points: tl.tensor,
+    count: tl.tensor,
     k: tl.tensor,
-    LINES: tl.constexpr,
+    across: tl.tensor,
+    first_program: tl.tensor,
+    MMA: tl.constexpr,
+    DECODE: tl.constexpr,
+    DECODE_SCALES: tl.constexpr,
+    PACKING: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    DESCRIBED: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tensor:
-    """[LINES, STEP] codes from line `first` and from `start` of K, with zeros past the edges."""
-    if DESCRIBED:
-        tile = codes.load([first.to(tl.int32), start])
-    else:
-        lines, inner = first + tl.arange(0, LINES)[:, None], tl.arange(0, STEP)[None, :]
-        inside = lines < size
-        if RAGGED:
-            inside = inside & (inner < k - start)
-        tile = tl.load(codes + lines * stride + inner + start, mask=inside, other=0.0)
-    return tile
+) -> None:
+    """Writes `count` rows as the mainloop would multiply them."""
+    program = first_program + tl.program_id(0)
+    step, rows = program % across, (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    offsets = 0 if blocks is None else tl.minimum(rows, count - 1) // BLOCK_ROWS * blocks_down
+    scales = load_folded(blocks, offsets, blocks_right, k, step, DECODE_SCALES, BLOCK_K, STEP)
+    zeros = load_folded(zero_points, offsets, blocks_right, k, step, DECODE_SCALES, BLOCK_K, STEP)
+    codes, inside, width = codes + rows * codes_down, rows < count, padded_width(k, PACKING)
+    tile = load_codes(codes, None, inside, 1, width, step, STEP // PACKING, True)
+    tile = decode_tile(
+        tile, scales, None if zero_points is None else zeros, DECODE, DECODE_SCALES, MMA
+    )
+    places, length = step * STEP + tl.arange(0, STEP)[None, :], padded_width(k, 1)
+    tl.store(out + rows[:, None] * length + places, tile, mask=inside[:, None] & (places < length))

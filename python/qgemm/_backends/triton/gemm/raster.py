@@ -1,4 +1,4 @@
-"""The order in which programs take a product's tiles."""
+"""The order in which programs take a GEMM's tiles."""
 
 import triton
 import triton.language as tl

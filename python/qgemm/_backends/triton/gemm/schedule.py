@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.protocol import ceil_div
 from qgemm._backends.triton.runtime.launch import launch
+from qgemm._core.sizes import ceil_div
 
 SLOT = tl.constexpr(3)  # the entries of a slot
 _TURNS = 32  # the most tiles of one group that one program writes
@@ -75,6 +75,12 @@ def write_slots(
     tl.store(entries, group, mask=mask)
     tl.store(entries + 1, first, mask=mask)
     tl.store(entries + 2, end, mask=mask)
+
+
+@triton.jit
+def read_slot(table: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, ...]:
+    entries = table + slot.to(tl.int64) * SLOT
+    return tl.load(entries), tl.load(entries + 1), tl.load(entries + 2)
 
 
 @triton.jit

@@ -1,38 +1,31 @@
-"""Ends a scaled product whose K was split: adds its splits in order, then runs the epilogue."""
+"""Ends a GEMM whose K was split: adds the splits' accumulators in order, then runs the epilogue."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.protocol import ceil_div
-from qgemm._backends.reduction import Reduction
-from qgemm._backends.triton.gemm.epilogue import VECTOR_STRIDES, VECTORS, finish, with_strides
+from qgemm._backends.triton.gemm.epilogue import VECTOR_STRIDES, VECTORS, epilogue, store_tile
 from qgemm._backends.triton.gemm.tilings import MAX_SPLITS
 from qgemm._backends.triton.reduce.launcher import reduce
 from qgemm._backends.triton.runtime.launch import launch
+from qgemm._core.problems import Reduce
+from qgemm._core.sizes import ceil_div
 
-_COLUMNS = 512  # that one program sums
+_COLUMNS = tl.constexpr(512)  # that one program sums
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 
 
-def finish_split_k(
-    out: Tensor, totals: Tensor, vectors: Sequence[Tensor | None], activation: str | None
-) -> None:
-    """`totals` is [splits * M, N], and `vectors` are those that `VECTORS` names."""
+def finish_split_k(out: Tensor, totals: Tensor, inputs: list[Any], activation: str | None) -> None:
+    """`totals` is [splits * M, N], and `inputs` are the epilogue's, from `a_scales` on."""
     m, n = out.shape
-    splits, across = len(totals) // m, ceil_div(n, _COLUMNS)
-    if activation is None and all(vector is None for vector in vectors):
-        reduce(Reduction(out, totals.view(splits, m, n), 0))
+    splits, across = len(totals) // m, ceil_div(n, _COLUMNS.value)
+    if activation is None and all(each is None for each in inputs):
+        reduce(Reduce(out, totals.view(splits, m, n), 0))
         return
-    launch(
-        reduce_splits,
-        m * across,
-        *(out, *out.stride(), totals, splits, m, n, across, *with_strides(vectors)),
-        COLUMNS=_COLUMNS,
-        MAX_SPLITS=MAX_SPLITS,
-        ACTIVATION=activation,
-    )
+    arguments = out, *out.stride(), totals, splits, m, n, across, *inputs
+    launch(reduce_splits, m * across, *arguments, ACTIVATION=activation)
 
 
 @triton.jit(
@@ -41,8 +34,8 @@ def finish_split_k(
 )
 def reduce_splits(
     out: tl.tensor,
-    out_row_stride: tl.tensor,
-    out_column_stride: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
     totals: tl.tensor,
     splits: tl.tensor,
     m: tl.tensor,
@@ -54,27 +47,28 @@ def reduce_splits(
     b_scales_stride: tl.tensor,
     bias: tl.tensor,
     bias_stride: tl.tensor,
-    azp_adj: tl.tensor,
-    azp_adj_stride: tl.tensor,
-    azp: tl.tensor,
-    azp_stride: tl.tensor,
+    column_sums: tl.tensor,
+    column_sums_stride: tl.tensor,
+    zero_points: tl.tensor,
+    zero_points_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_down: tl.tensor,
+    residual_right: tl.tensor,
     first_program: tl.tensor,
-    COLUMNS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Add the splits in order, where `reduce` cannot: as int32, or with vectors to apply after."""
     program = first_program + tl.program_id(0)
     rows = (program // across).to(tl.int64) + tl.arange(0, 1)
-    columns = (program % across) * COLUMNS + tl.arange(0, COLUMNS).to(tl.int64)
-    inside = columns[None, :] < n
-    total = tl.zeros((1, COLUMNS), totals.dtype.element_ty)
-    for split in tl.static_range(MAX_SPLITS):  # unrolled, so that the loads overlap
-        line = totals + (rows[:, None] + m * split) * n
-        total += tl.load(line + columns[None, :], mask=inside & (splits > split), other=0)
-    values = finish(
-        total, rows, columns, m, n, a_scales, a_scales_stride, b_scales, b_scales_stride,
-        bias, bias_stride, azp_adj, azp_adj_stride, azp, azp_stride, ACTIVATION,
+    columns = (program % across) * _COLUMNS + tl.arange(0, _COLUMNS).to(tl.int64)
+    in_rows, in_columns = tl.full((1,), True, tl.int1), columns < n
+    total = tl.zeros((1, _COLUMNS), totals.dtype.element_ty)
+    for split in tl.static_range(_MAX_SPLITS):  # unrolled, so that the loads overlap
+        addresses = totals + (rows[:, None] + m * split) * n + columns[None, :]
+        total += tl.load(addresses, mask=in_columns[None, :] & (splits > split), other=0)
+    values = epilogue(
+        total, rows, columns, in_rows, in_columns,
+        a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
+        column_sums, column_sums_stride, zero_points, zero_points_stride,
+        residual, residual_down, residual_right, ACTIVATION=ACTIVATION,
     )  # fmt: skip
-    out_line = out + rows[:, None] * out_row_stride + columns[None, :] * out_column_stride
-    tl.store(out_line, values.to(out.dtype.element_ty), mask=inside)
+    store_tile(values, rows, columns, in_rows, in_columns, out, out_down, out_right)

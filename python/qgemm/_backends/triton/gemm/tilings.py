@@ -1,21 +1,24 @@
-"""Chooses a dense product's tile, and into how many splits its K is split.
+"""Chooses a dense GEMM's tile, and the number of splits of its K.
 
-A product's time goes mostly with the bytes that its busiest processor loads, so costs are in those
-bytes. The constants are estimates for an H100, from its bandwidths and its launch time.
+An 8-bit GEMM's time goes mostly with the bytes that its busiest processor loads, so costs are in
+those bytes. The constants are estimates for an H100, from its bandwidths and its launch time.
 """
 
 import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from qgemm._backends.protocol import BLOCK, ceil_div
+from qgemm._backends.triton import formats
 from qgemm._backends.triton.runtime.traits import Traits
+from qgemm._core.formats import BLOCK, Element, Format
+from qgemm._core.sizes import ceil_div
 
 _DRAM_BYTE = 3  # a weight comes from DRAM, at a third of the rate of L2
 _RESULT = 6  # finishing and storing one result
 _SECOND_KERNEL = 160_000  # launching the kernel that sums the splits
 MAX_SPLITS = 8
 _SCALES_AND_BARRIERS = 1024  # bytes of shared memory in a stage, beside the codes
+ROOMY = 200 * 1024  # bytes of shared memory for two programs with deep pipelines
 
 
 class Tiling(NamedTuple):
@@ -26,6 +29,10 @@ class Tiling(NamedTuple):
     step: int = BLOCK  # of K
     swapped: bool = False  # the weights fill the tensor cores' rows, so few tokens waste nothing
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
+
+    def constants(self) -> dict[str, int]:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
 # On Hopper, two programs of the first three share a processor and hide each other's start and end.
@@ -38,6 +45,14 @@ _TILINGS = (
 )
 # Few rows make a step so short that its barrier shows. Only unpromoted sums may take longer ones.
 _LONG_STEPS = _TILINGS[0]._replace(stages=5, step=2 * BLOCK)
+
+# For other pairs of formats.
+_FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
+_SOME_TOKENS = Tiling(64, 64, warps=4, stages=4, step=64, swapped=True)
+_MANY_TOKENS = Tiling(128, 128, warps=8, stages=4, step=64)
+_WIDE = Tiling(128, 256, warps=8, stages=3, step=64)  # for operands that need no decoding
+_LEAST_SPLIT = 512  # of K: a shorter one would not pay for the launch that sums them
+_MOST_SPARSE_STAGES = 4
 
 
 def candidates(device: Traits, promoted: bool, decoding: bool) -> Iterator[Tiling]:
@@ -70,7 +85,7 @@ def _fits(tiling: Tiling, device: Traits) -> bool:
 def choose(
     device: Traits, m: int, n: int, k: int, promoted: bool, decoding: bool
 ) -> tuple[Tiling, int]:
-    """The cheapest tiling, and its number of splits."""
+    """The cheapest tiling of a W8A8 GEMM, and its number of splits."""
 
     def cost(plan: tuple[Tiling, int]) -> tuple[int, int]:
         tiling, splits = plan
@@ -81,7 +96,7 @@ def choose(
         return max(loads, _DRAM_BYTE * n * k // device.processors) + ending, loads
 
     tilings = [t for t in candidates(device, promoted, decoding) if t.swapped or 2 * m > t.rows]
-    # Only small tiles split, and into two waves at most, which bounds the workspace.
+    # Only small tiles split K, and into two waves at most, which bounds the workspace.
     split = [
         (tiling, splits)
         for tiling in tilings
@@ -89,6 +104,64 @@ def choose(
         if tiling.rows <= 64 and _tiles(tiling, m, n) * splits <= 2 * device.processors
     ]
     return min([(tiling, 1) for tiling in tilings] + split, key=cost)
+
+
+def for_sparse(
+    device: Traits, m: int, n: int, k: int, a: Format, mma: Element
+) -> tuple[Tiling, int]:
+    """The tiles of a promoted sum leave registers for expanding the weights. Steps are in bytes."""
+    size = a.dtype.itemsize
+    tiling, splits = choose(device, m, n, k * size, True, formats.needs_decoding(a, mma))
+    # The expanded tile may pass through shared memory, where it takes the room of one stage.
+    stages = min(max(tiling.stages - 1, 1), _MOST_SPARSE_STAGES)
+    return Tiling(*tiling[:3], stages, tiling.step // size, swapped=True), splits
+
+
+def fill(device: Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
+    """The largest tile that still fills the device, and the splits that a small one needs."""
+    fits = _MANY_TOKENS.rows * _MANY_TOKENS.columns <= device.largest_tile
+    if fits and m > _SOME_TOKENS.rows and _tiles(_MANY_TOKENS, m, n) >= device.processors:
+        return _MANY_TOKENS, 1
+    tiling = _FEW_TOKENS if m <= _FEW_TOKENS.rows else _SOME_TOKENS
+    # Decoding is slow to wait for, so each processor gets several programs.
+    splits = min(4 * device.processors // _tiles(tiling, m, n), k // _LEAST_SPLIT, MAX_SPLITS)
+    return tiling, max(splits, 1)
+
+
+def suits_wide_tiles(device: Traits, m: int, n: int) -> bool:
+    area, stage = _WIDE.rows * _WIDE.columns, 2 * _WIDE.step * (_WIDE.rows + _WIDE.columns)
+    roomy = area <= device.largest_tile and _WIDE.stages * stage < device.shared_memory
+    return roomy and m * n >= 2 * device.processors * area
+
+
+def for_mixed(
+    device: Traits, m: int, n: int, k: int, a: Format, b: Format, mma: Element, decoded: bool
+) -> tuple[Tiling, int]:
+    """For any pair of formats, which may be those of operands that were `decoded` beforehand."""
+    tiling, splits = fill(device, m, n, k)
+    alike = a.element is b.element and a.block is None and b.block is None
+    if decoded and alike and suits_wide_tiles(device, m, n):
+        tiling = _WIDE
+    return _fitted(tiling, device, a, b, mma), splits
+
+
+@functools.cache
+def _fitted(tiling: Tiling, device: Traits, a: Format, b: Format, mma: Element) -> Tiling:
+    """With as many stages as fit beside the decoded tiles, which may pass through shared memory."""
+    if mma.bits == 8:
+        # FP8 sums hold two tiles. Halved, two programs share a processor and take turns.
+        tiling = tiling._replace(rows=min(tiling.rows, 64), warps=4, step=BLOCK)
+    stage, room = _SCALES_AND_BARRIERS, device.shared_memory
+    for format, rows in ((a, tiling.rows), (b, tiling.columns)):
+        size = rows * tiling.step * format.dtype.itemsize
+        stage += size
+        if mma.bits > 8 and format.element is not mma:
+            room -= 2 * size  # codes widen to 16 bits, and float16 splits in two
+    return tiling._replace(
+        stages=max(min(room // stage, tiling.stages), 1),
+        # Hopper takes only its left operand from registers, which is where decoding leaves one.
+        swapped=tiling.swapped or b.element.bits <= 8 < a.element.bits,
+    )
 
 
 def _tiles(tiling: Tiling, m: int, n: int) -> int:

@@ -1,136 +1,96 @@
-"""The grouped products of training, in every format: groups along the rows, and along K.
+"""Launches weight gradients: GEMMs whose groups lie along K, which counts tokens.
 
 The tensor cores take FP8 codes as they are. Other codes are decoded once, to bfloat16, which holds
 them exactly: with training's many rows, each would otherwise be decoded once for every tile.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from qgemm._backends.encodings import Operand
-from qgemm._backends.protocol import ALIGNMENT, BLOCK, ceil_div
-from qgemm._backends.token_blocks import block_length, padded_length
-from qgemm._backends.triton.gemm import schedule
+from qgemm._backends.triton import formats
+from qgemm._backends.triton.gemm import dense, operands
 from qgemm._backends.triton.gemm.group_offsets import group_offsets
-from qgemm._backends.triton.gemm.grouped import grouped_mm
-from qgemm._backends.triton.gemm.mixed import decoded, matmul
-from qgemm._backends.triton.gemm.wgrad_fp8 import SLAB, STAGES, wgrad_fp8
-from qgemm._backends.triton.gemm.wgrad_kernels import grouped_gemm_fp32, wgrad
+from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
+from qgemm._backends.triton.gemm.wgrad_fp8 import MMA_ROWS, STAGES, wgrad_fp8
+from qgemm._backends.triton.gemm.wgrad_kernel import wgrad
 from qgemm._backends.triton.runtime import traits
-from qgemm._backends.triton.runtime.launch import INTERPRETED, launch
+from qgemm._backends.triton.runtime.launch import INTERPRETED, descriptor, has_aligned_rows, launch
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.formats import BLOCK, E4M3, Format
+from qgemm._core.groups import block_length, padded_length
+from qgemm._core.operand import Operand
+from qgemm._core.problems import Gemm
+from qgemm._core.sizes import ceil_div
 
-_FP8 = ("e4m3", "e5m2")
-_ROOMY = 200 * 1024  # bytes of shared memory
-_FLOAT_TILE = 64
-
-
-class _Tiling(NamedTuple):
-    rows: int
-    columns: int
-    step: int
-    warps: int
-    stages: int
-
-
-_SMALL = _Tiling(64, 64, 32, warps=4, stages=3)
-_HALVES = _Tiling(128, 128, 64, warps=4, stages=3)
-_CODES = _Tiling(64, 128, BLOCK, warps=4, stages=3)
+_SMALL = Tiling(64, 64, warps=4, stages=3, step=32)
+_HALVES = Tiling(128, 128, warps=4, stages=3, step=64)
+_CODES = Tiling(64, 128, warps=4, stages=3)
 # On an H100, runs of tiles took an eighth off groups of 512 tokens, and nothing off one of 8192.
 _LONGEST_RUN, _SHORT_GROUP = 4, 2048
 _LEAST_PROGRAMS = 8  # for each processor, so that the last wave matters little
 
 
-def grouped_matmul(
-    out: Tensor, a: Operand, b: Operand, k: int, ends: Tensor, bias: Tensor | None
-) -> None:
-    (m, n), count = out.shape, len(ends)
-    tokens, weights = (side.data if side.scales is None else _decoded(side, k) for side in (a, b))
-    weights = weights.view(count, n, k) if weights.dim() == 2 else weights
-    if tokens.dtype != torch.float32:
-        a_scales = b_scales = None
-        if a.scales is not None and b.scales is not None and a.scaling == "line":
-            a_scales, b_scales = a.scales[:, 0], b.scales.view(count, n)
-        grouped_mm(out, tokens, weights.mT, a_scales, b_scales, ends, bias)
-        return
-    table = schedule.from_ends(ends, m, _FLOAT_TILE, rest=True).table
-    across = ceil_div(n, _FLOAT_TILE)
-    launch(
-        grouped_gemm_fp32,
-        len(table) * across,
-        *(out, *out.stride(), tokens, *tokens.stride(), weights, *weights.stride()),
-        *((None, 0, 0) if bias is None else (bias, *bias.stride())),
-        *(table, n, k, across),
-        TILE=_FLOAT_TILE,
-    )
-
-
-def grouped_gradient(
-    out: Tensor, a: Operand, b: Operand, tokens: int, ends: Tensor | None, accumulate: bool
-) -> None:
-    (count, m, n), device = out.shape, traits.of(out.device)
-    as_codes = a.element in _FP8 and a.scaling != "mx" and device.fp8
-    roomy = device.shared_memory >= _ROOMY
-    offsets = None if ends is None else group_offsets(ends, tokens)
-    described = device.descriptors and all(_suits_descriptor(side.data) for side in (a, b))
-    fast = as_codes and roomy and described
-    # Only `matmul` splits a long sum among processors that would be idle.
+def run(problem: Gemm) -> None:
+    out, a, b, epilogue, groups, _ = problem
+    (count, m, n), tokens, device = out.shape, a.k, traits.of(out.device)
+    accumulate, scaling = epilogue.residual is not None, _scaling(a.format)
+    mma = formats.mma_type(a.format, b.format, device.fp8)
+    roomy = device.shared_memory >= ROOMY
+    # Each block's float32 scales must start on 16 bytes too.
+    described = device.descriptors and (m | n) % 4 == 0
+    fast = mma is E4M3 and roomy and described and all(map(has_aligned_rows, (a.data, b.data)))
+    # Only the dense GEMM splits a long K among processors that would be idle.
     fills = 2 * ceil_div(m, BLOCK) * ceil_div(n, BLOCK) >= device.processors
-    if ends is None and a.scales is not None and not (fast and fills):
-        matmul(out[0], a, b, tokens, None, accumulate)
+    if groups.offsets is None and a.scales is not None and not (fast and fills):
+        dense.run(Gemm(out[0], a, b, Epilogue(residual=out[0] if accumulate else None)))
         return
+    offsets = None if groups.offsets is None else group_offsets(groups.offsets, tokens)
     if fast:
-        _fp8_gradient(out, a, b, tokens, offsets, accumulate)
+        _run_fp8(out, a, b, offsets, accumulate)
         return
-    large = roomy and a.element != "float32" and a.scaling != "block" and min(m, n) > _SMALL.rows
-    tiling = _CODES if as_codes else _HALVES if large else _SMALL
+    large = roomy and mma.bits <= 16 and scaling != "block" and min(m, n) > _SMALL.rows
+    tiling = _CODES if mma is E4M3 else _HALVES if large else _SMALL
 
-    def arguments(side: Operand) -> tuple[Any, ...]:
-        data = side.data
-        if side.scales is not None and not as_codes:
-            data = _decoded(side, padded_length(side.scaling, tokens, count))
-        return data, *data.stride(), _scale_rows(side)
+    def arguments(operand: Operand) -> tuple[Any, ...]:
+        data = operand.data
+        if operand.scales is not None and mma is not E4M3:
+            padded = operand._replace(k=padded_length(operand.format, tokens, count))
+            data = operands.decoded(padded, formats.BFLOAT16).data
+        return data, *data.stride(), _scale_rows(operand, count)
 
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
     launch(
         wgrad,
         count * down * across,
         *(out, *out.stride(), *arguments(a), *arguments(b), offsets, m, n, tokens, down, across),
-        PADDING=0 if a.scales is None else block_length(a.scaling),
-        SCALING=None if a.scaling == "mx" else a.scaling,
+        PADDING=0 if a.scales is None else block_length(a.format),
+        SCALING=scaling,
         ACCUMULATE=accumulate,
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        STEP=tiling.step,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        **tiling.constants(),
     )
 
 
-def _fp8_gradient(
-    out: Tensor, a: Operand, b: Operand, tokens: int, offsets: Tensor | None, accumulate: bool
-) -> None:
-    from triton.tools.tensor_descriptor import TensorDescriptor  # older releases lack it
-
-    def arguments(side: Operand, lines: int) -> tuple[Any, ...]:
-        scales: Any = _scale_rows(side)
-        if side.scaling == "block":
-            scales = TensorDescriptor.from_tensor(scales.view(-1), [lines])
-        return TensorDescriptor.from_tensor(side.data, [lines, BLOCK]), scales
-
+def _run_fp8(out: Tensor, a: Operand, b: Operand, offsets: Tensor | None, accumulate: bool) -> None:
     count, m, n = out.shape
-    down, across, run = ceil_div(m, 2 * SLAB), ceil_div(n, BLOCK), 1
-    if tokens < count * _SHORT_GROUP:
+
+    def arguments(operand: Operand, rows: int) -> tuple[Any, ...]:
+        scales = _scale_rows(operand, count)
+        if scales is not None and operand.format.block is not None:
+            scales = descriptor(scales.view(-1), rows)
+        return descriptor(operand.data, rows, BLOCK), scales
+
+    down, across, run = ceil_div(m, 2 * MMA_ROWS), ceil_div(n, BLOCK), 1
+    if a.k < count * _SHORT_GROUP:
         spare = count * down * across // (_LEAST_PROGRAMS * traits.of(out.device).processors)
         run = max(min(spare, _LONGEST_RUN), 1)
     runs = ceil_div(across, run)
     launch(
         wgrad_fp8,
         count * down * runs,
-        *(out, *out.stride(), *arguments(a, SLAB), *arguments(b, BLOCK)),
-        *(offsets, m, n, tokens, down, runs, run),
-        SCALING=a.scaling,
+        *(out, *out.stride(), *arguments(a, MMA_ROWS), *arguments(b, BLOCK)),
+        *(offsets, m, n, a.k, down, runs, run),
+        SCALING=_scaling(a.format),
         ACCUMULATE=accumulate,
         COMPILED=not INTERPRETED,
         num_warps=4,
@@ -138,18 +98,18 @@ def _fp8_gradient(
     )
 
 
-def _scale_rows(side: Operand) -> Tensor | None:
-    """Float32 scales, with a contiguous row for each block or each group."""
-    return None if side.scales is None or side.scaling == "mx" else side.scales.t().contiguous()
+def _scaling(format: Format) -> str | None:
+    """Where the kernel applies the scales: after each "block", or to each "row" at the end."""
+    if format.granularity is None or formats.folds_scales(format):
+        return None
+    return "row" if format.block is None else "block"
 
 
-def _suits_descriptor(codes: Tensor) -> bool:
-    """Each line must start on 16 bytes, as must each block's scales."""
-    (stride, unit), (lines, length) = codes.stride(), codes.shape
-    aligned = (stride | codes.data_ptr() | 4 * lines) % ALIGNMENT == 0
-    return unit == 1 and stride >= length and aligned
-
-
-def _decoded(side: Operand, length: int) -> Tensor:
-    """The codes' values, times their scales if those are MX's."""
-    return decoded(side, length, "bfloat16", traits.of(side.data.device)).data[:, :length]
+def _scale_rows(operand: Operand, count: int) -> Tensor | None:
+    """Float32 scales, with a contiguous row for each block or each of `count` groups."""
+    scales = operand.scales
+    if scales is None or formats.folds_scales(operand.format):
+        return None
+    return (
+        scales.t() if scales.dim() == 2 else scales.expand(count, len(operand.data))
+    ).contiguous()

@@ -1,7 +1,7 @@
 """Weight gradients of FP8 codes, on a device with descriptors and room for two programs.
 
 Each 128 tokens' product leaves the tensor cores, to be scaled and added in float32. While one
-program adds, the other multiplies. A tile is two slabs of rows that take turns with one product's
+program adds, the other multiplies. A tile is two MMA tiles that take turns with one product's
 registers, so it reads no more from L2 than a square would. A program takes a run of tiles in one
 loop, so that the next tile's loads are on their way while it writes this one.
 """
@@ -9,12 +9,12 @@ loop, so that the next tile's loads are on their way while it writes this one.
 import triton
 import triton.language as tl
 
-from qgemm._backends.protocol import BLOCK
 from qgemm._backends.triton.gemm.raster import tile_of
-from qgemm._backends.triton.gemm.wgrad_kernels import scaled, stretch_of, write_tile
+from qgemm._backends.triton.gemm.wgrad_kernel import scaled, span_of, write_tile
+from qgemm._core.formats import BLOCK
 
-SLAB, STAGES = 64, 3
-_SLAB, _STAGES, _BLOCK = tl.constexpr(SLAB), tl.constexpr(STAGES), tl.constexpr(BLOCK)
+MMA_ROWS, STAGES = 64, 3
+_MMA_ROWS, _STAGES, _BLOCK = tl.constexpr(MMA_ROWS), tl.constexpr(STAGES), tl.constexpr(BLOCK)
 _PIECE = tl.constexpr(8192)  # bytes
 
 
@@ -52,10 +52,10 @@ def _write_in_pieces(
     """Results pass through shared memory, where the stages leave little room."""
     HALF: tl.constexpr = total.shape[1] // 2
     BYTES: tl.constexpr = 4 if ACCUMULATE else out.dtype.element_ty.primitive_bitwidth // 8
-    if 2 * HALF * _SLAB * BYTES <= _PIECE:
+    if 2 * HALF * _MMA_ROWS * BYTES <= _PIECE:
         write_tile(total, out, out_down, out_right, top, left, m, n, ACCUMULATE)
     else:
-        near, far = tl.split(tl.permute(tl.reshape(total, (_SLAB, 2, HALF)), (0, 2, 1)))
+        near, far = tl.split(tl.permute(tl.reshape(total, (_MMA_ROWS, 2, HALF)), (0, 2, 1)))
         _write_in_pieces(near, out, out_down, out_right, top, left, m, n, ACCUMULATE)
         _write_in_pieces(far, out, out_down, out_right, top, left + HALF, m, n, ACCUMULATE)
 
@@ -70,7 +70,7 @@ def wgrad_fp8(
     a_scales: tl.tensor,
     b: tl.tensor,
     b_scales: tl.tensor,
-    group_offsets: tl.tensor,
+    offsets: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
     tokens: tl.tensor,
@@ -86,22 +86,22 @@ def wgrad_fp8(
     program = first_program + tl.program_id(0)
     group = program // (down * runs)
     tile_row, place = tile_of(program % (down * runs), down, runs)
-    top, left = tile_row * (2 * _SLAB), place * run * _BLOCK
-    begin, end = stretch_of(group_offsets, group, tokens, _BLOCK)
+    top, left = tile_row * (2 * _MMA_ROWS), place * run * _BLOCK
+    begin, end = span_of(offsets, group, tokens, _BLOCK)
     out += group.to(tl.int64) * out_next
     tiles = tl.minimum(run, tl.cdiv(n - left, _BLOCK))
-    zeros = tl.zeros((_SLAB, _BLOCK), tl.float32)
+    zeros = tl.zeros((_MMA_ROWS, _BLOCK), tl.float32)
     if begin == end:
         if not ACCUMULATE:
-            for slab in range(2 * tiles):
-                row, column = top + slab % 2 * _SLAB, left + slab // 2 * _BLOCK
-                write_tile(zeros, out, out_down, out_right, row, column, m, n, False)
+            for half_tile in range(2 * tiles):
+                y0, x0 = top + half_tile % 2 * _MMA_ROWS, left + half_tile // 2 * _BLOCK
+                write_tile(zeros, out, out_down, out_right, y0, x0, m, n, False)
         return
 
     first, steps = begin // _BLOCK, tl.cdiv(end - begin, _BLOCK)
     upper, lower, step = zeros, zeros, 0
     for _ in tl.range(0, tiles * steps, num_stages=_STAGES):
-        block, middle = first + step, top + _SLAB
+        block, middle = first + step, top + _MMA_ROWS
         start, of_columns, of_upper, of_lower = block * _BLOCK, 1.0, 1.0, 1.0
         # Loads that follow each other share a barrier.
         y, x_upper, x_lower = b.load([left, start]), a.load([top, start]), a.load([middle, start])
@@ -115,9 +115,9 @@ def wgrad_fp8(
         done = step == steps - 1
         if done:
             for half in tl.static_range(2):
-                total, line = lower if half else upper, top + half * _SLAB
-                if SCALING == "line":
-                    total = scaled(total, a_scales, b_scales, group, line, left, m, n)
-                _write_in_pieces(total, out, out_down, out_right, line, left, m, n, ACCUMULATE)
+                total, row = lower if half else upper, top + half * _MMA_ROWS
+                if SCALING == "row":
+                    total = scaled(total, a_scales, b_scales, group, row, left, m, n)
+                _write_in_pieces(total, out, out_down, out_right, row, left, m, n, ACCUMULATE)
             upper, lower = zeros, zeros
         step, left = tl.where(done, 0, step + 1), tl.where(done, left + _BLOCK, left)

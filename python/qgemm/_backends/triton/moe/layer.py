@@ -1,58 +1,54 @@
 """The MoE layer.
 
-prepare_moe           codes of x, and each choice's local expert
-sorted_rows      the choices in the order of their experts    } but for very few choices, each
-list_tiles       the schedule that both products follow       } of which is a tile of its own
+prepare_moe   codes of x, and each choice's local expert
+sorted_rows   the choices in the order of their experts    } but for very few choices, each
+list_tiles    the schedule that both GEMMs follow          } of which is a tile of its own
 grouped_gemm  gathers tokens, and ends in the gated activation
-prepare_moe           codes of that
+prepare_moe   codes of that
 grouped_gemm  scatters its rows back to their choices
-reduce           a token's choices times their weights, in float32 and in their order
+reduce        a token's choices times their weights, in float32 and in their order
 """
 
 import torch
-from torch import Tensor
 
-from qgemm._backends.protocol import Projection
-from qgemm._backends.reduction import Reduction
+from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import schedule
 from qgemm._backends.triton.gemm.grouped import multiply, tile_rows
 from qgemm._backends.triton.moe.prepare import Choices, prepare
 from qgemm._backends.triton.moe.routing import sort_choices
 from qgemm._backends.triton.reduce.launcher import reduce
+from qgemm._core.formats import PLAIN
+from qgemm._core.problems import Moe, Reduce
 
 # With this many experts for each choice, so few choices share one that sorting does not pay.
 _SPARSE = 4
 
 
-def fused_moe(
-    out: Tensor,
-    x: Tensor,
-    w13: Projection,
-    w2: Projection,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    expert_map: Tensor | None,
-    activation: str,
-) -> None:
-    (tokens, topk), (count, width, _) = topk_ids.shape, w2.weight.shape
+def unsupported(problem: Moe) -> str | None:
+    return formats.unreadable(problem.w13.format)
+
+
+def moe(problem: Moe) -> None:
+    out, x, format, w13, w2, w13_bias, w2_bias, activation, weights, topk_ids, expert_map = problem
+    (tokens, topk), (count, width, _) = topk_ids.shape, w2.data.shape
     choices, everyone = tokens * topk, count if expert_map is None else len(expert_map)
-    rows = tile_rows(choices, everyone, w13, w2)
+    rows = tile_rows(choices, everyone, format or PLAIN[x.dtype], w13, w2)
     sparse = tokens == 1 or choices * _SPARSE <= everyone
     tiles = schedule.empty_schedule(choices, rows, x.device) if sparse else None
 
     served = x.new_empty((tokens, topk, 1), dtype=torch.int8)
     order = x.new_empty(choices, dtype=torch.int32)
     lookup = Choices(topk_ids, expert_map, count, served, order, tiles.table if tiles else None)
-    a, a_scales = prepare(x, w13, lookup)
+    a = prepare(x, format, lookup)
     if tiles is None:
         experts, order, offsets = order, torch.empty_like(order), order.new_empty(count + 1)
         sort_choices(offsets, order, None, experts, topk)
         tiles = schedule.from_ends(offsets[1:], choices, rows, rest=False)
 
-    hidden = x.new_empty((choices, w13.weight.shape[1] // 2))
-    multiply(hidden, a, a_scales, w13, tiles, gather=order, topk=topk, activation=activation)
-    a, a_scales = prepare(hidden, w2)
+    hidden = x.new_empty((choices, w2.k))
+    multiply(hidden, a, w13, w13_bias, tiles, gather=order, topk=topk, activation=activation)
+    a = prepare(hidden, format)
     del hidden
     down = x.new_empty((choices, width))
-    multiply(down, a, a_scales, w2, tiles, scatter=order)
-    reduce(Reduction(out, down.view(tokens, topk, width), 1, served, topk_weights[:, :, None]))
+    multiply(down, a, w2, w2_bias, tiles, scatter=order)
+    reduce(Reduce(out, down.view(tokens, topk, width), 1, served, weights[:, :, None]))

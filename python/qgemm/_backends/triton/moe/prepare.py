@@ -1,20 +1,19 @@
-"""What comes before a product of the MoE layer, in one launch: codes, and each choice's expert."""
+"""What comes before a GEMM of the MoE layer, in one launch: codes, and each choice's expert."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.activations import RULES, empty_codes
-from qgemm._backends.encodings import PACKED_E2M1
-from qgemm._backends.protocol import BLOCK, Projection, ceil_div
-from qgemm._backends.triton.formats.codes import encode
+from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm.schedule import write_slots
-from qgemm._backends.triton.quantize.scales import magnitude_bits, symmetric_scale
+from qgemm._backends.triton.quantize.rowwise_kernels import quantize_rows
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch, power_of_two
+from qgemm._core.formats import BLOCK, Format
+from qgemm._core.operand import Operand
+from qgemm._core.sizes import ceil_div
 
 _ELEMENTS = 2048  # that a program quantizes, unless one row has more
 _WIDEST = 8192  # columns that a program holds at once; it reads the rest of a row twice
@@ -32,94 +31,58 @@ class Choices(NamedTuple):
     table: Tensor | None  # a schedule with a slot for each choice
 
 
-def prepare(
-    x: Tensor, projection: Projection, choices: Choices | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """Look up `choices`, and return `x` and its scales as the product with `projection` wants."""
+def prepare(x: Tensor, format: Format | None, choices: Choices | None = None) -> Operand:
+    """Look up `choices`, and return `x` in `format`, or as it is."""
     (m, k), x = x.shape, adjacent_columns(x)
-    if projection.scales is None or projection.weight.dtype == PACKED_E2M1:
-        if choices is not None:
-            _launch(x, (None, 0, None, 0, 0, 0, 0.0, 0.0, 0.0), 0, choices, ROWS=1, COLUMNS=1)
-        return x, None
-    codes, scales, width = empty_codes(projection, m, k)
-    rule, across = RULES[codes.dtype], scales.shape[1]
-    columns = min(max(power_of_two(width), BLOCK), _WIDEST)
-    rows = max(_ELEMENTS // columns, 1)
-    by_bits = codes.dtype == torch.int8 or not traits.of(x.device).fp8
-    target = (codes.view(torch.int8) if by_bits else codes, codes.stride(0), scales)
-    _launch(
-        x,
-        (*target, scales.stride(0), across, width, rule.lowest, rule.highest, rule.least_scale),
-        ceil_div(m, rows) * across,
-        choices,
-        FRACTION_BITS=0 if codes.dtype == torch.int8 else 3,
-        ROWS=rows,
-        COLUMNS=columns,
-        num_warps=8 if columns > _ELEMENTS else 4,
-    )
-    return codes, scales
-
-
-def _launch(
-    x: Tensor,
-    quantizing: tuple[object, ...],
-    quantizers: int,
-    choices: Choices | None,
-    **constants: int,
-) -> None:
-    routing: tuple[object, ...] = (None, 0, None, 0, 0, None, None, None)
+    operand = Operand.plain(x) if format is None else Operand.empty(format, m, k, x.device)
+    quantizers, constants = 0, {"ROWS": 1, "COLUMNS": 1}
+    quantizing: tuple[Any, ...] = (None,) * 10
+    if format is not None and (scales := operand.scales) is not None:
+        width, rule = k if format.block is None else format.block[1], format.rule
+        columns, across = min(max(power_of_two(width), BLOCK), _WIDEST), ceil_div(k, width)
+        rows = max(_ELEMENTS // columns, 1)
+        quantizers = ceil_div(m, rows) * across
+        codes = formats.loadable(operand.data, traits.of(x.device).fp8)
+        quantizing = (codes, codes.stride(0), scales, scales.stride(0), scales.stride(-1))
+        quantizing += (across, width, rule.lowest, rule.highest, rule.least_scale)
+        constants = {
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "FRACTION_BITS": format.element.fraction_bits,
+            "POWER_OF_TWO": rule.power_of_two,
+            "num_warps": 8 if columns > _ELEMENTS else 4,
+        }
     programs = quantizers
+    routing: tuple[Any, ...] = (None,) * 8
     if choices is not None:
         ids, expert_map, count, *outputs = choices
         known = count if expert_map is None else len(expert_map)
         expert_map = None if expert_map is None else expert_map.contiguous()
         routing = (ids.contiguous(), ids.numel(), expert_map, known, count, *outputs)
         programs += ceil_div(ids.numel(), _CHOICES.value)
-    launch(
-        prepare_moe,
-        programs,
-        x,
-        x.stride(0),
-        *x.shape,
-        *quantizing,
-        quantizers,
-        *routing,
-        **constants,
-    )
-
-
-@triton.jit
-def _store_codes(
-    codes: tl.tensor,
-    scaled: tl.tensor,
-    inside: tl.tensor,
-    lowest: tl.tensor,
-    highest: tl.tensor,
-    FRACTION_BITS: tl.constexpr,
-) -> None:
-    if codes.dtype.element_ty == tl.int8:
-        encoded = encode(scaled, 0.0, lowest, highest, FRACTION_BITS)
-    else:
-        encoded = scaled.to(codes.dtype.element_ty)
-    tl.store(codes, encoded, mask=inside)
+    if programs:
+        arguments = x, x.stride(0), m, k, *quantizing, quantizers, *routing
+        launch(prepare_moe, programs, *arguments, **constants)
+    return operand
 
 
 @triton.jit(
     do_not_specialize=[
-        *("m", "scales_stride", "across", "quantizers", "choices", "known", "count"),
+        *("m", "scales_right", "across", "quantizers", "choices", "known", "count"),
         "first_program",
     ],
     do_not_specialize_on_alignment=["ids", "expert_map"],
 )
 def prepare_moe(
     x: tl.tensor,
-    x_stride: tl.tensor,
+    x_down: tl.tensor,
     m: tl.tensor,
     k: tl.tensor,
     codes: tl.tensor,
-    codes_stride: tl.tensor,
+    codes_down: tl.tensor,
     scales: tl.tensor,
-    scales_stride: tl.tensor,
+    scales_down: tl.tensor,
+    scales_right: tl.tensor,
     across: tl.tensor,
     width: tl.tensor,
     lowest: tl.tensor,
@@ -138,38 +101,20 @@ def prepare_moe(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     FRACTION_BITS: tl.constexpr = 0,
+    POWER_OF_TWO: tl.constexpr = False,
 ) -> None:
-    """The first `quantizers` programs each take ROWS runs of `width` values, which share a scale.
+    """The first `quantizers` programs quantize, and the others look up choices.
 
-    The others look up choices. Only ids below `known` can name an expert.
+    Only ids below `known` can name an expert.
     """
     program = first_program + tl.program_id(0)
     if program < quantizers:
         if codes is not None:
-            rows = (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-            run = program % across
-            columns = run * width + tl.arange(0, COLUMNS)[None, :]
-            x_tile, codes_tile = (
-                x + rows * x_stride + columns,
-                codes + rows * codes_stride + columns,
-            )
-            inside = (rows < m) & (columns < k)
-            values = tl.load(x_tile, mask=inside, other=0.0).to(tl.float32)
-            amax_bits = tl.max(magnitude_bits(values), 1, keep_dims=True)
-            for skip in range(COLUMNS, width, COLUMNS):
-                more = tl.load(x_tile + skip, mask=inside & (columns < k - skip), other=0.0)
-                amax_bits = tl.maximum(
-                    amax_bits, tl.max(magnitude_bits(more.to(tl.float32)), 1)[:, None]
-                )
-            amax = amax_bits.to(tl.float32, bitcast=True)
-            scale = symmetric_scale(amax, None, highest, 0.0, least_scale, False)
-            tl.store(scales + rows * scales_stride + run, scale, mask=rows < m)
-            inverse = tl.div_rn(1.0, scale)
-            _store_codes(codes_tile, values * inverse, inside, lowest, highest, FRACTION_BITS)
-            for skip in range(COLUMNS, width, COLUMNS):
-                within = inside & (columns < k - skip)
-                scaled = tl.load(x_tile + skip, mask=within, other=0.0).to(tl.float32) * inverse
-                _store_codes(codes_tile + skip, scaled, within, lowest, highest, FRACTION_BITS)
+            quantize_rows(
+                program, across, x, x_down, 1, m, k, width, codes, codes_down, 1,
+                scales, scales_down, scales_right, lowest, highest, 0.0, least_scale,
+                FRACTION_BITS, POWER_OF_TWO, ROWS, COLUMNS, BY_RECIPROCAL=True,
+            )  # fmt: skip
     elif ids is not None:
         choice = (program - quantizers) * _CHOICES + tl.arange(0, _CHOICES)
         listed = choice < choices

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._backends.protocol import ceil_div
 from qgemm._backends.triton.runtime.launch import launch
+from qgemm._core.problems import Route
+from qgemm._core.sizes import ceil_div
 
 _FEW_CHOICES = 1024
 _GROUPS = 128  # that one program describes
@@ -26,14 +27,10 @@ def sort_choices(
     )
 
 
-def describe_problems(
-    first: Tensor,
-    second: Tensor,
-    starts: Tensor | None,
-    ends: Tensor,
-    sizes: tuple[int, int, int],
-    swap: bool,
-) -> None:
+def route(problem: Route) -> None:
+    first, second, starts, ends, sizes, swap, sort = problem
+    if sort is not None:
+        sort_choices(*sort)
     launch(
         problem_sizes,
         ceil_div(len(ends), _GROUPS),

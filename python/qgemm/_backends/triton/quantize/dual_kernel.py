@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.encodings import MX_BLOCK
-from qgemm._backends.token_blocks import HADAMARD, HADAMARD_SIGNS
-from qgemm._backends.triton.formats.codes import cast_to_fp8, divide, e2m1_codes, encode
+from qgemm._backends.triton.formats.e8m0 import store_mx_scales
+from qgemm._backends.triton.formats.encode import cast_to_fp8, divide, e2m1_codes, encode, fp8_codes
 from qgemm._backends.triton.formats.hifloat8 import hifloat8_codes
-from qgemm._backends.triton.formats.mx import fp8_codes, store_mx_scales
-from qgemm._backends.triton.gemm.schedule import SLOT
+from qgemm._backends.triton.gemm.schedule import read_slot
 from qgemm._backends.triton.quantize.scales import magnitude_bits
+from qgemm._core.formats import MX_BLOCK
+from qgemm._core.groups import HADAMARD, HADAMARD_SIGNS
 
 _MX_BLOCK = tl.constexpr(MX_BLOCK)
 _MIXED, _SIGNS = tl.constexpr(HADAMARD), tl.constexpr(HADAMARD_SIGNS)
@@ -42,9 +42,8 @@ def load_tile(
     if table is None:
         group, top, stop, end = matrix, band % down * ROWS, m, m
     else:
-        entries = table + band.to(tl.int64) * SLOT
-        group, top, end = tl.load(entries).to(tl.int64), tl.load(entries + 1), tl.load(entries + 2)
-        stop = tl.where(group == last_group, m, end)
+        group, top, end = read_slot(table, band)
+        group, stop = group.to(tl.int64), tl.where(group == last_group, m, end)
     rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
     addresses = x + matrix * x_next + rows.to(tl.int64) * x_down + columns.to(tl.int64) * x_right
     tile = tl.load(addresses, mask=(rows < end) & (columns < k), other=0.0)
@@ -57,12 +56,12 @@ def _places(
     left: tl.tensor,
     stop: tl.tensor,
     length: tl.tensor,
-    LINES: tl.constexpr,
+    HEIGHT: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's offsets in a matrix whose lines have `length`, and which of them are inside."""
-    line, place = top + tl.arange(0, LINES)[:, None], left + tl.arange(0, LENGTH)[None, :]
-    return line.to(tl.int64) * length + place, (line < stop) & (place < length)
+    """A tile's offsets in a matrix whose rows have `length`, and which of them are inside."""
+    row, place = top + tl.arange(0, HEIGHT)[:, None], left + tl.arange(0, LENGTH)[None, :]
+    return row.to(tl.int64) * length + place, (row < stop) & (place < length)
 
 
 @triton.jit
@@ -86,7 +85,7 @@ def _scaled_codes(
 def _scale_of(
     amax_bits: tl.tensor, highest: tl.tensor, least_scale: tl.tensor, CASTS: tl.constexpr
 ) -> tl.tensor:
-    """`symmetric_scale`, without the branches of a division: each thread has several lines."""
+    """`symmetric_scale`, without the branches of a division: each thread has several rows."""
     amax = amax_bits.to(tl.float32, bitcast=True)
     # A tiny quotient would underflow in `divide`'s correction, so it is taken 2^64 times as large.
     tiny = amax < 1.0
@@ -107,19 +106,19 @@ def _held_as(tile: tl.tensor, addresses: tl.tensor, never: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def _hadamard(tile: tl.tensor, LINES: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
+def _hadamard(tile: tl.tensor, HEIGHT: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
     """Each 16 along the last axis, times the signs and then Sylvester's matrix over 4."""
-    RUNS: tl.constexpr = LINES * LENGTH // _MIXED
+    RUNS: tl.constexpr = HEIGHT * LENGTH // _MIXED
     bit = ((tl.arange(0, _MIXED) + 127) << 23).to(tl.float32, bitcast=True).to(tl.int32)
     runs = tl.reshape(tile, (RUNS, _MIXED)) * tl.where((bit & _SIGNS) != 0, -0.25, 0.25)[None, :]
     for _ in tl.static_range(4):
         even, odd = tl.split(tl.reshape(runs, (RUNS, _MIXED // 2, 2)))
         runs = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (RUNS, _MIXED))
-    return tl.reshape(runs, (LINES, LENGTH))
+    return tl.reshape(runs, (HEIGHT, LENGTH))
 
 
 @triton.jit
-def _line_bytes(
+def _row_bytes(
     tile: tl.tensor,
     scale: tl.tensor,
     scales: tl.tensor,
@@ -127,7 +126,7 @@ def _line_bytes(
     top: tl.tensor,
     left: tl.tensor,
     stop: tl.tensor,
-    lines: tl.tensor,
+    height: tl.tensor,
     length: tl.tensor,
     highest: tl.tensor,
     least_scale: tl.tensor,
@@ -138,48 +137,47 @@ def _line_bytes(
     LEAST_EXPONENT: tl.constexpr,
     LARGEST_EXPONENT: tl.constexpr,
     CASTS: tl.constexpr,
-    LINES: tl.constexpr,
+    HEIGHT: tl.constexpr,
     LENGTH: tl.constexpr,
 ) -> tl.tensor:
     """Store the scales along the last axis of `tile`, and return its codes' bytes.
 
     A "square" comes with its `scale`, and a "tensor" as codes.
     """
-    line = top + tl.arange(0, LINES)
+    row = top + tl.arange(0, HEIGHT)
     if KIND == "mx":
         BLOCKS: tl.constexpr = LENGTH // _MX_BLOCK
         count = tl.cdiv(length, _MX_BLOCK)
-        at, within = _places(top, left // _MX_BLOCK, stop, count, LINES, BLOCKS)
-        blocks = tl.reshape(tile, (LINES, BLOCKS, _MX_BLOCK))
+        at, within = _places(top, left // _MX_BLOCK, stop, count, HEIGHT, BLOCKS)
+        blocks = tl.reshape(tile, (HEIGHT, BLOCKS, _MX_BLOCK))
         amax_bits = tl.max(magnitude_bits(blocks), 2)
-        scales += matrix * lines * count
-        inverse = store_mx_scales(scales + at, within, amax_bits, carry, LARGEST_EXPONENT)[
-            :, :, None
-        ]
+        scales += matrix * height * count
+        inverse = store_mx_scales(scales + at, within, amax_bits, carry, LARGEST_EXPONENT)
+        inverse = inverse[:, :, None]
         if FRACTION_BITS == 1:
             blocks = e2m1_codes(blocks, inverse)
         elif CASTS:
             blocks = cast_to_fp8(blocks * inverse, highest, FRACTION_BITS)
         else:
             blocks = fp8_codes(blocks, inverse, highest, FRACTION_BITS, LEAST_EXPONENT)
-        tile = tl.reshape(blocks, (LINES, LENGTH))
+        tile = tl.reshape(blocks, (HEIGHT, LENGTH))
     elif KIND == "block":
         own = _scale_of(tl.max(magnitude_bits(tile), 1), highest, least_scale, CASTS)
         count, block = tl.cast(tl.cdiv(length, LENGTH), tl.int64), left // LENGTH
-        at = block.to(tl.int64) * lines + line if BY_BLOCK else line * count + block
-        tl.store(scales + matrix * count * lines + at, own, mask=line < stop)
+        at = block.to(tl.int64) * height + row if BY_BLOCK else row * count + block
+        tl.store(scales + matrix * count * height + at, own, mask=row < stop)
         tile = _scaled_codes(tile, own[:, None], highest, FRACTION_BITS, CASTS)
-    elif KIND == "line":
-        own = tl.load(scales + matrix * lines + line, mask=line < stop, other=1.0)
+    elif KIND == "row":
+        own = tl.load(scales + matrix * height + row, mask=row < stop, other=1.0)
         tile = _scaled_codes(tile, own[:, None], highest, FRACTION_BITS, CASTS)
     elif KIND == "square":
-        band = matrix * tl.cdiv(lines, LINES) + top // LINES
+        band = matrix * tl.cdiv(height, HEIGHT) + top // HEIGHT
         tl.store(scales + band * tl.cdiv(length, LENGTH) + left // LENGTH, scale)
         # Each way casts for itself. The ptxas of Triton 3.6 garbles a cast to FP8 whose result is
         # both stored whole and taken apart.
         tile = _scaled_codes(tile, scale, highest, FRACTION_BITS, CASTS)
     if FRACTION_BITS == 1:
-        first, second = tl.split(tl.reshape(tile, (LINES, LENGTH // 2, 2)))
+        first, second = tl.split(tl.reshape(tile, (HEIGHT, LENGTH // 2, 2)))
         has_second = left + 2 * tl.arange(0, LENGTH // 2)[None, :] + 1 < length
         tile = (first + second * tl.where(has_second, 16, 0)).to(tl.int8)
     return tile
@@ -220,10 +218,10 @@ def dual_codes(
 ) -> None:
     """Either pair of outputs may be None. The KIND of scale is:
 
-    mx      a byte for each 32 of a line
-    block   a float for each line of the tile, stored a line at a time or BY_BLOCK
+    mx      a byte for each 32 of a row
+    block   a float for each row of the tile, stored a row at a time or BY_BLOCK
     square  a float for the tile
-    line    a float for each line, or each column of a group, which is already written
+    row     a float for each row, or each column of a group, which is already written
     tensor  HiFloat8's one float, which is already written
     """
     program = first_program + tl.program_id(0)
@@ -239,7 +237,7 @@ def dual_codes(
 
     PACKED: tl.constexpr = 2 if FRACTION_BITS == 1 else 1
     if row_codes is not None:
-        codes = _line_bytes(
+        codes = _row_bytes(
             tile, scale, row_scales, matrix, top, left, stop, m, k, highest, least_scale, carry,
             KIND, BY_BLOCK, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, ROWS, COLUMNS,
         )  # fmt: skip
@@ -254,8 +252,8 @@ def dual_codes(
             columns = _held_as(tl.trans(loaded), column_codes + like, program < 0).to(tl.float32)
         if HADAMARD:
             columns = _hadamard(columns, COLUMNS, ROWS)
-        codes = _line_bytes(
-            columns, scale, column_scales, group if KIND == "line" else matrix, left, place, k, k,
+        codes = _row_bytes(
+            columns, scale, column_scales, group if KIND == "row" else matrix, left, place, k, k,
             length, highest, least_scale, carry,
             KIND, BY_BLOCK, FRACTION_BITS, LEAST_EXPONENT, LARGEST_EXPONENT, CASTS, COLUMNS, ROWS,
         )  # fmt: skip

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.rule import NARROWEST_RANGE
-from qgemm._backends.triton.formats.codes import round_to_even
+from qgemm._backends.triton.formats.encode import round_to_even
+from qgemm._core.formats import NARROWEST_RANGE
 
 _NARROWEST_RANGE = tl.constexpr(NARROWEST_RANGE)
 _KEEP_NAN = tl.constexpr(tl.PropagateNan.ALL)
@@ -50,10 +50,8 @@ def asymmetric_scale(
     low = tl.where(widen, tl.minimum(low, 0.0), low)
     high = tl.where(widen, tl.maximum(high, 0.0), high)
     span = high - low
-    in_parts = tl.div_rn(high, 255.0) - tl.div_rn(low, 255.0)
-    scale = tl.maximum(
-        tl.where(span == float("inf"), in_parts, tl.div_rn(span, 255.0)), least_scale
-    )
+    apart = tl.div_rn(high, 255.0) - tl.div_rn(low, 255.0)
+    scale = tl.maximum(tl.where(span == float("inf"), apart, tl.div_rn(span, 255.0)), least_scale)
     scale = tl.where(amax != amax, amax, scale)
     zero_point = round_to_even(-128.0 - tl.div_rn(low, scale))
     return scale, tl.where(zero_point != zero_point, 0.0, zero_point)

@@ -1,4 +1,4 @@
-"""Copies of the fused sum's kernel that call a user's functions.
+"""Copies of the fused reduction's kernel that call a user's functions.
 
 Older releases of Triton take no tuple of arguments, so a copy has a parameter for each of them.
 """
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import triton
 
-from qgemm._backends.reduction import Callback
 from qgemm._backends.triton.reduce import kernel as reduce_kernel
+from qgemm._core.problems import Callback
 
 _copies = itertools.count()
 

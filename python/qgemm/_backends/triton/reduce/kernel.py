@@ -1,4 +1,4 @@
-"""The fused sum's kernel. It sees its input as [rows, terms, columns], and sums over the terms.
+"""The fused reduction. It sees its input as [rows, terms, columns], and sums over the terms.
 
 A program loads tiles of [ROWS, LANES, COLUMNS, DEPTH]. LANES and DEPTH are both terms: a thread
 has DEPTH loads in flight and adds them up itself, and the LANES of different threads meet once,
@@ -7,18 +7,18 @@ after the loop. DEPTH comes last because Triton spreads threads over the earlier
 A tensor's `down`, `next` and `right` are its strides to the next row, term and column.
 """
 
-import torch
 import triton
 import triton.language as tl
 
-from qgemm._backends.encodings import MX_BLOCK, MX_ELEMENTS
-from qgemm._backends.reduction import LEAST_ACTUAL_SCALE
-from qgemm._backends.triton.formats.codes import cast_to_fp8, decode, encode
-from qgemm._backends.triton.formats.mx import mx_values, store_mx_scales
+from qgemm._backends.triton.formats.e8m0 import decode as mx_values
+from qgemm._backends.triton.formats.e8m0 import store_mx_scales
+from qgemm._backends.triton.formats.encode import cast_to_fp8, encode
 from qgemm._backends.triton.quantize.scales import magnitude_bits
+from qgemm._core.formats import E4M3, MX_BLOCK
+from qgemm._core.problems import LEAST_ACTUAL_SCALE
 
 _BLOCK = tl.constexpr(MX_BLOCK)
-_MX_CARRY = tl.constexpr(MX_ELEMENTS[torch.float8_e4m3fn].carry(round_up=True))  # and E5M2's
+_MX_CARRY = tl.constexpr(E4M3.carry(round_up=True))  # and E5M2's
 _LEAST_ACTUAL_SCALE = tl.constexpr(LEAST_ACTUAL_SCALE)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
@@ -135,6 +135,7 @@ def fused_reduce(
     SATURATE: tl.constexpr,
     LIMIT: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
+    DECODE: tl.constexpr,
     CASTS: tl.constexpr,
 ) -> None:
     """`x` has a unit stride ALONG one axis, whose size and the other strides GRAIN divides.
@@ -198,10 +199,7 @@ def fused_reduce(
         # The branch keeps all the loads ahead of the arithmetic. Without one, the assembler saves
         # registers by making each load wait for the one before it. With `<`, it sees through this.
         if start <= terms:
-            if x.dtype.element_ty.primitive_bitwidth == 8:
-                values = decode(codes).to(tl.float32)
-            else:
-                values = codes.to(tl.float32)
+            values = DECODE(codes).to(tl.float32)
             if x_mx is not None:
                 blocks = tl.reshape(values, (ROWS, LANES, COLUMNS // _BLOCK, _BLOCK, DEPTH))
                 blocks *= mx_values(exponents)[:, :, :, None, :]

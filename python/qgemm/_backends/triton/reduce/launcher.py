@@ -1,4 +1,4 @@
-"""Launches the fused sum, in tiles that follow its input's contiguous axis."""
+"""Launches the fused reduction, in tiles that follow its input's contiguous axis."""
 
 import functools
 import math
@@ -7,17 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qgemm._backends.encodings import MX_BLOCK
-from qgemm._backends.protocol import ceil_div
-from qgemm._backends.reduction import FLEX_LIMITS, Reduction
-from qgemm._backends.triton.formats.codes import as_bytes
+from qgemm._backends.triton import formats
 from qgemm._backends.triton.reduce import callbacks
 from qgemm._backends.triton.reduce.kernel import fused_reduce
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import launch, power_of_two
+from qgemm._core.formats import MX_BLOCK
+from qgemm._core.problems import FLEX_LIMITS, Reduce
+from qgemm._core.sizes import ceil_div
 
 _AXES = ((1, 0, 2), (0, 1, 2), (0, 2, 1))  # for each `dim`, those of the rows, terms and columns
-_FRACTION_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 _ABSENT = (None, None, None, None)
 
 _LOAD_BYTES = 16  # the widest load of one thread
@@ -38,17 +37,19 @@ class _Tiling(NamedTuple):
     warps: int
 
 
-def reduce(job: Reduction) -> None:
-    x, y, axes = job.x, job.y, _AXES[job.dim]
+def reduce(problem: Reduce) -> None:
+    x, y, axes = problem.x, problem.y, _AXES[problem.dim]
     kernel, extras, shrink = fused_reduce, (), 1
-    if job.first is not None or job.second is not None:
-        kernel = callbacks.kernel_with(job.first, job.second)
-        extras = sum((each.args for each in (job.first, job.second) if each is not None), ())
-        shrink = 1 if job.first is None else job.first.shrink
+    if problem.first is not None or problem.second is not None:
+        kernel = callbacks.kernel_with(problem.first, problem.second)
+        extras = sum(
+            (each.args for each in (problem.first, problem.second) if each is not None), ()
+        )
+        shrink = 1 if problem.first is None else problem.first.shrink
     shape, strides = x.shape, x.stride()
     rows, terms, columns = shape[axes[0]], shape[axes[1]], shape[axes[2]]
     down, next_, right = strides[axes[0]], strides[axes[1]], strides[axes[2]]
-    mask, scale = _broadcast(job.mask, axes, rows), _broadcast(job.scale, axes, rows)
+    mask, scale = _broadcast(problem.mask, axes, rows), _broadcast(problem.scale, axes, rows)
 
     # `fast` is where the contiguous axis has its stride in `mask` and `scale`.
     along: str | None
@@ -59,12 +60,12 @@ def reduce(job: Reduction) -> None:
     else:
         along, fast, grain = "rows" if down == 1 else None, 1, 1
     widths = (x.itemsize, *(each[0].itemsize for each in (mask, scale) if each[fast] is not None))
-    least = shrink if job.y_mxscale is None else shrink * MX_BLOCK
-    if job.x_mxscale is not None:
+    least = shrink if problem.y_mxscale is None else shrink * MX_BLOCK
+    if problem.x_mxscale is not None:
         least = max(least, MX_BLOCK)
     device = traits.of(x.device)
     sizes = (power_of_two(terms), power_of_two(columns))
-    depth = _DEPTH if job.x_mxscale is None or job.mask is None else _MASKED_MX_DEPTH
+    depth = _DEPTH if problem.x_mxscale is None or problem.mask is None else _MASKED_MX_DEPTH
     tiling = _tiling(along, *sizes, least, widths, depth, device.largest_tile)
     across = ceil_div(columns, tiling.columns)
     programs = ceil_div(rows, tiling.rows) * across
@@ -75,14 +76,15 @@ def reduce(job: Reduction) -> None:
     rest = None
     if splits > 1:
         partial = x.new_empty((splits, rows, columns), dtype=torch.float32)
-        rest = job._replace(x=partial, dim=0, mask=None, scale=None, x_mxscale=None, x_scale=None)
+        rest = problem._replace(
+            x=partial, dim=0, mask=None, scale=None, x_mxscale=None, x_scale=None
+        )
         y, kernel, extras, shrink = partial[0], fused_reduce, (), 1
-        job = Reduction(y, *job[1:7])
+        problem = Reduce(y, *problem[1:7])
         programs, steps = programs * splits, ceil_div(steps, splits)
 
-    if x.itemsize == 1 and not device.fp8:
-        x = as_bytes(x)
-    x_mx, y_mx, actual_scale = job.x_mxscale, job.y_mxscale, job.actual_scale
+    decode, x = formats.decoder(formats.ELEMENTS[x.dtype]), formats.loadable(x, device.fp8)
+    x_mx, y_mx, actual_scale = problem.x_mxscale, problem.y_mxscale, problem.actual_scale
     launch(
         kernel,
         programs,
@@ -91,8 +93,8 @@ def reduce(job: Reduction) -> None:
         *mask,
         *scale,
         *(_ABSENT if x_mx is None else (x_mx, *(x_mx.stride(axis) for axis in axes))),
-        *(y_mx, None if y_mx is None else y_mx.stride(0), job.x_scale, job.expected_scale),
-        *(None if actual_scale is None else actual_scale.view(torch.int32), job.checksum_scale),
+        *(y_mx, None if y_mx is None else y_mx.stride(0), problem.x_scale, problem.expected_scale),
+        *(None if actual_scale is None else actual_scale.view(torch.int32), problem.checksum_scale),
         *extras,
         DEPTH=tiling.depth,
         ROWS=tiling.rows,
@@ -103,9 +105,10 @@ def reduce(job: Reduction) -> None:
         GRAIN=grain,
         MASK_IN_FULL=mask[fast] is not None or (x_mx is not None and mask[3] is not None),
         SCALE_IN_FULL=scale[fast] is not None,
-        SATURATE=job.saturate_inf,
+        SATURATE=problem.saturate_inf,
         LIMIT=FLEX_LIMITS[y.dtype],
-        FRACTION_BITS=_FRACTION_BITS.get(y.dtype, 0),
+        FRACTION_BITS=formats.ELEMENTS[y.dtype].fraction_bits,
+        DECODE=decode,
         CASTS=y.itemsize == 1 and device.fp8_casts,
         num_warps=tiling.warps,
     )

@@ -1,6 +1,7 @@
 """Launches a kernel on its operands' device."""
 
 import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton import JITFunction
 
-from qgemm import _trace
 from qgemm._backends.triton.runtime import traits
+from qgemm._core import trace
+from qgemm._core.sizes import ALIGNMENT
 
 # `triton.jit` makes another kind of object for the interpreter, in every release.
 INTERPRETED = not isinstance(tl.cdiv, JITFunction)
@@ -20,16 +22,29 @@ def adjacent_columns(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def zero_padded(matrix: Tensor, width: int) -> Tensor:
-    """A contiguous copy of an 8- or 16-bit `matrix`, with zeros up to `width` columns."""
-    bits, columns = (
-        matrix.view(torch.int8 if matrix.itemsize == 1 else torch.int16),
-        matrix.shape[1],
-    )
-    copy = bits.new_empty(len(bits), width)
-    copy[:, :columns].copy_(bits)
-    copy[:, columns:].zero_()
-    return copy.view(matrix.dtype)
+def has_aligned_rows(matrix: Tensor) -> bool:
+    """Whether each row is contiguous, apart from the next, and starts as a descriptor needs."""
+    down, right = matrix.stride()
+    starts = matrix.data_ptr() | down * matrix.itemsize
+    return right == 1 and down >= matrix.shape[1] and starts % ALIGNMENT == 0
+
+
+def descriptor(tensor: Tensor, *tile: int) -> Any:
+    return _descriptor_type().from_tensor(tensor, list(tile))
+
+
+@functools.cache
+def _descriptor_type() -> Any:
+    from triton.tools.tensor_descriptor import TensorDescriptor  # Triton has it from 3.4
+
+    return TensorDescriptor
+
+
+def _describe(name: str, value: Any) -> str:
+    """A decoder goes by the name of its module, which is its element's."""
+    if hasattr(value, "fn"):
+        value = value.fn.__module__.rpartition(".")[2]
+    return f"{name.lower()}={value}"
 
 
 def power_of_two(size: int) -> int:
@@ -43,9 +58,9 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     A grid past the device's limit takes several launches. So every kernel has the unspecialised
     parameter `first_program` after those that `args` fill, and adds it to its program's id.
     """
-    if _trace.active():
-        settings = (f"{name.lower()}={value}" for name, value in constants.items() if value)
-        _trace.kernel(f"{kernel.__name__}: {', '.join((f'programs={programs}', *settings))}")
+    if trace.active():
+        settings = (_describe(name, value) for name, value in constants.items() if value)
+        trace.kernel(f"{kernel.__name__}: {', '.join((f'programs={programs}', *settings))}")
     device = args[0].device
     on_cpu = device.type == "cpu"
     with contextlib.nullcontext() if on_cpu else torch.accelerator.device_index(device.index):

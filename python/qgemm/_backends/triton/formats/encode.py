@@ -1,13 +1,11 @@
-"""Device functions between values and codes.
+"""Device functions that round values to codes.
 
 `encode` makes FP8 by its bits on every target, since Triton's own cast is missing, or does not
 round to nearest even, on those before Hopper.
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 _TWO_TO_23 = tl.constexpr(2.0**23)  # from here up, every float32 is an integer
 _INFINITY = tl.constexpr(0x7F800000)  # its bits, which are those of a float32's exponent
@@ -108,28 +106,24 @@ def e2m1_codes(values: tl.tensor, inverse: tl.tensor) -> tl.tensor:
     return codes.to(tl.int32, bitcast=True) | sign
 
 
-def as_bytes(codes: Tensor) -> Tensor:
-    """FP8 for `decode`, on a device without FP8 types: E4M3 as uint8, and E5M2 as int8."""
-    return codes.view(torch.uint8 if codes.dtype == torch.float8_e4m3fn else torch.int8)
-
-
 @triton.jit
-def _half(VALUE: tl.constexpr) -> tl.tensor:
-    """A float16 constant. Before Triton 3.2, a Python number widens what it multiplies."""
-    return tl.full((), VALUE, tl.float16)
+def fp8_codes(
+    values: tl.tensor,
+    inverse: tl.tensor,
+    largest: tl.tensor,
+    FRACTION_BITS: tl.constexpr,
+    LEAST_EXPONENT: tl.constexpr,
+) -> tl.tensor:
+    """The FP8 codes of `values` * `inverse`. Under a NaN they are 0x7F.
 
-
-@triton.jit
-def decode(codes: tl.tensor) -> tl.tensor:
-    """FP8, or what `as_bytes` made of it, as float16, exactly."""
-    if codes.dtype == tl.uint8:
-        # Widening with the sign puts it in float16's first bit, and a copy, cleared, in the second.
-        bits = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 7) & ~0x4000
-        values = bits.to(tl.int16).to(tl.float16, bitcast=True) * _half(256.0)  # its bias is larger
-        # NaN's code reads as 480, and alone overflows here. Unlike a test, this is done in pairs.
-        values += values * _half(140.0) * _half(0.0)
-    elif codes.dtype == tl.int8:
-        values = (codes.to(tl.int32) << 8).to(tl.int16).to(tl.float16, bitcast=True)
-    else:
-        values = codes.to(tl.float16)
-    return values
+    Adding a float whose last bit is worth one step rounds to nearest even, and leaves the count
+    of steps in the low bits. Those of the addend already count the codes of lower exponents.
+    """
+    DROPPED: tl.constexpr = 23 - FRACTION_BITS
+    LEAST: tl.constexpr = (127 + LEAST_EXPONENT) << 23
+    size = tl.minimum(tl.abs(values) * inverse, largest)
+    power = tl.maximum(size.to(tl.int32, bitcast=True) & _INFINITY, LEAST)
+    addend = power + (power >> DROPPED) + ((DROPPED << 23) - (LEAST >> DROPPED))
+    steps = (size + addend.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
+    sign = (values.to(tl.int32, bitcast=True) >> 24) & 0x80
+    return tl.where(inverse == inverse, steps | sign, 0x7F).to(tl.int8)

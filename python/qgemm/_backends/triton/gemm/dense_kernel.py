@@ -1,0 +1,128 @@
+"""The dense GEMM. A program computes a tile of the output, over all of K or one split of it."""
+
+import triton
+import triton.language as tl
+
+from qgemm._backends.triton.formats.sparse import CHUNK_BYTES
+from qgemm._backends.triton.gemm.epilogue import VECTOR_STRIDES, VECTORS, epilogue, store_tile
+from qgemm._backends.triton.gemm.mainloop import mainloop
+from qgemm._backends.triton.gemm.operands import padded_width
+from qgemm._backends.triton.gemm.raster import tile_of
+
+
+# Only what decides the width of the main loads and stores is specialised, and M never is.
+@triton.jit(
+    do_not_specialize=[
+        *("m", "k", "split_steps", "first_program", *VECTOR_STRIDES),
+        *("a_blocks_down", "a_blocks_right", "b_blocks_down", "b_blocks_right"),
+    ],
+    do_not_specialize_on_alignment=[*VECTORS, "a_blocks", "b_blocks", "b_zero_points"],
+)
+def dense_gemm(
+    out: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    split_steps: tl.tensor,
+    a: tl.tensor,
+    a_down: tl.tensor,
+    b: tl.tensor,
+    b_down: tl.tensor,
+    a_blocks: tl.tensor,
+    a_blocks_down: tl.tensor,
+    a_blocks_right: tl.tensor,
+    b_blocks: tl.tensor,
+    b_blocks_down: tl.tensor,
+    b_blocks_right: tl.tensor,
+    b_zero_points: tl.tensor,
+    meta: tl.tensor,
+    meta_rows: tl.tensor,
+    a_scales: tl.tensor,
+    a_scales_stride: tl.tensor,
+    b_scales: tl.tensor,
+    b_scales_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    column_sums: tl.tensor,
+    column_sums_stride: tl.tensor,
+    zero_points: tl.tensor,
+    zero_points_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_down: tl.tensor,
+    residual_right: tl.tensor,
+    first_program: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    RAGGED: tl.constexpr,
+    MMA: tl.constexpr,
+    PROMOTE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    A_DECODE: tl.constexpr,
+    A_DECODE_SCALES: tl.constexpr,
+    A_PACKING: tl.constexpr,
+    A_BLOCK_ROWS: tl.constexpr,
+    A_BLOCK_K: tl.constexpr,
+    B_DECODE: tl.constexpr,
+    B_DECODE_SCALES: tl.constexpr,
+    B_PACKING: tl.constexpr,
+    B_BLOCK_ROWS: tl.constexpr,
+    B_BLOCK_K: tl.constexpr,
+) -> None:
+    """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
+
+    With `split_steps`, `out` is [splits * M, N] and gets each split's accumulators as they are.
+    """
+    program = first_program + tl.program_id(0)
+    down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
+    split, begin, end = 0, 0, tl.cdiv(k, STEP)
+    if split_steps is not None:
+        split, program = program // (down * across), program % (down * across)
+        begin = split * split_steps
+        end = tl.minimum(begin + split_steps, end)
+    tile_row, tile_column = tile_of(program, down, across)
+    top, left = tile_row * ROWS, tile_column * COLUMNS
+    rows, columns = top.to(tl.int64) + tl.arange(0, ROWS), left.to(tl.int64) + tl.arange(0, COLUMNS)
+    in_rows, in_columns = rows < m, columns < n
+    if a_down is not None:
+        a, b = a + rows * a_down, b + columns * b_down
+
+    # Rows past an edge take the last one's scales and metadata, which then need no mask.
+    a_offsets, b_offsets, last_column = 0, 0, tl.minimum(columns, n - 1)
+    FOLDS: tl.constexpr = A_DECODE_SCALES is not None or B_DECODE_SCALES is not None
+    IN_ONE_BLOCK: tl.constexpr = (A_BLOCK_K != 0 and not FOLDS) and (
+        B_BLOCK_K != 0 and B_BLOCK_ROWS % COLUMNS == 0
+    )
+    if a_blocks is not None:
+        a_offsets = tl.minimum(rows, m - 1) // A_BLOCK_ROWS * a_blocks_down
+    if IN_ONE_BLOCK:  # loaded as a vector like A's, so that both are fetched ahead with the codes
+        b_offsets = (left // B_BLOCK_ROWS).to(tl.int64) * b_blocks_down + tl.zeros_like(rows)
+    elif b_blocks is not None:
+        b_offsets = last_column // B_BLOCK_ROWS * b_blocks_down
+    if meta is not None:
+        meta += last_column * CHUNK_BYTES
+
+    tile = mainloop(
+        a, top if a_down is None else None, in_rows, padded_width(k, A_PACKING),
+        a_blocks, a_offsets, a_blocks_right,
+        b, left if b_down is None else None, in_columns, padded_width(k, B_PACKING),
+        b_blocks, b_offsets, b_blocks_right,
+        begin, end, k, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
+        A_DECODE, A_DECODE_SCALES, A_PACKING, A_BLOCK_K,
+        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK,
+        b_zero_points, meta=meta, meta_rows=meta_rows,
+    )  # fmt: skip
+    if split_steps is not None:
+        rows += split * m
+    else:
+        tile = epilogue(
+            tile, rows, columns, in_rows, in_columns,
+            a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
+            column_sums, column_sums_stride, zero_points, zero_points_stride,
+            residual, residual_down, residual_right, ACTIVATION=ACTIVATION,
+        )  # fmt: skip
+    store_tile(tile, rows, columns, in_rows, in_columns, out, out_down, out_right)

@@ -1,0 +1,27 @@
+"""Hands a GEMM to the kernel for its group layout."""
+
+from qgemm._backends.triton import formats
+from qgemm._backends.triton.gemm import addmm, dense, grouped, wgrad
+from qgemm._core.problems import Gemm
+
+_BY_LAYOUT = {
+    "dense": dense.run,
+    "offsets": grouped.run,
+    "problem_sizes": grouped.run,
+    "along_k": wgrad.run,
+}
+
+
+def gemm(problem: Gemm) -> None:
+    (addmm.run if addmm.takes(problem) else _BY_LAYOUT[problem.groups.kind])(problem)
+
+
+def unsupported(problem: Gemm) -> str | None:
+    _, a, b, epilogue, groups, _ = problem
+    if b.zero_points is not None and b.format.block is None:
+        return "Triton takes B's zero points only in blocks"
+    if (epilogue.alpha != 1 or epilogue.beta != 1) and not addmm.takes(problem):
+        return "Triton has alpha and beta only for addmm"
+    if groups.kind != "dense" and (epilogue.activation or epilogue.column_sums is not None):
+        return "Triton's grouped GEMMs have no activation and no zero points"
+    return formats.unreadable(a.format) or formats.unreadable(b.format)

@@ -1,0 +1,231 @@
+"""The loop over K of the dense and the grouped GEMM, for every pair of formats.
+
+A format reaches it as the constants that `formats.constants` makes:
+
+    DECODE         turns stored codes into values; None if the tensor cores take them as they are
+    DECODE_SCALES  the same for block scales that join the values; None if they multiply each
+                   step's product, in float32
+    PACKING        values along K for each stored element
+    BLOCK_ROWS     the rows, and the values along K, that share a block scale. Both are 0 for scales
+    BLOCK_K        of whole rows, which are the epilogue's.
+"""
+
+import triton
+import triton.language as tl
+
+from qgemm._backends.triton.formats.sparse import expand
+
+
+@triton.jit
+def load_codes(
+    codes: tl.tensor,
+    first: tl.tensor,
+    inside: tl.tensor,
+    right: tl.tensor,
+    width: tl.tensor,
+    step: tl.tensor,
+    STORED: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    """The STORED elements of each row in one step, with zeros past the edges.
+
+    `codes` is a descriptor and the tile starts at its row `first`. Or `first` is None, and `codes`
+    points at each row, whose `width` elements lie `right` apart.
+    """
+    start = step * STORED
+    if first is not None:
+        tile = codes.load([first, start])
+    else:
+        places, inside = tl.arange(0, STORED)[None, :], inside[:, None]
+        if RAGGED:
+            inside = inside & (places < width - start)
+        addresses = codes[:, None] + places.to(tl.int64) * right + tl.cast(start, tl.int64) * right
+        tile = tl.load(addresses, mask=inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def load_folded(
+    blocks: tl.tensor,
+    offsets: tl.tensor,
+    right: tl.tensor,
+    k: tl.tensor,
+    step: tl.tensor,
+    DECODE_SCALES: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """One step's scales or zero points for `decode_tile`, or 0 if it takes none."""
+    if blocks is None or DECODE_SCALES is None:
+        loaded = tl.zeros((), tl.int32)
+    else:
+        if STEP >= BLOCK_K:
+            block = step * (STEP // BLOCK_K) + tl.arange(0, STEP // BLOCK_K)[None, :]
+        else:
+            block = step // (BLOCK_K // STEP) + tl.arange(0, 1)[None, :]
+        addresses = (blocks + offsets)[:, None] + block.to(tl.int64) * right
+        loaded = tl.load(addresses, mask=block * BLOCK_K < k, other=0.0)
+    return loaded
+
+
+@triton.jit
+def decode_tile(
+    tile: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    DECODE: tl.constexpr,
+    DECODE_SCALES: tl.constexpr,
+    MMA: tl.constexpr,
+) -> tl.tensor:
+    if DECODE is not None:
+        tile = DECODE(tile)
+        if DECODE_SCALES is not None:
+            ROWS: tl.constexpr = tile.shape[0]
+            STEP: tl.constexpr = tile.shape[1]
+            BLOCKS: tl.constexpr = scales.shape[1]
+            blocks = tl.reshape(tile.to(tl.float32), (ROWS, BLOCKS, STEP // BLOCKS))
+            if zero_points is not None:
+                blocks -= zero_points.to(tl.float32)[:, :, None]
+            tile = tl.reshape(blocks * DECODE_SCALES(scales)[:, :, None], (ROWS, STEP))
+        tile = tile.to(tl.float32).to(MMA) if tl.bfloat16 == MMA else tile.to(MMA)
+    return tile
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Two bfloat16 tiles whose sum is the float16 `tile`, exactly."""
+    wide = tile.to(tl.float32)
+    high = wide.to(tl.bfloat16)
+    low = tl.where(tl.abs(wide) < float("inf"), wide - high.to(tl.float32), 0.0)
+    return high, low.to(tl.bfloat16)
+
+
+@triton.jit
+def mma(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`total` + `left` @ `right`.T, with no operand rounded."""
+    if left.dtype == tl.float16 and right.dtype == tl.bfloat16:
+        left, rest = _halves(left)
+        total = tl.dot(rest, tl.trans(right), total)
+    if left.dtype == tl.bfloat16 and right.dtype == tl.float16:
+        right, rest = _halves(right)
+        total = tl.dot(left, tl.trans(rest), total)
+    PRECISION: tl.constexpr = "ieee" if left.dtype == tl.float32 else None
+    return tl.dot(left, tl.trans(right), total, input_precision=PRECISION, out_dtype=total.dtype)
+
+
+@triton.jit
+def mainloop(
+    a: tl.tensor,
+    a_first: tl.tensor,
+    in_a: tl.tensor,
+    a_width: tl.tensor,
+    a_blocks: tl.tensor,
+    a_offsets: tl.tensor,
+    a_blocks_right: tl.tensor,
+    b: tl.tensor,
+    b_first: tl.tensor,
+    in_b: tl.tensor,
+    b_width: tl.tensor,
+    b_blocks: tl.tensor,
+    b_offsets: tl.tensor,
+    b_blocks_right: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    k: tl.tensor,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    RAGGED: tl.constexpr,
+    MMA: tl.constexpr,
+    PROMOTE: tl.constexpr,
+    A_DECODE: tl.constexpr = None,
+    A_DECODE_SCALES: tl.constexpr = None,
+    A_PACKING: tl.constexpr = 1,
+    A_BLOCK_K: tl.constexpr = 0,
+    B_DECODE: tl.constexpr = None,
+    B_DECODE_SCALES: tl.constexpr = None,
+    B_PACKING: tl.constexpr = 1,
+    B_BLOCK_K: tl.constexpr = 0,
+    B_IN_ONE_BLOCK: tl.constexpr = False,
+    b_zero_points: tl.tensor = None,
+    b_right: tl.tensor = 1,
+    up_offset: tl.tensor = None,
+    meta: tl.tensor = None,
+    meta_rows: tl.tensor = None,
+) -> tl.tensor:
+    """The accumulators of a tile, over the steps of K from `begin` to `end`.
+
+    `load_codes` describes each operand. A row's first block scale is at its entry of `offsets` in
+    `blocks`, and B's zero points lie as its scales do. With B_IN_ONE_BLOCK, one scale of B serves
+    the tile and joins A's, or one serves its even columns and that at `up_offset` its odd ones.
+
+    SWAPPED accumulates the transpose: B then fills the tensor cores' rows, so that a few tokens
+    waste nothing, and it is the operand that Hopper can take from registers once it is decoded.
+    With PROMOTE, each step's product leaves the tensor cores, to be added in float32.
+    """
+    ROWS: tl.constexpr = in_a.shape[0]
+    COLUMNS: tl.constexpr = in_b.shape[0]
+    # The axes that spread a vector over the rows, and one over the columns, across the tile.
+    PER_ROW: tl.constexpr = 0 if SWAPPED else 1
+    PER_COLUMN: tl.constexpr = 1 - PER_ROW
+    A_AFTER: tl.constexpr = A_BLOCK_K != 0 and A_DECODE_SCALES is None
+    B_AFTER: tl.constexpr = B_BLOCK_K != 0 and B_DECODE_SCALES is None
+    TOTAL: tl.constexpr = tl.int32 if tl.int8 == MMA else tl.float32
+    total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), TOTAL)
+
+    # Bytes are too narrow for the compiler's pipeline, so each step loads the next one's scales.
+    a_next = load_folded(
+        a_blocks, a_offsets, a_blocks_right, k, begin, A_DECODE_SCALES, A_BLOCK_K, STEP
+    )
+    b_next = load_folded(
+        b_blocks, b_offsets, b_blocks_right, k, begin, B_DECODE_SCALES, B_BLOCK_K, STEP
+    )
+    for step in tl.range(begin, end, num_stages=STAGES):
+        a_now, b_now = a_next, b_next
+        a_next = load_folded(
+            a_blocks, a_offsets, a_blocks_right, k, step + 1, A_DECODE_SCALES, A_BLOCK_K, STEP
+        )
+        b_next = load_folded(
+            b_blocks, b_offsets, b_blocks_right, k, step + 1, B_DECODE_SCALES, B_BLOCK_K, STEP
+        )
+        zeros = load_folded(
+            b_zero_points, b_offsets, b_blocks_right, k, step, B_DECODE_SCALES, B_BLOCK_K, STEP
+        )
+        x = load_codes(a, a_first, in_a, 1, a_width, step, STEP // A_PACKING, RAGGED)
+        y = load_codes(b, b_first, in_b, b_right, b_width, step, STEP // B_PACKING, RAGGED)
+        if meta is not None:
+            y = expand(y, meta, meta_rows, step)
+        x = decode_tile(x, a_now, None, A_DECODE, A_DECODE_SCALES, MMA)
+        y = decode_tile(
+            y, b_now, None if b_zero_points is None else zeros, B_DECODE, B_DECODE_SCALES, MMA
+        )
+        if SWAPPED:
+            x, y = y, x
+
+        if A_AFTER or B_AFTER:
+            if A_AFTER:
+                a_column = tl.cast(step // (A_BLOCK_K // STEP), tl.int64) * a_blocks_right
+                a_scale = tl.load(a_blocks + a_offsets + a_column)
+            if B_AFTER:
+                b_column = tl.cast(step // (B_BLOCK_K // STEP), tl.int64) * b_blocks_right
+                b_scale = tl.load(b_blocks + b_offsets + b_column)
+            term = mma(x, y, tl.zeros_like(total))
+            if B_IN_ONE_BLOCK:
+                scales = tl.expand_dims(a_scale * b_scale, PER_ROW)
+                if up_offset is not None:
+                    of_up = a_scale * tl.load(b_blocks + up_offset + b_column)
+                    is_up = tl.expand_dims(tl.arange(0, COLUMNS) % 2 == 1, PER_COLUMN)
+                    scales = tl.where(is_up, tl.expand_dims(of_up, PER_ROW), scales)
+                term *= scales
+            else:
+                if B_AFTER:
+                    term *= tl.expand_dims(b_scale, PER_COLUMN)
+                if A_AFTER:
+                    term *= tl.expand_dims(a_scale, PER_ROW)
+            total += term
+        elif PROMOTE:
+            # Without the limit, the compiler folds this addition back into the dot.
+            total += tl.dot(x, tl.trans(y), max_num_imprecise_acc=STEP)
+        else:
+            total = mma(x, y, total)
+    return tl.trans(total) if SWAPPED else total
