@@ -58,6 +58,7 @@ def dense_gemm(
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     SWAPPED: tl.constexpr,
+    CLAMPED: tl.constexpr,
     RAGGED: tl.constexpr,
     MMA: tl.constexpr,
     PROMOTE: tl.constexpr,
@@ -88,30 +89,32 @@ def dense_gemm(
     top, left = tile_row * ROWS, tile_column * COLUMNS
     rows, columns = top.to(tl.int64) + tl.arange(0, ROWS), left.to(tl.int64) + tl.arange(0, COLUMNS)
     in_rows, in_columns = rows < m, columns < n
+    # Past an edge, scales and metadata repeat the last row's and need no mask. So do CLAMPED codes.
+    a_rows, b_rows = tl.minimum(rows, m - 1), tl.minimum(columns, n - 1)
     if a_down is not None:
-        a, b = a + rows * a_down, b + columns * b_down
+        a += (a_rows if CLAMPED else rows) * a_down
+        b += (b_rows if CLAMPED else columns) * b_down
 
-    # Rows past an edge take the last one's scales and metadata, which then need no mask.
-    a_offsets, b_offsets, last_column = 0, 0, tl.minimum(columns, n - 1)
+    a_offsets, b_offsets = 0, 0
     FOLDS: tl.constexpr = A_DECODE_SCALES is not None or B_DECODE_SCALES is not None
     IN_ONE_BLOCK: tl.constexpr = (A_BLOCK_K != 0 and not FOLDS) and (
         B_BLOCK_K != 0 and B_BLOCK_ROWS % COLUMNS == 0
     )
     if a_blocks is not None:
-        a_offsets = tl.minimum(rows, m - 1) // A_BLOCK_ROWS * a_blocks_down
+        a_offsets = a_rows // A_BLOCK_ROWS * a_blocks_down
     if IN_ONE_BLOCK:  # loaded as a vector like A's, so that both are fetched ahead with the codes
         b_offsets = (left // B_BLOCK_ROWS).to(tl.int64) * b_blocks_down + tl.zeros_like(rows)
     elif b_blocks is not None:
-        b_offsets = last_column // B_BLOCK_ROWS * b_blocks_down
+        b_offsets = b_rows // B_BLOCK_ROWS * b_blocks_down
     if meta is not None:
-        meta += last_column * CHUNK_BYTES
+        meta += b_rows * CHUNK_BYTES
 
     tile = mainloop(
-        a, top if a_down is None else None, in_rows, padded_width(k, A_PACKING),
-        a_blocks, a_offsets, a_blocks_right,
-        b, left if b_down is None else None, in_columns, padded_width(k, B_PACKING),
-        b_blocks, b_offsets, b_blocks_right,
-        begin, end, k, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
+        a, top if a_down is None else None, None if CLAMPED else in_rows,
+        padded_width(k, A_PACKING), a_blocks, a_offsets, a_blocks_right,
+        b, left if b_down is None else None, None if CLAMPED else in_columns,
+        padded_width(k, B_PACKING), b_blocks, b_offsets, b_blocks_right,
+        begin, end, k, ROWS, COLUMNS, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
         A_DECODE, A_DECODE_SCALES, A_PACKING, A_BLOCK_K,
         B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK,
         b_zero_points, meta=meta, meta_rows=meta_rows,

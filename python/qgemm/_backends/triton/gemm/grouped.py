@@ -62,7 +62,8 @@ def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
 
 def _tiling(a: Format, b: Operand, rows: int, slots: int, device: traits.Traits) -> Tiling:
     if _is_weight_only(a, b.format):
-        return Tiling(rows, 64, warps=4, stages=3, step=128 if rows <= 32 else 64, swapped=True)
+        step = 128 if rows <= 32 else 64
+        return Tiling(rows, 64, warps=4, stages=3, step=step, swapped=True, clamped=True)
     (count, n, k), step = b.data.shape, _STEP_BYTES // b.data.itemsize
     steps = ceil_div(k, step)
     if _needs_small_tiles(a, b, device):
@@ -145,6 +146,7 @@ def _constants(tiling: Tiling, a: Format, b: Format, mma: Element) -> dict[str, 
     return {
         **tiling.constants(),
         "SWAPPED": tiling.swapped,
+        "CLAMPED": tiling.clamped,
         "MMA": formats.MMA_TYPES[mma],
         **{name: of_a[name] for name in ("A_DECODE", "A_BLOCK_K")},
         **formats.constants("B_", b, mma),

@@ -60,6 +60,7 @@ def grouped_gemm(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     SWAPPED: tl.constexpr,
+    CLAMPED: tl.constexpr,
     RAGGED: tl.constexpr,
     MMA: tl.constexpr,
     PROMOTE: tl.constexpr,
@@ -86,9 +87,11 @@ def grouped_gemm(
         return
     real, group = group >= 0, tl.maximum(group, 0).to(tl.int64)
 
+    # Past an edge, CLAMPED codes repeat the last row and need no mask.
     rows = first + tl.arange(0, ROWS)
     in_rows = rows < end
-    a_rows, out_rows = rows.to(tl.int64), rows.to(tl.int64)
+    a_rows = (tl.minimum(rows, end - 1) if CLAMPED else rows).to(tl.int64)
+    out_rows = rows.to(tl.int64)
     if gather is not None:
         a_rows = (tl.load(gather + a_rows, mask=in_rows, other=0) // topk).to(tl.int64)
     if scatter is not None:
@@ -96,10 +99,12 @@ def grouped_gemm(
     left = place.to(tl.int64) * WIDTH
     channels = left + tl.arange(0, COLUMNS) // PAIR
     in_channels = channels < n
+    if CLAMPED:
+        channels = tl.minimum(channels, n - 1)
     if ACTIVATION is not None:
         channels += tl.where(tl.arange(0, COLUMNS) % PAIR == 1, n, 0)
 
-    # Rows past an edge take the first one's block scales, which then need no mask.
+    # Block scales never have a mask: past an edge, they are the first row's.
     a_offsets, b_offsets, up_offset = 0, 0, 0
     if a_blocks is not None:
         a_offsets = tl.where(in_rows, a_rows, 0) * a_blocks_down
@@ -120,10 +125,12 @@ def grouped_gemm(
         bias = tl.load(bias, mask=in_channels & real, other=0.0)
 
     tile = mainloop(
-        a + a_rows * a_down, None, in_rows, k, a_blocks, a_offsets, a_blocks_right,
-        b + group * b_next + channels * b_down, None, in_channels, b_width,
-        b_blocks, b_offsets, b_blocks_right,
-        0, tl.where(real, tl.cdiv(k, STEP), 0), k, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE,
+        a + a_rows * a_down, None, None if CLAMPED else in_rows,
+        k, a_blocks, a_offsets, a_blocks_right,
+        b + group * b_next + channels * b_down, None, None if CLAMPED else in_channels,
+        b_width, b_blocks, b_offsets, b_blocks_right,
+        0, tl.where(real, tl.cdiv(k, STEP), 0), k,
+        ROWS, COLUMNS, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE,
         A_DECODE, None, 1, A_BLOCK_K,
         B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK,
         b_zero_points, b_right, None if ACTIVATION is None else up_offset,

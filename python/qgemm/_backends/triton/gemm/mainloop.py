@@ -30,17 +30,19 @@ def load_codes(
     """The STORED elements of each row in one step, with zeros past the edges.
 
     `codes` is a descriptor and the tile starts at its row `first`. Or `first` is None, and `codes`
-    points at each row, whose `width` elements lie `right` apart.
+    points at each row, whose `width` elements lie `right` apart. Without the mask `inside`, every
+    row can be read. With it, K has a mask only if it is RAGGED.
     """
     start = step * STORED
     if first is not None:
         tile = codes.load([first, start])
     else:
-        places, inside = tl.arange(0, STORED)[None, :], inside[:, None]
-        if RAGGED:
-            inside = inside & (places < width - start)
+        places = tl.arange(0, STORED)[None, :]
+        mask = places < width - start if inside is None else inside[:, None]
+        if RAGGED and inside is not None:
+            mask = mask & (places < width - start)
         addresses = codes[:, None] + places.to(tl.int64) * right + tl.cast(start, tl.int64) * right
-        tile = tl.load(addresses, mask=inside, other=0.0)
+        tile = tl.load(addresses, mask=mask, other=0.0)
     return tile
 
 
@@ -132,6 +134,8 @@ def mainloop(
     begin: tl.tensor,
     end: tl.tensor,
     k: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     SWAPPED: tl.constexpr,
@@ -163,8 +167,6 @@ def mainloop(
     waste nothing, and it is the operand that Hopper can take from registers once it is decoded.
     With PROMOTE, each step's product leaves the tensor cores, to be added in float32.
     """
-    ROWS: tl.constexpr = in_a.shape[0]
-    COLUMNS: tl.constexpr = in_b.shape[0]
     # The axes that spread a vector over the rows, and one over the columns, across the tile.
     PER_ROW: tl.constexpr = 0 if SWAPPED else 1
     PER_COLUMN: tl.constexpr = 1 - PER_ROW

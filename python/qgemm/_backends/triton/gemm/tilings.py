@@ -29,6 +29,7 @@ class Tiling(NamedTuple):
     step: int = BLOCK  # of K
     swapped: bool = False  # the weights fill the tensor cores' rows, so few tokens waste nothing
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
+    clamped: bool = False  # rows past an edge repeat the last one, so that only K needs a mask
 
     def constants(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
@@ -161,6 +162,7 @@ def _fitted(tiling: Tiling, device: Traits, a: Format, b: Format, mma: Element) 
         stages=max(min(room // stage, tiling.stages), 1),
         # Hopper takes only its left operand from registers, which is where decoding leaves one.
         swapped=tiling.swapped or b.element.bits <= 8 < a.element.bits,
+        clamped=True,
     )
 
 
