@@ -96,7 +96,7 @@ def _empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tens
 def _grouped_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
     shape, parts = _canonical(*inputs)
-    out = inputs[0].new_empty(shape, dtype=out_dtype)
+    out = inputs[0].new_empty(*shape, dtype=out_dtype)
     _run(out, parts)
     return out
 

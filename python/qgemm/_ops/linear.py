@@ -158,7 +158,7 @@ def _run(
     """Multiply the `m` rows of `x`, in `format`, by `b`. A `scale` is a static one."""
     device, (*leading, k), n = x.device, x.shape, b.data.shape[0]
     dispatcher = _backends.select("linear", device)
-    result = x.new_empty((*leading, n))
+    result = x.new_empty(*leading, n)
     if not (m and n):
         return result
     out, x = (result, x) if len(leading) == 1 else (result.view(m, n), x.reshape(m, k))

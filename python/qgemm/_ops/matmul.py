@@ -86,7 +86,7 @@ def _matmul(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     left, right, bias = _split(inputs)
     a, b, bias = _canonical(left, right, bias)
     m, n = a.data.shape[0], b.data.shape[0]
-    out = a.data.new_empty((*left.shape[:-1], n), dtype=out_dtype)
+    out = a.data.new_empty(*left.shape[:-1], n, dtype=out_dtype)
     dispatcher = _backends.select("matmul", out.device)
     if m and n:
         dispatcher.run(Gemm(out if out.dim() == 2 else out.view(m, n), a, b, Epilogue(bias)))
@@ -105,9 +105,9 @@ def _matmul_out(out: Tensor, accumulate: bool, *inputs: Any) -> None:
     outputs.check_writable({"out": out}, a=left.data, b=right.data, bias=given_bias, **scales)
     dispatcher = _backends.select("matmul", out.device)
     if out.numel():
-        with outputs.as_matrix(out, shape[-1]) as matrix:
-            epilogue = Epilogue(bias, residual=matrix if accumulate else None)
-            dispatcher.run(Gemm(matrix, a, b, epilogue))
+        matrix = outputs.as_matrix(out, shape[-1])
+        dispatcher.run(Gemm(matrix, a, b, Epilogue(bias, residual=matrix if accumulate else None)))
+        outputs.write_back(out, matrix)
 
 
 _MATMUL = torch.ops.qgemm._matmul.default
@@ -136,8 +136,9 @@ def as_operand(name: str, given: Fields, k_axis: int) -> Operand:
     def as_rows(tensor: Tensor) -> Tensor:
         if k_axis == 0:
             return tensor.t()
-        rows = tensor.shape[:-1]
-        return tensor if len(rows) == 1 else tensor.reshape(rows.numel(), tensor.shape[-1])
+        if tensor.dim() == 2:
+            return tensor
+        return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
     data, scales, format_name, axis, shape, block = given
     if format_name is None or scales is None:

@@ -1,14 +1,10 @@
 """Tensors that an op writes: that it is safe to, and how to write them as matrices."""
 
-import contextlib
-from collections.abc import Iterator
-
 from torch import Tensor
 
 
 def check_writable(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -> None:
     """Refuse an output that overlaps itself, an input or another output."""
-    others = {name: t for name, t in inputs.items() if t is not None and t.numel()}
     for name, output in outputs.items():
         if output is None or not output.numel():
             continue
@@ -17,24 +13,27 @@ def check_writable(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -
                 f"{name} overlaps itself: it has shape {tuple(output.shape)} and strides "
                 f"{output.stride()}. Each element that is written must have its own memory."
             )
-        for other_name, other in others.items():
-            if _may_overlap(output, other):
+        start, reach = output.data_ptr(), _reach(output)
+        for other_name, other in inputs.items():
+            if other is None or (gap := other.data_ptr() - start) >= reach:
+                continue
+            if -gap < _reach(other) and other.numel() and not _interleave(output, other, gap):
                 raise ValueError(
                     f"{name} overlaps {other_name}. An output must not share memory with "
                     "another argument."
                 )
-        others[name] = output
+        inputs[name] = output
 
 
-@contextlib.contextmanager
-def as_matrix(output: Tensor, columns: int) -> Iterator[Tensor]:
-    """`output` as a matrix to write to: a view, or else a copy that is written back."""
+def as_matrix(output: Tensor, columns: int) -> Tensor:
+    """`output` as a matrix to write to: a view, or else a copy that needs `write_back`."""
     if output.dim() == 2 and output.shape[1] == columns:
-        yield output
-        return
-    matrix = output.reshape(output.numel() // max(columns, 1), columns)
-    yield matrix
-    if matrix.data_ptr() != output.data_ptr():
+        return output
+    return output.reshape(output.numel() // max(columns, 1), columns)
+
+
+def write_back(output: Tensor, matrix: Tensor) -> None:
+    if matrix is not output and matrix.data_ptr() != output.data_ptr():
         output.copy_(matrix.view(output.shape))
 
 
@@ -48,8 +47,11 @@ def _reach(tensor: Tensor, pitch: int | None = None) -> int:
     """The bytes from the first element to the last, but for axes that step by whole pitches."""
     if pitch is None and tensor.is_contiguous():
         return tensor.nbytes
-    axes = (axis for axis in _axes(tensor) if pitch is None or axis[0] % pitch)
-    return tensor.itemsize + sum(stride * (size - 1) for stride, size in axes)
+    size, steps = tensor.itemsize, 1
+    for stride, length in zip(tensor.stride(), tensor.shape, strict=True):
+        if pitch is None or stride * size % pitch:
+            steps += stride * (length - 1)
+    return steps * size
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
@@ -63,12 +65,9 @@ def _overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def _may_overlap(first: Tensor, second: Tensor) -> bool:
-    gap = second.data_ptr() - first.data_ptr()
-    if gap >= _reach(first) or -gap >= _reach(second):
-        return False
-    # Column slices of one buffer interleave, but stay apart modulo the pitch of its rows.
+def _interleave(first: Tensor, second: Tensor, gap: int) -> bool:
+    """Column slices of one buffer stay apart modulo the pitch of its rows."""
     pitches = {stride for stride, _ in _axes(first) + _axes(second) if stride}
-    return not any(
+    return any(
         _reach(first, pitch) <= gap % pitch <= pitch - _reach(second, pitch) for pitch in pitches
     )

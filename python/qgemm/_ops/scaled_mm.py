@@ -68,7 +68,7 @@ def _scaled_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
     m, n, a, b, epilogue = _canonical(*inputs[:-1])
     flat = inputs[0].dim() == 2
-    out = a.data.new_empty((m, n), dtype=out_dtype) if flat else _empty_result(out_dtype, *inputs)
+    out = a.data.new_empty(m, n, dtype=out_dtype) if flat else _empty_result(out_dtype, *inputs)
     dispatcher = _backends.select("scaled_mm", out.device)
     if m and n:
         dispatcher.run(Gemm(out if flat else out.view(m, n), a, b, epilogue, DENSE, inputs[-1]))
@@ -93,8 +93,9 @@ def write(name: str, out: Tensor, *inputs: Any) -> None:
     outputs.check_writable({"out": out}, **dict(zip(_TENSORS, inputs, strict=False)))
     dispatcher = _backends.select(name, out.device)
     if m and n:
-        with outputs.as_matrix(out, n) as matrix:
-            dispatcher.run(Gemm(matrix, a, b, epilogue, DENSE, inputs[-1]))
+        matrix = outputs.as_matrix(out, n)
+        dispatcher.run(Gemm(matrix, a, b, epilogue, DENSE, inputs[-1]))
+        outputs.write_back(out, matrix)
 
 
 def _canonical(

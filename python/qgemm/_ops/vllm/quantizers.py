@@ -1,6 +1,5 @@
 """vLLM's six quantizer ops, which write codes and scales into the caller's tensors."""
 
-import contextlib
 import math
 
 import torch
@@ -38,7 +37,7 @@ def static_scaled_fp8_quant(
         format, scale = _FP8.with_one_scale(), scale.flatten()
     else:
         format, scale = _FP8.with_block(block), scale.reshape(grid)
-    _run_static("static_scaled_fp8_quant", result, x, format, scale, None)
+    _run("static_scaled_fp8_quant", result, scale, x, format, format.rule, static=True)
 
 
 @op(
@@ -52,7 +51,8 @@ def static_scaled_int8_quant(
     scale = checks.scalar("scale", scale, checks.FLOAT32)
     azp = None if azp is None else checks.scalar("azp", azp, checks.INT32)
     outputs.check_writable({"result": result}, input=input, scale=scale, azp=azp)
-    _run_static("static_scaled_int8_quant", result, x, _INT8.with_one_scale(), scale, azp)
+    format = _INT8.with_one_scale()
+    _run("static_scaled_int8_quant", result, scale, x, format, format.rule, azp, static=True)
 
 
 @op(
@@ -66,13 +66,7 @@ def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> No
         raise checks.bad_shape("scale", scale, "at least one element")
     first = scale.as_strided((1,), (1,))
     outputs.check_writable({"result": result, "scale": first}, input=input)
-    dispatcher = _backends.select("dynamic_scaled_fp8_quant", x.device)
-    if not x.numel():
-        first.fill_(_FP8.rule.least_scale)
-        return
-    with outputs.as_matrix(result, x.shape[1]) as codes:
-        target = Operand(_FP8.with_one_scale(), codes[: len(x)], first, x.shape[1])
-        dispatcher.run(Quantize(x, target, _FP8.rule))
+    _run("dynamic_scaled_fp8_quant", result, first, x, _FP8.with_one_scale(), _FP8.rule)
 
 
 @op(
@@ -88,7 +82,7 @@ def dynamic_per_token_scaled_fp8_quant(
     scale_ub = None if scale_ub is None else checks.scalar("scale_ub", scale_ub, checks.FLOAT32)
     outputs.check_writable({"result": result, "scale": scale}, input=input, scale_ub=scale_ub)
     name = "dynamic_per_token_scaled_fp8_quant"
-    _run_dynamic(name, result, scale, x, _FP8, _FP8_TOKEN_RULE, scale_ub=scale_ub)
+    _run(name, result, scale, x, _FP8, _FP8_TOKEN_RULE, scale_ub=scale_ub)
 
 
 @op(
@@ -105,7 +99,7 @@ def dynamic_scaled_int8_quant(
         _check_per_token("azp", azp, checks.INT32, input)
     outputs.check_writable({"result": result, "scale": scale, "azp": azp}, input=input)
     format = _INT8 if azp is None else _INT8.with_zero_points()
-    _run_dynamic("dynamic_scaled_int8_quant", result, scale, x, format, format.rule, azp)
+    _run("dynamic_scaled_int8_quant", result, scale, x, format, format.rule, azp)
 
 
 @op(
@@ -139,20 +133,10 @@ def per_token_group_fp8_quant(
     limits.entries("output_s", shape)
     outputs.check_writable({"output_q": output_q, "output_s": output_s}, input=input)
     format = _FP8.with_block((1, max(min(group_size, k), 1)))
-    _run_dynamic("per_token_group_fp8_quant", output_q, output_s, x, format, rule)
+    _run("per_token_group_fp8_quant", output_q, output_s, x, format, rule)
 
 
-def _run_static(
-    name: str, result: Tensor, x: Tensor, format: Format, scales: Tensor, azp: Tensor | None
-) -> None:
-    dispatcher = _backends.select(name, x.device)
-    if x.numel():
-        with outputs.as_matrix(result, x.shape[1]) as codes:
-            target = Operand(format, codes[: len(x)], scales, x.shape[1], azp)
-            dispatcher.run(Quantize(x, target, format.rule, static=True))
-
-
-def _run_dynamic(
+def _run(
     name: str,
     result: Tensor,
     scales: Tensor,
@@ -161,24 +145,29 @@ def _run_dynamic(
     rule: ScaleRule,
     azp: Tensor | None = None,
     scale_ub: Tensor | None = None,
+    static: bool = False,
 ) -> None:
-    dispatcher = _backends.select(name, x.device)
-    m, k = x.shape
-    groups = format.scale_shape((m, k))[1] if k else 1
-    with contextlib.ExitStack() as stack:
+    """The outputs may have any rank, and more rows than `x`, which are left as they are."""
+    dispatcher, (m, k) = _backends.select(name, x.device), x.shape
+    written = []
 
-        def rows(output: Tensor, columns: int) -> Tensor:
-            return stack.enter_context(outputs.as_matrix(output, columns))[:m]
+    def rows(output: Tensor, columns: int) -> Tensor:
+        written.append((output, matrix := outputs.as_matrix(output, columns)))
+        return matrix[:m]
 
-        scales = rows(scales, groups) if format.block else rows(scales, 1)[:, 0]
-        azp = None if azp is None else rows(azp, 1)[:, 0]
-        if m and k:
-            target = Operand(format, rows(result, k), scales, k, azp)
-            dispatcher.run(Quantize(x, target, rule, scale_ub=scale_ub))
-        else:
-            scales.fill_(rule.least_scale)
-            if azp is not None:
-                azp.zero_()
+    if format.granularity == "row":
+        scales, azp = rows(scales, 1)[:, 0], None if azp is None else rows(azp, 1)[:, 0]
+    elif format.block is not None and not static:
+        scales = rows(scales, max(format.scale_shape((m, k))[1], 1))
+    if m and k:
+        target = Operand(format, rows(result, k), scales, k, azp)
+        dispatcher.run(Quantize(x, target, rule, static, scale_ub))
+    elif not static:
+        scales.fill_(rule.least_scale)
+        if azp is not None:
+            azp.zero_()
+    for output, matrix in written:
+        outputs.write_back(output, matrix)
 
 
 def _checked_input(input: Tensor, codes_name: str, codes: Tensor, format: Format) -> Tensor:
