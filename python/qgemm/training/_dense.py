@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import qgemm
 from qgemm import _ops
 from qgemm._core import checks, limits
 from qgemm._core.formats import ROW_BLOCK
@@ -41,7 +40,7 @@ def general_gemm(
         checks.same_device("bias", bias, "A", _codes(a))
     if _has_float32(a, b):
         return _float32_gemm(a, b, _ops.bias_vector(bias, b.shape[1])).to(out_dtype)
-    return qgemm.matmul(a, b, out_dtype, bias=bias)
+    return _ops.matmul(a, b, out_dtype, bias=bias)
 
 
 def general_gemm_add(
@@ -82,7 +81,7 @@ def _add(
         )
         _ops.wgrad_add(main_grad[None], left, right, b.shape[0], None)
     else:
-        qgemm.matmul(a, b, out=main_grad, accumulate=True)
+        _ops.matmul(a, b, out=main_grad, accumulate=True)
 
 
 def _oriented(
@@ -143,7 +142,7 @@ def _float32_gemm(a: Side, b: Side, addend: Tensor | None) -> Tensor:
     elif addend.dim() > 2:
         addend = addend.flatten(0, -2)
     with torch.autocast(x.device.type, enabled=False):
-        return qgemm.addmm(addend.float(), rows, y).view(*x.shape[:-1], y.shape[1])
+        return _ops.addmm(addend.float(), rows, y).view(*x.shape[:-1], y.shape[1])
 
 
 def _suits_wgrad(a: Side, b: Side) -> bool:
