@@ -107,7 +107,7 @@ def test_a_forced_backend_holds_while_qgemm_is_called(race, monkeypatch):
     forced = []
 
     def addmm(*operands):
-        forced.append(_backends.dispatch._forced)
+        forced.extend(block.name for block in _backends.dispatch._blocks)
         return torch.addmm(*operands)
 
     monkeypatch.setattr(qgemm, "addmm", addmm)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import warnings
 
 import pytest
@@ -45,6 +46,41 @@ def test_forcing_nests_and_diverts_the_native_ops_only_meanwhile(monkeypatch):
         assert all(diverted)
     assert diverted[-1] is False
     assert _backends.choose(torch.device("cpu")) == ("reference", "the tensors are on the CPU")
+
+
+@pytest.mark.parametrize("names", [("reference", "hopper"), ("hopper", "hopper")], ids="-".join)
+def test_blocks_that_overlap_in_two_threads_leave_nothing_forced(monkeypatch, request, names):
+    monkeypatch.setattr(dispatch, "obstacle", lambda name, device: None)
+    request.addfinalizer(dispatch._insisting.cache_clear)
+    entered, released, seen = threading.Event(), threading.Event(), []
+
+    def second():
+        with qgemm.backend(names[1]):
+            entered.set()
+            released.wait(10)
+            seen.append(_backends.choose(CARD)[0])
+
+    thread = threading.Thread(target=second)
+    with qgemm.backend(names[0]):
+        thread.start()
+        assert entered.wait(10)
+        seen.append(_backends.choose(CARD)[0])
+    seen.append(_backends.choose(CARD)[0])  # the other thread's block holds for the process
+    released.set()
+    thread.join()
+    assert seen == [names[0], names[1], names[1]]
+    assert _backends.choose(torch.device("cpu")) == ("reference", "the tensors are on the CPU")
+    assert not dispatch._diversions
+
+
+def test_a_kernel_that_does_not_support_a_problem_hands_it_on_and_says_why(monkeypatch):
+    refusing = Kernel(lambda problem: 1 / 0, lambda problem: "it is too small")
+    first = dispatch.Dispatcher("triton", "it comes first", torch.device("cpu"))
+    first._kernels = {Gemm: refusing}
+    monkeypatch.setattr(dispatch, "_default", lambda device: first)
+    case = BY_NAME["fp8"]
+    (call,) = qgemm.explain(case.verify, case.build(SHAPE, "cpu")).calls
+    assert (call.backend, call.reason) == ("reference", "it is too small")
 
 
 def test_a_device_without_kernels_gets_the_reference_backend():
@@ -94,6 +130,16 @@ def test_a_declined_call_returns_its_error_as_text(monkeypatch):
     assert declined(**arguments | {"bias": torch.ones(3)}).startswith("ValueError:bias has shape")
     monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(lambda problem: 1 / 0))
     assert declined(**arguments) == "RuntimeError:division by zero"
+
+
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, NotImplementedError])
+def test_a_declined_call_keeps_the_type_of_its_error(monkeypatch, kind):
+    def fail(problem):
+        raise kind("no room")
+
+    monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(fail))
+    arguments = BY_NAME["fp8"].build(SHAPE, "cpu")
+    assert OPS._declined_cutlass_scaled_mm(**arguments) == f"{kind.__name__}:no room"
 
 
 def test_importing_starts_neither_triton_nor_the_compiler_nor_cuda():

@@ -6,7 +6,7 @@ import importlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,9 +20,15 @@ OLDEST_CAPABILITY = 80  # Triton's tensor-core code starts at Ampere
 # PrivateUse1, which the ops are registered for whether or not it has a name yet.
 _ACCELERATORS = ("cuda", "musa", "npu")
 
-_forced: str | None = None
+# The open `backend` blocks, oldest first. It is replaced whole, so readers need no lock.
+_blocks: tuple["_Block", ...] = ()
 _diversions = 0
-_diversions_lock = threading.Lock()
+_lock = threading.Lock()
+
+
+class _Block(NamedTuple):
+    name: str
+    thread: int
 
 
 class Dispatcher:
@@ -53,7 +59,7 @@ class Dispatcher:
 
 def select(op: str, device: torch.device) -> Dispatcher:
     """What runs the problems of one call of `op`, which is noted for `explain`."""
-    dispatcher = _default(device) if _forced is None else _insisting(_forced, device)
+    dispatcher = _forced(blocks, device) if (blocks := _blocks) else _default(device)
     if trace.state.calls is not None:
         trace.state.calls.append(trace.Call(op, dispatcher.name, dispatcher.reason))
     return dispatcher
@@ -61,7 +67,7 @@ def select(op: str, device: torch.device) -> Dispatcher:
 
 def choose(device: torch.device) -> tuple[str, str]:
     """The name of the first backend that is tried for tensors on `device`, and the reason."""
-    dispatcher = _default(device) if _forced is None else _insisting(_forced, device)
+    dispatcher = _forced(blocks, device) if (blocks := _blocks) else _default(device)
     return dispatcher.name, dispatcher.reason
 
 
@@ -78,18 +84,22 @@ def obstacle(name: str, device: torch.device) -> str | None:
 def backend(name: str) -> Iterator[None]:
     """Run every op inside the `with` block on one backend: "hopper", "triton" or "reference".
 
-    The choice holds for the whole process, not only for this thread. An op on a device that the
-    backend cannot serve raises a RuntimeError.
+    The choice holds for the whole process, since autograd and compiled code run ops on other
+    threads. Where blocks overlap, a thread follows its own innermost one, or else the newest. An op
+    on a device that the backend cannot serve raises a RuntimeError.
     """
-    global _forced
+    global _blocks
     if name not in NAMES:
         raise ValueError(f"The backend's name is {name!r}. It must be one of {NAMES}.")
-    outer, _forced = _forced, name
-    try:
-        with contextlib.nullcontext() if name == "hopper" else through_python():
+    block = _Block(name, threading.get_ident())
+    with contextlib.nullcontext() if name == "hopper" else through_python():
+        with _lock:
+            _blocks += (block,)
+        try:
             yield
-    finally:
-        _forced = outer
+        finally:
+            with _lock:
+                _blocks = tuple(each for each in _blocks if each is not block)
 
 
 @contextlib.contextmanager
@@ -104,7 +114,7 @@ def through_python() -> Iterator[None]:
 
 def _count_diversion(change: int) -> None:
     global _diversions
-    with _diversions_lock:
+    with _lock:
         _diversions += change
         native.divert(_diversions > 0)
 
@@ -113,6 +123,11 @@ def _count_diversion(change: int) -> None:
 def named(name: str) -> Any:
     """The backend called `name`, imported on first use."""
     return importlib.import_module(f"{__package__}.{name}")
+
+
+def _forced(blocks: tuple[_Block, ...], device: torch.device) -> Dispatcher:
+    own = [each for each in blocks if each.thread == threading.get_ident()]
+    return _insisting((own or blocks)[-1].name, device)
 
 
 @functools.cache

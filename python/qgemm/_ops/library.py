@@ -13,6 +13,8 @@ from qgemm._core import checks
 
 _LIBRARY = torch.library.Library("qgemm", "DEF")
 _EVERY_DEVICE = "CompositeExplicitAutograd"
+# The errors that C++ throws again as what they were. Any other becomes a RuntimeError.
+_RETHROWN = (ValueError, torch.OutOfMemoryError, NotImplementedError)
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -95,10 +97,9 @@ def _returning_errors(kernel: Callable[..., Tensor | None]) -> Callable[..., str
     def declined(*args: Any) -> str:
         try:
             _declined.result = kernel(*args)
-        except ValueError as error:
-            return f"ValueError:{error}"
         except Exception as error:
-            return f"RuntimeError:{error}"
+            kind = next((each for each in _RETHROWN if isinstance(error, each)), RuntimeError)
+            return f"{kind.__name__}:{error}"
         return ""
 
     return declined
