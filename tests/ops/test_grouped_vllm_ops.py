@@ -8,6 +8,7 @@ import torch
 from tests.support.cases import OPS, shapes
 from tests.support.expert_cases import INT32, INT64, PROBLEMS, Problems, on_kernels
 from tests.support.operands import (
+    E4M3,
     Draw,
     is_poisoned,
     map_tensors,
@@ -73,6 +74,70 @@ def with_groups(starts, sizes, device, m=30):
 @pytest.mark.parametrize("starts", [(0, 130, 260, 390), (400, 3, 0, 200)], ids=str)
 def test_groups_need_not_touch_nor_be_in_order(backend, starts):
     PROBLEMS.verify(with_groups(starts, (17, 129, 0, 1), backend.device, m=520))
+
+
+def strided_rows(tensor, first, count, stride):
+    """The indices of `count` rows' elements in the flattened tensor."""
+    length = tensor.shape[-1]
+    return first * length + stride * torch.arange(count)[:, None] + torch.arange(length)
+
+
+# For each group, the strides of a, b and out. The last two groups have the usual ones.
+STRIDES = {
+    "a": [(2 * K, K, N), (K + 16, K, N)],
+    "b": [(K, 2 * K, N), (K, K + 16, N)],
+    "out": [(K, K, 2 * N), (K, K, N + 8)],
+    "odd": [(K + 1, K + 3, N + 1), (0, K // 2, N)],
+}
+
+
+@pytest.mark.parametrize("index", [INT32, INT64], ids=str)
+@pytest.mark.parametrize("strides", STRIDES.values(), ids=STRIDES)
+def test_each_group_follows_its_own_strides(backend, strides, index):
+    starts, sizes, strides = (0, 40, 200, 230), (19, 70, 0, 9), [*strides, *[(K, K, N)] * 2]
+    arguments = with_groups(starts, sizes, "cpu", m=240)
+    a, b = (arguments[name].double() for name in ("a_tensors", "b_tensors"))
+    # Small integers and scales that are powers of two make every result exact.
+    a, b = a.clamp(-2, 2).round(), b.mT.clamp(-2, 2).round().contiguous()
+    a_scales, b_scales = 2.0 ** (torch.arange(240) % 3), 2.0 ** (torch.arange(4 * N) % 5).view(4, N)
+    expected = torch.full((240, N), 0.5, dtype=torch.float64)
+    for group, (start, m, (of_a, of_b, of_out)) in enumerate(
+        zip(starts, sizes, strides, strict=True)
+    ):
+        tokens = a.flatten()[strided_rows(a, start, m, of_a)] * a_scales[start : start + m, None]
+        weight = b.flatten()[strided_rows(b, group * N, N, of_b)] * b_scales[group, :, None]
+        expected.view(-1)[strided_rows(expected, start, m, of_out)] = tokens @ weight.t()
+
+    arguments |= {"a_tensors": a.to(E4M3), "b_tensors": b.to(E4M3), "a_scales": a_scales}
+    arguments |= {"b_scales": b_scales, "out_tensors": torch.full((240, N), 0.5)}
+    columns = torch.tensor(strides, dtype=index).unbind(1)
+    arguments |= zip(("a_strides", "b_strides", "c_strides"), columns, strict=True)
+    (out,) = PROBLEMS.call(**{name: t.to(backend.device) for name, t in arguments.items()})
+    assert torch.equal(out.cpu().double(), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "strides"),
+    [("a_tensors", "a_strides"), ("b_tensors", "b_strides"), ("out_tensors", "c_strides")],
+)
+def test_a_view_with_padded_rows_may_give_its_own_stride(backend, name, strides):
+    arguments = PROBLEMS.build((30, N, K), backend.device)
+    given = arguments[name].mT if name == "b_tensors" else arguments[name]
+    wide = poisoned(*given.shape[:-1], 400, dtype=given.dtype, device=backend.device)
+    changes = {name: wide[..., : given.shape[-1]].copy_(given)}
+    changes[strides] = torch.full_like(arguments[strides], 400)
+    PROBLEMS.check(arguments, PROBLEMS.call(**arguments | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "stride"), [("a_strides", 9 * K), ("b_strides", -K), ("c_strides", N - 1)]
+)
+def test_the_reference_backend_refuses_strides_that_do_not_fit(name, stride):
+    arguments = with_groups((0, 10, 20, 30), (10, 10, 10, 0), "cpu")
+    arguments[name][2] = stride
+    with pytest.raises(ValueError, match=rf"^{name}\[2\] is {stride}\. For that group's"):
+        PROBLEMS.call(**arguments)
+    assert is_poisoned(arguments["out_tensors"])
 
 
 WRONG_GROUPS = [

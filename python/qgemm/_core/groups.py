@@ -20,7 +20,10 @@ class GroupLayout(NamedTuple):
     | "problem_sizes" | the same | starts at row `offsets[e]`; other rows are left as they are |
     | "along_k" | [M, K], [N, K], [E, M, N] | ends before column `offsets[e]` |
 
-    Under "problem_sizes", group e has `problem_sizes[e, 0] + problem_sizes[e, 1] - N` rows.
+    Under "problem_sizes", group e has `problem_sizes[e, 0] + problem_sizes[e, 1] - N` rows. With
+    `strides`, the three tensors are contiguous. The group starts at element `offsets[e] * K` of A,
+    `e * N * K` of B and `offsets[e] * N` of out, and steps by its strides from there. Its scales
+    are still those of the rows from `offsets[e]` on.
 
     Under "along_k", K counts tokens, and without `offsets` there is one group. With them, codes
     are padded as `padded_length` says, and "row" scales are [rows, E].
@@ -29,6 +32,7 @@ class GroupLayout(NamedTuple):
     kind: Literal["dense", "offsets", "problem_sizes", "along_k"]
     offsets: Tensor | None = None
     problem_sizes: Tensor | None = None  # int32 [E, 3]
+    strides: tuple[Tensor, Tensor, Tensor] | None = None  # between the rows of A, B and out; [E]
     # How an error begins, in the caller's terms, if a group's end is out of place.
     blame: str = "offsets[{group}] is {end}"
 

@@ -30,18 +30,25 @@ def _unsupported(problem: Gemm) -> str | None:
         m, n = out.shape
         if b.data.shape[0] * (m // 16 + 1) * (n // 64 + 1) >= 2**31:
             return TOO_MANY_TILES
+    if groups.strides is not None and not layouts.suits_tma(a.data):
+        return "the tokens' rows do not start on 16 bytes, and a copy would undo their strides"
     return _obstacle(a.format, b)
 
 
 def _run(problem: Gemm) -> None:
     out, a, b, epilogue, groups, _ = problem
-    target, sizes = layouts.writable(out), groups.problem_sizes
-    if sizes is not None:
-        sizes = sizes.contiguous()
-        if target is not out:
-            target.copy_(out)  # for the rows in no group
+    target = layouts.writable(out)
+    sizes = None if groups.problem_sizes is None else groups.problem_sizes.contiguous()
     operands = layouts.for_tma(a.data), b.data, a.scales, b.scales
-    native.launch("grouped_mm", target, *operands, groups.offsets, sizes, epilogue.bias)
+    native.launch(
+        "grouped_mm",
+        target,
+        *operands,
+        groups.offsets,
+        sizes,
+        epilogue.bias,
+        *(groups.strides or ()),
+    )
     if target is not out:
         out.copy_(target)
 
@@ -50,6 +57,8 @@ def _moe_unsupported(problem: Moe) -> str | None:
     hidden, inner, longest = problem.w13.k, problem.w2.k, native.limit("moe_row")
     if problem.topk_ids.shape[1] > native.limit("topk"):
         return f"the native kernels take at most {native.limit('topk')} experts a token"
+    if problem.x_format is not None and problem.x_format.rule.power_of_two:
+        return "the native layer does not round its scales to powers of two"
     if hidden % 8 or inner % 8 or max(hidden, inner) > longest:
         return f"the native kernels need H and I to be multiples of 8, up to {longest}"
     return (

@@ -30,17 +30,29 @@ def gemm(problem: Gemm) -> None:
 
 
 def _along_m(problem: Gemm) -> None:
-    out, a, b, epilogue, layout, _ = problem
+    out, _, _, epilogue, layout, _ = problem
     assert layout.offsets is not None
     if layout.problem_sizes is None:
         spans = groups.spans(layout, len(out))
         out[spans[-1].stop :] = 0
     else:
         spans = groups.sized_spans(layout.offsets, layout.problem_sizes, *out.shape)
-    for group, rows in enumerate(spans):
-        if rows.start != rows.stop:
-            bias = None if epilogue.bias is None else epilogue.bias[group]
-            _dense(out[rows], a.rows(rows), b.matrix(group), epilogue._replace(bias=bias))
+    # Every group is checked before any is written.
+    found = {e: _views(problem, e, rows) for e, rows in enumerate(spans) if rows.start != rows.stop}
+    for group, views in found.items():
+        bias = None if epilogue.bias is None else epilogue.bias[group]
+        _dense(*views, epilogue._replace(bias=bias))
+
+
+def _views(problem: Gemm, group: int, rows: slice) -> tuple[Tensor, Operand, Operand]:
+    out, a, b = problem.out[rows], problem.a.rows(rows), problem.b.matrix(group)
+    if problem.groups.strides is None:
+        return out, a, b
+    (m, n), (of_a, of_b, of_out) = out.shape, (int(each[group]) for each in problem.groups.strides)
+    tokens = groups.strided(problem.a.data, rows.start, m, of_a, f"a_strides[{group}]")
+    weight = groups.strided(problem.b.data, group * n, n, of_b, f"b_strides[{group}]")
+    out = groups.strided(problem.out, rows.start, m, of_out, f"c_strides[{group}]", written=True)
+    return out, a._replace(data=tokens), b._replace(data=weight)
 
 
 def _along_k(problem: Gemm) -> None:

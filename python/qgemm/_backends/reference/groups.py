@@ -33,6 +33,23 @@ def sized_spans(starts: Tensor, problem_sizes: Tensor, m: int, n: int) -> list[s
     return found
 
 
+def strided(
+    tensor: Tensor, first: int, rows: int, stride: int, name: str, written: bool = False
+) -> Tensor:
+    """Rows of a contiguous tensor, `stride` elements apart, from where its row `first` starts."""
+    columns = tensor.shape[-1]
+    rest = tensor.view(-1)[first * columns :]
+    if rows == 1 or not columns:
+        stride = columns
+    least, most = columns if written else 0, (len(rest) - columns) // max(rows - 1, 1)
+    if rows > 1 and not least <= stride <= most:
+        raise ValueError(
+            f"{name} is {stride}. For that group's {rows} rows of {columns} to fit in their tensor "
+            f"it must be from {least} to {most}."
+        )
+    return rest.as_strided((rows, columns), (stride, 1))
+
+
 def padded(span: slice, group: int, length: int) -> slice:
     """Where a group along K lies once it is padded to blocks of `length`."""
     first = (span.start // length + group) * length

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._core import checks, limits
+from qgemm._core.epilogue import NO_EPILOGUE
 from qgemm._core.formats import BLOCK
 from qgemm._core.groups import GroupLayout
 from qgemm._core.operand import Operand
@@ -35,12 +36,10 @@ def cutlass_moe_mm(
     per_act_token: bool | None = None,
     per_out_ch: bool | None = None,
 ) -> None:
-    """The three tensors of strides repeat what the matrices know, so they are not read."""
     weights = _checked_weights(out, a, b)
     m, (count, n, k) = a.shape[0], weights.shape
-    left = Operand(arguments.BY_ROW[a.dtype], a, _token_scales(a_scales, m, per_act_token), k)
-    scales = _weight_scales(b_scales, count, n, per_out_ch)
-    right = Operand(arguments.BY_ROW[b.dtype], weights, scales, k)
+    token_scales = _token_scales(a_scales, m, per_act_token)
+    weight_scales = _weight_scales(b_scales, count, n, per_out_ch)
     _check_indices("expert_offsets", expert_offsets, (count,))
     _check_indices("problem_sizes", problem_sizes, (count, 3), checks.INT32)
     strides = {"a_strides": a_strides, "b_strides": b_strides, "c_strides": c_strides}
@@ -57,9 +56,32 @@ def cutlass_moe_mm(
         **strides,
     )
     dispatcher = _backends.select("cutlass_moe_mm", out.device)
-    if count and out.numel():
-        groups = GroupLayout("problem_sizes", expert_offsets, problem_sizes)
-        dispatcher.run(Gemm(out, left, right, groups=groups, fast_accum=True))
+    if not (count and out.numel()):
+        return
+    a, a_strides = _contiguous(a, a_strides)
+    weights, b_strides = _contiguous(weights, b_strides)
+    target, c_strides = _contiguous(out, c_strides)
+    left = Operand(arguments.BY_ROW[a.dtype], a, token_scales, k)
+    right = Operand(arguments.BY_ROW[b.dtype], weights, weight_scales, k)
+    steps = a_strides, b_strides, c_strides
+    groups = GroupLayout("problem_sizes", expert_offsets, problem_sizes, steps)
+    dispatcher.run(Gemm(target, left, right, NO_EPILOGUE, groups, True))
+    outputs.write_back(out, target)
+
+
+def _contiguous(tensor: Tensor, strides: Tensor) -> tuple[Tensor, Tensor]:
+    """`tensor` and its groups' strides, or a contiguous copy and those of the same rows in it.
+
+    A stride may count a view's rows by their length, or by the distance between them in memory.
+    """
+    if tensor.is_contiguous():
+        return tensor, strides
+    length, pitch = tensor.shape[-1], tensor.stride(-2)
+    if pitch > length:
+        strides = torch.where(strides % pitch == 0, strides // pitch * length, strides)
+    else:
+        strides = torch.where(strides == pitch, length, strides)
+    return tensor.contiguous(), strides
 
 
 @op(
