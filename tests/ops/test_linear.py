@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm
+from qgemm import _ops
+from qgemm._core.formats import SCHEMES
 from qgemm._ops.linear import _linear
 from tests.support import oracles
 from tests.support.cases import BY_NAME, CORE_LINEARS, LINEARS, OPS, each, shapes
@@ -64,6 +66,19 @@ def test_given_column_sums_replace_the_computed_ones(backend):
     (expected,) = case.verify(arguments)
     oracles.assert_same(OPS._linear(*arguments.values(), *options, sums), expected)
     assert not torch.equal(OPS._linear(*arguments.values(), *options, sums + 1000), expected)
+
+
+def test_a_scheme_with_power_of_two_scales_rounds_both_quantizers_up(backend):
+    """An amax of 288 rounds up to a scale of 1, under which these values are exact."""
+    scheme, k = SCHEMES["fp8_block"].power_of_two, 256
+    draw = torch.Generator().manual_seed(0)
+    x, weight = (torch.randint(-7, 8, (rows, k), generator=draw).float() for rows in (5, 130))
+    x[:, ::128] = weight[:, 1::128] = 288
+    codes, scales = _ops.quantize_weight(weight.to(backend.device), scheme)
+    assert torch.equal(scales.cpu(), torch.ones(2, 2))
+    parts = {"weight": codes, "weight_scale": scales}
+    y = _ops.scheme_linear(x.to(backend.device), scheme, k, parts, None)
+    assert torch.equal(y.cpu(), x @ weight.t())
 
 
 class _Recorder(TorchDispatchMode):

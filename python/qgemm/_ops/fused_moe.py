@@ -9,7 +9,7 @@ from torch import Tensor
 from qgemm import _backends
 from qgemm._core import checks, limits
 from qgemm._core.epilogue import GATED_ACTIVATIONS
-from qgemm._core.formats import BLOCK, FORMATS, PLAIN, SCHEMES, Format, Scheme
+from qgemm._core.formats import ALL_SCHEMES, BLOCK, FORMATS, PLAIN, SCHEMES, Format, Scheme
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Moe, is_w8a8
 from qgemm._core.sizes import ceil_div
@@ -27,7 +27,7 @@ _BY_DTYPE = {
         *(Scheme(PLAIN[dtype].name, PLAIN[dtype], None) for dtype in checks.HALVES),
     )
 }
-_SCHEMES = SCHEMES | {scheme.name: scheme for scheme in _BY_DTYPE.values()}
+_SCHEMES = ALL_SCHEMES | {scheme.name: scheme for scheme in _BY_DTYPE.values()}
 
 
 def fused_moe(

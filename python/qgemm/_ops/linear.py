@@ -10,7 +10,7 @@ from torch.nn import functional
 from qgemm import _backends
 from qgemm._core import checks, limits, sparsity
 from qgemm._core.epilogue import Epilogue
-from qgemm._core.formats import BLOCK, SCHEMES, Format, Scheme
+from qgemm._core.formats import ALL_SCHEMES, BLOCK, SCHEMES, Format, Scheme
 from qgemm._core.groups import DENSE
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, Quantize, is_w8a8
@@ -127,7 +127,7 @@ def _scheme_linear(
     input_scale: Tensor | None,
     input_zero_point: Tensor | None,
 ) -> Tensor:
-    scheme = SCHEMES[name]
+    scheme = ALL_SCHEMES[name]
     if weight.dim() != 2:
         raise checks.bad_shape("weight", weight, "rank 2: (N, K)")
     n, _ = limits.matrix("weight", (weight.shape[0], k))

@@ -145,7 +145,9 @@ def _quantize(
     rule, (data, scales) = _rule(format, gradient), _empty_parts(x, format, x.shape)
     if not (m and k):
         return data, scales.fill_(rule.least_scale)
-    if rows := _stack_rows(x, FORMATS[name].granularity == "tensor" or format.is_mx, format, m):
+    if rows := _stack_rows(
+        x, format_named(name, None).granularity == "tensor" or format.is_mx, format, m
+    ):
         x = x.reshape(-1, rows, k)
         target = _stacked(format, data, scales, x.shape)
     else:

@@ -7,7 +7,7 @@ from torch.nn import functional
 from qgemm._core import sparsity
 from qgemm._core.formats import Format, Scheme
 from qgemm._core.sizes import strips
-from qgemm._ops.quantize import quantize
+from qgemm._ops.quantize import quantize, quantize_rows
 
 _WORKING_COPIES = 4  # of a strip of weights in float32, while two roundings are compared
 
@@ -17,11 +17,13 @@ def quantize_weight(weight: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     format = scheme.weight
     if format.sparse:
         weight = sparsity.prune(functional.pad(weight, (0, -weight.shape[-1] % sparsity.GROUP)))
-    quantized = quantize(weight, format.name, block=format.block if format.blocks else None)
+    quantized = quantize_rows(weight.detach(), format, "up", False)
+    codes, scales = quantized.data, quantized.grid(quantized.scales)
+    assert scales is not None
     if format.is_mx and format.element.bits == 4:
         for rows in strips(len(weight), _WORKING_COPIES * weight.shape[1]):
-            _clip_where_nearer(format, weight[rows], quantized.data[rows], quantized.scales[rows])
-    return quantized.data, quantized.scales
+            _clip_where_nearer(format, weight[rows], codes[rows], scales[rows])
+    return codes, scales
 
 
 def _clip_where_nearer(format: Format, x: Tensor, codes: Tensor, scales: Tensor) -> None:

@@ -3,6 +3,7 @@
 from qgemm._core.formats.elements import E2M1, E4M3, E5M2, E8M0, HIFLOAT8, INT8, MX_NAN, Element
 from qgemm._core.formats.format import Block, Format
 from qgemm._core.formats.registry import (
+    ALL_SCHEMES,
     BLOCK,
     FORMATS,
     MX_BLOCK,
@@ -17,6 +18,7 @@ from qgemm._core.formats.registry import (
 from qgemm._core.formats.rule import NARROWEST_RANGE, SMALLEST_NORMAL, ScaleRule, divide
 
 __all__ = [
+    "ALL_SCHEMES",
     "BLOCK",
     "E2M1",
     "E4M3",

@@ -42,16 +42,22 @@ FORMATS = {
     )
 }
 
-_BLOCKED = {
-    (name, block): format.with_block(block)
-    for name, format in FORMATS.items()
-    for block in format.blocks
+# DeepSeek-V3.1's "ue8m0": FP8 blocks whose float32 scales are rounded up to powers of two.
+_UE8M0 = replace(
+    FORMATS["fp8_block"],
+    name="fp8_block_ue8m0",
+    rule=FORMATS["fp8_block"].rule._replace(power_of_two=True),
+)
+_NAMED = {
+    (format.name, block): format.with_block(block)
+    for format in (*FORMATS.values(), _UE8M0)
+    for block in (None, *format.blocks)
 }
 
 
 def format_named(name: str, block: Sequence[int] | None) -> Format:
     """The format that a `QuantizedTensor`'s or a private op's two fields stand for."""
-    return FORMATS[name] if block is None else _BLOCKED[name, (block[0], block[1])]
+    return _NAMED[name, None if block is None else (block[0], block[1])]
 
 
 # Tensors that are not quantized, by their dtype.
@@ -76,7 +82,12 @@ class Scheme:
 
     @property
     def experts(self) -> "Scheme":
-        return SCHEMES[self.nearest_for_experts or self.name]
+        return ALL_SCHEMES[self.nearest_for_experts or self.name]
+
+    @property
+    def power_of_two(self) -> "Scheme | None":
+        """Its variant whose quantizers round scales up to powers of two, if it has one."""
+        return ALL_SCHEMES.get(f"{self.name.removesuffix('_ue8m0')}_ue8m0")
 
 
 _FP8, _INT8, _FP8_BLOCK = FORMATS["fp8"], FORMATS["int8"], FORMATS["fp8_block"]
@@ -96,3 +107,5 @@ SCHEMES = {
         Scheme("int8_sparse", _INT8.with_sparsity(), _INT8, "int8"),
     )
 }
+# With the variants that only a checkpoint asks for, which are stored as their namesakes are.
+ALL_SCHEMES = SCHEMES | {_UE8M0.name: Scheme(_UE8M0.name, _UE8M0.with_block(SQUARE_BLOCK), _UE8M0)}
