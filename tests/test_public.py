@@ -1,4 +1,4 @@
-"""public.txt lists the interface that later releases keep. `python tests/test_public.py` prints it.
+"""public.txt lists the interface that releases keep. `python -m tests.test_public` prints it.
 
 A new name or optional argument is a new line, or the end of one. Any other change breaks callers.
 """
@@ -32,7 +32,7 @@ def python_names(module):
         yield path + signature(thing) if callable(thing) else path
         if inspect.isclass(thing):
             base = next(base for base in thing.__mro__ if not is_ours(base))
-            if base is not object:
+            if issubclass(base, torch.nn.Module):
                 yield f"{path} is a torch.nn.{base.__name__}"
             members = {key for base in filter(is_ours, thing.__mro__) for key in vars(base)}
             for key in sorted(members):

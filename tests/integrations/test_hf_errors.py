@@ -163,7 +163,7 @@ def test_packed_experts_that_cannot_run_are_refused(tmp_path, monkeypatch):
 
 
 def test_dense_weights_are_never_pruned_as_they_load(original):
-    with pytest.raises(ValueError, match=rf"{QUERY} is not 2:4 sparse: weight\[0, 0:4\]"):
+    with pytest.raises(ValueError, match=r"layers.0.\S+_proj is not 2:4 sparse: weight\[0, 0:4\]"):
         qgemm.hf.from_pretrained(original, "fp8_sparse")
 
 

@@ -10,7 +10,6 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm.hf
-from qgemm._integrations.transformers import load as _load
 from qgemm.nn import Experts, Linear, quantize_model
 from tests.support.checkpoints import (
     FP8_ERROR,
@@ -170,7 +169,7 @@ def test_gpt_oss_is_what_transformers_dequantizes_it_to(tmp_path, device):
     expected = theirs(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
     assert formats(model) == ["mxfp4"]
     assert_same_weights(model, expected)
-    assert_same_bits(_load.load(str(tmp_path), None, "cpu", dequantize=True), expected)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path, device="cpu", skip="*"), expected)
     assert error(model.float(), widened(expected)) < MX_ERROR
 
 

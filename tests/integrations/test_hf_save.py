@@ -26,6 +26,7 @@ from tests.support.checkpoints import (
     read_by_transformers,
     widened,
     write_compressed_tensors,
+    write_fp8,
 )
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
@@ -39,7 +40,7 @@ def contents(folder):
 @pytest.mark.parametrize("format", ERRORS)
 @pytest.mark.parametrize("name", ["llama", "mixtral", "deepseek_v3"])
 def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, name, format):
-    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", 200_000)
+    monkeypatch.setattr("qgemm._checkpoints.publish.SHARD_BYTES", 200_000)
     sizes = {"hidden_size": 200, "moe_intermediate_size": 128}
     model = quantize_model(build(name, torch.bfloat16, **sizes).to(device), format)
     qgemm.hf.save_pretrained(model, tmp_path / "new" / "folder")
@@ -49,7 +50,7 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
 @pytest.mark.parametrize("format", ERRORS)
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "mixtral", "qwen3_moe"])
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
-    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", 200_000)
+    monkeypatch.setattr("qgemm._checkpoints.publish.SHARD_BYTES", 200_000)
     source = build(name, torch.bfloat16 if format.startswith("mx") else torch.float32)
     model = quantize_model(source, format, skip=["lm_head", "embed_out", "v_proj"])
     qgemm.hf.save_pretrained(model, tmp_path)
@@ -110,6 +111,19 @@ def test_transformers_reads_layers_that_files_join(tmp_path, monkeypatch, skip):
     model = quantize_model(build("llama"), "int8", skip=["lm_head", *skip])
     qgemm.hf.save_pretrained(model, tmp_path)
     assert_same_weights(model, widened(theirs(tmp_path)))
+
+
+@pytest.mark.parametrize("skip", [[], ["gate_proj"], ["up_proj"]], ids=str)
+def test_weights_that_files_join_load_from_floats_and_from_codes(tmp_path, monkeypatch, skip):
+    halves = ["mlp.gate_proj.weight", "mlp.up_proj.weight"]
+    with_rule(monkeypatch, "mlp.joined.weight", halves, loading.Chunk(dim=0))
+    source = build("llama")
+    values = write_fp8(source, tmp_path / "codes")
+    model = qgemm.hf.from_pretrained(tmp_path / "codes")
+    assert_same_bits(*(each.model.layers[0].mlp.up_proj for each in (model, values)))
+    source.save_pretrained(tmp_path / "floats")
+    model = qgemm.hf.from_pretrained(tmp_path / "floats", skip=skip)
+    assert_same_bits(model, quantize_model(source, skip=skip))
 
 
 def test_a_layer_that_is_converted_under_its_own_name_is_refused(tmp_path, monkeypatch):
@@ -176,7 +190,7 @@ def test_a_save_that_dies_at_any_step_leaves_a_whole_checkpoint(tmp_path, monkey
     """A copy of the folder, taken between two steps, is what a kill would leave there."""
     old, new = (quantize_model(build("llama", **TINY), format) for format in ("fp8", "int8"))
     folder, remains = tmp_path / "model", []
-    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", shard_bytes[0])
+    monkeypatch.setattr("qgemm._checkpoints.publish.SHARD_BYTES", shard_bytes[0])
     qgemm.hf.save_pretrained(old, folder)
     (folder / "tokenizer.json").write_text("mine")
 
@@ -187,7 +201,7 @@ def test_a_save_that_dies_at_any_step_leaves_a_whole_checkpoint(tmp_path, monkey
 
         return run
 
-    monkeypatch.setattr("qgemm._integrations.transformers.save.SHARD_BYTES", shard_bytes[1])
+    monkeypatch.setattr("qgemm._checkpoints.publish.SHARD_BYTES", shard_bytes[1])
     with monkeypatch.context() as patch:
         for module, name in [(os, "replace"), (os, "link"), (os, "unlink")]:
             patch.setattr(module, name, copying_after(getattr(module, name)))

@@ -90,7 +90,7 @@ def test_int8_experts_are_saved_as_plain_codes_of_no_other_format(tmp_path):
     qgemm.hf.save_pretrained(model, tmp_path)
     tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
     codes = tensors[f"model.{FIRST_EXPERTS}.1.down_proj.weight"]
-    expected = model.model.layers[0].mlp.experts.down_proj.weight[1]
+    expected = model.model.layers[0].mlp.experts.down_proj.state_dict()["weight"][1]
     torch.testing.assert_close(codes, expected, rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"quantized already, to \['int8'\]"):
         qgemm.hf.from_pretrained(tmp_path, "fp8")

@@ -115,7 +115,7 @@ def assert_same_bits(model, other):
 
 def weight_values(layer):
     """A layer's codes times its scales, in float32."""
-    codes, scales = layer.weight.cpu(), layer.weight_scale.cpu()
+    codes, scales = layer.state_dict()["weight"].cpu(), layer.weight_scale.cpu()
     if layer.format.endswith("sparse"):
         codes = sparse_cases.expanded(codes, layer.weight_meta.cpu())
     *stack, rows, columns = codes.shape

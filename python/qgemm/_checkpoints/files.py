@@ -1,12 +1,13 @@
 """Finds and opens a checkpoint's files, in a folder or on the hub."""
 
+import glob
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import huggingface_hub
 import safetensors.torch
-import transformers
 from torch import Tensor
 
 CONFIG = "config.json"
@@ -14,16 +15,46 @@ GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 POINTER = "transformers_weights"  # the key by which a config names its weights' file or index
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
-def folder_with(name: str, *files: str) -> Path:
-    """The folder `name`, or the hub's model of that name with those of `files` that it has."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path
-    if path.exists() or path.is_absolute() or name.startswith("."):
-        raise FileNotFoundError(f"{name} is not a folder.")
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+class Source:
+    """A folder, or one commit of a model on the hub, whose files come as they are asked for."""
+
+    def __init__(self, name: str, subfolder: str = "", **hub_options: Any) -> None:
+        self.name, self._subfolder, self._hub_options = name, subfolder, hub_options
+        self._root = Path(name).expanduser()
+        self._is_local = self._root.is_dir()
+        if not self._is_local and (self._root.exists() or self._root.anchor or name[:1] == "."):
+            raise FileNotFoundError(f"{name} is not a folder.")
+
+    def fetch(self, *files: str) -> Path:
+        """A folder with those of `files` that exist."""
+        if files and not self._is_local:
+            wanted = [glob.escape(Path(self._subfolder, file).as_posix()) for file in files]
+            options: Any = self._hub_options | {"allow_patterns": wanted}
+            self._root = Path(huggingface_hub.snapshot_download(self.name, **options))
+            self._hub_options["revision"] = self._root.name  # a branch may move between calls
+        return self._root / self._subfolder
+
+    def config(self) -> dict[str, Any]:
+        config = read_json(self.fetch(CONFIG, GENERATION_CONFIG) / CONFIG)
+        for key, kind in ((POINTER, str), ("text_config", dict)):
+            if not isinstance(config.get(key), kind | None):
+                raise ValueError(
+                    f"{CONFIG} has {key} {config[key]!r}. It must be a {kind.__name__}."
+                )
+        return config
+
+    def weights(self, config: dict[str, Any]) -> list[Path]:
+        entries = [config[POINTER]] if config.get(POINTER) else [WEIGHTS, INDEX]
+        folder = self.fetch(*entries)
+        entry = next((file for file in entries if (folder / file).is_file()), None)
+        if entry is None:
+            raise FileNotFoundError(f"{self.name} has no {' or '.join(entries)}.")
+        files = shards(folder / entry) if entry.endswith(".json") else [entry]
+        folder = self.fetch(*files)
+        return [folder / file for file in files]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,15 +67,6 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """JSON has no infinity, so transformers tags it. Mamba's configs hold one."""
-    settings = read_json(folder / CONFIG)
-    for key, kind in ((POINTER, str), ("text_config", dict)):
-        if not isinstance(settings.get(key), kind | None):
-            raise ValueError(f"{CONFIG} has {key} {settings[key]!r}. It must be a {kind.__name__}.")
-    return cast(dict[str, Any], transformers.PreTrainedConfig._decode_special_floats(settings))
-
-
 def shards(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     files = list(weight_map.values()) if isinstance(weight_map, dict) else []
@@ -53,20 +75,12 @@ def shards(index: Path) -> list[str]:
     return sorted(set(files))
 
 
-def read_tensors(name: str, pointer: str | None) -> dict[str, Tensor]:
+def read_tensors(files: Iterable[Path | str]) -> dict[str, Tensor]:
     """Every tensor, mapped from its file: it takes memory only once it is read."""
-    entries = [pointer] if pointer else [WEIGHTS, INDEX]
-    folder = folder_with(name, *entries)
-    entry = next((file for file in entries if (folder / file).is_file()), None)
-    if entry is None:
-        raise FileNotFoundError(f"{name} has no {' or '.join(entries)}.")
-    files = shards(folder / entry) if entry.endswith(".json") else [entry]
-    folder = folder_with(name, *files)
-
     tensors = {}
     for file in files:
         try:
-            tensors.update(safetensors.torch.load_file(folder / file))
+            tensors.update(safetensors.torch.load_file(file))
         except safetensors.SafetensorError as error:
-            raise ValueError(f"{folder / file} is cut short or damaged: {error}") from error
+            raise ValueError(f"{file} is cut short or damaged: {error}") from error
     return tensors

@@ -20,7 +20,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from qgemm._checkpoints.config import is_own
+import safetensors.torch
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
 from qgemm._checkpoints.files import (
     CONFIG,
     GENERATION_CONFIG,
@@ -30,13 +34,32 @@ from qgemm._checkpoints.files import (
     read_json,
     shards,
 )
+from qgemm._checkpoints.reader import is_own
+from qgemm._checkpoints.tensors import Deferred, Entries
+
+SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
 
 _STAGING = ".qgemm-save-"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 @contextlib.contextmanager
-def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) -> Iterator[Path]:
+def write(folder: Path, config: dict[str, Any], tensors: Entries) -> Iterator[Path]:
+    """Make these `folder`'s checkpoint, with what the caller puts in the folder that is yielded."""
+    keys = _shards(tensors)
+    with _replacing(folder, config, keys) as staging:
+        yield staging
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        with tqdm(total=total, desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
+            for file in keys:
+                shard = {key: _own_copy(tensors[key]) for key in keys[file]}
+                safetensors.torch.save_file(shard, staging / file, {"format": "pt"})
+                bar.update(sum(tensor.nbytes for tensor in shard.values()))
+                del shard
+
+
+@contextlib.contextmanager
+def _replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) -> Iterator[Path]:
     """Yield a folder to write the files of `keys` in, and then make them `folder`'s checkpoint."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"path is {folder}, a file. It must be a folder, or not exist.")
@@ -76,6 +99,28 @@ def replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) 
     os.replace(staging / CONFIG, folder / CONFIG)
     for leftover in folder.glob(_STAGING + "[0-9a-f]" * 32):
         shutil.rmtree(leftover)
+
+
+def _shards(tensors: Entries) -> dict[str, list[str]]:
+    """The keys that go into each file."""
+    groups: list[list[str]] = []
+    room = -1
+    for key in sorted(tensors):
+        if tensors[key].nbytes > room:
+            groups.append([])
+            room = SHARD_BYTES
+        groups[-1].append(key)
+        room -= tensors[key].nbytes
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
+    name = "model-{:05}-of-{:05}.safetensors".format
+    return {name(number, len(groups)): keys for number, keys in enumerate(groups, 1)}
+
+
+def _own_copy(entry: Tensor | Deferred) -> Tensor:
+    """safetensors refuses views, and tensors that share memory."""
+    tensor = entry if isinstance(entry, Tensor) else entry.make()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
 
 
 def _own_files(folder: Path) -> set[str]:

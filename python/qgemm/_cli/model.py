@@ -16,7 +16,6 @@ import qgemm
 from qgemm._cli.arguments import DEFAULT_FORMAT
 from qgemm._cli.console import CommandError, first_line
 from qgemm._cli.eval_text import EVAL_TEXT
-from qgemm._integrations.transformers import load as _load
 
 MOST_TOKENS = 64  # of each passage
 QUANTIZED = (qgemm.nn.Linear, qgemm.nn.Experts)
@@ -74,8 +73,10 @@ def load(name: str) -> TextModel:
         if not getattr(config, "quantization_config", None):
             return TextModel(_model(name, dtype, is_causal), tokens, dtype, is_causal)
         quantized, values = (
-            _text_part(_load.load(name, None, "cpu", dtype=dtype, dequantize=wide), is_causal)
-            for wide in (False, True)
+            _text_part(
+                qgemm.hf.from_pretrained(name, device="cpu", skip=skip, dtype=dtype), is_causal
+            )
+            for skip in ([], ["*"])
         )
         return TextModel(values, tokens, dtype, is_causal, quantized)
     # A bad checkpoint raises anything from KeyError to safetensors' and tokenizers' own errors.

@@ -1,6 +1,15 @@
 """Finds a model's linear layers and stacked experts, and swaps them for others."""
 
-from qgemm._convert.find import Site, find_layers, log_exemptions
-from qgemm._convert.swap import AFTER_QUANTIZING, Model, swap_layers
+from qgemm._convert.find import SKIPPED, Site, find_layers, log_exemptions
+from qgemm._convert.swap import AFTER_QUANTIZING, Model, skip_patterns, swap_layers
 
-__all__ = ["AFTER_QUANTIZING", "Model", "Site", "find_layers", "log_exemptions", "swap_layers"]
+__all__ = [
+    "AFTER_QUANTIZING",
+    "SKIPPED",
+    "Model",
+    "Site",
+    "find_layers",
+    "log_exemptions",
+    "skip_patterns",
+    "swap_layers",
+]

@@ -13,7 +13,7 @@ from qgemm.nn import holds_stacked_experts, is_float_linear, recognize
 
 logger = logging.getLogger("qgemm.nn")
 
-_SKIPPED = "named in skip"
+SKIPPED = "named in skip"
 _GATE = re.compile(r"(^|_)gate$|gating")
 
 
@@ -38,7 +38,7 @@ def find_layers(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
     def exemption(layer: nn.Module, names: list[str]) -> str | None:
         lineage = [step for name in names for step in _lineage(model, name)]
         if any(_matches(path, skip) for _, path in lineage):
-            return _SKIPPED
+            return SKIPPED
         if any(owners[_identity(parameter)] > 1 for parameter in layer.parameters()):
             return "tied to another layer"
         if any(_leads_into_router(ancestor, path) for ancestor, path in lineage):
@@ -58,7 +58,7 @@ def log_exemptions(sites: list[Site]) -> None:
         if site.exemption is not None:
             names_by_reason[site.exemption].append(site.names[0])
     for reason, names in names_by_reason.items():
-        level = logging.INFO if reason == _SKIPPED else logging.WARNING
+        level = logging.INFO if reason == SKIPPED else logging.WARNING
         logger.log(level, "Not quantized (%s): %s", reason, ", ".join(names))
 
 

@@ -30,7 +30,7 @@ def swap_layers(
     """
     if not isinstance(model, nn.Module):
         raise checks.bad_type("model", model, "a torch.nn.Module")
-    patterns = _patterns(skip)
+    patterns = skip_patterns(skip)
     if is_float_linear(model) or holds_stacked_experts(model):
         return model if isinstance(model, done) else cast(Model, _replaced(model, replacement))
 
@@ -57,7 +57,7 @@ def _replaced(layer: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -
     return new
 
 
-def _patterns(skip: Iterable[str]) -> tuple[str, ...]:
+def skip_patterns(skip: Iterable[str]) -> tuple[str, ...]:
     if isinstance(skip, str):
         return (skip,)
     if isinstance(skip, Iterable):

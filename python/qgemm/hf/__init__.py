@@ -1,19 +1,28 @@
 """Loads and saves transformers' models with quantized layers. It needs the `models` extra."""
 
 import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from qgemm._core import checks
 
-__all__ = ["from_pretrained", "save_pretrained"]
+# transformers is an extra, and takes seconds to import, so each use imports the integration.
+if TYPE_CHECKING:
+    from qgemm._integrations.transformers import QGemmConfig
+
+__all__ = ["QGemmConfig", "from_pretrained", "save_pretrained"]
 
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
     format: str | None = None,
     device: torch.device | str | int | None = None,
+    *,
+    skip: Iterable[str] | None = None,
+    **kwargs: Any,
 ) -> nn.Module:
     """Load a model with `qgemm.nn` layers, one layer at a time, ready for inference.
 
@@ -23,12 +32,14 @@ def from_pretrained(
             checkpoint loads as it is, so for one this must be None or its own format, or that
             format's sparse twin if its weights are 2:4.
         device: where the model goes, by default torch's default device.
+        skip: patterns for layers to have in floats, as `qgemm.nn.quantize_model` takes them. By
+            default they are `lm_head` in a 16-bit checkpoint, and none in a quantized one.
+        **kwargs: for transformers' `from_pretrained`, such as `dtype`, `revision` or `device_map`.
     """
-    from qgemm._integrations.transformers.load import (
-        load,  # transformers is an extra, and takes seconds to import
-    )
+    from qgemm._integrations.transformers import load
 
-    return load(_text("name_or_path", name_or_path), format, device)
+    model: nn.Module = load(_text("name_or_path", name_or_path), format, device, skip, **kwargs)
+    return model
 
 
 def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -42,9 +53,17 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
         model: a transformers model, from `from_pretrained` or `qgemm.nn.quantize_model`.
         path: the folder, which is made if it is missing.
     """
-    from qgemm._integrations.transformers.save import save
+    from qgemm._integrations.transformers import save
 
     save(model, _text("path", path))
+
+
+def __getattr__(name: str) -> Any:
+    if name != "QGemmConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from qgemm._integrations.transformers import QGemmConfig
+
+    return QGemmConfig
 
 
 def _text(name: str, path: str | os.PathLike[str]) -> str:

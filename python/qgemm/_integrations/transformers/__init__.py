@@ -1,1 +1,7 @@
-"""Loads and saves the models of transformers."""
+"""Loads and saves the models of transformers. Importing this registers qgemm's quantizer there."""
+
+from qgemm._integrations.transformers.loading import load
+from qgemm._integrations.transformers.quantizer import QGemmConfig
+from qgemm._integrations.transformers.saving import save
+
+__all__ = ["QGemmConfig", "load", "save"]

@@ -1,0 +1,125 @@
+"""`Reader`: what a checkpoint's config says of its layers, and how their tensors are read."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from qgemm._checkpoints import blocks
+from qgemm._checkpoints.tensors import State, Stored
+from qgemm._core.checks import FLOATS
+from qgemm._core.formats import BLOCK, MX_SCALES, SCHEMES, SQUARE_BLOCK, Format, Scheme
+
+PRODUCER = {"producer": "qgemm"}
+PACKED = "weight_packed"  # the name of codes that share their bytes, in place of "weight"
+
+_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are multipliers
+_INPUT_SCALES = ("input_scale", "activation_scale")
+_INTEGERS = (torch.int8, torch.int32, torch.int64)
+_LOADABLE = (
+    "qgemm loads 16-bit checkpoints; compressed-tensors with FP8 or INT8 weights and activations "
+    "and scales by tensor, channel or (FP8) 128 x 128 block, or with MXFP8 or MXFP4 weights; "
+    "quant_method 'fp8' with scales by tensor or 128 x 128 block; and quant_method 'mxfp4'."
+)
+
+
+class LayerScheme(NamedTuple):
+    format: str  # a key of SCHEMES
+    static: bool = False  # whether the input's scale is in the checkpoint
+
+    @property
+    def scheme(self) -> Scheme:
+        return SCHEMES[self.format]
+
+
+@dataclasses.dataclass
+class Reader:
+    """It reads tensors as compressed-tensors names them. A family that differs subclasses it."""
+
+    targets: dict[str, LayerScheme]  # by a layer's name, "re:" and a pattern, or "Linear"
+    ignore: Sequence[str] = ()
+    side: int = BLOCK  # of a square block of scales in the files
+
+    def scheme_of(self, *names: str) -> LayerScheme:
+        """That of the quantized layer with these names. The narrowest target wins."""
+        if not any(matches(name, target) for target in self.ignore for name in names):
+            patterns = sorted(target for target in self.targets if target.startswith("re:"))
+            for target in (*names, *patterns):
+                if target in self.targets and any(matches(name, target) for name in names):
+                    return self.targets[target]
+            if "Linear" in self.targets:
+                return self.targets["Linear"]
+        raise ValueError(f"{names[0]} is quantized, but config.json ignores it or has no scheme.")
+
+    def loaded_as(self, format: str, name: str) -> "Reader":
+        """This reader, if `format` is among its own, or differs from one only in sparsity."""
+        own = sorted({layer.format for layer in self.targets.values()})
+        if format in own:
+            return self
+        twins = {
+            target: layer._replace(format=format)
+            for target, layer in self.targets.items()
+            if layer.scheme.weight.name == SCHEMES[format].weight.name
+            and layer.scheme.activation is SCHEMES[format].activation
+        }
+        if not twins:
+            raise ValueError(f"format is {format!r}, but {name} is quantized already, to {own}.")
+        return dataclasses.replace(self, targets=self.targets | twins)
+
+    def is_quantized(self, stored: Stored) -> bool:
+        has_codes = "weight" in stored and stored["weight"].itemsize == 1
+        return has_codes or any(key in stored for key in (PACKED, *_WEIGHT_SCALES))
+
+    def weight(self, stored: Stored, format: Format, *shapes: tuple[int, ...]) -> State:
+        """The codes and scales of a weight of one of `shapes`, or with none, of any matrix."""
+        packing = format.element.packing
+        shapes = tuple((n, -(-k // packing)) for n, k in shapes)
+        codes = stored.read([PACKED if packing > 1 else "weight"], [format.dtype], shapes)
+        if "weight_zero_point" in stored and stored["weight_zero_point"].float().any():
+            raise ValueError(f"{stored.name}.weight_zero_point is not zero. Weights are symmetric.")
+        shape = len(codes), packing * codes.shape[1]
+        grid = format.scale_shape(shape)
+        if format.is_mx:
+            scales = stored.read(_WEIGHT_SCALES[:1], MX_SCALES, [grid])
+            return {"weight": codes, "weight_scale": scales.view(torch.uint8)}
+        allowed = [grid, grid[:1], (), (1,), (1, 1)]
+        if is_square := format.block == SQUARE_BLOCK:
+            allowed = [format.with_block((self.side, self.side)).scale_shape(shape)]
+        scales = stored.read(_WEIGHT_SCALES, FLOATS + MX_SCALES, allowed)
+        scales = (scales.view(MX_SCALES[1]) if scales.dtype in MX_SCALES else scales).float()
+        if is_square:
+            key = next(key for key in _WEIGHT_SCALES if key in stored)
+            scales = blocks.merged(stored.path(key), scales, self.side)
+        return {"weight": codes, "weight_scale": scales.reshape(-1, grid[1]).expand(grid)}
+
+    def inputs(self, stored: Stored, scheme: Scheme) -> State:
+        """The static scale of a layer's input, and its zero point if it has one."""
+        state = {"input_scale": stored.read(_INPUT_SCALES, FLOATS, [(), (1,)])}
+        if scheme.asymmetric:
+            state["input_zero_point"] = stored.read(["input_zero_point"], _INTEGERS, [(), (1,)])
+        return {key: tensor.view(1) for key, tensor in state.items()}
+
+    def stack(self, stored: Stored, count: int, hidden: int, inner: int) -> list[State]:
+        """Each expert's gate, up and down in turn, from tensors that hold them all."""
+        raise ValueError(f"{stored.name} holds quantized experts as one stack. {_LOADABLE}")
+
+
+def is_own(config: dict[str, Any]) -> bool:
+    """Whether qgemm wrote this `quantization_config`."""
+    return PRODUCER.items() <= config.items()
+
+
+def matches(name: str, target: str) -> bool:
+    return bool(re.match(target[3:], name)) if target.startswith("re:") else name == target
+
+
+def require(section: dict[str, Any], key: str, *allowed: object, within: str = "") -> None:
+    if section.get(key) not in allowed:
+        raise unsupported(within + key, section.get(key))
+
+
+def unsupported(key: str, value: object) -> ValueError:
+    found = f"no {key}" if value is None else f"{key} {value!r:.80}"
+    return ValueError(f"config.json has {found}. {_LOADABLE}")

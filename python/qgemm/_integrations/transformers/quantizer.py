@@ -1,0 +1,188 @@
+"""qgemm's quantizer for transformers' `from_pretrained`.
+
+The float model stays on the meta device, and each layer is replaced as its tensors come up. So no
+more than one layer's weights ever exist in 16 bits.
+"""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.integrations.accelerate import get_device
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from qgemm._checkpoints import Reader, files
+from qgemm._convert import skip_patterns
+from qgemm._core import checks
+from qgemm._core.formats import SCHEMES
+from qgemm._integrations.transformers.names import Names
+from qgemm._integrations.transformers.plan import Plan
+from qgemm.nn import quantize_layer
+
+METHOD = "qgemm"
+
+
+class Request(NamedTuple):
+    """What `qgemm.hf.from_pretrained` tells the quantizer beside its config."""
+
+    reader: Reader | None  # None for a 16-bit checkpoint
+    device: torch.device | None  # in place of a `device_map`, which needs accelerate
+
+
+@register_quantization_config(METHOD)
+class QGemmConfig(QuantizationConfigMixin):
+    """As the `quantization_config` of transformers' `from_pretrained`, it quantizes as it loads.
+
+    Args:
+        format: any that `qgemm.nn.quantize_model` takes.
+        skip: patterns for layers to leave in floats, as that function takes them.
+    """
+
+    def __init__(self, format: str = "fp8", skip: Iterable[str] = ("lm_head",)) -> None:
+        checks.one_of("format", format, tuple(SCHEMES))
+        self.quant_method: Any = METHOD
+        self.format, self.skip = format, skip_patterns(skip)
+        self._request: Request | None = None
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        settings = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(settings, *args, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD, "format": self.format, "skip": list(self.skip)}
+
+
+@register_quantizer(METHOD)
+class Quantizer(HfQuantizer):
+    quantization_config: QGemmConfig
+    is_compileable = is_trainable = True
+
+    def __init__(self, quantization_config: QGemmConfig, **kwargs: Any) -> None:
+        # Only so does transformers read a tensor when it is needed, and not all of them ahead.
+        super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
+        self._request, quantization_config._request = quantization_config._request, None
+        self._plan: Any = None  # while the model loads
+
+    def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if isinstance(device_map, dict) and "disk" in device_map.values():
+            raise ValueError("device_map puts layers on 'disk'. They must be on devices or 'cpu'.")
+        self._device_map = device_map  # it is called again once "auto" is resolved
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        self._opened = model, kwargs.get("checkpoint_files") or []
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
+        (model, paths), config = vars(self).pop("_opened"), self.quantization_config
+        tensors = files.read_tensors(path for path in paths if path.endswith(".safetensors"))
+        names, reader = Names(model, weight_conversions), self._request and self._request.reader
+        self._plan = plan = Plan(names, tensors, reader, config.format, config.skip)
+        if self._request is not None:
+            plan.check_complete()
+        claims = {names.renamed(path): key for path, key in plan.claims.items()}
+        return [_Build(self, claims), *weight_conversions]
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._plan is not None and param_name.rpartition(".")[0] in self._plan.schemes
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if not self.param_needs_quantization(model, param_name) or param_name.endswith("bias"):
+            return param.element_size()
+        format = self._plan.schemes[param_name.rpartition(".")[0]].weight
+        return float(format.element.bits / 8 * (5 / 8 if format.sparse else 1))  # with its metadata
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Quantize(self)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        # Of the layers that one tensor is split into, transformers asks only about the first.
+        for name in list(self._plan.schemes):
+            self.quantize_if_loaded(name, {})
+        self._plan = self._request = None
+        model.is_quantized = False  # or transformers would refuse `.half()`, which the layers take
+
+    def build(self, key: str, missing: set[str]) -> dict[str, Tensor]:
+        """Run the plan's builder for `key`, and return the tensors for transformers to set."""
+        built = self._plan.builders.pop(key)(self._device(key))
+        if not isinstance(built, nn.Module):
+            return dict(built)
+        name = key.rpartition(".")[0]
+        missing.difference_update(
+            self._plan.model.get_submodule(name).state_dict(prefix=f"{name}.")
+        )
+        self._replace(name, built)
+        return {}
+
+    def quantize_if_loaded(self, name: str, parameters: dict[str, Tensor]) -> None:
+        """Give the float layer `name` these `parameters`, and replace it once it has them all."""
+        layer = self._plan.model.get_submodule(name)
+        for key, tensor in parameters.items():
+            setattr(layer, key, _loaded(nn.Parameter(tensor, requires_grad=False)))
+        if all(hasattr(tensor, "_is_hf_initialized") for tensor in layer.parameters()):
+            self._replace(
+                name, quantize_layer(layer.to(self._device(name)), self._plan.schemes[name].name)
+            )
+
+    def _replace(self, name: str, layer: nn.Module) -> None:
+        for part in itertools.chain(layer.modules(), layer.parameters(), layer.buffers()):
+            _loaded(part)
+        self._plan.model.set_submodule(name, layer)
+        del self._plan.schemes[name]
+
+    def _device(self, name: str) -> Any:
+        chosen = self._request and self._request.device
+        return chosen or get_device(self._device_map, name)
+
+
+class _Quantize(ConversionOps):
+    """Takes a float layer's tensors once transformers has converted them."""
+
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(self, input_dict: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        others = {}
+        for key, value in input_dict.items():
+            if not self.quantizer.param_needs_quantization(kwargs["model"], key):
+                others[key] = value
+                continue
+            name, _, parameter = key.rpartition(".")
+            tensor = value[0] if isinstance(value, list) else value
+            self.quantizer.quantize_if_loaded(name, {parameter: tensor})
+            kwargs["missing_keys"].discard(key)
+        return others
+
+
+class _Build(WeightConverter):
+    """Stands for the tensors that the plan claims. It finds them by name, as they are too many."""
+
+    def __init__(self, quantizer: Quantizer, claims: dict[str, str]) -> None:
+        super().__init__(METHOD, METHOD, operations=[_Quantize(quantizer)])
+        self.quantizer, self.claims = quantizer, claims
+
+    def __deepcopy__(self, memo: Any) -> "_Build":
+        return self  # transformers copies a converter for each tensor
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        return (
+            (self.claims[source_key], METHOD) if source_key in self.claims else (source_key, None)
+        )
+
+    def add_tensor(self, *args: Any) -> None:
+        """The plan has mapped it already."""
+
+    def convert(self, layer_name: str, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return self.quantizer.build(layer_name, kwargs["loading_info"].missing_keys)
+
+
+def _loaded(part: Any) -> Any:
+    """Keep transformers from giving a module or a tensor its random initial values."""
+    part._is_hf_initialized = True
+    return part

@@ -1,0 +1,196 @@
+"""Saves a quantized model in the layout that other readers can take it in."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from qgemm._checkpoints import (
+    Entries,
+    LayerScheme,
+    State,
+    compressed_tensors,
+    files,
+    fp8,
+    gpt_oss,
+    write,
+)
+from qgemm._checkpoints.layers import experts_states, linear_state
+from qgemm._core import checks
+from qgemm._core.formats import MX_BLOCK
+from qgemm._integrations.transformers.names import Names, each_projection, names_in_files
+from qgemm._integrations.transformers.unreadable import warn_if_unreadable, whole_side
+from qgemm.nn import DOWN, Experts, Linear, StaticLinear, holds_stacked_experts
+
+
+def save(model: Any, path: str) -> None:
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise checks.bad_type("model", model, "a transformers model")
+    tensors, quantization = _contents(model)
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
+    settings.pop(files.POINTER, None)
+    with write(Path(path).expanduser(), settings, tensors) as staging:
+        if model.can_generate():
+            model.generation_config.to_json_file(staging / files.GENERATION_CONFIG)
+
+
+def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
+    """The tensors by their names in the files, and the `quantization_config`."""
+    modules = {_unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    layers: dict[str, Any] = {
+        name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))
+    }
+    if not layers:
+        raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
+    plain = [name for name, m in modules.items() if isinstance(m, nn.Linear) and name not in layers]
+    names = Names.of(type(model), model.config)
+    experts = [layer for layer in layers.values() if isinstance(layer, Experts)]
+    is_packed = any(_scheme(layer).scheme.weight.element.packing > 1 for layer in experts)
+    tensors, in_files = _float_entries(model, layers, plain, names, is_packed)
+
+    # Routers and experts are linear layers to vLLM, whatever they are here.
+    matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
+    ignore = {*plain, *(in_files.get(name, name) for name in plain)}
+    ignore.update(key.removesuffix(".weight") for key in matrices)
+    used, side = {_scheme(layer) for layer in layers.values()}, whole_side(layers.values())
+
+    only_experts = len(experts) == len(layers) and side >= MX_BLOCK
+    if model.config.model_type == "gpt_oss" and only_experts and used == {gpt_oss.WRITTEN}:
+        for name, layer in layers.items():
+            tensors |= _under(in_files[name], gpt_oss.entries(list(experts_states(layer))))
+        return tensors, gpt_oss.describe(sorted(ignore))
+
+    # transformers reads experts with block scales only in DeepSeek's layout.
+    as_deepseek, schemes = bool(experts) and used == {fp8.WRITTEN}, {}
+    for name, layer in layers.items():
+        scheme, parts = _scheme(layer), _matrices(layer, in_files[name], names)
+        if isinstance(layer, Experts):
+            # transformers finds the experts' scheme by a pattern that names them.
+            schemes[_each_expert(in_files[name])] = scheme
+        else:
+            schemes[name] = schemes[in_files[name]] = scheme
+        for part, state in parts:
+            if as_deepseek:
+                tensors |= _under(part, fp8.entries(state, side))
+            else:
+                tensors |= _under(part, compressed_tensors.entries(state, scheme.scheme.weight))
+    stacks = [name for name, module in modules.items() if holds_stacked_experts(module)]
+    if as_deepseek:
+        return tensors, fp8.describe(sorted({*ignore, *stacks}), side)
+    # vLLM asks for the scheme of each expert, even if the files hold them as one stack.
+    ignore.update(_each_expert(name) for name in stacks if f"{name}.{DOWN}" in tensors)
+    warn_if_unreadable(layers.values())
+    multiply = not is_packed and any(map(names.converts, names.state))
+    return tensors, compressed_tensors.describe(schemes, sorted(ignore), multiply)
+
+
+def _matrices(layer: Linear | Experts, name: str, names: Names) -> Iterable[tuple[str, State]]:
+    """The layer's matrices, each with its name in the files, where the layer's is `name`."""
+    if isinstance(layer, Linear):
+        return [(name, linear_state(layer))]
+    if (spelling := names.spelling(name)) is None:
+        raise ValueError(
+            f"{type(names.model).__name__}'s files hold {name} as one stack, which "
+            "compressed-tensors has no layout for. To save it, quantize with 'experts' in skip; "
+            "or, for gpt-oss, quantize the experts alone, to 'mxfp4'."
+        )
+    return zip(
+        each_projection(name, layer.num_experts, spelling), experts_states(layer), strict=True
+    )
+
+
+def _under(name: str, entries: Entries) -> Entries:
+    return {f"{name}.{key}": entry for key, entry in entries.items()}
+
+
+def _float_entries(
+    model: Any, layers: dict[str, Any], plain: list[str], names: Names, packed_experts: bool
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """The float tensors by their names in the files, and the names there of all these layers."""
+    floats = _float_state(model, layers, names)
+    if any(names.converts(f"{name}.weight") for name in layers):
+        # transformers would not convert scales along with codes, but it reads its own names too.
+        _check_own_names_load(names)
+        return floats, {name: name for name in (*layers, *plain)}
+    # Beside packed experts, transformers takes all that it converts for packed codes.
+    converted = filter(names.converts, floats) if packed_experts else ()
+    as_they_are = [key for key in converted if names.destination(key) == (key, None)]
+    tensors = {key: floats.pop(key) for key in as_they_are}
+    tensors |= revert_weight_conversion(model, floats)
+    unconverted = (name for name in plain if not names.converts(f"{name}.weight"))
+    return tensors, names_in_files(model, [*layers, *unconverted])
+
+
+def _scheme(layer: Linear | Experts) -> LayerScheme:
+    return LayerScheme(layer.format, isinstance(layer, StaticLinear))
+
+
+def _each_expert(stack: str) -> str:
+    return rf"re:{re.escape(stack)}\.\d+\.\w+$"
+
+
+def _unwrapped(name: str) -> str:
+    """`name` without the step into any `torch.compile` wrapper."""
+    return name.replace("._orig_mod", "")
+
+
+def _float_state(model: Any, layers: dict[str, Any], names: Names) -> dict[str, Any]:
+    """What lies outside the quantized layers, with each tied tensor once."""
+    state = {_unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+    if hollow := next((key for key, tensor in state.items() if tensor.is_meta), None):
+        raise ValueError(f"model.{hollow} is on the meta device. It must hold values to be saved.")
+    for name, layer in layers.items():
+        for key in layer.state_dict(prefix=f"{name}.", keep_vars=True):
+            del state[key]
+    _check_config_fits(state, layers, names)
+    for alias, source in model.all_tied_weights_keys.items():
+        if alias in state and state[alias] is state.get(source):
+            del state[alias]
+    return {key: tensor.detach() for key, tensor in state.items()}
+
+
+def _check_config_fits(floats: dict[str, Any], layers: dict[str, Any], names: Names) -> None:
+    """A checkpoint that its config does not describe cannot load, yet would replace a good one."""
+    wanted = {key: tuple(tensor.shape) for key, tensor in names.state.items()}
+    found = {key: tuple(tensor.shape) for key, tensor in floats.items()}
+    originals = dict(names.model.named_modules(remove_duplicate=False))
+    for name, layer in layers.items():
+        if isinstance(layer, Experts):  # the order of their axes differs from model to model
+            stacks = [key for key in wanted if key.rpartition(".")[0] == name] or [name]
+            found |= {key: wanted.get(key, (layer.num_experts,)) for key in stacks}
+            continue
+        shape = layer.out_features, layer.in_features
+        if not isinstance(originals.get(name), nn.Linear | None):
+            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
+        found[f"{name}.weight"] = shape
+        if layer.bias is not None:
+            found[f"{name}.bias"] = shape[:1]
+    # Further float tensors, such as a head of the user's, are saved and harm no reader.
+    for key in [*wanted, *(key for key in found if key not in floats)]:
+        if found.get(key) != wanted.get(key):
+            ours, theirs = (
+                f"{key} of shape {side[key]}" if key in side else f"no {key}"
+                for side in (found, wanted)
+            )
+            raise ValueError(
+                f"model has {ours}, but its config gives {theirs}, so the checkpoint would not "
+                "load. Make model.config describe the model."
+            )
+
+
+def _check_own_names_load(names: Names) -> None:
+    for key in names.state:
+        if names.destination(key) != (key, None):
+            raise ValueError(
+                f"transformers converts {key} as it loads, so it would not read back. To "
+                "save the model, put the layers that its files join or reorder in skip."
+            )

@@ -1,0 +1,79 @@
+"""`qgemm.hf.QGemmConfig`, and the arguments that `from_pretrained` passes on to transformers."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import qgemm.hf
+from qgemm.nn import Linear, quantize_model
+from tests.support.checkpoints import assert_same_bits, build, logits, write_fp8
+
+theirs = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral", "gpt_oss"])
+def test_transformers_quantizes_as_it_loads(tmp_path, device, name):
+    build(name, torch.bfloat16).save_pretrained(tmp_path)
+    skip = ["lm_head", "v_proj"]
+    config = qgemm.hf.QGemmConfig("int8_azp", skip)
+    model = theirs(tmp_path, quantization_config=config, device_map=device)
+    expected = quantize_model(theirs(tmp_path).to(device), "int8_azp", skip=skip)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert_same_bits(each, expected)
+        assert torch.equal(logits(each), logits(expected))
+
+
+def test_layers_that_their_parents_initialize_keep_their_weights(tmp_path):
+    sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1}
+    source = transformers.T5EncoderModel(transformers.T5Config(**sizes, num_heads=2))
+    source.save_pretrained(tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), quantize_model(source))
+
+
+def test_a_new_head_stays_in_floats_to_be_trained(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    model = load(tmp_path, quantization_config=qgemm.hf.QGemmConfig())
+    assert isinstance(model.model.layers[0].mlp.up_proj, Linear)
+    assert not isinstance(model.score, Linear) and model.score.weight.requires_grad
+
+
+def test_a_config_is_made_again_from_its_dict():
+    settings = qgemm.hf.QGemmConfig("mxfp4", "mlp.*").to_dict()
+    assert settings == {"quant_method": "qgemm", "format": "mxfp4", "skip": ["mlp.*"]}
+    assert transformers.quantizers.AutoQuantizationConfig.from_dict(settings).to_dict() == settings
+
+
+def test_transformers_arguments_are_passed_on(tmp_path):
+    write_fp8(build("mixtral", num_hidden_layers=2), tmp_path / "inner")
+    options = {"dtype": torch.float16, "num_hidden_layers": 1, "attn_implementation": "eager"}
+    model = qgemm.hf.from_pretrained(tmp_path, subfolder="inner", device_map="auto", **options)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float16}
+    assert len(model.model.layers) == 1
+    assert model.config._attn_implementation == "eager"
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_skipped_layers_of_a_quantized_checkpoint_have_its_values(tmp_path, caplog, name):
+    expected = write_fp8(build(name), tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path, skip="mlp.*")
+    assert isinstance(model.model.layers[0].self_attn.q_proj, Linear)
+    assert_same_bits(model.model.layers[0].mlp, expected.model.layers[0].mlp)
+    assert "Dequantized" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"skip": [3]}, r"skip is \(3,\)"),
+        ({"device": "cpu", "device_map": "auto"}, "device is 'cpu', beside a device_map"),
+        ({"device_map": {"": "disk"}}, "device_map puts layers on 'disk'"),
+    ],
+)
+def test_bad_options_are_named(tmp_path, options, cause):
+    build("llama").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        qgemm.hf.from_pretrained(tmp_path, **options)
