@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qgemm._core import checks, limits, sparsity
 from qgemm._core.sizes import strips
+from qgemm._ops import refusal, stored
 
 __all__ = ["compress", "decompress", "prune"]
 
@@ -19,7 +20,7 @@ def prune(weight: Tensor) -> Tensor:
     if not weight.dim() or weight.shape[-1] % sparsity.GROUP:
         raise checks.bad_shape("weight", weight, "shape (..., K), where K is a multiple of 4")
     limits.matrix("weight", weight.shape)
-    return sparsity.prune(weight)
+    return _refusing(sparsity.prune(weight), refusal("prune", {"weight": weight}))
 
 
 def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,7 +40,7 @@ def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
                 f"{int(counts[row, group])} non-zeros. Each four along K must have at most two, "
                 "as after qgemm.sparse.prune."
             )
-    bt_nzs, bt_meta = torch.ops.qgemm.cutlass_sparse_compress(weight.detach())
+    bt_nzs, bt_meta = torch.ops.qgemm.cutlass_sparse_compress(stored(weight))
     return bt_nzs, bt_meta
 
 
@@ -49,4 +50,9 @@ def decompress(bt_nzs: Tensor, bt_meta: Tensor) -> Tensor:
     checks.tensor("bt_meta", bt_meta)
     sparsity.compressed_size(bt_nzs, bt_meta)
     checks.same_device("bt_meta", bt_meta, "bt_nzs", bt_nzs)
-    return sparsity.decompress(bt_nzs.detach(), bt_meta)
+    weight = sparsity.decompress(bt_nzs.detach(), bt_meta)
+    return _refusing(weight, refusal("decompress", {"bt_nzs": bt_nzs}))
+
+
+def _refusing(result: Tensor, refused: Tensor | None) -> Tensor:
+    return result if refused is None else (result.float() + refused).to(result.dtype)

@@ -103,10 +103,9 @@ def test_prune_keeps_the_two_largest_and_the_earlier_of_equals(device, dtype):
     assert torch.equal(given.cpu().float(), weight.float())
 
 
-def test_prune_hides_no_nan_and_gives_no_gradient(device):
-    weight = torch.tensor([3, 2, 1, torch.nan], device=device, requires_grad=True)
+def test_prune_hides_no_nan(device):
+    weight = torch.tensor([3, 2, 1, torch.nan], device=device)
     pruned = qgemm.sparse.prune(weight)
-    assert not pruned.requires_grad
     oracles.assert_same(pruned, torch.tensor([3, 0, 0, torch.nan]))
 
 

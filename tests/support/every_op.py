@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 import qgemm
 from qgemm import _ops
 from qgemm._core.formats import SCHEMES
-from tests.support import oracles
+from tests.support import format_oracles, oracles
 from tests.support.addmm_cases import Addmm
 from tests.support.cases import BY_NAME, CORE_GEMMS, CORE_LINEARS, OPS, Case, Gemm
 from tests.support.expert_cases import (
@@ -133,14 +133,32 @@ class WeightOnlyLinear(NewMatmul):
         return (_ops.scheme_linear(a, SCHEMES[self.b], a.shape[-1], parts, bias),)
 
 
+@dataclass(frozen=True)
+class DecodedGemm(Matmul):
+    """The op under gradients. In float32, where MX values are exact."""
+
+    writes = ()
+
+    def arguments(self, m, n, k, draw):
+        given = super().arguments(m, n, k, draw)
+        return {"a": given["a"].float(), "b": given["b"], "b_scales": given["b_scales"]}
+
+    def call(self, a, b, b_scales):
+        return (OPS._decoded_gemm(a, b, b_scales, None, self.b, None, a.shape[1], None, True),)
+
+    def check(self, arguments, results):
+        expected = format_oracles.gemm(*self.operands(**arguments))
+        oracles.assert_rounded_once(results[0].cpu(), *expected)
+
+
 def _without_unwritten_out(case, arguments):
     return {name: t for name, t in arguments.items() if name != "out" or name in case.writes}
 
 
 def registered_ops():
-    """The name of each op under `torch.ops.qgemm`, but those through which C++ reaches Python."""
+    """The name of each op under `torch.ops.qgemm`, but C++'s ways to Python and `_raise`."""
     names = re.findall(r"^qgemm::(\w+)", "\n".join(torch._C._dispatch_get_all_op_names()), re.M)
-    return {name for name in names if not name.startswith("_declined")}
+    return {name for name in names if not name.startswith(("_declined", "_raise"))}
 
 
 def ops_called(case, arguments):
@@ -200,6 +218,7 @@ BY_OP = {
     "_reduce_out": Combine("reduce_e4m3"),
     "_quantize_groups": GroupQuantizer("quantize_groups"),
     "_gemm": GroupedMatmul("grouped_matmul"),
+    "_decoded_gemm": DecodedGemm("decoded_gemm"),
     "_wgrad": GroupedGradient("grouped_gradient"),
     "_wgrad_add": GroupedGradient("gradient_add", "bf16", "bf16", writes=("out",)),
 }

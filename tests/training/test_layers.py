@@ -25,7 +25,7 @@ def assert_all_same(results, expected):
 def saved_by(call, *arguments):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        return call(*arguments), saved
+        return call(*arguments), [tensor for tensor in saved if tensor.numel()]
 
 
 @pytest.fixture

@@ -86,15 +86,15 @@ class Operand(NamedTuple):
         return self._replace(data=self.data[index], scales=scales, zero_points=zero_points)
 
     def rows(self, rows: slice) -> "Operand":
-        """A view of some rows of a matrix, which start where a block does."""
-        height = self.format.block_rows
-        blocks = slice(rows.start // height, ceil_div(rows.stop, height))
+        """A view of some rows of each matrix, which start where a block does."""
+        height, axis = self.format.block_rows, self.data.dim() - 2
+        blocks = (slice(None),) * axis + (slice(rows.start // height, ceil_div(rows.stop, height)),)
         scales, zero_points = (
-            part if part is None or len(part) == 1 else part[blocks]
+            part if part is None or part.shape[axis:][:1] in ((), (1,)) else part[blocks]
             for part in (self.scales, self.zero_points)
         )
         meta = None if self.meta is None else self.meta[:, rows]
-        return Operand(self.format, self.data[rows], scales, self.k, zero_points, meta)
+        return Operand(self.format, self.data[..., rows, :], scales, self.k, zero_points, meta)
 
     def codes(self) -> Tensor:
         """`data`, decompressed if it is sparse."""

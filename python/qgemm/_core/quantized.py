@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -32,6 +33,10 @@ class QuantizedTensor:
     shape: torch.Size
     block: tuple[int, int] | None = None
 
+    # Integer codes and scales cannot tell autograd that they stand for a tensor that requires grad.
+    # This scalar -0.0 does, and whatever is computed from the values adds it.
+    _refusal = cast(Tensor | None, None)
+
     def __post_init__(self) -> None:
         checks.tensor("data", self.data)
         checks.tensor("scales", self.scales)
@@ -51,9 +56,11 @@ class QuantizedTensor:
         checks.same_device("scales", self.scales, "data", self.data)
         format = format_named(self.format, self.block)
         if self.axis is None or format.granularity == "tensor":
-            return format.dequantize(self.data, self.scales, 0, dtype)
-        data, scales = self.data.movedim(self.axis, -1), self.scales.movedim(self.axis, -1)
-        return format.dequantize(data, scales, self.shape[self.axis], dtype).movedim(-1, self.axis)
+            values = format.dequantize(self.data, self.scales, 0, dtype)
+        else:
+            parts = self.data.movedim(self.axis, -1), self.scales.movedim(self.axis, -1)
+            values = format.dequantize(*parts, self.shape[self.axis], dtype).movedim(-1, self.axis)
+        return values if self._refusal is None else values + self._refusal.to(values)
 
     def t(self) -> "QuantizedTensor":
         """A view with the last two axes swapped."""
@@ -62,14 +69,27 @@ class QuantizedTensor:
         axis = None if self.axis is None else self._mirrored(self.axis)
         scales = self.scales.mT if self.scales.dim() > 1 else self.scales
         shape = torch.Size((*self.shape[:-2], self.shape[-1], self.shape[-2]))
-        return QuantizedTensor(self.data.mT, scales, self.format, axis, shape, self.block)
+        swapped = QuantizedTensor(self.data.mT, scales, self.format, axis, shape, self.block)
+        return swapped._refusing(self._refusal)
 
     def to(self, device: torch.device | str | int) -> "QuantizedTensor":
         """The same codes and scales on `device`."""
         if isinstance(device, torch.dtype):
             raise ValueError(f"device is {device}. To get values of a dtype, call dequantize.")
         data, scales = self.data.to(device), self.scales.to(device)
-        return QuantizedTensor(data, scales, self.format, self.axis, self.shape, self.block)
+        moved = QuantizedTensor(data, scales, self.format, self.axis, self.shape, self.block)
+        return moved._refusing(None if self._refusal is None else self._refusal.to(device))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a file holds no part of autograd's graph."""
+        state = {name: each for name, each in vars(self).items() if name != "_refusal"}
+        parts = ("data", "scales")
+        return state | {name: state[name].detach() for name in parts if state[name].grad_fn}
+
+    def _refusing(self, refusal: Tensor | None) -> "QuantizedTensor":
+        if refusal is not None:
+            self._refusal = refusal
+        return self
 
     def _check_parts(self) -> None:
         check_parts("", self.data, self.scales, self.format, self.axis, self.shape, self.block)

@@ -7,6 +7,7 @@ from qgemm._backends import native
 from qgemm._ops import vllm
 from qgemm._ops.addmm import addmm
 from qgemm._ops.arguments import bias_vector, group_bias
+from qgemm._ops.autograd import refusal, stored
 from qgemm._ops.fused_moe import fused_moe, scheme_moe
 from qgemm._ops.gemm import (
     check_by_weight,
@@ -49,9 +50,11 @@ __all__ = [
     "quantize_rows",
     "quantize_weight",
     "reduce",
+    "refusal",
     "scaled_mm",
     "scheme_linear",
     "scheme_moe",
+    "stored",
     "sum_each_group",
     "vllm",
     "wgrad",

@@ -12,7 +12,8 @@ from qgemm._core.formats import PLAIN
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm
 from qgemm._ops import outputs
-from qgemm._ops.library import op
+from qgemm._ops.autograd import Call, Gradient, Wanted
+from qgemm._ops.library import decomposed, op
 
 _INPUTS = "Tensor bias, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1"
 
@@ -43,7 +44,40 @@ def _empty_result(bias: Tensor, mat1: Tensor, mat2: Tensor, *_: Any) -> Tensor:
     return mat1.new_empty(_checked_shape(bias, mat1, mat2))
 
 
-@op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result)
+def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+    found, unread = {}, grad.new_empty(())
+    if "bias" in wanted:  # in float32: a sum may not fit the dtype of `grad`, yet fit the bias's
+        axes = [axis for axis, size in enumerate((1, 1, *wanted["bias"])[-2:]) if size == 1]
+        total = grad.sum(axes, dtype=torch.float32) if axes else grad
+        found["bias"] = total if call.beta == 1 else total.float() * call.beta
+    # A traced call is recorded before autocast has cast its operands.
+    if "mat1" in wanted:
+        found["mat1"] = ADDMM(unread, grad, call.mat2.to(grad.dtype).t(), 0, call.alpha)
+    if "mat2" in wanted:
+        found["mat2"] = ADDMM(unread, call.mat1.to(grad.dtype).t(), grad, 0, call.alpha)
+    return found
+
+
+def _unread(call: Call, wanted: Wanted) -> list[str]:
+    pairs = ("mat1", "mat2"), ("mat2", "mat1")
+    return ["bias", *(name for name, other in pairs if other not in wanted)]
+
+
+def _jvp(call: Call, tangents: Call) -> Tensor:
+    total, beta = (
+        (call.bias.new_empty(()), 0) if tangents.bias is None else (tangents.bias, call.beta)
+    )
+    pairs = (tangents.mat1, call.mat2), (call.mat1, tangents.mat2)
+    terms = [(a, b) for a, b in pairs if a is not None and b is not None]
+    for a, b in terms or [(call.mat1[:, :0], call.mat2[:0])]:
+        total, beta = ADDMM(total, a, b, beta, call.alpha), 1
+    return total
+
+
+_GRADIENT = Gradient(lambda call: ("bias", "mat1", "mat2"), _backward, _unread, _jvp)
+
+
+@op(f"addmm({_INPUTS}) -> Tensor", fake=_empty_result, gradient=_GRADIENT)
 def _addmm(bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
     shape = _checked_shape(bias, mat1, mat2)
     limits.gemm("mat1", mat1.shape, "mat2", mat2.shape)
@@ -121,38 +155,6 @@ def _run(out: Tensor, bias: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alp
         dispatcher.run(Gemm(out, a, b, Epilogue(None, None, None, bias, float(alpha), float(beta))))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    bias, mat1, mat2, ctx.beta, ctx.alpha = inputs
-    ctx.bias_shape, ctx.bias_dtype = bias.shape, bias.dtype
-    ctx.save_for_backward(
-        mat1 if mat2.requires_grad else None, mat2 if mat1.requires_grad else None
-    )
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    mat1, mat2 = ctx.saved_tensors
-    of_bias, of_mat1, of_mat2 = ctx.needs_input_grad[:3]
-    unread = grad.new_empty(())
-    if 0 in grad.stride():  # as that of a sum has; no wide load could follow it
-        grad = grad.contiguous()
-    return (
-        _bias_gradient(grad, ctx.bias_shape, ctx.bias_dtype, ctx.beta) if of_bias else None,
-        ADDMM(unread, grad, mat2.t(), 0, ctx.alpha) if of_mat1 else None,
-        ADDMM(unread, mat1.t(), grad, 0, ctx.alpha) if of_mat2 else None,
-        None,
-        None,
-    )
-
-
-def _bias_gradient(grad: Tensor, shape: torch.Size, dtype: torch.dtype, beta: float) -> Tensor:
-    """Rounded once: the sum may not fit the dtype of `grad` where the result fits `dtype`."""
-    if axes := [axis for axis, size in enumerate((1, 1, *shape)[-2:]) if size == 1]:
-        grad = grad.sum(axes, dtype=torch.float32).view(shape)
-    elif grad.dtype != dtype:
-        grad = grad.float()
-    return (grad if beta == 1 else grad * beta).to(dtype)
-
-
 def _autocast(bias: Tensor, mat1: Tensor, mat2: Tensor, *scalars: float) -> Tensor:
     kind = mat1.device.type
     dtype = torch.get_autocast_dtype(kind)
@@ -162,9 +164,7 @@ def _autocast(bias: Tensor, mat1: Tensor, mat2: Tensor, *scalars: float) -> Tens
 
 
 _LIBRARY = torch.library.Library("qgemm", "FRAGMENT")
-torch.library.register_autograd("qgemm::addmm", _backward, setup_context=_save, lib=_LIBRARY)
 for _key in ("AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1"):
     _LIBRARY.impl("addmm", _autocast, _key)
 # torch.compile takes no op that returns its argument, so this one is its decomposition.
-_LIBRARY.define(f"addmm.out({_INPUTS}, *, Tensor(a!) out) -> Tensor(a!)")
-_LIBRARY.impl("addmm.out", addmm_into, "CompositeImplicitAutograd")
+decomposed(f"addmm.out({_INPUTS}, *, Tensor(a!) out) -> Tensor(a!)", addmm_into)

@@ -13,7 +13,8 @@ from qgemm._core.formats import ALL_SCHEMES, BLOCK, FORMATS, PLAIN, SCHEMES, For
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Moe, is_w8a8
 from qgemm._core.sizes import ceil_div
-from qgemm._ops import arguments
+from qgemm._ops import arguments, moe_backward
+from qgemm._ops.autograd import Call, Gradient, Wanted
 from qgemm._ops.library import op
 
 # The scheme that `fused_moe` takes weights of each dtype to have.
@@ -48,6 +49,9 @@ def fused_moe(
 
         gate, up = (x[t] @ w13[e].T + w13_bias[e]).chunk(2)
         out[t] = sum over j of topk_weights[t, j] * ((act(gate) * up) @ w2[e].T + w2_bias[e])
+
+    It has gradients for `x`, straight through the quantizing, and for `topk_weights`, the biases
+    and 16-bit weights.
 
     Args:
         x: bfloat16 or float16 activations, [T, H]. The result has their shape and dtype.
@@ -93,11 +97,23 @@ def _empty_result(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def _floats(call: Call) -> tuple[str, ...]:
+    weights = ("w13", "w2") if call.w13_scales is None else ()
+    return "x", "topk_weights", "w13_bias", "w2_bias", *weights
+
+
+def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+    weights = call.w13, call.w2, call.w13_scales, call.w2_scales
+    operands = _operands(_SCHEMES[call.scheme], *weights, call.x.shape[1], call.w13.shape[1] // 2)
+    return moe_backward.gradients(call, grad, wanted, *operands)
+
+
 @op(
     "_fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor? w13_scales, Tensor? w2_scales, "
     "Tensor? w13_bias, Tensor? w2_bias, str scheme, Tensor topk_weights, Tensor topk_ids, "
     "Tensor? expert_map, str activation) -> Tensor",
     fake=_empty_result,
+    gradient=Gradient(_floats, _backward),
 )
 def _fused_moe(
     x: Tensor,

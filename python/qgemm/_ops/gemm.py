@@ -66,12 +66,12 @@ def check_over_tokens(tokens: int, groups: int, m: int, n: int) -> None:
 def _fields(operand: Operand) -> tuple[Any, ...]:
     format, data, scales = operand.format, operand.data, operand.scales
     name = None if scales is None else format.name
-    return data, scales, name, format.block if format.blocks else None
+    return data, scales, name, format.block
 
 
 def _operands(*inputs: Any) -> tuple[Operand, Operand, Tensor | None]:
     def operand(data: Tensor, scales: Tensor | None, name: str | None, block: Any) -> Operand:
-        format = PLAIN[data.dtype] if name is None else format_named(name, block)
+        format = PLAIN[data.dtype] if name is None else format_named(name, None).with_block(block)
         return Operand(format, data, scales, inputs[8])
 
     return operand(*inputs[:4]), operand(*inputs[4:8]), inputs[9]

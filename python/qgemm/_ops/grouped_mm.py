@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qgemm import _backends
 from qgemm._core import checks, limits
@@ -16,6 +15,7 @@ from qgemm._core.problems import Gemm
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments, outputs
 from qgemm._ops.arguments import BY_ROW, BY_ROW_BLOCK, BY_SQUARE_BLOCK
+from qgemm._ops.autograd import Call, Gradient, Wanted
 from qgemm._ops.gemm import sum_each_group, wgrad
 from qgemm._ops.library import op
 
@@ -51,48 +51,36 @@ def grouped_mm(
         out: Where to write the result, [M, N].
     """
     if out is None:
-        if a_scales is None and b_scales is None and _wants_gradient(a, b, bias):
-            return _GroupedGemm.apply(a, b, offsets, bias, out_dtype)
         return _GROUPED_MM(out_dtype, a, b, a_scales, b_scales, offsets, bias)
     _GROUPED_MM_OUT(out, a, b, a_scales, b_scales, offsets, bias)
     return out
 
 
-def _wants_gradient(*inputs: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
+def _floats(call: Call) -> tuple[str, ...]:
+    return ("a", "b", "bias") if call.a_scales is None else ()
 
 
-class _GroupedGemm(torch.autograd.Function):
-    """Unlike a gradient registered on the op, this costs the calls without one nothing."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype
-    ) -> Tensor:
-        ctx.save_for_backward(a, b, offsets)
-        ctx.bias_dtype = None if bias is None else bias.dtype
-        return _GROUPED_MM(dtype, a, b, None, None, offsets, bias)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, offsets = ctx.saved_tensors
-        grad, da, db, dbias = given.to(a.dtype), None, None, None
-        if ctx.needs_input_grad[0]:
-            da = _GROUPED_MM(a.dtype, grad, b.mT, None, None, offsets, None)
-        if ctx.needs_input_grad[1]:  # in the layout of `weights.mT`, the usual `b`
-            columns = Operand.plain(grad.t()), Operand.plain(a.t())
-            db = wgrad(*columns, a.shape[0], offsets, b.dtype).mT
-        if ctx.needs_input_grad[3]:
-            dbias = sum_each_group(given, offsets).to(ctx.bias_dtype)
-        return da, db, None, dbias, None
+def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+    a, b, offsets = call.a, call.b, call.offsets
+    found = {"bias": sum_each_group(grad, offsets)} if "bias" in wanted else {}
+    grad = grad.to(a.dtype)
+    if "a" in wanted:
+        found["a"] = _GROUPED_MM(a.dtype, grad, b.mT, None, None, offsets, None)
+    if "b" in wanted:  # in the layout of `weights.mT`, the usual `b`
+        columns = Operand.plain(grad.t()), Operand.plain(a.t())
+        found["b"] = wgrad(*columns, a.shape[0], offsets, b.dtype).mT
+    return found
 
 
 def _empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return a.new_empty((*a.shape[:1], *b.shape[-1:]), dtype=out_dtype)
 
 
-@op(f"_grouped_mm(ScalarType out_dtype, {_INPUTS}) -> Tensor", fake=_empty_result)
+@op(
+    f"_grouped_mm(ScalarType out_dtype, {_INPUTS}) -> Tensor",
+    fake=_empty_result,
+    gradient=Gradient(_floats, _backward),
+)
 def _grouped_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
     shape, parts = _canonical(*inputs)

@@ -1,5 +1,6 @@
-"""Registers a Python function as an op, with its schema and fake kernel."""
+"""Registers a Python function as an op, with its schema, fake kernel and gradient."""
 
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
@@ -10,11 +11,14 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from qgemm._core import checks
+from qgemm._ops.autograd import NO_GRADIENT, Gradient, differentiate, is_tracked, overwrite
 
 _LIBRARY = torch.library.Library("qgemm", "DEF")
 _EVERY_DEVICE = "CompositeExplicitAutograd"
 # The errors that C++ throws again as what they were. Any other becomes a RuntimeError.
 _RETHROWN = (ValueError, torch.OutOfMemoryError, NotImplementedError)
+# Under these keys a dispatch mode, a tracer or torch.func would unwrap what autograd tracks.
+_UNWRAPPING = ("PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode")
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
@@ -24,21 +28,31 @@ def _returns_nothing(*args: Any) -> None:
 
 
 def op(
-    schema: str, *, fake: Callable[..., Any] = _returns_nothing, starts_in_cpp: bool = False
+    schema: str,
+    *,
+    fake: Callable[..., Any] = _returns_nothing,
+    gradient: Gradient = NO_GRADIENT,
+    starts_in_cpp: bool = False,
 ) -> Callable[[Kernel], Kernel]:
     """Define the op `schema`, and make the decorated function its kernel on every device.
 
     The native library takes over the CUDA calls of an op that `starts_in_cpp`, and hands those
-    that it declines to `_declined_<name>`, which is defined here too.
+    that it declines to `_declined_<name>`, which is defined here too. It declines every call
+    that autograd tracks.
     """
 
     def register(kernel: Kernel) -> Kernel:
         name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        parameters = torch._C.parse_schema(schema).arguments
-        guarded = _marking_writes(_guarded(kernel, parameters), parameters)
+        overload = getattr(torch.ops.qgemm, name).default
+        parameters, tracked = overload._schema.arguments, _tracked(overload, name, gradient)
+        guarded = _marking_writes(_guarded(kernel, parameters, tracked), parameters)
         _LIBRARY.impl(name, guarded, _EVERY_DEVICE)
         # One meta tensor among real ones sends a call to the fake kernel, so that checks too.
-        torch.library.register_fake(f"qgemm::{name}", _guarded(fake, parameters), lib=_LIBRARY)
+        torch.library.register_fake(overload, _guarded(fake, parameters, tracked), lib=_LIBRARY)
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        for key in _UNWRAPPING:
+            usual = torch.library.get_kernel(overload, key)
+            _LIBRARY.impl(name, functools.partial(_either, tracked, usual), key, with_keyset=True)
         if starts_in_cpp:
             declined = _LIBRARY.define(f"_declined_{schema.rpartition('->')[0]}-> str")
             _LIBRARY.impl(declined, _returning_errors(guarded), _EVERY_DEVICE)
@@ -47,8 +61,36 @@ def op(
     return register
 
 
-def _guarded(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Callable[..., Any]:
-    """`kernel`, with every tensor that it needs, all on one device, and out of autograd's sight."""
+def decomposed(schema: str, kernel: Callable[..., Any]) -> None:
+    """Define an op that autograd, torch.func and torch.compile see as the ops that it calls."""
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+        _LIBRARY.impl(schema.partition("(")[0], kernel, key)
+
+
+def _tracked(overload: Any, name: str, gradient: Gradient) -> Callable[..., Any]:
+    """The op, for a call that autograd tracks. It comes back to the op with tracking off."""
+    parameters, title = overload._schema.arguments, name.strip("_").removesuffix("_out")
+    defaults = {each.name: each.default_value for each in parameters}
+    writes = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
+
+    def tracked(*args: Any) -> Any:
+        arguments = defaults | dict(zip(defaults, args, strict=False))
+        if writes:
+            return overwrite(title, functools.partial(overload, *args), arguments, writes)
+        return differentiate(title, overload, arguments, gradient)
+
+    return tracked
+
+
+def _either(tracked: Callable[..., Any], usual: Any, keys: Any, *args: Any) -> Any:
+    return tracked(*args) if is_tracked(args) else usual.call_boxed(keys, *args)
+
+
+def _guarded(
+    kernel: Callable[..., Any], parameters: Sequence[Any], tracked: Callable[..., Any]
+) -> Callable[..., Any]:
+    """`kernel`, with every tensor that it needs, all on one device, and none that is tracked."""
     names = [parameter.name for parameter in parameters]
     is_tensor = ["Tensor" in str(parameter.type) for parameter in parameters]
     needed = [index for index, each in enumerate(parameters) if str(each.type) == "Tensor"]
@@ -60,8 +102,9 @@ def _guarded(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Callable[
         for index in needed:
             if args[index] is None:  # torch lets it stand for any tensor
                 raise checks.bad_type(names[index], None, "a tensor")
-        # The ops have no gradient. Autograd must not make one up from the torch calls inside.
-        with torch._C._AutoDispatchBelowAutograd():
+        if is_tracked(args):
+            return tracked(*args)
+        with torch._C._AutoDispatchBelowAutograd():  # the torch calls inside take less host time
             return kernel(*args)
 
     return guarded
@@ -109,3 +152,9 @@ def _returning_errors(kernel: Callable[..., Tensor | None]) -> Callable[..., str
 _declined = threading.local()
 _LIBRARY.define("_declined_result() -> Tensor")
 _LIBRARY.impl("_declined_result", lambda: vars(_declined).pop("result"), _EVERY_DEVICE)
+
+
+@op("_raise(Tensor grad, str message) -> Tensor", fake=lambda grad, _: grad.new_empty(()))
+def _raise(grad: Tensor, message: str) -> Tensor:
+    """The backward pass of `autograd.refusal`."""
+    raise NotImplementedError(message)

@@ -9,13 +9,15 @@ from torch.nn import functional
 
 from qgemm import _backends
 from qgemm._core import checks, limits, sparsity
-from qgemm._core.epilogue import Epilogue
+from qgemm._core.epilogue import ACTIVATIONS, Epilogue
 from qgemm._core.formats import ALL_SCHEMES, BLOCK, SCHEMES, Format, Scheme
 from qgemm._core.groups import DENSE
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, Quantize, is_w8a8
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments
+from qgemm._ops.autograd import Call, Gradient, Wanted, through
+from qgemm._ops.decoded_gemm import dgrad
 from qgemm._ops.library import op
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
@@ -40,6 +42,8 @@ def linear(
     input_zero_point: Tensor | None = None,
 ) -> Tensor:
     """Quantize `x` and multiply it by a quantized weight. The result has the dtype of `x`.
+
+    It has gradients for `x`, straight through its quantizing, and for `bias`.
 
     Args:
         x: bfloat16, float16 or float32 activations, [..., K].
@@ -73,10 +77,41 @@ def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], *weight.shape[:1]))
 
 
+def _gradients(grad: Tensor, b: Operand, wanted: Wanted) -> dict[str, Tensor]:
+    grad = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+    found = {"x": dgrad(grad, b)} if "x" in wanted else {}
+    return found | ({"bias": grad.sum(0, dtype=torch.float32)} if "bias" in wanted else {})
+
+
+def _linear_backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+    if call.activation is not None:
+        with torch.enable_grad():
+            before = _LINEAR(**vars(call) | {"x": call.x.float(), "activation": None})
+        grad = through(ACTIVATIONS[call.activation].function, before, grad).to(grad.dtype)
+    b = _inferred_weight(call.weight, call.weight_scales, *call.weight.shape)
+    return _gradients(grad, b, wanted)
+
+
+def _scheme_backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+    format = ALL_SCHEMES[call.scheme].weight
+    scales = arguments.scale_values(format, call.weight_scale)
+    b = Operand.from_grid(format, call.weight, scales, call.k)
+    return _gradients(grad, b._replace(meta=call.weight_meta), wanted)
+
+
+def _floats(call: Call) -> tuple[str, ...]:
+    return "x", "bias"
+
+
+def _unread(call: Call, wanted: Wanted) -> tuple[str, ...]:
+    return () if getattr(call, "activation", None) else _floats(call)
+
+
 @op(
     "_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor? bias, str? activation, "
     f"bool asymmetric, {_STATIC}, Tensor? column_sums) -> Tensor",
     fake=_empty_result,
+    gradient=Gradient(_floats, _linear_backward, _unread),
     starts_in_cpp=True,
 )
 def _linear(
@@ -115,6 +150,7 @@ def _linear(
     "_scheme_linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? weight_meta, "
     f"Tensor? bias, str scheme, int k, {_STATIC}) -> Tensor",
     fake=_empty_result,
+    gradient=Gradient(_floats, _scheme_backward, _unread),
 )
 def _scheme_linear(
     x: Tensor,

@@ -14,6 +14,8 @@ from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm
 from qgemm._core.quantized import QuantizedTensor, check_parts
 from qgemm._ops import arguments, outputs
+from qgemm._ops.autograd import Call, Gradient, Wanted
+from qgemm._ops.decoded_gemm import dgrad
 from qgemm._ops.library import op
 
 _FIELDS = (
@@ -45,6 +47,8 @@ def matmul(
 ) -> Tensor:
     """Compute `a @ b + bias` of the dequantized values, summed in float32 and rounded once.
 
+    Without `out`, it has gradients for `bias` and for an operand that is a plain tensor.
+
     Args:
         a: [..., K], quantized along K in any format, or a bfloat16 or float16 tensor.
         b: [K, N], likewise. Column-major (`weight.t()`) needs no copy.
@@ -56,10 +60,14 @@ def matmul(
     inputs = (*fields("a", a), *fields("b", b), bias)
     if out is not None:
         _MATMUL_OUT(out, accumulate, *inputs)
-        return out
-    if accumulate:
+    elif accumulate:
         raise ValueError("accumulate is True, but out is None. It must be the tensor to add to.")
-    return _MATMUL(out_dtype, *inputs)
+    else:
+        out = _MATMUL(out_dtype, *inputs)
+    for given in (a, b):
+        if isinstance(given, QuantizedTensor) and given._refusal is not None:
+            out.add_(given._refusal)
+    return out
 
 
 def fields(name: str, given: Tensor | QuantizedTensor) -> Fields:
@@ -80,7 +88,33 @@ def _empty_result(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     return a.data.new_empty((*a.shape[:-1], *b.shape[-1:]), dtype=out_dtype)
 
 
-@op(f"_matmul(ScalarType out_dtype, {_INPUTS}) -> Tensor", fake=_empty_result)
+def _floats(call: Call) -> list[str]:
+    return ["bias", *(name for name in "ab" if getattr(call, f"{name}_format") is None)]
+
+
+def _unread(call: Call, wanted: Wanted) -> list[str]:
+    return ["bias", *(name for name, other in ("ab", "ba") if other not in wanted)]
+
+
+def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+    def operand(name: str, k_axis: int) -> Operand:
+        parts = (getattr(call, f"{name}_{field}") for field in Fields._fields[1:])
+        return as_operand(name, Fields(getattr(call, name), *parts), k_axis)
+
+    grad = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+    found = {"bias": grad.sum(0, dtype=torch.float32)} if "bias" in wanted else {}
+    if "a" in wanted:
+        found["a"] = dgrad(grad, operand("b", 0))
+    if "b" in wanted:
+        found["b"] = dgrad(grad.t(), operand("a", -1)).t()
+    return found
+
+
+@op(
+    f"_matmul(ScalarType out_dtype, {_INPUTS}) -> Tensor",
+    fake=_empty_result,
+    gradient=Gradient(_floats, _backward, _unread),
+)
 def _matmul(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
     checks.one_of("out_dtype", out_dtype, checks.FLOATS)
     left, right, bias = _split(inputs)

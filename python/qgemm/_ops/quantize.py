@@ -12,6 +12,7 @@ from qgemm._core.groups import GROUP_SPLIT, GroupLayout, padded_length
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Quantize
 from qgemm._core.quantized import QuantizedTensor, checked_block
+from qgemm._ops.autograd import refusal, stored
 from qgemm._ops.library import op
 
 ROUNDINGS = ("up", "floor")
@@ -45,11 +46,12 @@ def quantize(
     block = checked_block(format, x.dim(), axis, block)
     checks.one_of("rounding", rounding, ROUNDINGS)
     if axis is None or axis == -1:
-        data, scales = _QUANTIZE(x.detach(), format, axis is None, block, rounding)
+        data, scales = _QUANTIZE(stored(x), format, axis is None, block, rounding)
     else:
-        data, scales = _QUANTIZE(x.detach().movedim(axis, -1), format, False, block, rounding)
+        data, scales = _QUANTIZE(stored(x).movedim(axis, -1), format, False, block, rounding)
         data, scales = data.movedim(-1, axis), scales.movedim(-1, axis)
-    return QuantizedTensor(data, scales, format, axis, x.shape, block)
+    quantized = QuantizedTensor(data, scales, format, axis, x.shape, block)
+    return quantized._refusing(refusal("quantize", {"x": x}))
 
 
 def quantize_dual(
@@ -64,11 +66,11 @@ def quantize_dual(
         raise checks.bad_shape("x", x, "rank 2 or more")
     block = checked_block(format, x.dim(), -1, block)
     checks.one_of("rounding", rounding, ROUNDINGS)
-    data, scales, other_data, other_scales = _QUANTIZE_DUAL(x.detach(), format, block, rounding)
-    return (
-        QuantizedTensor(data, scales, format, -1, x.shape, block),
-        QuantizedTensor(other_data.mT, other_scales.mT, format, -2, x.shape, block),
-    )
+    data, scales, other_data, other_scales = _QUANTIZE_DUAL(stored(x), format, block, rounding)
+    rows = QuantizedTensor(data, scales, format, -1, x.shape, block)
+    columns = QuantizedTensor(other_data.mT, other_scales.mT, format, -2, x.shape, block)
+    refused = refusal("quantize_dual", {"x": x})
+    return rows._refusing(refused), columns._refusing(refused)
 
 
 def quantize_rows(x: Tensor, format: Format, rounding: str, gradient: bool) -> Operand:

@@ -11,7 +11,8 @@ from qgemm._core.formats import MX_BLOCK, MX_SCALES
 from qgemm._core.problems import Reduce
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import outputs
-from qgemm._ops.library import op
+from qgemm._ops.autograd import overwrite
+from qgemm._ops.library import decomposed, op
 from qgemm._ops.reduce_options import InFlexData, OutFlexData, PostprocessFn, callback, record
 
 _VALUES = checks.FLOATS + checks.FP8
@@ -107,9 +108,9 @@ def _run_with_callbacks(problem: Reduce) -> None:
     if problem.x.untyped_storage().device.type == "meta":  # as a fake tensor's is too
         return
     outputs.check_writable({"y": problem.y}, **arguments)
-    with torch.no_grad():
-        _run(problem)
-    written = (problem.y, problem.actual_scale, problem.checksum_scale)
+    writes = ("y", "actual_scale", "checksum_scale")
+    overwrite("reduce", lambda: _run(problem), problem._asdict() | arguments, writes)
+    written = (getattr(problem, name) for name in writes)
     torch.autograd.graph.increment_version([each for each in written if each is not None])
 
 
@@ -179,15 +180,13 @@ def _reduce(
 
 # torch.compile takes no op that both writes to arguments and may return None, so this one is
 # registered as its decomposition.
-_LIBRARY = torch.library.Library("qgemm", "FRAGMENT")
-_LIBRARY.define(
+decomposed(
     "reduce(Tensor x, int dim, Tensor? mask=None, Tensor? scale=None, Tensor? x_mxscale=None, "
     "Tensor? x_scale=None, ScalarType? y_dtype=None, Tensor? expected_scale=None, "
     "Tensor(a!)? actual_scale=None, Tensor(b!)? checksum_scale=None, "
     "bool y_flex_saturate_inf=False, bool? y_has_mx=None) -> (Tensor, Tensor?)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    _reduce,
 )
-_LIBRARY.impl("reduce", _reduce, "CompositeImplicitAutograd")
 
 
 def _result_shape(x: Tensor, dim: int, shrink: int) -> tuple[int, int]:

@@ -4,11 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from qgemm._core import checks
 from qgemm._core.operand import Operand
-from qgemm._ops import bias_vector, check_by_weight, group_bias, sum_each_group
+from qgemm._ops import bias_vector, check_by_weight, group_bias, refusal, sum_each_group
 from qgemm.training import _operands
 from qgemm.training._operands import ACTIVATION, GRADIENT, WEIGHT
 from qgemm.training._recipe import Recipe
@@ -43,7 +42,7 @@ def linear(
         check_by_weight("x", x.shape, "weight", weight.shape)
     keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
     matrix = x.reshape(1, k) if x.dim() == 1 else x.flatten(0, -2)
-    y = _LinearGemms.apply(matrix, weight, bias, ends, recipe, keeps_codes)
+    y, _ = _LinearGemms.apply(matrix, weight, bias, ends, recipe, keeps_codes)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], n)
 
 
@@ -75,31 +74,41 @@ class _LinearGemms(torch.autograd.Function):
         ends: Tensor | None,
         recipe: Recipe | None,
         coded: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         wants_dx, wants_dw = ctx.needs_input_grad[:2]
         x_rows, *x_saved = _forward_operand(x, recipe, ACTIVATION, ends, wants_dw, coded)
         w_rows, *w_saved = _forward_operand(weight, recipe, WEIGHT, None, wants_dx, coded)
-        ctx.save_for_backward(*x_saved, *w_saved, ends)
+        link = x.new_empty(0)  # as a result, it leads back to the inputs, which codes do not
+        ctx.save_for_backward(*x_saved, *w_saved, ends, link)
         ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        return _operands.by_weight(x_rows, w_rows, ends, bias, x.dtype)
+        return _operands.by_weight(x_rows, w_rows, ends, bias, x.dtype), link
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, x_scales, weight, weight_scales, ends = ctx.saved_tensors
-        recipe, (tokens, n) = ctx.recipe, dy.shape
-        dx = dw = db = None
-        if x is not None:
-            dy_rows, dy_columns = _operands.dual(dy, recipe, GRADIENT, ends)
-            x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.k)
-            dw = _operands.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
-        elif weight is not None:
-            dy_rows = _operands.along_rows(dy, recipe, GRADIENT)
-        if weight is not None:
-            w_columns = _saved_columns(weight, weight_scales, recipe, WEIGHT, None, n)
-            dx = _operands.by_weight(dy_rows, w_columns, ends, None, dy.dtype)
-        if ctx.needs_input_grad[2]:
-            sums = dy.sum(0, dtype=torch.float32) if ends is None else sum_each_group(dy, ends)
-            db = sums.to(ctx.bias_dtype)
-        return dx, dw, db, None, None, None
+    def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, link = ctx.saved_tensors
+        with torch.no_grad():
+            grads = _gradients(ctx, dy, *saved)
+        if torch.is_grad_enabled():
+            refused = refusal("A layer's backward pass", {"its inputs": link, "dy": dy})
+            grads = [None if grad is None else grad + refused for grad in grads]
+        return *grads, None, None, None
+
+
+def _gradients(ctx: Any, dy: Tensor, *saved: Any) -> list[Any]:
+    x, x_scales, weight, weight_scales, ends = saved
+    recipe, (tokens, n) = ctx.recipe, dy.shape
+    dx = dw = db = None
+    if x is not None:
+        dy_rows, dy_columns = _operands.dual(dy, recipe, GRADIENT, ends)
+        x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.k)
+        dw = _operands.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
+    elif weight is not None:
+        dy_rows = _operands.along_rows(dy, recipe, GRADIENT)
+    if weight is not None:
+        w_columns = _saved_columns(weight, weight_scales, recipe, WEIGHT, None, n)
+        dx = _operands.by_weight(dy_rows, w_columns, ends, None, dy.dtype)
+    if ctx.needs_input_grad[2]:
+        sums = dy.sum(0, dtype=torch.float32) if ends is None else sum_each_group(dy, ends)
+        db = sums.to(ctx.bias_dtype)
+    return [dx, dw, db]

@@ -14,7 +14,6 @@ Side = Tensor | QuantizedTensor
 Operand = Side | tuple[QuantizedTensor, QuantizedTensor]
 
 
-@torch.no_grad()
 def general_gemm(
     A: Operand,
     B: Operand,
@@ -23,7 +22,7 @@ def general_gemm(
     out_dtype: torch.dtype,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """op(A) @ op(B) + `bias`, rounded once to `out_dtype`. It has no gradient.
+    """op(A) @ op(B) + `bias`, rounded once to `out_dtype`.
 
     Args:
         A: A tensor, a `QuantizedTensor`, or the pair from `quantize_dual`.
@@ -59,7 +58,6 @@ def matmul_add(main_grad: Tensor, inp: Operand, grad_out: Operand) -> None:
     _add(main_grad, a, b, "LT", "RN", ("grad_out", "inp"))
 
 
-@torch.no_grad()
 def _add(
     main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, names: tuple[str, str]
 ) -> None:
@@ -72,6 +70,7 @@ def _add(
         raise checks.bad_shape("main_grad", main_grad, f"shape {shape}, that of the result")
     if not b.shape[0]:
         return
+    main_grad = main_grad.detach() if main_grad.is_leaf and main_grad.requires_grad else main_grad
     if _has_float32(a, b):
         main_grad.copy_(_float32_gemm(a, b, main_grad))
     elif usage_a + usage_b == "LTRN" and _suits_wgrad(a, b):

@@ -39,7 +39,9 @@ class GroupedTensor:
         gradient: bool = False,
     ) -> None:
         check_recipe(recipe)
-        tensor = _stacked("tensor", tensor).detach()
+        tensor = _stacked("tensor", tensor)
+        self._refusal = _ops.refusal("general_grouped_gemm", {"an operand": tensor})
+        tensor = tensor.detach()
         checks.dtype("tensor", tensor, checks.FLOATS)
         if tensor.dim() not in (2, 3):
             raise checks.bad_shape("tensor", tensor, "shape (T, K), or (G, N, K) for weights")
@@ -147,12 +149,11 @@ def general_grouped_gemm(
     a._check_groups("A", ends)
     weight, bias = b._rows if layout == "TN" else b._along_tokens(ends), None
     if use_bias:
-        given = _stacked("biases", biases).detach()
+        given = _stacked("biases", biases)
         bias = _ops.group_bias("biases", given, *weight.data.shape[:2])
         checks.same_device("biases", given, "B", weight.data)
-    return _operands.by_weight(
-        a._rows, weight, _splits.on_device_of(weight.data, ends), bias, out_dtype
-    )
+    ends = _splits.on_device_of(weight.data, ends)
+    return _refusing(_operands.by_weight(a._rows, weight, ends, bias, out_dtype), a, b)
 
 
 def general_grouped_gemm_add_(
@@ -188,9 +189,17 @@ def _weight_gradient(
     ends = _splits.on_device_of(a._rows.data, ends)
     left, right = a._along_tokens(ends), b._along_tokens(ends)
     if target is None:
-        return _operands.over_tokens(left, right, tokens, ends, out_dtype)
+        return _refusing(_operands.over_tokens(left, right, tokens, ends, out_dtype), a, b)
     _ops.wgrad_add(target, left, right, tokens, ends)
+    _refusing(target, a, b)
     return None
+
+
+def _refusing(result: Tensor, *operands: GroupedTensor) -> Tensor:
+    for operand in operands:
+        if operand._refusal is not None:
+            result.add_(operand._refusal)
+    return result
 
 
 def _viewed(out: Tensor, shape: tuple[int, int, int]) -> Tensor:
@@ -199,7 +208,7 @@ def _viewed(out: Tensor, shape: tuple[int, int, int]) -> Tensor:
     flatter = out.dim() < 3 and out.numel() == shape[0] * shape[1] * shape[2]
     if out.shape != shape and not (flatter and (out.is_contiguous() or out.shape[-1] == shape[2])):
         raise checks.bad_shape("out", out, f"shape {shape}, or be such a tensor flattened")
-    return out.detach().view(shape)
+    return (out.detach() if out.is_leaf and out.requires_grad else out).view(shape)
 
 
 def _pair(A: object, B: object) -> tuple[GroupedTensor, GroupedTensor]:
