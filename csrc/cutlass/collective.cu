@@ -1,6 +1,7 @@
-// CUTLASS's ping-pong collective with an EVT epilogue: two warpgroups take turns, so that one's
-// epilogue hides behind the other's mainloop. Compiled once for each QGEMM_OPERANDS and
-// QGEMM_OUTPUT, since each takes half a minute and 2 GB.
+// CUTLASS's collectives with an EVT epilogue. For INT8 two warpgroups take turns, so that one's
+// epilogue hides behind the other's mainloop. For FP8 they share a tile, which leaves them the
+// registers to promote. Compiled once for each QGEMM_OPERANDS and QGEMM_OUTPUT, since each takes
+// half a minute and 2 GB.
 #define CUTLASS_ENABLE_GDC_FOR_SM90
 #include <cutlass/cutlass.h>
 
@@ -27,14 +28,15 @@ struct Config {
   using Tree = std::conditional_t<kInteger, typename Trees<TileShape, Out>::ZeroPointed,
                                   typename Trees<TileShape, Out>::Scaled>;
   using Schedule = std::conditional_t<kInteger, cutlass::gemm::KernelTmaWarpSpecializedPingpong,
-                                      cutlass::gemm::KernelTmaWarpSpecializedPingpongFP8FastAccum>;
+                                      cutlass::gemm::KernelTmaWarpSpecializedCooperative>;
+  using EpilogueSchedule = std::conditional_t<kInteger, cutlass::epilogue::TmaWarpSpecialized,
+                                              cutlass::epilogue::TmaWarpSpecializedCooperative>;
   static constexpr int kOutAlignment = 16 / sizeof(Out);
 
   using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, Cluster,
       cutlass::epilogue::collective::EpilogueTileAuto, Accumulator, float, void, RowMajor,
-      kOutAlignment, Out, RowMajor, kOutAlignment, cutlass::epilogue::TmaWarpSpecialized,
-      Tree>::CollectiveOp;
+      kOutAlignment, Out, RowMajor, kOutAlignment, EpilogueSchedule, Tree>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Code, RowMajor, 16, Code,
       cutlass::layout::ColumnMajor, 16, Accumulator, TileShape, Cluster,
@@ -98,6 +100,9 @@ void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
   cute::get<0>(arguments.mainloop.dA) = gemm.a.pitch;
   cute::get<0>(arguments.mainloop.dB) = gemm.b.pitch;
   cute::get<0>(arguments.epilogue.dD) = gemm.out.pitch;
+  if constexpr (!C::kInteger) {  // it counts wgmmas
+    arguments.mainloop.mma_promotion_interval = plan.promotion.interval * (kStep / 32);
+  }
   arguments.epilogue.thread = tree_arguments<C>(gemm.epilogue);
   arguments.hw_info.sm_count = plan.clusters * plan.cluster_size();
   arguments.hw_info.max_active_clusters = plan.clusters;

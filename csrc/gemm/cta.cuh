@@ -28,9 +28,11 @@ struct TileShape {
   static constexpr int kAccumulators = kTile.accumulators(), kStageBytes = kTile.stage_bytes();
   static constexpr int kDepth = kTile.depth, kWeightBytes = kTile.weight_bytes();
   static constexpr int kStepK = kCatalogue[kIndex].step();
+  static constexpr bool kHasHighPart = kCatalogue[kIndex].has_high_part();
+  static constexpr bool kPacksHighPart = kCatalogue[kIndex].packs_high_part();
 
   static constexpr int kThreads = kTile.threads(), kCtasPerSm = kTile.fits_twice() ? 2 : 1;
-  static constexpr int kRegisters = kTile.registers();
+  static constexpr int kRegisters = kCatalogue[kIndex].registers();
   // Whether the consumers borrow the producers' registers.
   static constexpr bool kBorrows = kRegisters > kTile.registers_at_launch(kCtasPerSm);
 

@@ -70,6 +70,7 @@ struct KernelParams {
   Loads loads;
   bool aligned_output;  // and 16-bit
   int warp_scratch_bytes;
+  Promotion promotion;
   Gemm gemm;
   typename Loads::Maps maps;
   CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
@@ -93,6 +94,7 @@ void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& pla
   const Tile& tile = kCatalogue[plan.kernel].tile;
   params.gemm = gemm;
   params.stages = plan.stages;
+  params.promotion = plan.promotion;
   params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
   params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
   if (tile.promoted && params.aligned_output) {

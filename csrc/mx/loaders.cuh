@@ -94,7 +94,7 @@ __device__ __forceinline__ void reorder_tokens(const Params& params, const Memor
         *reinterpret_cast<uint4*>(run + offset_of(lane / 8 * 32 + 8 * j)) = reorder(packets, j);
       }
     }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    fence_async_proxy();
     __syncwarp();
     if (lane == 0) memory.header().full[cursor.stage].arrive();
     cursor.advance(params.stages);

@@ -92,7 +92,8 @@ __device__ __forceinline__ void multiply_step(const Memory<C>& memory, Cursor cu
 __device__ __forceinline__ bool any_in_warpgroup(bool holds) {
   int any;
   asm volatile(
-      "{\n .reg .pred p;\n setp.ne.b32 p, %1, 0;\n bar.red.or.pred p, %2, 128, p;\n selp.b32 %0, "
+      "{\n .reg .pred p;\n setp.ne.b32 p, %1, 0;\n barrier.red.or.pred p, %2, 128, p;\n selp.b32 "
+      "%0, "
       "1, 0, p;\n}"
       : "=r"(any)
       : "r"(int(holds)), "r"(2 + threadIdx.x / 128));

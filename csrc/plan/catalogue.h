@@ -11,7 +11,7 @@ namespace qgemm {
 
 enum class Family {
   kDense,    // any output and epilogue
-  kCutlass,  // CUTLASS's ping-pong collective, for one output type
+  kCutlass,  // a collective of CUTLASS's, for one output type
   kGrouped,  // each group of tokens has its own weights
   kSparse,   // as kDense, on 2:4 weights
 };
@@ -24,6 +24,18 @@ struct KernelSpec {
 
   // How much of K a stage holds.
   constexpr int step() const { return tile.token_bytes() / bytes_of(operands); }
+
+  // An FP8 tile that does not promote every step promotes now and then, into a high part. That is
+  // float32 where there are registers for it, and else packed bfloat16.
+  constexpr bool has_high_part() const { return is_fp8(operands) && !tile.promoted; }
+  constexpr int float_high_registers() const {
+    constexpr int kLoop = 24;  // ptxas spills below this
+    return has_high_part() ? 2 * tile.accumulators() + kLoop : 0;
+  }
+  constexpr bool packs_high_part() const { return float_high_registers() > tile.most_registers(); }
+  constexpr int registers() const {
+    return float_high_registers() > tile.registers() ? tile.most_registers() : tile.registers();
+  }
 };
 
 namespace detail {
@@ -51,7 +63,9 @@ constexpr void list_kernels(Add add) {
     tiles(kNotSwapped, 3, 1, {128});
     tiles(kNotSwapped, 1, 2, {96, 112, 128}, /*consumers=*/2);
     for (Float output : {Float::kBF16, Float::kFP16, Float::kFP32}) {
-      add(KernelSpec{Family::kCutlass, operands, {kNotSwapped, 1, 2, 128, false, 2}, output});
+      const Tile ping_pong{kNotSwapped, 1, 2, 128, false, 2},
+          cooperative{kNotSwapped, 2, 1, 128, false};
+      add(KernelSpec{Family::kCutlass, operands, is_fp8(each) ? cooperative : ping_pong, output});
     }
   }
 
@@ -84,6 +98,7 @@ constexpr void list_kernels(Add add) {
     operands = each;
     tiles(kSwapped, 1, 1, {16, 32});
     tiles(kSwapped, 2, 1, {16, 64, 128, 256});
+    if (is_fp8(each)) tiles(kSwapped, 2, 1, {192});  // the widest with a float32 high part
   }
 
   const auto sparse_tiles = [&](int depth, int warpgroups, Widths widths) {

@@ -95,6 +95,20 @@ class Estimate {
            (plan_.stages - 1);
   }
 
+  // For each step, of a tile with a high part.
+  double promotions() const {
+    const int interval = plan_.promotion.interval;
+    return kernel_.has_high_part() && work_.steps > interval ? 1.0 / interval : 0;
+  }
+  double promotion_work() const { return kernel_.packs_high_part() ? costs_.high_packed : 1; }
+
+  // For each step, how long that leaves the tensor cores idle.
+  double promotion_stall() const {
+    const double columns = tile_.mma_tiles * work_.width * promotion_work();
+    const double exposed = tile_.warpgroups > 1 ? tile_.warpgroups * costs_.high_exposed : 1;
+    return promotions() * (costs_.high_wait + columns * costs_.high_column) * exposed;
+  }
+
   // One step of K on every CTA at once.
   double step() const {
     const double tokens = work_.tokens, channels = work_.channels, busy = work_.busy;
@@ -106,10 +120,12 @@ class Estimate {
     const double column_power = tile_.promoted                         ? costs_.promoted_power
                                 : problem_.operands == Operands::kInt8 ? costs_.int8_power
                                                                        : costs_.fp8_power;
-    const double power = busy / sms_ *
-                         (tile_.depth * tokens * channels / kMmaRows *
-                              (column_power + costs_.rows_power / work_.width) +
-                          loaded / 1e3 * costs_.traffic_power);
+    const double power =
+        busy / sms_ *
+        (tile_.depth * tokens * channels / kMmaRows *
+             (column_power + costs_.rows_power / work_.width) +
+         tokens * channels / kMmaRows * promotions() * promotion_work() * costs_.high_power +
+         loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
     const double ingest = residents_ * work_.stage_bytes / 1e3 * costs_.sm_kilobyte;
     const double latency = (costs_.load_latency + partners() * costs_.multicast_latency +
@@ -117,7 +133,7 @@ class Estimate {
                            (plan_.stages - 1);
     const double mma = residents_ * tile_.warpgroups * mma_tiles() *
                        (1 + costs_.second_mma_tile * (tile_.mma_tiles > tile_.consumers));
-    return slowest({power, l2, ingest, latency, mma, consumer()}) *
+    return slowest({power, l2, ingest, latency, mma + promotion_stall(), consumer()}) *
            (1 + costs_.lopsided * lopsidedness());
   }
 

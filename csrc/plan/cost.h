@@ -33,6 +33,11 @@ struct Costs {
   double promote_wait;        // a promoted MMA tile's wait for its wgmma
   double promote_column;      // its additions, for one column
   double promote_factor;      // and for each scale that it multiplies out
+  double high_power;          // as fp8_power, for moving one column to a float32 high part
+  double high_wait;           // emptying the tensor cores for that
+  double high_column;         // and its additions, for one column
+  double high_packed;         // how many times as much a packed high part's columns cost
+  double high_exposed;        // the share of that time which other warpgroups do not fill
   double sparse_column;       // as mma_column, for 128 bytes of each token beside 2:4 weights
   double sparse_rows;         // as mma_rows, which a sparse MMA tile of any width pays as well
   double sparse_fp8_power;    // as fp8_power

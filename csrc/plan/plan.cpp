@@ -24,7 +24,25 @@ constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
 constexpr Cluster kCutlassCluster = {2, 1, 1};
 constexpr int kCutlassStages = 6;
 
+// The FP8 products that the tensor cores sum between two promotions. On an H100, a sum of positive
+// ones loses 0.6% of itself at 512, 1.5% at 1024, 3.4% at 2048 and 7% at 4096.
+constexpr int kPromotionTerms = 1024, kStagger = 2;
+// A packed high part leaves up to 2^-8 of the sum in the accumulator, which must stay well below
+// what one run adds.
+constexpr int kMostPackedTerms = 64 * kPromotionTerms;
+
+// Half of a sparse row is zeros, which the tensor cores skip.
+int terms_in(int k, const KernelSpec& kernel) { return kernel.tile.sparse ? k / 2 : k; }
+
+Promotion promotion_of(const KernelSpec& kernel, const Pin& pin) {
+  const int terms = pin.promotion_terms == Pin::kAny ? kPromotionTerms : pin.promotion_terms;
+  const int interval = std::max(1, terms / terms_in(kernel.step(), kernel));
+  const int stagger = pin.stagger == Pin::kAny ? kStagger : pin.stagger;
+  return {interval, std::clamp(stagger, 0, interval / kernel.tile.warpgroups)};
+}
+
 bool serves(const KernelSpec& kernel, const Problem& problem) {
+  if (kernel.packs_high_part() && terms_in(problem.k, kernel) > kMostPackedTerms) return false;
   if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
     return false;
   if (kernel.tile.sparse || problem.sparse) return kernel.tile.sparse == problem.sparse;
@@ -103,6 +121,7 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
     if (auto plan = (problem.groups ? lay_out_groups : lay_out)(index, cluster, occupancy, problem,
                                                                 device)) {
       if (kCatalogue[index].family == Family::kCutlass) plan->stages = kCutlassStages;
+      plan->promotion = promotion_of(kCatalogue[index], pin);
       plans.push_back(*plan);
     }
   };

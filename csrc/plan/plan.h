@@ -48,6 +48,12 @@ enum class Occupancy {
   kPaired,       // it takes half, and another CTA of the same grouped kernel takes the rest
 };
 
+// When a kernel with a high part promotes, in steps of K.
+struct Promotion {
+  int interval;
+  int stagger;  // how much sooner each warpgroup does it than the one before
+};
+
 struct Plan {
   int kernel;  // its index in the catalogue
   // A cluster's extent. CTAs that differ only in tokens share a load of weights, and the other
@@ -57,6 +63,7 @@ struct Plan {
   int stages;
   int clusters;   // in the grid
   Raster raster;  // of one tile of tokens, if grouped
+  Promotion promotion{};
 
   int cluster_size() const { return cluster_tokens * cluster_channels * split; }
 };
@@ -65,6 +72,7 @@ struct Plan {
 struct Pin {
   static constexpr int kAny = -1;
   int kernel = kAny, cluster_tokens = kAny, cluster_channels = kAny, split = kAny, occupancy = kAny;
+  int promotion_terms = kAny, stagger = kAny;  // these replace the planner's own, for timing them
 };
 
 // Every plan that can compute `problem`.

@@ -50,7 +50,7 @@ struct Tile {
 
   // A group's tokens are divided among its tiles in granules, and a tile loads only those that it
   // has. A tile that `narrows` also uses the narrowest wgmma that covers them.
-  constexpr int granule() const { return std::max(16, tokens() / kMostGranules); }
+  constexpr int granule() const { return round_up(divide_up(tokens(), kMostGranules), 16); }
   constexpr bool narrows() const { return grouped && swapped && !promoted; }
 
   // Runs of channels that lie in one scale block, wherever the tile starts.
@@ -73,9 +73,12 @@ struct Tile {
     return std::min(65536 / (ctas * threads()), 255) / 8 * 8;
   }
   constexpr bool fits_twice() const { return least_registers() <= registers_at_launch(2); }
+  constexpr int most_registers() const {  // once the producers have lent theirs
+    const int all = fits_twice() ? registers_at_launch(2) * threads() / 128 : 512;
+    return std::min((all - kProducerRegisters) / (warpgroups * consumers) / 8 * 8, 248);
+  }
   constexpr int registers() const {
-    if (fits_twice()) return registers_at_launch(2);
-    return std::min((512 - kProducerRegisters) / (warpgroups * consumers) / 8 * 8, 248);
+    return fits_twice() ? registers_at_launch(2) : most_registers();
   }
 
   // A promoted tile with registers to spare multiplies one step while it adds the one before.

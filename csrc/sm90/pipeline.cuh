@@ -87,15 +87,16 @@ __device__ __forceinline__ void arrive_at(uint32_t address, bool needed) {
       : "memory");
 }
 
-// One of the CTA's named barriers, for kThreads threads that each do one of these.
+// One of the CTA's named barriers, for kThreads threads that each do one of these. Warps
+// reach it at different addresses, which PTX allows only of the forms that are not `.aligned`.
 template <int kThreads>
 __device__ __forceinline__ void named_barrier_sync(int barrier) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 template <int kThreads>
 __device__ __forceinline__ void named_barrier_arrive(int barrier) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 // A place in a ring of stages. The parity flips each time round.
@@ -124,6 +125,11 @@ __device__ __forceinline__ void stream_words(bool needed, uint32_t to, const voi
 
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Lets wgmma and TMA see what cp.async or plain stores have put in shared memory.
+__device__ __forceinline__ void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // Writes four words into CTA `rank`, and counts their bytes on its copy of `barrier`.

@@ -78,6 +78,13 @@ class BlockScaledConsumer {
 
   template <class Unused>
   __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Unused) {
+    // Two copies of the loop, since it has no time for a branch around the fence.
+    C::Mainloop::gathers(cta_) ? run_tile<true>(acc) : run_tile<false>(acc);
+  }
+
+ private:
+  template <bool kGathered>
+  __device__ __forceinline__ void run_tile(float (&acc)[C::kAccumulators]) {
     static_assert(Batch<C>::kSteps % kUnrolled == 0);
     const auto scales_of = [&](unsigned step) {
       const float* const batch = cta_.header().mainloop.scales[batch_.stage];
@@ -91,18 +98,18 @@ class BlockScaledConsumer {
     unsigned done = 0;
 #pragma unroll 1
     for (; done + kUnrolled <= steps; done += kUnrolled) {
-      run_steps<kUnrolled>(acc, scales_of(Batch<C>::kSteps == kUnrolled ? 0 : done), [&] {
-        if (Batch<C>::kSteps == kUnrolled || (done + kUnrolled) % Batch<C>::kSteps == 0)
-          next_batch();
-      });
+      run_steps<kUnrolled, kGathered>(
+          acc, scales_of(Batch<C>::kSteps == kUnrolled ? 0 : done), [&] {
+            if (Batch<C>::kSteps == kUnrolled || (done + kUnrolled) % Batch<C>::kSteps == 0)
+              next_batch();
+          });
     }
 #pragma unroll 1
-    for (; done + 2 <= steps; done += 2) run_steps<2>(acc, scales_of(done), [] {});
-    if (done < steps) run_steps<1>(acc, scales_of(done), [] {});
+    for (; done + 2 <= steps; done += 2) run_steps<2, kGathered>(acc, scales_of(done), [] {});
+    if (done < steps) run_steps<1, kGathered>(acc, scales_of(done), [] {});
     if (steps % Batch<C>::kSteps) next_batch();
   }
 
- private:
   __device__ __forceinline__ void next_batch() {
     auto& storage = cta_.header().mainloop;
     __syncwarp();
@@ -113,7 +120,7 @@ class BlockScaledConsumer {
 
   // A job is one MMA tile of one step. The first stage is full on entry, and the next one on
   // return. `at_last` runs beside the last wgmma, once every scale has been read.
-  template <int kSteps, class AtLast>
+  template <int kSteps, bool kGathered, class AtLast>
   __device__ __forceinline__ void run_steps(float (&acc)[C::kAccumulators], StepScales scales,
                                             AtLast at_last) {
     constexpr int kJobs = kSteps * C::kMmaTiles;
@@ -122,6 +129,7 @@ class BlockScaledConsumer {
     const auto start = [&](int job) {
       const int step = job / C::kMmaTiles, mma_tile = job % C::kMmaTiles;
       if (mma_tile == 0) stages[step] = stages_.take_next();
+      if (kGathered && mma_tile == 0) fence_async_proxy();
       cute::warpgroup_arrive();
       tiles_.multiply(partials[job % kPartials], stages[step], mma_tile, false);
       cute::warpgroup_commit_batch();

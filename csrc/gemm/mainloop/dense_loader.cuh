@@ -85,6 +85,11 @@ struct DenseLoader {
   }
 
   template <class C>
+  static __device__ bool gathers(const Cta<C>&) {
+    return false;
+  }
+
+  template <class C>
   static __device__ void assist(const Cta<C>&) {}
 
   template <class C>

@@ -1,6 +1,8 @@
-// The mainloop that keeps its sums in the tensor cores' accumulators.
+// The mainloop that keeps its sums in the tensor cores' accumulators, and promotes FP8's only
+// after each run of steps.
 #pragma once
 
+#include "gemm/mainloop/high_part.cuh"
 #include "gemm/mainloop/stages.cuh"
 #include "gemm/mainloop/tiles.cuh"
 
@@ -25,28 +27,56 @@ __device__ __forceinline__ void accumulate(const Cta<C>& cta, StageConsumer<C>& 
     return stage;
   };
 
-  int running = start_step(false);
-  const auto goes_past = [&](int step) {
-    meanwhile(step, cta.steps - 1 - step);
-    if (step + 1 == cta.steps) return false;
-    const int next = start_step(true);
-    cute::warpgroup_wait<1>();
-    stages.release(running);
-    running = next;
-    return true;
-  };
-  // A sparse wgmma reads its positions from registers until it ends. So that loop takes two steps
-  // at a time, which gives each registers of its own.
+  // Leaves the tensor cores idle, unless the other ping-pong consumer takes over at the `last`.
+  const auto run = [&](int steps, bool add, bool last, auto beside) {
+    int running = start_step(add);
+    const auto goes_past = [&](int step) {
+      beside(step, steps - 1 - step);
+      if (step + 1 == steps) return false;
+      const int next = start_step(true);
+      cute::warpgroup_wait<1>();
+      stages.release(running);
+      running = next;
+      return true;
+    };
+    // A sparse wgmma reads its positions from registers until it ends. So that loop takes two steps
+    // at a time, which gives each registers of its own.
 #pragma unroll 1
-  for (int step = 0; goes_past(step) && (!C::kSparse || goes_past(step + 1));) {
-    step += 1 + C::kSparse;
+    for (int step = 0; goes_past(step) && (!C::kSparse || goes_past(step + 1));) {
+      step += 1 + C::kSparse;
+    }
+    if (C::kConsumers > 1 && last && cta.exists(cta.next_tile(cluster_tile))) {
+      named_barrier_arrive<kBothConsumers>(kTurnBarrier + 1 - cta.consumer);
+    }
+    cute::warpgroup_wait<0>();
+    stages.release(running);
+    pin_registers(acc);
+  };
+
+  if constexpr (!C::kHasHighPart) {
+    run(cta.steps, false, true, meanwhile);
+  } else {
+    // Each warpgroup's first run is shorter than the one's before, so that the others multiply
+    // while it promotes. The tile before has left by then, and the high part takes its registers.
+    const auto [interval, stagger] = cta.params.promotion;
+    const int first = cta.steps <= interval ? cta.steps : interval - stagger * cta.warpgroup();
+    int left = cta.steps - first;
+    run(first, false, left == 0, meanwhile);
+    if (left == 0) return;
+    using HighPart = std::conditional_t<C::kPacksHighPart,
+                                        PackedHighPart<kCount, C::kOperands != Operands::kE4M3>,
+                                        FloatHighPart<kCount>>;
+    HighPart high(acc);
+#pragma unroll 1
+    for (;; high.absorb(acc)) {
+      const int steps = min(left, interval);
+      left -= steps;
+      pin_registers(acc);
+      run(steps, high.kLeavesRemainder, left == 0, [](int, int) {});
+      if (left == 0) break;
+    }
+    high.add_to(acc);
   }
-  if (C::kConsumers > 1 && cta.exists(cta.next_tile(cluster_tile))) {
-    named_barrier_arrive<kBothConsumers>(kTurnBarrier + 1 - cta.consumer);
-  }
-  cute::warpgroup_wait<0>();
-  stages.release(running);
-  pin_registers(acc);
 }
 
 template <class TileShape, class Loader>
@@ -105,6 +135,7 @@ struct FastAccum : Loader {
     __device__ __forceinline__ void run_columns(Accumulator (&acc)[C::kMmaTiles * kColumns / 2],
                                                 int cluster_tile, Meanwhile meanwhile) {
       accumulate(cta_, stages_, acc, cluster_tile, meanwhile, [&](int stage, bool add) {
+        if (Loader::gathers(cta_)) fence_async_proxy();
         cute::warpgroup_arrive();
 #pragma unroll
         for (int mma_tile = 0; mma_tile < C::kMmaTiles; ++mma_tile) {

@@ -74,17 +74,23 @@ struct GroupedLoader {
     return cta.params.loads.stage_arrivals;
   }
 
+  // Whether cp.async brings the tokens. If so, consumers need a proxy fence before each wgmma.
+  template <class C>
+  static __device__ bool gathers(const Cta<C>& cta) {
+    return cta.params.loads.sources;
+  }
+
   template <class C>
   static __device__ __forceinline__ void assist(const Cta<C>& cta) {
     const bool is_free = cta.warp > kSpareWarp - gathering_warps(C::kPromoted);
-    if (is_free && cta.params.loads.sources) gather_tokens(cta);
+    if (is_free && gathers(cta)) gather_tokens(cta);
   }
 
   template <class C>
   static __device__ __forceinline__ void load(const Cta<C>& cta) {
     using Hint = cute::TMA::CacheHintSm90;
     const Loads::Maps& maps = cta.params.maps;
-    const bool shared = cta.cluster.y > 1, gathered = cta.params.loads.sources;
+    const bool shared = cta.cluster.y > 1, gathered = gathers(cta);
 
     StageProducer<C> stages(cta);
     cta.for_each_tile([&](typename C::Origin origin) {
