@@ -9,32 +9,31 @@ from qgemm._core import checks
 from qgemm._core.operand import Operand
 from qgemm._ops import bias_vector, check_by_weight, group_bias, refusal, sum_each_group
 from qgemm.training import _operands
-from qgemm.training._operands import ACTIVATION, GRADIENT, WEIGHT
-from qgemm.training._recipe import Recipe
+from qgemm.training._recipe import ACTIVATION, GRADIENT, WEIGHT, Recipe, format_of
 
 
 def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    ends: Tensor | None,
+    offsets: Tensor | None,
     recipe: Recipe | None,
     need_grad: bool = True,
 ) -> Tensor:
-    """`x` [..., K] by `weight` [N, K], or by [G, N, K] with `ends`."""
+    """`x` [..., K] by `weight` [N, K], or by [G, N, K] with `offsets`."""
     checks.dtype("x", x, checks.FLOATS)
     checks.dtype("weight", weight, checks.FLOATS)
     checks.same_device("x", x, "weight", weight)
     if recipe is None:
         checks.dtype("x", x, (weight.dtype,), ", to match weight, unless a recipe is in force")
-    if weight.dim() != (2 if ends is None else 3):
-        raise checks.bad_shape("weight", weight, "shape (N, K)" if ends is None else "rank 3")
+    if weight.dim() != (2 if offsets is None else 3):
+        raise checks.bad_shape("weight", weight, "shape (N, K)" if offsets is None else "rank 3")
     n, k = weight.shape[-2:]
     if not x.dim() or x.shape[-1] != k:
         raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
-    if ends is None:
+    if offsets is None:
         bias = bias_vector(bias, n)
-    elif weight.shape[0] != (count := ends.shape[0]):
+    elif weight.shape[0] != (count := offsets.shape[0]):
         raise checks.bad_shape("weight", weight, f"shape ({count}, N, K): a matrix for each group")
     else:
         bias = group_bias("bias", bias, count, n)
@@ -42,26 +41,31 @@ def linear(
         check_by_weight("x", x.shape, "weight", weight.shape)
     keeps_codes = need_grad and recipe is not None and torch.is_grad_enabled()
     matrix = x.reshape(1, k) if x.dim() == 1 else x.flatten(0, -2)
-    y, _ = _LinearGemms.apply(matrix, weight, bias, ends, recipe, keeps_codes)
+    y, _ = _LinearGemms.apply(matrix, weight, bias, offsets, recipe, keeps_codes)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], n)
 
 
 def _forward_operand(
-    values: Tensor, recipe: Recipe | None, role: str, ends: Tensor | None, wanted: bool, coded: bool
+    values: Tensor,
+    recipe: Recipe | None,
+    role: str,
+    offsets: Tensor | None,
+    wanted: bool,
+    coded: bool,
 ) -> tuple[Operand, Tensor | None, Tensor | None]:
     """The rows, then what to save if the columns are `wanted`: `coded`, or else as `values`."""
     if wanted and coded:
-        rows, columns = _operands.dual(values, recipe, role, ends)
+        rows, columns = _operands.dual(values, recipe, role, offsets)
         return rows, columns.data, columns.scales
     return _operands.along_rows(values, recipe, role), values if wanted else None, None
 
 
 def _saved_columns(
-    data: Tensor, scales: Tensor | None, recipe: Recipe | None, role: str, ends: Any, length: int
+    data: Tensor, scales: Tensor | None, recipe: Recipe | None, role: str, offsets: Any, length: int
 ) -> Operand:
     if scales is None or recipe is None:
-        return _operands.dual(data, recipe, role, ends)[1]
-    return Operand(_operands.format_of(recipe, role), data, scales, length)
+        return _operands.dual(data, recipe, role, offsets)[1]
+    return Operand(format_of(recipe, role), data, scales, length)
 
 
 class _LinearGemms(torch.autograd.Function):
@@ -71,18 +75,18 @@ class _LinearGemms(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        ends: Tensor | None,
+        offsets: Tensor | None,
         recipe: Recipe | None,
         coded: bool,
     ) -> tuple[Tensor, Tensor]:
         wants_dx, wants_dw = ctx.needs_input_grad[:2]
-        x_rows, *x_saved = _forward_operand(x, recipe, ACTIVATION, ends, wants_dw, coded)
+        x_rows, *x_saved = _forward_operand(x, recipe, ACTIVATION, offsets, wants_dw, coded)
         w_rows, *w_saved = _forward_operand(weight, recipe, WEIGHT, None, wants_dx, coded)
         link = x.new_empty(0)  # as a result, it leads back to the inputs, which codes do not
-        ctx.save_for_backward(*x_saved, *w_saved, ends, link)
+        ctx.save_for_backward(*x_saved, *w_saved, offsets, link)
         ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
         ctx.bias_dtype = None if bias is None else bias.dtype
-        return _operands.by_weight(x_rows, w_rows, ends, bias, x.dtype), link
+        return _operands.by_weight(x_rows, w_rows, offsets, bias, x.dtype), link
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,19 +100,19 @@ class _LinearGemms(torch.autograd.Function):
 
 
 def _gradients(ctx: Any, dy: Tensor, *saved: Any) -> list[Any]:
-    x, x_scales, weight, weight_scales, ends = saved
+    x, x_scales, weight, weight_scales, offsets = saved
     recipe, (tokens, n) = ctx.recipe, dy.shape
     dx = dw = db = None
     if x is not None:
-        dy_rows, dy_columns = _operands.dual(dy, recipe, GRADIENT, ends)
-        x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, ends, dy_columns.k)
-        dw = _operands.over_tokens(dy_columns, x_columns, tokens, ends, ctx.weight_dtype)
+        dy_rows, dy_columns = _operands.dual(dy, recipe, GRADIENT, offsets)
+        x_columns = _saved_columns(x, x_scales, recipe, ACTIVATION, offsets, dy_columns.k)
+        dw = _operands.over_tokens(dy_columns, x_columns, tokens, offsets, ctx.weight_dtype)
     elif weight is not None:
         dy_rows = _operands.along_rows(dy, recipe, GRADIENT)
     if weight is not None:
         w_columns = _saved_columns(weight, weight_scales, recipe, WEIGHT, None, n)
-        dx = _operands.by_weight(dy_rows, w_columns, ends, None, dy.dtype)
+        dx = _operands.by_weight(dy_rows, w_columns, offsets, None, dy.dtype)
     if ctx.needs_input_grad[2]:
-        sums = dy.sum(0, dtype=torch.float32) if ends is None else sum_each_group(dy, ends)
+        sums = dy.sum(0, dtype=torch.float32) if offsets is None else sum_each_group(dy, offsets)
         db = sums.to(ctx.bias_dtype)
     return [dx, dw, db]

@@ -55,16 +55,16 @@ class Experts(nn.Module):
         ids = top_k_index.flatten()
         ids, order = ids.masked_fill(ids < 0, self.num_experts).sort(stable=True)
         experts = torch.arange(self.num_experts, dtype=ids.dtype, device=ids.device)
-        ends = torch.searchsorted(ids, experts, right=True)
-        both = self._project(GATE_UP, hidden_states[order // top_k_index.shape[1]], ends)
+        offsets = torch.searchsorted(ids, experts, right=True)
+        both = self._project(GATE_UP, hidden_states[order // top_k_index.shape[1]], offsets)
         gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
-        results = self._project(DOWN, ACTIVATIONS[self.activation].gate(gate, up), ends)
+        results = self._project(DOWN, ACTIVATIONS[self.activation].gate(gate, up), offsets)
         choices = results[order.argsort()].unflatten(0, top_k_index.shape)
         return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
-    def _project(self, name: str, x: Tensor, ends: Tensor) -> Tensor:
+    def _project(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
         weight, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
-        return project(x, weight.mT if self.transposed else weight, bias, ends)
+        return project(x, weight.mT if self.transposed else weight, bias, offsets)
 
 
 def _converted(layer: nn.Module) -> nn.Module:

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from qgemm import _ops
 from qgemm._core import checks, limits
-from qgemm._core.formats import ROW_BLOCK
+from qgemm._core.formats import ROW_BLOCK, format_named
 from qgemm._core.quantized import QuantizedTensor
 
-Side = Tensor | QuantizedTensor
-Operand = Side | tuple[QuantizedTensor, QuantizedTensor]
+Matrix = Tensor | QuantizedTensor
+Given = Matrix | tuple[QuantizedTensor, QuantizedTensor]
 
 
 def general_gemm(
-    A: Operand,
-    B: Operand,
+    A: Given,
+    B: Given,
     usage_a: str,
     usage_b: str,
     out_dtype: torch.dtype,
@@ -43,23 +43,23 @@ def general_gemm(
 
 
 def general_gemm_add(
-    main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, out_dtype: torch.dtype
+    main_grad: Tensor, A: Given, B: Given, usage_a: str, usage_b: str, out_dtype: torch.dtype
 ) -> None:
     """Add op(A) @ op(B) to `main_grad`, which keeps its dtype: `out_dtype` is ignored."""
     _add(main_grad, A, B, usage_a, usage_b, ("A", "B"))
 
 
-def matmul_add(main_grad: Tensor, inp: Operand, grad_out: Operand) -> None:
+def matmul_add(main_grad: Tensor, inp: Given, grad_out: Given) -> None:
     """`main_grad += grad_out.T @ inp`. The leading axes of a plain tensor are all tokens."""
     a, b = (
-        side.flatten(0, -2) if isinstance(side, Tensor) and side.dim() > 2 else side
-        for side in (grad_out, inp)
+        matrix.flatten(0, -2) if isinstance(matrix, Tensor) and matrix.dim() > 2 else matrix
+        for matrix in (grad_out, inp)
     )
     _add(main_grad, a, b, "LT", "RN", ("grad_out", "inp"))
 
 
 def _add(
-    main_grad: Tensor, A: Operand, B: Operand, usage_a: str, usage_b: str, names: tuple[str, str]
+    main_grad: Tensor, A: Given, B: Given, usage_a: str, usage_b: str, names: tuple[str, str]
 ) -> None:
     a, b = _oriented(A, B, usage_a, usage_b, names)
     checks.tensor("main_grad", main_grad)
@@ -84,12 +84,12 @@ def _add(
 
 
 def _oriented(
-    A: Operand, B: Operand, usage_a: str, usage_b: str, names: tuple[str, str]
-) -> tuple[Side, Side]:
+    A: Given, B: Given, usage_a: str, usage_b: str, names: tuple[str, str]
+) -> tuple[Matrix, Matrix]:
     checks.one_of("usage_a", usage_a, ("LN", "LT"))
     checks.one_of("usage_b", usage_b, ("RN", "RT"))
     left, right = names
-    a, b = _side(left, A, usage_a), _side(right, B, usage_b)
+    a, b = _matrix(left, A, usage_a), _matrix(right, B, usage_b)
     checks.same_device(right, _codes(b), left, _codes(a))
     if a.shape[-1] != b.shape[0]:
         raise ValueError(
@@ -102,7 +102,7 @@ def _oriented(
     return a, b
 
 
-def _side(name: str, given: Any, usage: str) -> Side:
+def _matrix(name: str, given: Any, usage: str) -> Matrix:
     if isinstance(given, tuple | list) and [type(each) for each in given] == [QuantizedTensor] * 2:
         given = given[0 if usage in ("LN", "RT") else 1]
     if isinstance(given, Tensor):
@@ -120,21 +120,24 @@ def _side(name: str, given: Any, usage: str) -> Side:
     return given.t() if usage[1] == "T" else given
 
 
-def _codes(side: Side) -> Tensor:
-    return side if isinstance(side, Tensor) else side.data
+def _codes(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.data
 
 
-def _can_contract(side: QuantizedTensor, axis: int) -> bool:
-    either_way = side.format == "hifloat8" or (side.block is not None and side.block[0] > 1)
-    return either_way or side.axis is None or (side.axis - axis) % len(side.shape) == 0
+def _can_contract(matrix: QuantizedTensor, axis: int) -> bool:
+    format = format_named(matrix.format, matrix.block)
+    either_way = format.granularity == "tensor" or format.block_rows > 1
+    return either_way or matrix.axis is None or (matrix.axis - axis) % len(matrix.shape) == 0
 
 
-def _has_float32(a: Side, b: Side) -> bool:
-    return any(isinstance(side, Tensor) and side.dtype == torch.float32 for side in (a, b))
+def _has_float32(a: Matrix, b: Matrix) -> bool:
+    return any(isinstance(matrix, Tensor) and matrix.dtype == torch.float32 for matrix in (a, b))
 
 
-def _float32_gemm(a: Side, b: Side, addend: Tensor | None) -> Tensor:
-    x, y = (side.float() if isinstance(side, Tensor) else side.dequantize() for side in (a, b))
+def _float32_gemm(a: Matrix, b: Matrix, addend: Tensor | None) -> Tensor:
+    x, y = (
+        matrix.float() if isinstance(matrix, Tensor) else matrix.dequantize() for matrix in (a, b)
+    )
     rows = x[None] if x.dim() == 1 else x.flatten(0, -2)
     if addend is None:
         addend = x.new_zeros(())
@@ -144,7 +147,7 @@ def _float32_gemm(a: Side, b: Side, addend: Tensor | None) -> Tensor:
         return _ops.addmm(addend.float(), rows, y).view(*x.shape[:-1], y.shape[1])
 
 
-def _suits_wgrad(a: Side, b: Side) -> bool:
+def _suits_wgrad(a: Matrix, b: Matrix) -> bool:
     """Whether a weight gradient's own kernels serve the pair better than `matmul`'s do."""
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype

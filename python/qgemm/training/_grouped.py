@@ -10,8 +10,7 @@ from qgemm._core import checks
 from qgemm._core.groups import block_length
 from qgemm._core.operand import Operand
 from qgemm.training import _operands, _splits
-from qgemm.training._operands import ACTIVATION, GRADIENT, WEIGHT
-from qgemm.training._recipe import Recipe, check_recipe
+from qgemm.training._recipe import ACTIVATION, GRADIENT, WEIGHT, Recipe, check_recipe
 from qgemm.training._splits import Split
 
 Stack = Tensor | Sequence[Tensor]

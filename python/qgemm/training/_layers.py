@@ -73,9 +73,9 @@ class GroupedLinear(nn.Module):
     def forward(self, x: Tensor, group_split: _splits.Split) -> Tensor:
         """`x` is [T, in_features], sorted by group, and `group_split` counts each group's rows."""
         checks.tensor("x", x)
-        ends = _splits.group_ends(group_split, 1, math.prod(x.shape[:-1]))
-        _splits.check_count(ends, self.num_gemms, "the layer has")
-        return project(x, self.weight, self.bias, _splits.on_device_of(x, ends))
+        offsets = _splits.group_ends(group_split, 1, math.prod(x.shape[:-1]))
+        _splits.check_count(offsets, self.num_gemms, "the layer has")
+        return project(x, self.weight, self.bias, _splits.on_device_of(x, offsets))
 
     def extra_repr(self) -> str:
         return (
@@ -84,14 +84,16 @@ class GroupedLinear(nn.Module):
         )
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, ends: Tensor | None = None) -> Tensor:
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None = None
+) -> Tensor:
     """A layer's result, whose dtype follows `torch.autocast` as that of torch's own layer does."""
     recipe = in_force.recipe
-    if recipe is None and ends is None:
+    if recipe is None and offsets is None:
         return functional.linear(x, weight, bias)
     checks.tensor("x", x)
     device = x.device.type
     if x.dtype in checks.FLOATS and not x.is_meta and torch.is_autocast_enabled(device):
         x = x.to(torch.get_autocast_dtype(device))
         weight = weight.to(x.dtype) if recipe is None else weight
-    return _autograd.linear(x, weight, bias, ends, recipe)
+    return _autograd.linear(x, weight, bias, offsets, recipe)

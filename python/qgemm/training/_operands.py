@@ -4,20 +4,8 @@ import torch
 from torch import Tensor
 
 from qgemm import _ops
-from qgemm._core.formats import FORMATS, SQUARE_BLOCK, Format, format_named
 from qgemm._core.operand import Operand
-from qgemm.training._recipe import Recipe
-
-ACTIVATION, WEIGHT, GRADIENT = "activation", "weight", "gradient"
-
-
-def format_of(recipe: Recipe, role: str) -> Format:
-    wide = role == GRADIENT and recipe.fp8_format == "hybrid"
-    if recipe.format == "mxfp8":
-        return FORMATS["mxfp8_e5m2" if wide else "mxfp8_e4m3"]
-    if recipe.format == "fp8_block" and role == WEIGHT:
-        return format_named(recipe.format, SQUARE_BLOCK)
-    return FORMATS["fp8_e5m2" if recipe.format == "fp8" and wide else recipe.format]
+from qgemm.training._recipe import GRADIENT, WEIGHT, Recipe, format_of
 
 
 def along_rows(x: Tensor, recipe: Recipe | None, role: str) -> Operand:
@@ -27,33 +15,33 @@ def along_rows(x: Tensor, recipe: Recipe | None, role: str) -> Operand:
 
 
 def dual(
-    x: Tensor, recipe: Recipe | None, role: str, ends: Tensor | None = None
+    x: Tensor, recipe: Recipe | None, role: str, offsets: Tensor | None = None
 ) -> tuple[Operand, Operand]:
-    """The rows of `x`, and its columns. With `ends`, those are in groups along K."""
+    """The rows of `x`, and its columns. With `offsets`, those are in groups along K."""
     if recipe is None:
         return Operand.plain(x), Operand.plain(x.mT)
     hadamard = recipe.with_rht and role != WEIGHT
-    if hadamard and ends is None:  # as one group, which keeps its padding
-        ends = x.new_full((1,), x.shape[-2], dtype=torch.int64)
+    if hadamard and offsets is None:  # as one group, which keeps its padding
+        offsets = x.new_full((1,), x.shape[-2], dtype=torch.int64)
     format = format_of(recipe, role)
-    return _ops.quantize_both(x, format, recipe.rounding, role == GRADIENT, ends, hadamard)
+    return _ops.quantize_both(x, format, recipe.rounding, role == GRADIENT, offsets, hadamard)
 
 
 def by_weight(
-    a: Operand, weight: Operand, ends: Tensor | None, bias: Tensor | None, dtype: torch.dtype
+    a: Operand, weight: Operand, offsets: Tensor | None, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """A layer's result, or its input's gradient."""
     # Weights have both signs, so the tensor cores' own accumulators stay accurate. A sum over
     # tokens need not, and `over_tokens` keeps it in float32.
-    return _ops.gemm(a, weight, dtype, bias, ends, fast_accum=True)
+    return _ops.gemm(a, weight, dtype, bias, offsets, fast_accum=True)
 
 
 def over_tokens(
-    a: Operand, b: Operand, tokens: int, ends: Tensor | None, dtype: torch.dtype
+    a: Operand, b: Operand, tokens: int, offsets: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """A weight's gradient."""
-    if ends is not None:
-        return _ops.wgrad(a, b, tokens, ends, dtype)
+    if offsets is not None:
+        return _ops.wgrad(a, b, tokens, offsets, dtype)
     if a.format.block is None or a.format.is_mx:
         return _ops.gemm(a, b, dtype)
     return _ops.wgrad(a, b, tokens, None, dtype)[0]

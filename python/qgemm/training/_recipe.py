@@ -11,9 +11,23 @@ import torch
 import torch.utils.checkpoint
 
 from qgemm._core import checks
+from qgemm._core.formats import E4M3, E5M2, FORMATS, Format, format_named
 from qgemm._ops import ROUNDINGS
 
-_FORMATS = ("mxfp8", "mxfp4", "hifloat8", "fp8", "fp8_block")
+# A recipe is named for the format of its activations, less the element that `fp8_format` sets.
+_FORMATS = {
+    name.removesuffix(f"_{E4M3.name}"): format
+    for name, format in FORMATS.items()
+    if format.element is not E5M2 and not format.element.is_integer
+}
+# Under "hybrid", a gradient takes the E5M2 format with the same scales, where there is one.
+_HYBRID = {
+    name: wide
+    for name, format in _FORMATS.items()
+    for wide in FORMATS.values()
+    if (format.element, wide.element, wide.block) == (E4M3, E5M2, format.block)
+}
+ACTIVATION, WEIGHT, GRADIENT = "activation", "weight", "gradient"
 
 
 @dataclass(frozen=True)
@@ -34,12 +48,22 @@ class Recipe:
     with_rht: bool = False
 
     def __post_init__(self) -> None:
-        checks.one_of("format", self.format, _FORMATS)
+        checks.one_of("format", self.format, tuple(_FORMATS))
         checks.one_of("fp8_format", self.fp8_format, ("hybrid", "e4m3"))
         checks.one_of("rounding", self.rounding, ROUNDINGS)
         checks.one_of("with_rht", self.with_rht, (False, True))
         if self.with_rht and self.format != "mxfp4":
             raise ValueError(f"with_rht is True. For format {self.format!r} it must be False.")
+
+
+def format_of(recipe: Recipe, role: str) -> Format:
+    format = _FORMATS[recipe.format]
+    if role == GRADIENT and recipe.fp8_format == "hybrid":
+        return _HYBRID.get(recipe.format, format)
+    # A weight's block is the tallest, so that it is the same along both axes.
+    return (
+        format_named(format.name, format.blocks[-1]) if role == WEIGHT and format.blocks else format
+    )
 
 
 def check_recipe(recipe: object) -> None:
