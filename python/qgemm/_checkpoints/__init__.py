@@ -4,13 +4,17 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from qgemm._checkpoints import compressed_tensors, files, fp8, gpt_oss, layers
+from qgemm._checkpoints import compressed_tensors, fp8, gpt_oss
+from qgemm._checkpoints.files import GENERATION_CONFIG, HUB_OPTIONS, POINTER, Source, read_tensors
+from qgemm._checkpoints.layers import Outline, build_experts, build_linear, float_experts, values
+from qgemm._checkpoints.layout import Placed, lay_out
 from qgemm._checkpoints.publish import write
-from qgemm._checkpoints.reader import LayerScheme, Reader, require
+from qgemm._checkpoints.reader import Reader, require
 from qgemm._checkpoints.tensors import Entries, State, Stored, by_layer
 
-__all__ = ["Entries", "LayerScheme", "Reader", "State", "Stored", "by_layer", "write"]
-__all__ += ["compressed_tensors", "files", "fp8", "gpt_oss", "layers", "take_reader"]
+__all__ = ["GENERATION_CONFIG", "HUB_OPTIONS", "POINTER", "Source", "read_tensors", "take_reader"]
+__all__ += ["Entries", "Outline", "Placed", "Reader", "State", "Stored", "by_layer", "lay_out"]
+__all__ += ["build_experts", "build_linear", "float_experts", "values", "write"]
 
 READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {
     family.METHOD: family.read for family in (compressed_tensors, fp8, gpt_oss)

@@ -46,7 +46,7 @@ def values(state: State, format: Format, dtype: torch.dtype, device: Any) -> Ten
     return format.dequantize(codes, scales, codes.shape[1] * format.element.packing, dtype)
 
 
-def linear(name: str, state: State, scheme: Scheme, like: nn.Linear, device: Any) -> Linear:
+def build_linear(name: str, state: State, scheme: Scheme, like: nn.Linear, device: Any) -> Linear:
     """The layer that takes the place of `like`."""
     if scheme.weight.sparse:
         codes = functional.pad(state["weight"].to(device), (0, -like.in_features % sparsity.GROUP))
@@ -61,7 +61,9 @@ def linear(name: str, state: State, scheme: Scheme, like: nn.Linear, device: Any
     return layer
 
 
-def experts(projections: list[State], scheme: Scheme, outline: Outline, device: Any) -> Experts:
+def build_experts(
+    projections: list[State], scheme: Scheme, outline: Outline, device: Any
+) -> Experts:
     """Experts from each one's gate, up and down in turn. Those without scales are quantized."""
     # Up's blocks start at its own first row, so both halves are filled out with idle channels.
     step = _block_rows(scheme.experts)

@@ -6,7 +6,12 @@ from typing import Any
 import torch
 import transformers
 
-from qgemm._checkpoints import files, take_reader
+from qgemm._checkpoints import (
+    HUB_OPTIONS,
+    Source,
+    read_tensors,
+    take_reader,
+)
 from qgemm._core.checks import FLOATS
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.quantizer import QGemmConfig, Request
@@ -22,8 +27,8 @@ def load(
         device = _present(device)  # before a download
     elif device is not None:
         raise ValueError(f"device is {device!r}, beside a device_map. Give only one of them.")
-    where = {key: options.pop(key) for key in (*files.HUB_OPTIONS, "subfolder") if key in options}
-    source = files.Source(name, **where)
+    where = {key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") if key in options}
+    source = Source(name, **where)
     settings = source.config()
     if reader := take_reader(settings):
         reader = reader if format is None else reader.loaded_as(format, name)
@@ -31,7 +36,7 @@ def load(
         quantization.skip = QGemmConfig().skip
     model_class = _model_class(settings)
     paths = source.weights(settings)
-    tensors = files.read_tensors(paths)
+    tensors = read_tensors(paths)
     for_model = {key: options.pop(key) for key in _MODEL_OPTIONS if key in options}
     try:
         # JSON has no infinity, so transformers tags it. Mamba's configs hold one.

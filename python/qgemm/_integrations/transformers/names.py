@@ -92,10 +92,10 @@ class Names:
         name, _ = self.destination(f"{stack}.{DOWN}")
         return (name.rpartition(".")[0], stack, spelling) if name else None
 
-    def spelling(self, stack: str) -> tuple[str, ...] | None:
+    def spelling(self, stack: str) -> tuple[str, ...]:
         """What transformers expects the projections of the file's experts `stack` to be called."""
         found = (s for s in _SPELLINGS if self.destination(f"{stack}.0.{s[0]}.weight")[0])
-        return next(found, None)
+        return next(found, ())
 
 
 def each_projection(stack: str, count: int, spelling: tuple[str, ...]) -> Iterable[str]:

@@ -10,7 +10,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qgemm._checkpoints import Reader, State, Stored, by_layer, layers
+from qgemm._checkpoints import (
+    Outline,
+    Reader,
+    State,
+    Stored,
+    build_experts,
+    build_linear,
+    by_layer,
+    float_experts,
+    values,
+)
 from qgemm._convert import SKIPPED, find_layers, log_exemptions
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import SCHEMES, Format, Scheme
@@ -123,7 +133,7 @@ class Plan:
         state |= stored.bias(len(module.weight), module.bias is not None)
         if static and not scheme.weight.sparse:
             state |= reader.inputs(stored, scheme)
-        build = functools.partial(layers.linear, stored.name, state, scheme, module)
+        build = functools.partial(build_linear, stored.name, state, scheme, module)
         self.schemes[name] = scheme
         self._claim(name, "weight", [stored], build)
 
@@ -132,7 +142,7 @@ class Plan:
     ) -> None:
         exemption, outline = (
             self._exemptions.get(name),
-            layers.Outline.of(self.model.get_submodule(name)),
+            Outline.of(self.model.get_submodule(name)),
         )
         if outline is None or exemption not in (None, SKIPPED):
             raise ValueError(f"{stack} holds experts that qgemm.nn.Experts cannot run.")
@@ -151,12 +161,12 @@ class Plan:
             projections.append(state | stored.bias(shape[0], outline.is_biased))
 
         def dequantized(device: Any) -> State:
-            stacks = layers.float_experts(projections, scheme.weight, outline, device)
+            stacks = float_experts(projections, scheme.weight, outline, device)
             return {f"{name}.{key}": tensor for key, tensor in stacks.items()}
 
         if exemption is None:
             self.schemes[name] = scheme.experts
-        build = functools.partial(layers.experts, projections, scheme, outline)
+        build = functools.partial(build_experts, projections, scheme, outline)
         self._claim(name, DOWN, sources, build if exemption is None else dequantized)
 
     def _claim(self, name: str, parameter: str, sources: list[Stored], build: Builder) -> None:
@@ -169,7 +179,7 @@ class Plan:
 
         def build(key: str, floats: State, device: Any) -> State:
             dtype = self.names.state[key].dtype
-            made = {path: layers.values(*how, dtype, device) for path, how in widened[key].items()}
+            made = {path: values(*how, dtype, device) for path, how in widened[key].items()}
             return self.names.converted(made | {k: t.to(device, dtype) for k, t in floats.items()})
 
         joined: dict[str | None, State] = defaultdict(dict)  # floats that go into the same tensors

@@ -15,7 +15,10 @@ from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from qgemm._checkpoints import Reader, files
+from qgemm._checkpoints import (
+    Reader,
+    read_tensors,
+)
 from qgemm._convert import skip_patterns
 from qgemm._core import checks
 from qgemm._core.formats import SCHEMES
@@ -81,7 +84,7 @@ class Quantizer(HfQuantizer):
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         (model, paths), config = vars(self).pop("_opened"), self.quantization_config
-        tensors = files.read_tensors(path for path in paths if path.endswith(".safetensors"))
+        tensors = read_tensors(path for path in paths if path.endswith(".safetensors"))
         names, reader = Names(model, weight_conversions), self._request and self._request.reader
         self._plan = plan = Plan(names, tensors, reader, config.format, config.skip)
         if self._request is not None:

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +10,17 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from qgemm._checkpoints import (
+    GENERATION_CONFIG,
+    POINTER,
     Entries,
-    LayerScheme,
-    State,
-    compressed_tensors,
-    files,
-    fp8,
-    gpt_oss,
+    Placed,
+    lay_out,
     write,
 )
-from qgemm._checkpoints.layers import experts_states, linear_state
 from qgemm._core import checks
-from qgemm._core.formats import MX_BLOCK
+from qgemm._core.formats import SCHEMES
 from qgemm._integrations.transformers.names import Names, each_projection, names_in_files
-from qgemm._integrations.transformers.unreadable import warn_if_unreadable, whole_side
-from qgemm.nn import DOWN, Experts, Linear, StaticLinear, holds_stacked_experts
+from qgemm.nn import Experts, Linear, holds_stacked_experts
 
 
 def save(model: Any, path: str) -> None:
@@ -37,10 +31,10 @@ def save(model: Any, path: str) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
-    settings.pop(files.POINTER, None)
+    settings.pop(POINTER, None)
     with write(Path(path).expanduser(), settings, tensors) as staging:
         if model.can_generate():
-            model.generation_config.to_json_file(staging / files.GENERATION_CONFIG)
+            model.generation_config.to_json_file(staging / GENERATION_CONFIG)
 
 
 def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
@@ -54,62 +48,27 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     plain = [name for name, m in modules.items() if isinstance(m, nn.Linear) and name not in layers]
     names = Names.of(type(model), model.config)
     experts = [layer for layer in layers.values() if isinstance(layer, Experts)]
-    is_packed = any(_scheme(layer).scheme.weight.element.packing > 1 for layer in experts)
-    tensors, in_files = _float_entries(model, layers, plain, names, is_packed)
+    is_packed = any(SCHEMES[layer.format].weight.element.packing > 1 for layer in experts)
+    floats, in_files = _float_entries(model, layers, plain, names, is_packed)
 
     # Routers and experts are linear layers to vLLM, whatever they are here.
-    matrices = (key for key, t in tensors.items() if key.endswith(".weight") and t.dim() == 2)
+    matrices = (key for key, t in floats.items() if key.endswith(".weight") and t.dim() == 2)
     ignore = {*plain, *(in_files.get(name, name) for name in plain)}
     ignore.update(key.removesuffix(".weight") for key in matrices)
-    used, side = {_scheme(layer) for layer in layers.values()}, whole_side(layers.values())
-
-    only_experts = len(experts) == len(layers) and side >= MX_BLOCK
-    if model.config.model_type == "gpt_oss" and only_experts and used == {gpt_oss.WRITTEN}:
-        for name, layer in layers.items():
-            tensors |= _under(in_files[name], gpt_oss.entries(list(experts_states(layer))))
-        return tensors, gpt_oss.describe(sorted(ignore))
-
-    # transformers reads experts with block scales only in DeepSeek's layout.
-    as_deepseek, schemes = bool(experts) and used == {fp8.WRITTEN}, {}
-    for name, layer in layers.items():
-        scheme, parts = _scheme(layer), _matrices(layer, in_files[name], names)
-        if isinstance(layer, Experts):
-            # transformers finds the experts' scheme by a pattern that names them.
-            schemes[_each_expert(in_files[name])] = scheme
-        else:
-            schemes[name] = schemes[in_files[name]] = scheme
-        for part, state in parts:
-            if as_deepseek:
-                tensors |= _under(part, fp8.entries(state, side))
-            else:
-                tensors |= _under(part, compressed_tensors.entries(state, scheme.scheme.weight))
     stacks = [name for name, module in modules.items() if holds_stacked_experts(module)]
-    if as_deepseek:
-        return tensors, fp8.describe(sorted({*ignore, *stacks}), side)
-    # vLLM asks for the scheme of each expert, even if the files hold them as one stack.
-    ignore.update(_each_expert(name) for name in stacks if f"{name}.{DOWN}" in tensors)
-    warn_if_unreadable(layers.values())
+    placed = [
+        Placed(layer, name, in_files[name], _matrices(layer, in_files[name], names))
+        for name, layer in layers.items()
+    ]
     multiply = not is_packed and any(map(names.converts, names.state))
-    return tensors, compressed_tensors.describe(schemes, sorted(ignore), multiply)
+    tensors, quantization = lay_out(placed, ignore, stacks, model.config.model_type, multiply)
+    return floats | tensors, quantization
 
 
-def _matrices(layer: Linear | Experts, name: str, names: Names) -> Iterable[tuple[str, State]]:
-    """The layer's matrices, each with its name in the files, where the layer's is `name`."""
+def _matrices(layer: Linear | Experts, in_files: str, names: Names) -> list[str]:
     if isinstance(layer, Linear):
-        return [(name, linear_state(layer))]
-    if (spelling := names.spelling(name)) is None:
-        raise ValueError(
-            f"{type(names.model).__name__}'s files hold {name} as one stack, which "
-            "compressed-tensors has no layout for. To save it, quantize with 'experts' in skip; "
-            "or, for gpt-oss, quantize the experts alone, to 'mxfp4'."
-        )
-    return zip(
-        each_projection(name, layer.num_experts, spelling), experts_states(layer), strict=True
-    )
-
-
-def _under(name: str, entries: Entries) -> Entries:
-    return {f"{name}.{key}": entry for key, entry in entries.items()}
+        return [in_files]
+    return list(each_projection(in_files, layer.num_experts, names.spelling(in_files)))
 
 
 def _float_entries(
@@ -128,14 +87,6 @@ def _float_entries(
     tensors |= revert_weight_conversion(model, floats)
     unconverted = (name for name in plain if not names.converts(f"{name}.weight"))
     return tensors, names_in_files(model, [*layers, *unconverted])
-
-
-def _scheme(layer: Linear | Experts) -> LayerScheme:
-    return LayerScheme(layer.format, isinstance(layer, StaticLinear))
-
-
-def _each_expert(stack: str) -> str:
-    return rf"re:{re.escape(stack)}\.\d+\.\w+$"
 
 
 def _unwrapped(name: str) -> str:
