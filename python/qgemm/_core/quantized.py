@@ -138,6 +138,8 @@ def _part_shapes(format: Format, axis: int | None, shape: Sequence[int]) -> list
     if axis is None:
         return [tuple(shape), (1,) * len(shape)]
     axis %= len(shape)
+    if axis == len(shape) - 1:
+        return [format.data_shape(shape), format.scale_shape(shape)]
     moved = (*shape[:axis], *shape[axis + 1 :], shape[axis])
     parts = format.data_shape(moved), format.scale_shape(moved)
     return [(*part[:axis], part[-1], *part[axis:-1]) for part in parts]

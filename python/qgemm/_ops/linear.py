@@ -136,7 +136,7 @@ def _linear(
     checks.one_of("activation", activation, arguments.EPILOGUE_ACTIVATIONS)
     scale, zero_point = _static_parameters(input_scale, input_zero_point, asymmetric)
     zero_points = asymmetric or zero_point is not None
-    sums = _column_sums(weight, column_sums, asymmetric) if zero_points else None
+    sums = _checked_sums(weight, column_sums, asymmetric) if zero_points else None
     if b.format.element.is_integer:
         limits.int8_sum("weight", k, zero_points)
         scheme = "int8_azp" if zero_points else "int8"
@@ -170,7 +170,8 @@ def _scheme_linear(
     m = _checked_rows(x, weight, n, k)
     b = arguments.stored_weight("weight", weight, "weight_scale", scales, scheme.weight, (n, k))
     if scheme.weight.sparse:
-        checks.tensor("weight_meta", meta)
+        if meta is None:
+            raise checks.bad_type("weight_meta", meta, "a tensor")
         b = b._replace(meta=meta, k=sparsity.compressed_size(weight, meta)[1])
     if scheme.activation is not None and scheme.activation.element.is_integer:
         limits.int8_sum("weight", k)
@@ -200,6 +201,9 @@ def _run(
     out, x = (result, x) if len(leading) == 1 else (result.view(m, n), x.reshape(m, k))
     if k < b.k:  # a sparse weight ends in a whole group of four
         x = functional.pad(x, (0, b.k - k))
+
+    if format is not None and format.zero_points and epilogue.column_sums is None:
+        epilogue = epilogue._replace(column_sums=_column_sums(dispatcher, b))
 
     if format is None:
         a = Operand.plain(x.bfloat16() if x.dtype == torch.float32 else x)
@@ -256,9 +260,19 @@ def _static_parameters(
     return scale, None
 
 
-def _column_sums(weight: Tensor, given: Tensor | None, asymmetric: bool) -> Tensor:
+def _checked_sums(weight: Tensor, given: Tensor | None, asymmetric: bool) -> Tensor | None:
     cause = " when asymmetric is set" if asymmetric else " when input_zero_point is given"
     checks.dtype("weight", weight, checks.INT8, cause)
-    if given is None:
-        return weight.sum(1, dtype=torch.int32)
-    return arguments.column_sums("column_sums", given, weight.shape[0])
+    return None if given is None else arguments.column_sums("column_sums", given, weight.shape[0])
+
+
+def _column_sums(dispatcher: _backends.Dispatcher, b: Operand) -> Tensor:
+    """As a GEMM by a row of ones, since `torch.sum` would first copy the weight to int32.
+
+    Under the limit on K no sum passes 2^24, so float32 holds it exactly.
+    """
+    one = b.data.new_ones(1, dtype=torch.float32)
+    ones, sums = Operand.empty(b.format, 1, b.k, one.device, one), one.new_empty(1, len(b.data))
+    ones.data.fill_(1)
+    dispatcher.run(Gemm(sums, ones, b._replace(scales=one)))
+    return sums[0].int()

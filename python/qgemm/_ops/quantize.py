@@ -109,8 +109,9 @@ def _rule(format: Format, gradient: bool) -> ScaleRule:
 
 
 def _empty_parts(x: Tensor, format: Format, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    data = x.new_empty(format.data_shape(shape), dtype=format.dtype)
-    return data, x.new_empty(format.scale_shape(shape), dtype=format.scale_dtype)
+    """torch parses sizes faster one by one than as a tuple, which only a scalar needs."""
+    data = x.new_empty(*format.data_shape(shape) or [()], dtype=format.dtype)
+    return data, x.new_empty(*format.scale_shape(shape) or [()], dtype=format.scale_dtype)
 
 
 def _column_major(scales: Tensor) -> Tensor:
@@ -123,8 +124,10 @@ def _stacked(format: Format, data: Tensor, scales: Tensor, shape: tuple[int, ...
     count, rows, k = shape
     if format.granularity == "tensor":
         scales = scales.view(1)
+    elif format.block is None:
+        scales = scales.view(count, rows)
     else:
-        scales = scales.view((count, -1, scales.shape[-1]) if format.block else (count, rows))
+        scales = scales.view(count, -1, scales.shape[-1])
     return Operand(format, data.view(count, rows, -1), scales, k)
 
 
@@ -153,7 +156,7 @@ def _quantize(
         x = x.reshape(-1, rows, k)
         target = _stacked(format, data, scales, x.shape)
     else:
-        grid = scales.view(-1, scales.shape[-1]) if format.block else scales.view(-1)
+        grid = scales.ravel() if format.block is None else scales.view(-1, scales.shape[-1])
         x, codes = (x, data) if x.dim() == 2 else (x.reshape(m, k), data.view(m, k))
         target = Operand(format, codes, grid, k)
     dispatcher.run(Quantize(x, target, rule, round_up=rounding == "up"))
@@ -172,9 +175,9 @@ def _stack_rows(x: Tensor, always: bool, format: Format, m: int) -> int:
 
 
 def _empty_dual(x: Tensor, name: str, block: list[int] | None, *_: Any) -> tuple[Tensor, ...]:
-    format = format_named(name, block)
+    format, (*stack, m, k) = format_named(name, block), x.shape
     data, scales = _empty_parts(x, format, x.shape)
-    columns, column_scales = _empty_parts(x, format, x.mT.shape)
+    columns, column_scales = _empty_parts(x, format, (*stack, k, m))
     if block is not None and block[0] == 1:
         scales, column_scales = _column_major(scales), _column_major(column_scales)
     return data, scales, columns, column_scales

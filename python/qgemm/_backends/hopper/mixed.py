@@ -19,7 +19,7 @@ _MANY_RESULTS = 2**21  # and from here, a 16-bit GEMM has no reason to split K
 def _unsupported(problem: Gemm) -> str | None:
     out, a, b, epilogue, _, _ = problem
     if not (b.format.is_mx and (a.format.is_mx or a.format.element.bits == 16) and a.k):
-        return "the native kernels take W8A8, or MX weights by 16-bit or MX tokens"
+        return "no native kernel takes this pair of formats"
     accumulates = epilogue.residual is out and epilogue.beta == 1
     if epilogue.activation is not None or not (epilogue.residual is None or accumulates):
         return "the native MX kernel takes no activation, and no residual but its output"
@@ -51,7 +51,7 @@ def _multiply_coded(
     staged, m = None, out.shape[0]
     if a.format.dtype != torch.bfloat16 or m > _MOST_UNSTAGED:
         rows = m * (2 if a.format.dtype == torch.float16 else 1)
-        pitch = native.op("mx_staged_pitch")(b.format.element.name, a.k)
+        pitch = native.ask("mx_staged_pitch", b.format.element.name, a.k)
         staged = out.new_empty((rows, pitch), dtype=torch.bfloat16)
     native.launch("mx_mm", out, staged, *_parts(a), *_parts(b), bias, a.k, accumulate)
 
@@ -103,7 +103,7 @@ def _moe_unsupported(problem: Moe) -> str | None:
 def _run_moe(problem: Moe) -> None:
     out, x, _, w13, w2, w13_bias, w2_bias, activation, weights, ids, expert_map = problem
     sizes = ids.numel(), w13.data.shape[0], w13.k, w2.k
-    size = native.op("mx_moe_workspace")(*sizes, x.dtype == torch.float16)
+    size = native.ask("mx_moe_workspace", *sizes, x.dtype == torch.float16)
     native.launch(
         "mx_moe",
         *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),

@@ -63,9 +63,13 @@ def launch(name: str, *arguments: Any) -> Any:
             trace.kernel(line)
 
 
-@functools.cache
-def limit(name: str) -> int:
-    return op("limit")(name)
+@functools.lru_cache(maxsize=4096)
+def ask(name: str, *arguments: int | str) -> int:
+    """A limit or a size, which depends on nothing but its arguments."""
+    return op(name)(*arguments)
+
+
+limit = functools.partial(ask, "limit")
 
 
 @functools.cache

@@ -61,7 +61,7 @@ def _along_k(problem: Gemm) -> None:
     for group, span in enumerate(spans):
         residual = None if epilogue.residual is None else epilogue.residual[group]
         if span is None or span.start != span.stop:
-            pair = (_group(operand, group, span) for operand in (a, b))
+            pair = _group(a, group, span), _group(b, group, span)
             _dense(out[group], *pair, epilogue._replace(residual=residual))
         elif residual is None:
             out[group] = 0

@@ -22,7 +22,7 @@ def moe(problem: Moe) -> None:
     def project(rows: Tensor, weights: Operand, bias: Tensor | None) -> Tensor:
         a = Operand.plain(rows)
         if format is not None:
-            a = Operand.empty(format, *rows.shape, device=rows.device)
+            a = Operand.empty(format, len(rows), weights.k, rows.device)
             quantize(Quantize(rows, a, format.rule))
         out = rows.new_empty((len(rows), weights.data.shape[1]), dtype=torch.float32)
         gemm(Gemm(out, a, weights, Epilogue(bias), GroupLayout("offsets", ends)))

@@ -44,7 +44,7 @@ def _write(x: Tensor, target: Operand, problem: Quantize) -> None:
         elif not problem.static:
             found = format.find_scales(values, problem.rule, problem.round_up, problem.scale_ub)
             scales[blocks] = found[0]
-            if zero_points is not None:
+            if zero_points is not None and found[1] is not None:
                 zero_points[blocks] = found[1]
         grids = scales[blocks], None if zero_points is None else zero_points[blocks]
         by_reciprocal = problem.static or format.by_reciprocal
