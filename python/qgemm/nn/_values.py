@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qgemm._core import checks, parts
 from qgemm._core.formats import SCHEMES
+from qgemm._core.sparsity import bits
 from qgemm._ops import quantize_weight
 
 Parts = dict[str, Tensor]
@@ -102,6 +103,7 @@ class WeightValues(Tensor):
     def data(self, values: Tensor) -> None:
         if self._view is not None:
             raise _refusal("Assigning to the data of a view")
+        checks.same_device("data", values, "weight", self)
         self._check_current()
         assign(self._buffers, *self._whole[:2], values)
         self.__init__(self._buffers, *self._whole)  # type: ignore[misc]
@@ -128,6 +130,9 @@ class WeightValues(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.clone(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightValues({self._select(self._decode())}, format={self._whole[0]!r})"
@@ -179,7 +184,7 @@ class WeightValues(Tensor):
         fresh = quantized_parts(torch.where(changed, values.float(), exact), self._whole[0])
         is_changed = changed.any()  # if not, scales from a checkpoint stay as they are
         for name, part in self._parts().items():
-            part.copy_(torch.where(is_changed, fresh[name], part))
+            bits(part).copy_(torch.where(is_changed, bits(fresh[name]), bits(part)))
         self._last_write[:] = values, self._decode()
 
 
