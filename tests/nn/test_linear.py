@@ -157,6 +157,18 @@ def test_the_float_layer_shares_nothing_with_its_quantized_form():
     torch.testing.assert_close(source.state_dict(), before, rtol=0, atol=0)
 
 
+def test_power_of_two_scales_serve_the_weight_and_the_input(device):
+    layer = qgemm.nn.Linear(K, K, False, "fp8_block", device=device)
+    layer.power_of_two_scales = True
+    layer.weight.copy_(3 * torch.eye(K))
+    assert layer.weight_scale.diagonal().tolist() == [2**-7] * 2  # 3 / 448, rounded up
+    # E4M3 holds these integers times any power of two, but not times 448 / 15.
+    x = (torch.arange(K, device=device) % 16).float()
+    assert torch.equal(layer(x), 3 * x)
+    with pytest.raises(ValueError, match=r"power_of_two_scales needs 'fp8_block'"):
+        qgemm.nn.Linear(K, N, format="int8").power_of_two_scales = True
+
+
 def test_a_layer_without_bias_has_none():
     layer = qgemm.nn.Linear.from_float(nn.Linear(K, N, bias=False))
     assert layer.bias is None

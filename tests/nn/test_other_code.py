@@ -3,7 +3,6 @@
 import copy
 import io
 
-import accelerate
 import pytest
 import safetensors.torch
 import torch
@@ -17,6 +16,8 @@ import qgemm
 from qgemm._core.formats import SCHEMES
 from qgemm.nn import quantize_model
 from tests.nn.test_experts import HIDDEN, GptOssExperts, float_experts, random_input
+
+accelerate = pytest.importorskip("accelerate")
 
 every_scheme = pytest.mark.parametrize("format", SCHEMES)
 

@@ -58,6 +58,7 @@ def test_it_reads_as_the_values_that_forward_multiplies_by(format, device):
         lambda w: nn.functional.linear(torch.ones(K), w),
         lambda w: nn.functional.embedding(torch.arange(3), w),
         lambda w: torch.tensor(w[1, 2].item()),
+        lambda w: torch.tensor(float(f"{w[1, 2]:.3f}")),
         lambda w: torch.tensor(w.tolist()),
         lambda w: torch.tensor(w.detach().cpu().numpy()),
         lambda w: pickle.loads(pickle.dumps(w)),
@@ -158,6 +159,7 @@ def test_a_write_that_changes_nothing_keeps_a_checkpoints_scales():
         (lambda layer: layer.weight.requires_grad_(), "cannot apply"),
         (lambda layer: setattr(layer.weight, "requires_grad", True), "cannot apply"),
         (lambda layer: setattr(layer.weight[0], "data", torch.ones(K)), "cannot apply"),
+        (lambda layer: setattr(layer.weight, "data", layer.weight.to("meta")), "data is on"),
         (lambda layer: layer.weight.numpy().fill(0), "read-only"),
         (lambda layer: setattr(layer, "weight", torch.ones(K, N)), r"weight has shape \(42, 24\)"),
         (lambda layer: setattr(layer, "weight", torch.ones(N, K).long()), "weight has dtype"),
@@ -187,6 +189,15 @@ def test_compiled_code_reads_it(format):
         return x.to(layer.weight.dtype) @ layer.weight.t()[:, 2:]
 
     assert torch.equal(torch.compile(read, fullgraph=True, backend="aot_eager")(x), read(x))
+
+
+def test_an_exported_model_reads_it():
+    class Parent(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + x @ self[0].weight.t()
+
+    model, x = Parent(quantized(random_weight(), "mxfp4")), random_weight(1)
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from qgemm._core import checks
 from qgemm._core.epilogue import GATED_ACTIVATIONS
-from qgemm._core.formats import SCHEMES
+from qgemm._core.formats import ALL_SCHEMES
 from qgemm._ops import scheme_moe
 from qgemm.nn._float_layers import DOWN, GATE_UP, Arithmetic, recognize, take_over
 from qgemm.nn._values import Parts, quantized_parts
@@ -114,6 +114,15 @@ class Experts(nn.Module):
         take_over(layer, experts)
         return layer
 
+    @property
+    def power_of_two_scales(self) -> bool:
+        """As for `Linear`."""
+        return self.gate_up_proj.power_of_two_scales
+
+    @power_of_two_scales.setter
+    def power_of_two_scales(self, wanted: bool) -> None:
+        self.gate_up_proj.power_of_two_scales = self.down_proj.power_of_two_scales = wanted
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """[tokens, hidden_size] to the same shape and dtype.
 
@@ -122,9 +131,10 @@ class Experts(nn.Module):
             top_k_index: each token's experts, [tokens, top_k].
             top_k_weights: what each one's result is multiplied by, [tokens, top_k].
         """
-        (w13, w13_bias), (w2, w2_bias) = self.gate_up_proj.forward(), self.down_proj.forward()
+        gate_up = self.gate_up_proj
+        (w13, w13_bias), (w2, w2_bias) = gate_up.forward(), self.down_proj.forward()
         x = hidden_states.bfloat16() if hidden_states.dtype == torch.float32 else hidden_states
-        scheme, routing = SCHEMES[self.format], (top_k_weights, top_k_index)
+        scheme, routing = ALL_SCHEMES[gate_up._scheme_name], (top_k_weights, top_k_index)
         out = scheme_moe(x, scheme, w13, w2, w13_bias, w2_bias, *routing, self.activation)
         return out.to(hidden_states.dtype)
 

@@ -1,18 +1,20 @@
 """The quantized linear layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._core.checks import FLOATS
-from qgemm._core.formats import SCHEMES
+from qgemm._core.formats import ALL_SCHEMES
 from qgemm._ops import scheme_linear
 from qgemm.nn._float_layers import check_weight, is_conv1d, is_float_linear, take_over
 from qgemm.nn._values import quantized_parts
 from qgemm.nn._weights import Weights, check_sizes
 
 
-class Linear(Weights, nn.Linear):
+class Linear(Weights, nn.Linear):  # type: ignore[override]
     """A `torch.nn.Linear` whose weight is quantized, and frozen.
 
     It quantizes its input on each call, except under a weight-only format, which multiplies it in
@@ -41,7 +43,7 @@ class Linear(Weights, nn.Linear):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_sizes(in_features=in_features, out_features=out_features)
-        super().__init__((out_features, in_features), bias, format, device, dtype)
+        Weights.__init__(self, (out_features, in_features), bias, format, device, dtype)
         self.in_features = in_features
         self.out_features = out_features
 
@@ -60,8 +62,10 @@ class Linear(Weights, nn.Linear):
                 "It must be a torch.nn.Linear or a transformers Conv1D."
             )
         check_weight("linear", linear)
-        weight, bias = linear.weight.t() if is_conv1d(linear) else linear.weight, linear.bias
-        layer = cls(*weight.shape[::-1], False, format, device="meta", dtype=weight.dtype)
+        source: Any = linear
+        weight, bias = source.weight.t() if is_conv1d(linear) else source.weight, source.bias
+        n, k = weight.shape
+        layer = cls(k, n, False, format, device="meta", dtype=weight.dtype)
         layer._replaces_conv1d = is_conv1d(linear)
         layer._buffers.update(quantized_parts(weight, format))
         if bias is not None:
@@ -76,7 +80,8 @@ class Linear(Weights, nn.Linear):
             return functional.linear(x, self._float_weight(), self.bias)
         if torch._C._is_any_autocast_enabled():
             x = _autocast(x)
-        return scheme_linear(x, SCHEMES[self.format], self.in_features, buffers, self.bias)
+        scheme = ALL_SCHEMES[self._scheme_name]
+        return scheme_linear(x, scheme, self.in_features, buffers, self.bias)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, format={self.format!r}"

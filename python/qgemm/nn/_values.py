@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from qgemm._core import checks, parts
-from qgemm._core.formats import SCHEMES
+from qgemm._core.formats import ALL_SCHEMES
 from qgemm._core.sparsity import bits
 from qgemm._ops import quantize_weight
 
@@ -26,6 +26,7 @@ class WeightValues(Tensor):
     is then quantized into the layer's own tensors.
     """
 
+    weight: Tensor  # the codes
     _is_param = True  # so that it is an instance of `nn.Parameter`
     _is_frozen = True  # unlike a detached view, which may become a parameter in its own right
     _is_hf_initialized = True  # or transformers would fill it with noise as it loads a model
@@ -34,7 +35,7 @@ class WeightValues(Tensor):
     def __new__(
         cls: type["WeightValues"],
         buffers: Parts,
-        format: str,
+        scheme_name: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
         view: View | None = None,
@@ -48,12 +49,12 @@ class WeightValues(Tensor):
     def __init__(
         self,
         buffers: Parts,
-        format: str,
+        scheme_name: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
         view: View | None = None,
     ) -> None:
-        self._buffers, self._whole, self._view = buffers, (format, shape, dtype), view
+        self._buffers, self._whole, self._view = buffers, (scheme_name, shape, dtype), view
         # Attributes, since that is how torch.compile finds a subclass's tensors.
         self._names = [name for name in buffers if name.startswith("weight")]
         for name in self._names:
@@ -135,24 +136,25 @@ class WeightValues(Tensor):
         return format(self.clone(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"WeightValues({self._select(self._decode())}, format={self._whole[0]!r})"
+        return f"WeightValues({self._select(self._decode())}, scheme={self._whole[0]!r})"
 
     def _parts(self) -> Parts:
         return {name: getattr(self, name) for name in self._names}
 
     def _decode(self, dtype: torch.dtype | None = None) -> Tensor:
-        format, shape, own_dtype = self._whole
-        operand = parts.operand(SCHEMES[format].weight, shape[-1], self._parts())
+        scheme_name, shape, own_dtype = self._whole
+        operand = parts.operand(ALL_SCHEMES[scheme_name].weight, shape[-1], self._parts())
         return operand.dequantize(dtype or own_dtype).contiguous()
 
     def _select(self, whole: Tensor) -> Tensor:
         if self._view is None:
             return whole
-        *geometry, dtype = self._view
-        return (whole if dtype == whole.dtype else whole.view(-1).view(dtype)).as_strided(*geometry)
+        sizes, strides, offset, dtype = self._view
+        whole = whole if dtype == whole.dtype else whole.view(-1).view(dtype)
+        return whole.as_strided(sizes, strides, offset)
 
     def _viewed_as(self, outline: Tensor) -> "WeightValues":
-        view = tuple(outline.shape), outline.stride(), outline.storage_offset(), outline.dtype
+        view = tuple(outline.shape), outline.stride(), int(outline.storage_offset()), outline.dtype
         is_whole = outline.is_contiguous() and (view[0], view[3]) == self._whole[1:]
         # A view shares its base's version counter, which inference tensors lack.
         with torch.inference_mode(self.is_inference()):
@@ -188,30 +190,30 @@ class WeightValues(Tensor):
         self._last_write[:] = values, self._decode()
 
 
-def quantized_parts(weight: Tensor, format: str) -> Parts:
+def quantized_parts(weight: Tensor, scheme_name: str) -> Parts:
     """The parts of a float matrix, or of a stack of them, which is quantized one at a time."""
-    scheme = SCHEMES[format]
+    scheme = ALL_SCHEMES[scheme_name]
     if weight.dim() == 2:
         packed = parts.pack(scheme.weight, *quantize_weight(weight.detach(), scheme))
         return {name: part.contiguous() for name, part in packed.items()}
     stack = parts.zeros(scheme.weight, weight.shape, weight.device)
     for index, matrix in enumerate(weight):
-        for name, part in quantized_parts(matrix, format).items():
+        for name, part in quantized_parts(matrix, scheme_name).items():
             stack[name][index] = part
     return stack
 
 
-def assign(buffers: Parts, format: str, shape: tuple[int, ...], values: Tensor) -> None:
+def assign(buffers: Parts, scheme_name: str, shape: tuple[int, ...], values: Tensor) -> None:
     """Give a layer new parts that hold `values`. The old ones are left to whoever has them."""
     checks.dtype("weight", values, checks.FLOATS)
     if values.shape != shape:
         raise checks.bad_shape("weight", values, f"shape {shape}")
     if not isinstance(values, WeightValues):
-        buffers.update(quantized_parts(values, format))
-    elif values._view is None and values._whole[0] == format:
+        buffers.update(quantized_parts(values, scheme_name))
+    elif values._view is None and values._whole[0] == scheme_name:
         buffers.update(values._parts())
     else:
-        buffers.update(quantized_parts(values.clone(), format))
+        buffers.update(quantized_parts(values.clone(), scheme_name))
 
 
 def _run_decoded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qgemm._core import checks, parts
-from qgemm._core.formats import SCHEMES, Scheme
+from qgemm._core.formats import ALL_SCHEMES, SCHEMES, Scheme
 from qgemm._core.operand import Operand
 from qgemm.nn._values import Parts, WeightValues, assign, quantized_parts
 
@@ -37,6 +37,7 @@ class Weights(nn.Module):
     ) -> None:
         nn.Module.__init__(self)  # and not `nn.Linear`'s, which would allocate a float weight
         self.format = format
+        self._scheme_name = format  # or that of a variant; a name, since layers are pickled
         self._shape = tuple(map(int, shape))
         self._dtype = dtype or torch.get_default_dtype()
         # As parameters, the codes would pass for the model's dtype and reach its optimizer.
@@ -51,25 +52,40 @@ class Weights(nn.Module):
             return self._float_weight()
         if not torch.compiler.is_compiling() and _is_moving_codes(sys._getframe(1)):
             return stored
-        return WeightValues(self._buffers, self.format, self._shape, self._dtype)
+        if torch.compiler.is_exporting():  # which cannot record the making of a subclass
+            return self._operand().dequantize(self._dtype)
+        return WeightValues(self._buffers, self._scheme_name, self._shape, self._dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
         elif not isinstance(value, Tensor):
             raise checks.bad_type("weight", value, "a tensor")
-        elif value.dtype == SCHEMES[self.format].weight.dtype:
+        elif value.dtype == ALL_SCHEMES[self._scheme_name].weight.dtype:
             self._buffers[name] = value.detach().contiguous()
         else:
-            assign(self._buffers, self.format, self._shape, value)
+            assign(self._buffers, self._scheme_name, self._shape, value)
 
-    def operand(self) -> Operand:
+    @property
+    def power_of_two_scales(self) -> bool:
+        """Whether the scales that it finds are rounded up to powers of two, as DeepSeek-V3.1's."""
+        return self._scheme_name != self.format
+
+    @power_of_two_scales.setter
+    def power_of_two_scales(self, wanted: bool) -> None:
+        scheme = SCHEMES[self.format].power_of_two if wanted else SCHEMES[self.format]
+        if scheme is None:
+            able = " or ".join(repr(name) for name, each in SCHEMES.items() if each.power_of_two)
+            raise ValueError(f"format is {self.format!r}. power_of_two_scales needs {able}.")
+        self._scheme_name = scheme.name
+
+    def _operand(self) -> Operand:
         """The weight, over the layer's own memory."""
-        return parts.operand(SCHEMES[self.format].weight, self._shape[-1], self._buffers)
+        return parts.operand(ALL_SCHEMES[self._scheme_name].weight, self._shape[-1], self._buffers)
 
     def _float_weight(self) -> Tensor:
         """What `functional_call` or its kin put in place of the codes, unless it is them, cast."""
-        weight, dtype = self._buffers["weight"], SCHEMES[self.format].weight.dtype
+        weight, dtype = self._buffers["weight"], ALL_SCHEMES[self._scheme_name].weight.dtype
         if weight.is_meta or not (weight.abs() >= _LARGE_CODE).any():
             return weight
         if torch.equal(weight.to(dtype).to(weight.dtype), weight):
@@ -117,7 +133,9 @@ class Weights(nn.Module):
                 )
                 return
             own = self._buffers["weight"]
-            given = quantized_parts(values if own.is_meta else values.to(own.device), self.format)
+            given = quantized_parts(
+                values if own.is_meta else values.to(own.device), self._scheme_name
+            )
         for name, part in given.items():
             dtype = self._buffers[name].dtype
             if (part.dtype, dtype) == (torch.float8_e8m0fnu, torch.uint8):
