@@ -1,5 +1,5 @@
 # Builds libqgemm_ops.so, the _plan module and the C++ tests. setup.py drives it; see
-# docs/architecture.md for using it directly.
+# docs/development.md for using it directly.
 cmake_minimum_required(VERSION 3.26)
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
 project(qgemm LANGUAGES CXX CUDA)

@@ -1,4 +1,4 @@
-"""Runs seeded random calls of every op against the oracles. See docs/testing.md."""
+"""Runs seeded random calls of every op against the oracles. See docs/development.md."""
 
 import sys
 from pathlib import Path

@@ -1,14 +1,25 @@
 """The README and docs/. A `python` block is an example, and a `py` block has signatures."""
 
+import functools
 import re
 import runpy
+from unittest import mock
 
 import pytest
 import torch
 
+import qgemm
+from qgemm import training
+from qgemm._backends import dispatch
+from qgemm._core.epilogue import ACTIVATIONS
+from qgemm._core.formats import FORMATS, SCHEMES
 from tests import ROOT
+from tests.conftest import HAS_TRITON
 
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"]
+PAGES += sorted(ROOT.glob("docs/*.md"))
+SOURCE_SUFFIXES = (".py", ".h", ".cpp", ".cu", ".cuh")
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -59,7 +70,7 @@ def test_the_formats_errors_are_those_that_the_example_finds(tmp_path):
     page = ROOT / "docs/formats.md"
     error = run_examples(page, tmp_path)["error"]
     rows = re.findall(r'^\| `"(\w+)"` \| [\d.]+ \| ([\d.]+)% \| ([\d.]+)% \|$', prose(page), re.M)
-    assert len(rows) == 8
+    assert {row[0] for row in rows} == set(FORMATS)
     for format, *stated in rows:
         found = [100 * error(format, outlier) for outlier in (1, 1000)]
         assert found == pytest.approx(list(map(float, stated)), abs=0.051), format
@@ -91,5 +102,89 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_readme_links_every_page():
-    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)", prose(ROOT / "README.md")))
+    linked = set(re.findall(r"\]\((docs/[\w-]+\.md)", prose(README)))
     assert linked == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = (path for top in ("python", "csrc", "tests") for path in (ROOT / top).rglob("*"))
+    texts = (path.read_text() for path in files if path.suffix in SOURCE_SUFFIXES)
+    named = {page for text in texts for page in re.findall(r"docs/[\w-]+\.md", text)}
+    assert named and {page for page in named if not (ROOT / page).exists()} == set()
+
+
+def table(page, corner):
+    """For the name that starts each row of the table, its cells by their headings."""
+    (text,) = re.findall(rf"^\| {re.escape(corner)} \|.*\n(?:\|.*\n)+", prose(page), re.M)
+    heads, _, *rows = (re.split(r" *\| *", line)[1:-1] for line in text.splitlines())
+    return {name.strip('`"'): dict(zip(heads[1:], cells, strict=True)) for name, *cells in rows}
+
+
+def test_the_table_of_activations_is_the_registry():
+    rows = table(ROOT / "docs/epilogues.md", "`activation`")
+    stated = {name: [cell == "yes" for cell in row.values()][1:] for name, row in rows.items()}
+    assert stated == {name: [each.dense, each.gated] for name, each in ACTIVATIONS.items()}
+
+
+MATRIX = table(README, "format")
+
+
+def call_of(op, name, device):
+    """The op on operands of the format `name`, with sizes that every kernel takes."""
+    x = torch.randn(16, 256, dtype=torch.bfloat16, device=device)
+    stack = torch.randn(2, 512, 256, dtype=torch.bfloat16, device=device)
+    source = torch.nn.Linear(256, 512, dtype=torch.bfloat16, device=device)
+    if op == "nn.Linear":
+        return functools.partial(qgemm.nn.Linear(256, 512, format=name, device=device), x)
+    if op == "training":
+        recipe = training.Recipe(name.removesuffix("_e4m3"))
+
+        def forward():
+            with training.autocast(recipe):
+                training.convert(source)(x)
+
+        return forward
+    block = FORMATS[name].blocks[-1] if name in FORMATS and FORMATS[name].blocks else None
+    with qgemm.backend("reference"):
+        a = qgemm.quantize(x, name)
+        w, w13, w2 = (
+            qgemm.quantize(t, name, block=block) for t in (stack[0], stack, stack[:, :256])
+        )
+    ids = torch.zeros(16, 1, dtype=torch.int32, device=device)
+    offsets = torch.tensor([5, 16], dtype=torch.int32, device=device)
+    return {
+        "quantize": lambda: qgemm.quantize(x, name),
+        "scaled_mm": lambda: qgemm.scaled_mm(a.data, w.data.t(), a.scales, w.scales.t()),
+        "matmul": lambda: qgemm.matmul(x, w.t()),
+        "grouped_mm": lambda: qgemm.grouped_mm(
+            a.data, w13.data.mT, a.scales, w13.scales.mT, offsets=offsets
+        ),
+        "fused_moe": lambda: qgemm.fused_moe(
+            x, w13.data, w2.data, w13.scales, w2.scales, ids + 1.0, ids
+        ),
+    }[op]
+
+
+def test_the_matrix_has_a_row_for_each_format_and_scheme():
+    assert set(MATRIX) == {*FORMATS, *SCHEMES}
+
+
+def backends_of(call):
+    """Triton is asked whether it supports each problem, but compiles and launches nothing."""
+    kernels = dispatch.named("triton").KERNELS if HAS_TRITON else {}
+    idle = {kind: kernel._replace(run=lambda problem: None) for kind, kernel in kernels.items()}
+    with mock.patch.dict(kernels, idle):
+        return {each.backend for each in qgemm.explain(call).calls}
+
+
+@pytest.mark.parametrize("name", MATRIX)
+def test_the_matrix_says_what_runs_where(backend, name):
+    for heading, cell in MATRIX[name].items():
+        op = heading.split("`")[1]
+        if not cell:
+            with pytest.raises(ValueError):
+                backends_of(call_of(op, name, backend.device))
+            continue
+        assert cell in ("H T C", "T C")
+        served = backends_of(call_of(op, name, backend.device))
+        assert (backend.name in served) == (backend.name != "hopper" or "H" in cell), op

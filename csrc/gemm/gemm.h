@@ -42,7 +42,7 @@ struct Gemm {
 };
 
 // A GEMM with 2:4 weights, and no zero points or block scales. `gemm.b` has the k / 2 values
-// that each channel keeps. docs/sparse.md gives the layout of their positions.
+// that each channel keeps. docs/formats.md gives the layout of their positions.
 struct SparseGemm {
   Gemm gemm;
   const uint8_t* positions;  // [spans(), rows(), kSpanBytes], starting on 16 bytes

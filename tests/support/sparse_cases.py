@@ -19,7 +19,7 @@ def draw_weight(n, k, dtype, draw):
 
 
 def compressed(weight):
-    """`bt_nzs` and `bt_meta` by the words of docs/sparse.md, on the CPU."""
+    """`bt_nzs` and `bt_meta` by the words of docs/formats.md, on the CPU."""
     (n, k), weight = weight.shape, weight.cpu()
     is_zero = (weight.float() == 0).reshape(n, k // 4, 4)
     places = is_zero.byte().argsort(stable=True)[..., :2].sort().values

@@ -134,7 +134,7 @@ class Callback(NamedTuple):
 
 
 class Reduce(NamedTuple):
-    """`y` = the sum of `x` over `dim`, with the steps of docs/addmm.md that are asked for.
+    """`y` = the sum of `x` over `dim`, with the steps of docs/ops.md that are asked for.
 
     K's splits are summed by `Reduce(out, parts, 0)`, and experts are combined by
     `Reduce(out, x, 1, mask[:, :, None], weights[:, :, None])`.

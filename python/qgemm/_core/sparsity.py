@@ -1,4 +1,4 @@
-"""The stored layout of a 2:4 weight [N, K], as docs/sparse.md gives it.
+"""The stored layout of a 2:4 weight [N, K], as docs/formats.md gives it.
 
 It is written once, in torch ops that never wait for the device, so all backends have one layout.
 """
