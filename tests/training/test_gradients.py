@@ -183,6 +183,20 @@ def test_they_hold_however_the_op_is_run(device, case, way):
     check_all_gradients(case, case.build(SMALL, device), WAYS[way])
 
 
+@each([GELU, MXFP4_WEIGHTS, MOE_FP8])
+def test_one_compiled_backward_pass_serves_every_m(device, case):
+    torch.compiler.reset()
+    call = torch.compile(case.call, fullgraph=True, dynamic=True, backend="aot_eager")
+    for m in (5, 9):
+        arguments = case.build((m, 16, 48), device)
+        tokens = arguments[case.tokens].requires_grad_()
+        with torch.compiler.set_stance("default" if m == 5 else "fail_on_recompile"):
+            (result,) = call(**arguments)
+        result.backward(result.detach())
+        expected = gradient_oracles.gradients(case, arguments, result.detach())
+        assert_near(tokens.grad, expected[case.tokens], result.dtype)
+
+
 @each(ONE_OF_EACH[:-1])  # addmm follows it, as torch's does
 def test_autocast_changes_none(device, case):
     with torch.autocast(device.type, FP16):

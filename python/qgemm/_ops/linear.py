@@ -1,5 +1,6 @@
 """`linear`, and the op under `qgemm.nn.Linear`: a quantizer, then a GEMM."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -78,7 +79,7 @@ def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
 
 
 def _gradients(grad: Tensor, b: Operand, wanted: Wanted) -> dict[str, Tensor]:
-    grad = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+    grad = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
     found = {"x": dgrad(grad, b)} if "x" in wanted else {}
     return found | ({"bias": grad.sum(0, dtype=torch.float32)} if "bias" in wanted else {})
 

@@ -1,5 +1,6 @@
 """`matmul`, in any pair of formats. Its ops take each operand as a `QuantizedTensor`'s fields."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -101,7 +102,7 @@ def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
         parts = (getattr(call, f"{name}_{field}") for field in Fields._fields[1:])
         return as_operand(name, Fields(getattr(call, name), *parts), k_axis)
 
-    grad = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
+    grad = grad.reshape(math.prod(grad.shape[:-1]), grad.shape[-1])
     found = {"bias": grad.sum(0, dtype=torch.float32)} if "bias" in wanted else {}
     if "a" in wanted:
         found["a"] = dgrad(grad, operand("b", 0))
