@@ -12,7 +12,7 @@ from tests.support.operands import E4M3, E5M2, INT8
 PAIRS = [*6 * [(E4M3, E4M3)], *4 * [(INT8, INT8)], (E4M3, E5M2), (E5M2, E4M3), (E5M2, E5M2)]
 MOST = (700, 700, 3000)
 # CUTLASS's kernel needs dense vectors, and rows of `out` that start and end on 16 bytes.
-_STOCK_LAYOUTS = {
+_CUTLASS_LAYOUTS = {
     "out": ["dense", "column_slice", "every_other_row"],
     **{name: ["dense"] for name in ("a_scales", "b_scales", "bias", "azp_adj", "azp")},
 }
@@ -50,7 +50,7 @@ def gemm(dice, zero_points=False, writes=None):
     plain = case.activation is None and case.bias in (None, out)
     pick = plans.Pick(dice, a, b, out, promoted=promoted, plain_epilogue=plain)
     shape = pick.shape((1, 8 if pick.cutlass else 1, 1), least_shape(blocks))
-    return pick.forced(dice.trial(case, shape, _STOCK_LAYOUTS if pick.cutlass else None))
+    return pick.forced(dice.trial(case, shape, _CUTLASS_LAYOUTS if pick.cutlass else None))
 
 
 def linear(dice):

@@ -59,7 +59,7 @@ class Pick:
         self.tile, self.cutlass = CATALOGUE[self.index].tile, CATALOGUE[self.index].cutlass
 
     def shape(self, multiples, least, elements=ELEMENTS):
-        """Of a few tiles, or of many steps of K, or so long that each block has several tiles."""
+        """Of a few tiles, or of many steps of K, or so long that each CTA has several tiles."""
         dice, sides = self.dice, (self.tile.tokens, self.tile.channels)
         if dice.chance(_LONG_SHARE):
             small, more, axis = (24, 24, 48), [0, 0, 0], dice.pick(0, 1)

@@ -114,7 +114,7 @@ def test_every_schedule_gives_the_exact_result(forced, device):
 
 
 def test_parked_tiles_leave_whole_whatever_the_length_of_k(forced, device):
-    """Each block has several tiles, and writes one while it multiplies the next."""
+    """Each CTA has several tiles, and writes one while it multiplies the next."""
     for k, spare in ((16, 0), (1168, 0), (144, 3), (1168, 5)):
         n = 110 * forced.tile.channels + (0 if forced.kernel.cutlass else spare)
         with tuning.pinned([forced.index, tuning.ANY, tuning.ANY, 1, 0]):

@@ -61,7 +61,7 @@ def test_a_call_takes_no_more_memory_than_its_result_and_codes(name, shape, devi
     "shape", [(1, 8), (700, 4096), (300, 14336), (2, 65536), (2, 65544)], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_long_rows_get_the_oracle_s_codes_in_every_size_of_block(format, shape, dtype, device):
+def test_long_rows_get_the_oracle_s_codes_in_every_size_of_cta(format, shape, dtype, device):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(device, dtype)
     quantized = qgemm.quantize(x, format)
     codes, scales = oracles.tile_codes(x, quantized.data.dtype)

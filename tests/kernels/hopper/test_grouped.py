@@ -123,7 +123,7 @@ def test_a_layer_runs_on_it(forced, device, shape, gathers, cluster):
     ],
     ids=["least", "many_choices", "three_tokens", "longest_row"],
 )
-def test_few_tokens_take_the_direct_kernels(case, device, changes, shape):
+def test_few_tokens_take_the_gemv(case, device, changes, shape):
     case = replace(case, **changes)
     arguments = case.build(shape, device)
     verify_in_layout(case, arguments, "column_slice", device)

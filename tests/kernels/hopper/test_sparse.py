@@ -73,7 +73,7 @@ def test_every_schedule_gives_the_exact_result(forced, device):
 
 
 def test_parked_tiles_leave_whole_whatever_the_length_of_k(forced, device):
-    """Each block has several tiles, and writes one while it multiplies the next."""
+    """Each CTA has several tiles, and writes one while it multiplies the next."""
     for k, spare in ((4, 0), (288, 3), (1184, 0)):
         shape = (7 * forced.tokens + 1, 20 * forced.channels + spare, k)
         with tuning.pinned([forced.index, tuning.ANY, tuning.ANY, 1, 0]):
