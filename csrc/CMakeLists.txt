@@ -10,10 +10,12 @@ target_link_libraries(_plan PRIVATE qgemm_plan)
 # The kernels: no torch.
 set(shards 12)
 add_library(qgemm_kernels STATIC
-  gemm/instances.cpp gemm/launch.cpp moe/gemv.cu moe/layer.cpp moe/passes.cu
-  mx/layer.cpp mx/product.cpp mx/staging.cu quantize/quantize.cu
+  gemm/instances.cpp gemm/launch.cpp gemm/strided.cu moe/gemv.cu moe/layer.cpp moe/passes.cu
+  mx/layer.cpp mx/product.cpp mx/staging.cu quantize/quantize.cu quantize/weights.cu
   sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
+target_compile_options(qgemm_kernels PRIVATE
+                       $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xptxas=--warn-on-spills>)
 set_source_files_properties(gemm/instances.cpp PROPERTIES COMPILE_DEFINITIONS QGEMM_SHARDS=${shards})
 
 # Compiles `source` into qgemm_kernels once more, under the definitions that follow.
@@ -50,11 +52,14 @@ file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
-  torch/controls.cpp torch/dispatch.cpp torch/grouped.cpp torch/linear.cpp torch/mx.cpp
-  torch/quantize.cpp torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
+  torch/controls.cpp torch/dispatch.cpp torch/errors.cpp torch/grouped.cpp torch/linear.cpp
+  torch/mx.cpp torch/quantize.cpp torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
-target_link_libraries(qgemm_ops PRIVATE qgemm_kernels -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
+target_link_libraries(qgemm_ops PRIVATE qgemm_kernels ${CMAKE_DL_LIBS}
+                      -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
+set_property(SOURCE torch/errors.cpp PROPERTY INCLUDE_DIRECTORIES
+             ${pybind11_INCLUDE_DIR} ${Python_INCLUDE_DIRS})
 set_target_properties(qgemm_ops PROPERTIES SKIP_BUILD_RPATH ON)
 
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

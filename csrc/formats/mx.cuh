@@ -108,9 +108,10 @@ __device__ __forceinline__ uint4 reorder(const uint4 (&packets)[4], int j) {
   return {pair(packets[0]), pair(packets[1]), pair(packets[2]), pair(packets[3])};
 }
 
-// Two bfloat16 of one sign whose sum is `value`, exactly: the low half of the result has the most.
-__device__ __forceinline__ uint32_t halve(__half value) {
-  const float whole = value, most = __uint_as_float(__float_as_uint(whole) & 0xFFFF0000);
+// Two bfloat16 of one sign whose sum is `whole` to 16 bits, and so exactly if it is a float16. The
+// low half of the result has the most.
+__device__ __forceinline__ uint32_t halve(float whole) {
+  const float most = __uint_as_float(__float_as_uint(whole) & 0xFFFF0000);
   return pack(most, isfinite(whole) ? whole - most : 0.0f);
 }
 

@@ -63,6 +63,31 @@ struct Indices {
   }
 };
 
+// vLLM's strides between the rows of each group: of its tokens, its weights and its output.
+struct RowStrides {
+  Indices a, b, out;
+
+  // Whether they are absent, or those of the whole tensors.
+  QGEMM_PORTABLE bool match(const Gemm& gemm, int group) const {
+    return !a.data || ((a[group] == gemm.a.pitch) & (b[group] == gemm.b.pitch) &
+                       (out[group] == gemm.out.pitch));
+  }
+};
+
+struct RowRange {
+  int start, end;
+};
+
+// A group's rows by its start and its problem size, clamped to those that exist.
+QGEMM_PORTABLE RowRange sized_rows(const Indices& starts, const int32_t* sizes, int group,
+                                   const Gemm& gemm) {
+  const auto clamp = [&](int64_t row, int least) -> int {
+    return row < least ? least : row < gemm.m ? row : gemm.m;
+  };
+  const int start = clamp(starts[group], 0);
+  return {start, clamp(int64_t(start) + sizes[3 * group] + sizes[3 * group + 1] - gemm.n, start)};
+}
+
 // A GEMM for each group of tokens. `gemm` has all the tokens and the first group's weights, and
 // no zero points or activation.
 struct GroupedGemm {
@@ -79,6 +104,9 @@ struct GroupedGemm {
   // For the first GEMM of an MoE layer, whose `clears_rest` is false. If given, a token's codes are
   // row `sources[token]` of `a`. It needs a k that 128 divides.
   const int* sources = nullptr;
+
+  // With problem sizes, vectors of scales and no bias.
+  RowStrides strides;
 };
 
 }  // namespace qgemm

@@ -130,6 +130,7 @@ void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream) {
         describe_floats(scales.data, {gemm.m, steps}, scales.stride, {tile.tokens(), 4});
   }
   launch_kernel(params, gemm, grouped.groups, plan, stream);
+  if (grouped.strides.a.data) launch_strided_groups(grouped, stream);
 }
 
 }  // namespace qgemm

@@ -24,6 +24,9 @@ void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream);
 void launch(const SparseGemm& sparse, const Plan& plan, cudaStream_t stream);
 void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream);
 
+// The part of a grouped launch that serves the groups whose RowStrides do not match.
+void launch_strided_groups(const GroupedGemm& grouped, cudaStream_t stream);
+
 template <class AnyGemm>
 void launch(const AnyGemm& gemm, cudaStream_t stream) {
   launch(gemm, plan_for(problem_of(gemm)), stream);

@@ -20,6 +20,7 @@ struct GroupedSchedule {
   const int32_t* problem_sizes;
   int groups, channel_tiles, steps;
   bool clears_rest;
+  RowStrides strides;
 };
 
 // An operand's rows are cut into shares. Each CTA that uses a tile loads one share of it for all.
@@ -84,7 +85,7 @@ inline DenseSchedule schedule_of(const Gemm& gemm, const Plan& plan) {
 inline GroupedSchedule schedule_of(const GroupedGemm& grouped, const Plan& plan) {
   const int steps = divide_up(grouped.gemm.k, kCatalogue[plan.kernel].step());
   return {grouped.bounds, grouped.problem_sizes, grouped.groups, plan.raster.channel_tiles(),
-          steps,          grouped.clears_rest};
+          steps,          grouped.clears_rest,   grouped.strides};
 }
 
 // Fills in all but the `schedule`, `loads` and `maps` of `params`, and launches the plan's kernel.

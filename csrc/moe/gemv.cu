@@ -14,6 +14,7 @@
 #include "formats/floats.cuh"
 #include "moe/choices.cuh"
 #include "moe/gemv.h"
+#include "moe/packed.cuh"
 #include "plan/raster.h"
 #include "plan/tile.h"
 #include "quantize/scale.cuh"
@@ -152,12 +153,13 @@ class Pass {
 
   // What lies past a row's end, or belongs to no expert, becomes zero.
   __device__ __forceinline__ void quantize_input() const {
-    constexpr int kPackets = kSegment / kPacket, kHeld = kDown ? 2 : 4;
+    using Input = std::conditional_t<kDown, Intermediate<T>, T>;
+    constexpr int kPackets = kSegment / kPacket, kHeld = (kDown ? 4 : 8) / sizeof(Input);
     constexpr ScaleRule kRule{0, kInteger ? 127 : 448, 0, FLT_MIN, false, false};
-    const T* const input = static_cast<const T*>(gemm_.a.data);
+
 #pragma unroll 1
     for (int done = 0; done < segments_ * kPackets; done += kHeld * blockDim.x) {
-      uint4 held[kHeld];
+      Packed<Input> held[kHeld] = {};
       float weights[kHeld];
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -165,16 +167,15 @@ class Pass {
         const int choice = kDown ? job_.row_segments.divide(segment) : 0;
         const int column = (packet - choice * job_.row_segments.value() * kPackets) * kPacket;
         const bool live = segment < segments_ && (!kDown || served(choice));
-        const T* const from = input + (kDown ? first_choice_ + choice : token_) * gemm_.a.pitch;
-        held[i] = live && column < gemm_.k ? __ldcg(reinterpret_cast<const uint4*>(from + column))
-                                           : uint4{};
+        const int row = kDown ? first_choice_ + choice : token_;
+        if (live && column < gemm_.k) held[i].load(gemm_.a.data, row * gemm_.a.pitch + column);
         weights[i] = !kDown ? 1 : live ? job_.routing.weights[first_choice_ + choice] : 0;
       }
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
         const int packet = done + i * blockDim.x + threadIdx.x;
         if (packet - lane_ >= segments_ * kPackets) break;
-        const auto& values = reinterpret_cast<const Packet<T>&>(held[i]);
+        const auto& values = reinterpret_cast<const Packet<Input>&>(held[i]);
         Range<false> range;
         range.include(values);
         range.join_lanes(kPackets);
@@ -263,12 +264,13 @@ class Pass {
       acc.x = fmaf(weight, bias_of(j, row), acc.x);
       acc.y = fmaf(weight, bias_of(j, second_row(row)), acc.y);
     }
-    T* const out = static_cast<T*>(gemm_.out.data) +
-                   (kDown ? token_ : first_choice_ + choice) * gemm_.out.pitch + row;
+    using Output = std::conditional_t<kDown, T, Intermediate<T>>;
+    Output* const out = static_cast<Output*>(gemm_.out.data) +
+                        (kDown ? token_ : first_choice_ + choice) * gemm_.out.pitch + row;
     if (kDown) {
-      out[0] = T(acc.x), out[1] = T(acc.y);
+      out[0] = Output(acc.x), out[1] = Output(acc.y);
     } else {
-      *out = T(gate_value(job_.gate, acc.x, acc.y));
+      *out = Output(gate_value(job_.gate, acc.x, acc.y));
     }
   }
 

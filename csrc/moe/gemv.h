@@ -8,7 +8,7 @@ namespace qgemm::moe {
 // Whether `run_gemv` can compute `layer`, and is the faster way.
 bool suits_gemv(const Layer& layer);
 
-// `hidden` has room for every choice's hidden units, as 16-bit values, and starts on 16 bytes.
+// `hidden` has room for every choice's hidden units, as intermediates, and starts on 16 bytes.
 void run_gemv(const Layer& layer, void* hidden, cudaStream_t stream);
 
 }  // namespace qgemm::moe

@@ -36,21 +36,22 @@ struct Workspace {
   Input scattered, gated;
   int64_t projected, result, bytes;
 
-  Workspace(int64_t choices, int experts, int hidden, int inner)
+  Workspace(int64_t choices, int experts, int hidden, int inner, Float tokens)
       : rows(round_up<int64_t>(4 * experts, kCacheLine)),
         sources(rows + round_up(4 * (choices + kSpareRows), kCacheLine)),
         scattered(sources + (sources - rows), choices, hidden),
         gated(scattered.scales, choices, inner),
         projected(std::max(scattered.end, gated.end)),
         result(gated.end),
-        bytes(std::max(projected + choices * inner * 4, result + choices * hidden * 2)) {}
+        bytes(std::max(projected + choices * 2 * inner * bytes_of(intermediate_of(tokens)),
+                       result + choices * hidden * bytes_of(intermediate_of(tokens)))) {}
 
   int64_t readable_rows(const Input& input) const { return (bytes - input.codes) / input.pitch; }
 };
 
 // Points `grouped` at its tokens, and returns the quantization that writes them from `source`.
 Quantization feed(GroupedGemm& grouped, char* base, const Input& input, Rows<const void> source,
-                  int rows) {
+                  Float type, int rows) {
   Gemm& gemm = grouped.gemm;
   const bool blocks = gemm.channel_blocks.data, integer = gemm.operands == Operands::kInt8;
   auto* const scales = reinterpret_cast<float*>(base + input.scales);
@@ -66,7 +67,7 @@ Quantization feed(GroupedGemm& grouped, char* base, const Input& input, Rows<con
           gemm.k,
           source.data,
           source.pitch,
-          gemm.output,
+          type,
           base + input.codes,
           input.pitch,
           integer ? Code::kInt8 : Code::kE4M3,
@@ -90,8 +91,8 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
 
 }  // namespace
 
-int64_t workspace_bytes(int choices, int experts, int hidden, int inner) {
-  return Workspace(choices, experts, hidden, inner).bytes;
+int64_t workspace_bytes(int choices, int experts, int hidden, int inner, Float tokens) {
+  return Workspace(choices, experts, hidden, inner, tokens).bytes;
 }
 
 void run(const Layer& layer, void* workspace, cudaStream_t stream) {
@@ -99,7 +100,8 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   Routing routing = layer.routing;
   GroupedGemm w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.gemm.k, inner = w2.gemm.k;
-  const Workspace at(choices, routing.experts, hidden, inner);
+  const Float type = w13.gemm.output, intermediate = intermediate_of(type);
+  const Workspace at(choices, routing.experts, hidden, inner, type);
   char* const base = static_cast<char*>(workspace);
   routing.ends = reinterpret_cast<int*>(base + at.ends);
   routing.rows = reinterpret_cast<int*>(base + at.rows);
@@ -107,6 +109,7 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   const auto multiply = [&](GroupedGemm& grouped, const Input& input, Rows<void> result) {
     grouped.gemm.m = std::min<int64_t>(choices + kSpareRows, at.readable_rows(input));
     grouped.gemm.out = result;
+    grouped.gemm.output = intermediate;
     grouped.bounds = {routing.ends, 1};
     grouped.clears_rest = false;
     grouped.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
@@ -115,16 +118,19 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   int* const sources =
       gathers(routing, w13.gemm) ? reinterpret_cast<int*>(base + at.sources) : nullptr;
   w13.sources = sources;
-  const bool gated = w13.gemm.epilogue.gated =
-      layer.gate == activation_named(Silu::kName, true) && !w13.gemm.channel_blocks.data;
+  const bool gated = w13.gemm.epilogue.gated = layer.gate == activation_named(Silu::kName, true) &&
+                                               !w13.gemm.channel_blocks.data &&
+                                               intermediate != Float::kFP32;
   const int64_t projected_pitch = gated ? inner : 2 * inner;
 
-  scatter(routing, feed(w13, base, at.scattered, layer.x, routing.tokens), sources, stream);
+  scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), sources, stream);
   multiply(w13, at.scattered, {base + at.projected, projected_pitch});
-  activate_rows(routing, gated ? Activation::kNone : layer.gate,
-                feed(w2, base, at.gated, {base + at.projected, projected_pitch}, choices), stream);
+  activate_rows(
+      routing, gated ? Activation::kNone : layer.gate,
+      feed(w2, base, at.gated, {base + at.projected, projected_pitch}, intermediate, choices),
+      stream);
   multiply(w2, at.gated, {base + at.result, hidden});
-  combine(routing, {base + at.result, hidden}, layer.out, hidden, w2.gemm.output, stream);
+  combine(routing, {base + at.result, hidden}, layer.out, hidden, type, stream);
 }
 
 }  // namespace qgemm::moe

@@ -14,7 +14,7 @@ struct Layer {
   Activation gate;
 };
 
-int64_t workspace_bytes(int choices, int experts, int hidden, int inner);
+int64_t workspace_bytes(int choices, int experts, int hidden, int inner, Float tokens);
 
 // `workspace` starts on 16 bytes.
 void run(const Layer& layer, void* workspace, cudaStream_t stream);

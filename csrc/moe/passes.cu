@@ -1,4 +1,5 @@
 
+#include "moe/packed.cuh"
 #include "moe/passes.h"
 #include "moe/routing.cuh"
 #include "plan/tile.h"
@@ -18,22 +19,6 @@ struct RowJob {
   Routing routing;
   Quantization job;
   int* sources;
-};
-
-// A packet of 16-bit values that stays in four registers, where a Packet's would take eight.
-template <class T>
-struct Packed {
-  uint4 words;
-
-  __device__ __forceinline__ void load(const void* matrix, int64_t offset) {
-    words = __ldcg(reinterpret_cast<const uint4*>(static_cast<const T*>(matrix) + offset));
-  }
-
-  __device__ __forceinline__ float operator[](int i) const {
-    const uint32_t word = i < 2 ? words.x : i < 4 ? words.y : i < 6 ? words.z : words.w;
-    if constexpr (std::is_same_v<T, __half>) return __ushort_as_half(word >> 16 * (i % 2));
-    return __uint_as_float(i % 2 ? word & 0xFFFF0000 : word << 16);
-  }
 };
 
 // Of the packet at `i` among a thread's.
@@ -124,21 +109,27 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
   wait_for_predecessor();
   if (row >= (routing.map.data ? routing.ends[routing.experts - 1] : job.m)) return;
 
-  Packed<T> gates[kHeld] = {}, ups[kHeld] = {};
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (column_of(i) >= job.k) break;
-    gates[i].load(job.x, row * job.x_pitch + column_of(i));
-    if (!std::is_same_v<Formula, AlreadyGated>)
-      ups[i].load(job.x, row * job.x_pitch + column_of(i) + job.k);
-  }
+  constexpr int kInFlight = sizeof(T) == 2 ? kHeld : 1;  // as many as the registers hold
   Packet<float> held[kHeld];
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    held[i] = {};
-    if (column_of(i) >= job.k) continue;
+  for (int first = 0; first < kHeld; first += kInFlight) {
+    Packed<T> gates[kInFlight] = {}, ups[kInFlight] = {};
 #pragma unroll
-    for (int at = 0; at < kPacket; ++at) held[i].at[at] = Formula::gate(gates[i][at], ups[i][at]);
+    for (int i = 0; i < kInFlight; ++i) {
+      const int column = column_of(first + i);
+      if (column >= job.k) break;
+      gates[i].load(job.x, row * job.x_pitch + column);
+      if (!std::is_same_v<Formula, AlreadyGated>)
+        ups[i].load(job.x, row * job.x_pitch + column + job.k);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      held[first + i] = {};
+      if (column_of(first + i) >= job.k) continue;
+#pragma unroll
+      for (int at = 0; at < kPacket; ++at)
+        held[first + i].at[at] = Formula::gate(gates[i][at], ups[i][at]);
+    }
   }
   quantize_row(job, held, 1, [&](int) { return row; });
 }
@@ -154,7 +145,7 @@ constexpr int kCombineThreads = 128;
 
 // A thread has kBatch loads in flight: of kChoices choices, for each of its packets of the output.
 template <class T, int kChoices>
-__global__ void __launch_bounds__(kCombineThreads, 5)
+__global__ void __launch_bounds__(kCombineThreads, sizeof(Intermediate<T>) == 2 ? 5 : 3)
     combine_rows(const __grid_constant__ Combination job) {
   constexpr int kPackets = kBatch / kChoices, kSpan = kCombineThreads * kPacket;
   const Routing& routing = job.routing;
@@ -167,7 +158,7 @@ __global__ void __launch_bounds__(kCombineThreads, 5)
   for (int first = 0; first < (kPackets == 1 ? routing.topk : 1); first += kChoices) {
     int rows[kChoices];
     float weights[kChoices];
-    Packed<T> values[kChoices][kPackets] = {};
+    Packed<Intermediate<T>> values[kChoices][kPackets] = {};
 #pragma unroll
     for (int j = 0; j < kChoices; ++j) {
       const int choice = token * routing.topk + min(first + j, routing.topk - 1);
@@ -248,7 +239,7 @@ void activate_rows(const Routing& routing, Activation gate, const Quantization& 
   // A card starts about one CTA a nanosecond, however little each does.
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const dim3 cta(threads, threads == 32 && job.m > kFillingCtas ? 8 : 1);
-  start(job.x_type == Float::kBF16 ? gate_kernel<__nv_bfloat16>(gate) : gate_kernel<__half>(gate),
+  start(job.x_type == Float::kBF16 ? gate_kernel<__nv_bfloat16>(gate) : gate_kernel<float>(gate),
         {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job});
 }
 

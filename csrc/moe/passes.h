@@ -27,8 +27,14 @@ struct Routing {
   int all_experts() const { return std::max(experts, map.data ? map_size : 0); }
 };
 
-// In all of these, rows are 16-bit, start on 16 bytes and are a multiple of 8 long. A row has one
-// scale, or one for each 128 values.
+// The type of what passes between a layer's kernels. An expert's values may exceed float16's range
+// although the weighted sum of its results does not.
+constexpr Float intermediate_of(Float tokens) {
+  return tokens == Float::kFP16 ? Float::kFP32 : tokens;
+}
+
+// In all of these, tokens and `out` are 16-bit, and other values are their intermediate. Rows start
+// on 16 bytes and are a multiple of 8 long. A row has one scale, or one for each 128 values.
 
 // Writes `ends` and `rows`, and quantizes each token once into the rows of all its choices. Given
 // `sources`, those rows get only its scales and, there, its index: the codes go to its own row.

@@ -31,7 +31,7 @@ __device__ __forceinline__ void write_gated(const Product& product, int token, i
   uint16_t* const to = static_cast<uint16_t*>(product.out.data) +
                        (token << product.halved) * product.out.pitch + place_for_e2m1(channel);
   if (product.halved) {
-    const uint32_t halves = halve(__half(value));
+    const uint32_t halves = halve(value);
     to[0] = halves, to[product.out.pitch] = halves >> 16;
   } else {
     to[0] = __bfloat16_as_ushort(__nv_bfloat16(value));

@@ -48,10 +48,11 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   };
   w13.gated = true;
   w13.gate = layer.gate;
+  w2.output = moe::intermediate_of(layer.w2.output);  // a halved token has left room for float32
   scatter(routing, {layer.x, kElement, base + at.tokens}, stream);
   project(w13, at.tokens, {base + at.gated, staged_pitch(kElement, inner)});
   project(w2, at.gated, {base + at.tokens, hidden});
-  moe::combine(routing, {base + at.tokens, hidden}, layer.out, hidden, w2.output, stream);
+  moe::combine(routing, {base + at.tokens, hidden}, layer.out, hidden, layer.w2.output, stream);
 }
 
 }  // namespace qgemm::mx

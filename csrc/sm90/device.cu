@@ -1,3 +1,6 @@
+#include <cuda.h>
+
+#include <map>
 #include <mutex>
 
 #include "plan/tile.h"
@@ -12,7 +15,21 @@ constexpr int kMostDevices = 64;
 // Never launched: the occupancy calculator needs a kernel to ask about.
 __global__ void fill_an_sm() {}
 
-Device measure() {
+CUcontext driver_context() {
+  static const auto get_current = QGEMM_DRIVER_FUNCTION(cuCtxGetCurrent, 12000);
+  CUcontext context = nullptr;
+  get_current(&context);
+  return context;
+}
+
+int sms_of(CUcontext context) {
+  static const auto get_resource = QGEMM_DRIVER_FUNCTION(cuCtxGetDevResource, 12040);
+  CUdevResource resource{};
+  const bool known = get_resource && !get_resource(context, &resource, CU_DEV_RESOURCE_TYPE_SM);
+  return known && resource.sm.smCount ? resource.sm.smCount : INT_MAX;
+}
+
+Device measure(CUcontext context) {
   allow_whole_smem(reinterpret_cast<const void*>(fill_an_sm));
   Device device{};
   for (unsigned size = 1; size <= kLargestCluster; ++size) {
@@ -20,8 +37,14 @@ Device measure() {
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {size, 1, 1};
     const cudaLaunchConfig_t config{size, 128, kWholeSm, nullptr, &cluster, 1};
-    check(cudaOccupancyMaxActiveClusters(&device.clusters[size - 1], fill_an_sm, &config),
-          "count the device's clusters");
+    int count = 0;
+    const cudaError_t status = cudaOccupancyMaxActiveClusters(&count, fill_an_sm, &config);
+    if (status == cudaErrorInvalidClusterSize && size > 1) {  // for a green context this small
+      cudaGetLastError();
+      break;
+    }
+    check(status, "count the device's clusters");
+    device.clusters[size - 1] = std::min<int>(count, sms_of(context) / size);
   }
   return device;
 }
@@ -51,13 +74,26 @@ bool is_hopper(int index) {
   return index >= 0 && index < kMostDevices && (hoppers >> index & 1);
 }
 
+void ensure_context(int device) {
+  if (!driver_context()) check(cudaSetDevice(device), "bind a context to this thread");
+}
+
 const Context& current_context() {
-  static std::once_flag measured[kMostDevices];
-  static Context contexts[kMostDevices];
-  int index = 0;
-  check(cudaGetDevice(&index), "find the current device");
-  std::call_once(measured[index], [&] { contexts[index] = {index, measure()}; });
-  return contexts[index];
+  // A new context may have the address of one that was destroyed, but not its id.
+  using Key = std::pair<CUcontext, unsigned long long>;
+  static const auto get_id = QGEMM_DRIVER_FUNCTION(cuCtxGetId, 12000);
+  Key key{driver_context(), 0};
+  get_id(key.first, &key.second);
+
+  thread_local const std::pair<const Key, Context>* last = nullptr;
+  if (!last || last->first != key) {
+    static std::mutex mutex;
+    static std::map<Key, Context> known;
+    const std::lock_guard lock(mutex);
+    if (!known.count(key)) known[key] = {int(known.size()), measure(key.first)};
+    last = &*known.find(key);
+  }
+  return last->second;
 }
 
 }  // namespace qgemm

@@ -13,9 +13,12 @@ std::string driver_obstacle();
 // Whether device `index` can run the kernels.
 bool is_hopper(int index);
 
-// Where this thread launches. `index` is small, and tells it from every other.
+// Makes `device`'s primary context current if this thread has none, and else leaves it its own.
+void ensure_context(int device);
+
+// Where this thread launches: a green context has only some of its card's SMs.
 struct Context {
-  int index;
+  int index;  // in the order in which they were first used
   Device device;
 };
 

@@ -15,6 +15,13 @@ void check(cudaError_t status, const char* action) {
                            cudaGetErrorString(status));
 }
 
+void* driver_function(const char* name, int version) {
+  void* address = nullptr;
+  if (cudaGetDriverEntryPointByVersion(name, &address, version, cudaEnableDefault))
+    cudaGetLastError();
+  return address;
+}
+
 thread_local std::string* launch_trace = nullptr;
 
 void allow_whole_smem(const void* kernel) {

@@ -12,6 +12,12 @@ namespace qgemm {
 // Throws std::runtime_error unless `status` is success.
 void check(cudaError_t status, const char* action);
 
+// A function of the driver's as CUDA `version` has it, or null. It is found at run time, so that
+// the library loads on a machine with no driver.
+void* driver_function(const char* name, int version);
+#define QGEMM_DRIVER_FUNCTION(name, version) \
+  reinterpret_cast<decltype(&name)>(driver_function(#name, version))
+
 struct Launch {
   dim3 grid, cta;
   cudaStream_t stream;

@@ -31,14 +31,7 @@ CUtensorMapSwizzle swizzle_over(int bytes) {
 
 CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<Axis> axes,
                      bool swizzled = true) {
-  // Found at run time, so that the library loads on a machine with no driver.
-  static const auto encode = [] {
-    void* address = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
-                                           cudaEnableDefault),
-          "find the driver's TMA encoder");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
-  }();
+  static const auto encode = QGEMM_DRIVER_FUNCTION(cuTensorMapEncodeTiled, 12000);
 
   CUtensorMap map;
   constexpr int kMostAxes = 5;

@@ -1,11 +1,10 @@
 #include "torch/dispatch.h"
 
 #include <atomic>
-#include <stdexcept>
 #include <string>
 
 #include "sm90/device.h"
-#include "sm90/launch.h"
+#include "torch/errors.h"
 
 namespace qgemm::ops {
 namespace {
@@ -21,7 +20,7 @@ bool runs_here(Views outputs, Views inputs) {
   if (diverted.load(std::memory_order_relaxed) || !is_hopper(device)) return false;
   for (const Views& views : {outputs, inputs}) {
     for (const View* view : views) {
-      if (!view->absent() && view->device != device) return false;
+      if (!view->absent() && (view->device != device || view->is_tracked())) return false;
       for (const View* output : outputs) {
         if (output != view && output->overlaps(*view)) return false;
       }
@@ -33,10 +32,7 @@ bool runs_here(Views outputs, Views inputs) {
 void call_python(const char* op, StableIValue* stack) {
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack, TORCH_ABI_VERSION));
   const std::string error = take_string(torch::stable::detail::to<StringHandle>(stack[0]));
-  if (error.empty()) return;
-  const std::string message = error.substr(error.find(':') + 1);
-  if (error.rfind("ValueError:", 0) == 0) throw std::invalid_argument(message);
-  throw std::runtime_error(message);
+  if (!error.empty()) throw_python_error(error);
 }
 
 Tensor declined_result() {
@@ -49,8 +45,7 @@ Tensor declined_result() {
 OnDevice::OnDevice(int device) : device_(device) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(device, &guard_));
   // torch binds no context to a new thread until it needs one, and the TMA encoder needs one now.
-  thread_local const cudaError_t bound = cudaSetDevice(device);
-  static_cast<void>(bound);
+  ensure_context(device);
 }
 
 OnDevice::~OnDevice() { aoti_torch_delete_cuda_guard(guard_); }

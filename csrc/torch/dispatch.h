@@ -15,9 +15,17 @@ using Views = std::initializer_list<const View*>;
 // Hands every call to Python, or stops doing so.
 void divert(bool to_python);
 
-// Whether Python has not claimed every call, all tensors are on one Hopper card, and no output's
-// bytes can touch another tensor's.
+// Whether Python has not claimed every call, all tensors are on one Hopper card, autograd tracks
+// none, and no output's bytes can touch another tensor's.
 bool runs_here(Views outputs, Views inputs);
+
+// Calls `run` if so. Returns whether that launched anything, which it says too.
+template <class Run>
+bool try_here(Views outputs, Views inputs, Run run) {
+  if (!runs_here(outputs, inputs) || !run()) return false;
+  for (const View* output : outputs) output->mark_written();
+  return true;
+}
 
 // Calls `op` with its arguments on `stack`, and throws the error that it returns, if any.
 void call_python(const char* op, StableIValue* stack);

@@ -103,6 +103,12 @@ inline bool accept_channel_blocks(const std::optional<Matrix>& b_scales, Gemm& g
   return true;
 }
 
+template <class AnyGemm>
+bool try_launch(const std::optional<AnyGemm>& gemm, int device) {
+  if (gemm) launch(*gemm, OnDevice(device).stream());
+  return gemm.has_value();
+}
+
 // For an op of Python's Hopper backend, which has asked `activations` for the names.
 inline Activation take_activation(const MaybeString& name, bool gated) {
   return name ? activation_named(take_string(*name), gated).value() : Activation::kNone;

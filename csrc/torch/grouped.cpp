@@ -34,7 +34,8 @@ GroupedGemm grouped_gemm_of(const View& weights, const View& scales, const View&
 }
 
 void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_scales_tensor,
-                Tensor scales, Tensor bounds, MaybeTensor problem_sizes, MaybeTensor bias) {
+                Tensor scales, Tensor bounds, MaybeTensor problem_sizes, MaybeTensor bias,
+                MaybeTensor a_strides, MaybeTensor b_strides, MaybeTensor c_strides) {
   const View out(out_tensor), a(a_tensor), a_scales(a_scales_tensor);
   GroupedGemm grouped = grouped_gemm_of(weights, scales, bias, out.float_type().value());
   Gemm& gemm = grouped.gemm;
@@ -49,12 +50,15 @@ void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_sca
   grouped.bounds = indices_of(bounds);
   grouped.problem_sizes = static_cast<const int32_t*>(View(problem_sizes).data);
   grouped.clears_rest = !problem_sizes;
+  grouped.strides = {indices_of(a_strides), indices_of(b_strides), indices_of(c_strides)};
 
   launch(grouped, OnDevice(out.device).stream());
 }
 
-int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t inner) {
-  return moe::workspace_bytes(choices, experts, hidden, inner);
+int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t inner,
+                      bool float16) {
+  return moe::workspace_bytes(choices, experts, hidden, inner,
+                              float16 ? Float::kFP16 : Float::kBF16);
 }
 
 void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13, Tensor w13_scales,
@@ -79,8 +83,10 @@ void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13,
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "grouped_mm(Tensor(a!) out, Tensor a, Tensor weights, Tensor a_scales, Tensor scales, "
-      "Tensor bounds, Tensor? problem_sizes, Tensor? bias) -> ()");
-  library.def("moe_workspace(int choices, int experts, int hidden, int inner) -> int");
+      "Tensor bounds, Tensor? problem_sizes, Tensor? bias, Tensor? a_strides=None, "
+      "Tensor? b_strides=None, Tensor? c_strides=None) -> ()");
+  library.def(
+      "moe_workspace(int choices, int experts, int hidden, int inner, bool float16) -> int");
   library.def(
       "fused_moe(Tensor(a!) out, Tensor(b!) workspace, Tensor x, Tensor w13, Tensor w13_scales, "
       "Tensor? w13_bias, Tensor w2, Tensor w2_scales, Tensor? w2_bias, Tensor topk_weights, "

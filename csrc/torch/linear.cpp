@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "plan/tile.h"
+#include "quantize/weights.h"
 #include "torch/gemm.h"
 
 namespace qgemm::ops {
@@ -45,8 +46,10 @@ std::optional<Gemm> accept(const Arguments& given, bool asymmetric) {
   const Code code = given.weight.code() == Code::kInt8 ? Code::kInt8 : Code::kE4M3;
   const auto operands = operands_of(code, given.weight.code());
   if (given.x.rank < 2 || given.weight.rank != 2 || !x || !weight || !operands ||
-      !given.x.float_type() || !x->has_dense_rows() || !suits_tma(*weight) ||
-      x->columns != weight->columns || asymmetric == given.column_sums.absent()) {
+      !given.x.float_type() || !x->has_dense_rows() || !weight->has_dense_rows() ||
+      x->columns != weight->columns ||
+      (asymmetric ? code != Code::kInt8 || x->columns > kLongestShiftedSum
+                  : !given.column_sums.absent())) {
     return {};
   }
   Gemm gemm{int(x->rows),
@@ -64,22 +67,31 @@ std::optional<Gemm> accept(const Arguments& given, bool asymmetric) {
   return {};
 }
 
-MaybeTensor run(Gemm gemm, const View& x) {
+MaybeTensor run(Gemm gemm, const View& x, bool asymmetric, bool pads) {
   const bool blocks = gemm.channel_blocks.data, integer = gemm.operands == Operands::kInt8;
   const int64_t m = gemm.m, code_bytes = m * gemm.a.pitch;
   const int64_t words = m * (blocks ? divide_up(gemm.k, kStep) : 2);  // a scale and a zero point
+  const bool sums = asymmetric && !gemm.epilogue.column_sum.data;
+  const int64_t padded_bytes = pads * gemm.n * gemm.a.pitch;
   std::vector<int64_t> sizes = x.sizes();
   sizes.back() = gemm.n;
   const OnDevice device(x.device);
   const MaybeTensor out = allocate(sizes, x.dtype(), x.device);
-  const MaybeTensor workspace =
-      allocate({code_bytes + 4 * words}, aoti_torch_dtype_uint8(), x.device);
+  const MaybeTensor workspace = allocate({padded_bytes + code_bytes + 4 * (words + sums * gemm.n)},
+                                         aoti_torch_dtype_uint8(), x.device);
   if (!out || !workspace) return {};
 
-  auto* const codes = static_cast<uint8_t*>(workspace->data_ptr());
+  auto* const padded = static_cast<uint8_t*>(workspace->data_ptr());
+  auto* const codes = padded + padded_bytes;
   auto* const scales = reinterpret_cast<float*>(codes + code_bytes);
-  auto* const zero_points =
-      gemm.epilogue.column_sum.data ? reinterpret_cast<int32_t*>(scales + m) : nullptr;
+  auto* const zero_points = asymmetric ? reinterpret_cast<int32_t*>(scales + m) : nullptr;
+  if (pads || sums) {
+    const Rows<void> copy{pads ? padded : nullptr, gemm.a.pitch};
+    auto* const column_sums = sums ? reinterpret_cast<int32_t*>(scales + words) : nullptr;
+    prepare_weights({gemm.n, gemm.k, gemm.b, copy, column_sums}, device.stream());
+    if (pads) gemm.b = {copy.data, copy.pitch};
+    if (sums) gemm.epilogue.column_sum = {column_sums, 1};
+  }
   quantize_tiles({gemm.m,
                   gemm.k,
                   x.data,
@@ -107,7 +119,8 @@ MaybeTensor run(Gemm gemm, const View& x) {
   return out;
 }
 
-MaybeTensor try_here(const Arguments& given, const MaybeString& activation_name, bool asymmetric) {
+MaybeTensor try_linear(const Arguments& given, const MaybeString& activation_name,
+                       bool asymmetric) {
   const auto& [x, weight, weight_scales, bias, column_sums] = given;
   if (!runs_here({}, {&x, &weight, &weight_scales, &bias, &column_sums})) return {};
   std::optional<Gemm> gemm = accept(given, asymmetric);
@@ -116,7 +129,7 @@ MaybeTensor try_here(const Arguments& given, const MaybeString& activation_name,
                               : Activation::kNone;
   if (!gemm || !activation) return {};
   gemm->epilogue.activation = *activation;
-  return run(*gemm, x);
+  return run(*gemm, x, asymmetric, /*pads=*/!suits_tma(*weight.matrix()));
 }
 
 Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, MaybeTensor bias,
@@ -124,7 +137,7 @@ Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, MaybeTensor bias,
               MaybeTensor input_zero_point, MaybeTensor column_sums) {
   if (!input_scale && !input_zero_point) {
     if (MaybeTensor out =
-            try_here({x, weight, weight_scales, bias, column_sums}, activation, asymmetric)) {
+            try_linear({x, weight, weight_scales, bias, column_sums}, activation, asymmetric)) {
       if (activation) TORCH_ERROR_CODE_CHECK(torch_delete_string(*activation));
       return *out;
     }

@@ -97,24 +97,26 @@ bool writable(const View& view) {
 }
 
 bool try_static(const View& codes, const View& x, const View& scale, const View& azp, Code code) {
-  return runs_here({&codes}, {&x, &scale, &azp}) &&
-         Job(codes, x, kSaturate, kWholeAxis, kWholeAxis)
-             .require(codes.code() == code && scale.count == 1 && (azp.absent() || azp.count == 1))
-             .with_scales(scale)
-             .with_zero_points(azp)
-             .run(quantize_static);
+  return try_here({&codes}, {&x, &scale, &azp}, [&] {
+    return Job(codes, x, kSaturate, kWholeAxis, kWholeAxis)
+        .require(codes.code() == code && scale.count == 1 && (azp.absent() || azp.count == 1))
+        .with_scales(scale)
+        .with_zero_points(azp)
+        .run(quantize_static);
+  });
 }
 
 bool try_dynamic(Launcher launcher, const View& codes, const View& x, const View& scales,
                  const View& azp, const View& bound, Code code, ScaleRule rule, int64_t tile_rows,
                  int64_t tile_columns) {
-  return runs_here({&codes, &scales, &azp}, {&x, &bound}) &&
-         Job(codes, x, rule, tile_rows, tile_columns)
-             .require(codes.code() == code && writable(scales) && writable(azp))
-             .with_scales(scales)
-             .with_zero_points(azp)
-             .with_bound(bound)
-             .run(launcher);
+  return try_here({&codes, &scales, &azp}, {&x, &bound}, [&] {
+    return Job(codes, x, rule, tile_rows, tile_columns)
+        .require(codes.code() == code && writable(scales) && writable(azp))
+        .with_scales(scales)
+        .with_zero_points(azp)
+        .with_bound(bound)
+        .run(launcher);
+  });
 }
 
 const MaybeTensor kNone;

@@ -35,23 +35,21 @@ std::optional<Gemm> accept(const Arguments& given, bool transposed) {
   return gemm;
 }
 
-bool try_here(const Arguments& given) {
+bool try_gemm(const Arguments& given) {
   const auto& [out, a, b, a_scales, b_scales, bias, azp_adj, azp] = given;
-  if (!runs_here({&out}, {&a, &b, &a_scales, &b_scales, &bias, &azp_adj, &azp})) return false;
-  const std::optional<Gemm> gemm = accept(given, /*transposed=*/true);
-  if (gemm) launch(*gemm, OnDevice(out.device).stream());
-  return gemm.has_value();
+  return try_here({&out}, {&a, &b, &a_scales, &b_scales, &bias, &azp_adj, &azp},
+                  [&] { return try_launch(accept(given, /*transposed=*/true), given.out.device); });
 }
 
 void cutlass_scaled_mm(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales,
                        MaybeTensor bias) {
-  if (try_here({out, a, b, a_scales, b_scales, bias, MaybeTensor{}, MaybeTensor{}})) return;
+  if (try_gemm({out, a, b, a_scales, b_scales, bias, MaybeTensor{}, MaybeTensor{}})) return;
   decline("qgemm::_declined_cutlass_scaled_mm", out, a, b, a_scales, b_scales, bias);
 }
 
 void cutlass_scaled_mm_azp(Tensor out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales,
                            Tensor azp_adj, MaybeTensor azp, MaybeTensor bias) {
-  if (try_here({out, a, b, a_scales, b_scales, bias, azp_adj, azp})) return;
+  if (try_gemm({out, a, b, a_scales, b_scales, bias, azp_adj, azp})) return;
   decline("qgemm::_declined_cutlass_scaled_mm_azp", out, a, b, a_scales, b_scales, azp_adj, azp,
           bias);
 }

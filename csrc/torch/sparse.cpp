@@ -49,10 +49,10 @@ std::optional<SparseGemm> accept(const Arguments& given) {
 void cutlass_scaled_sparse_mm(Tensor out, Tensor a, Tensor bt_nzs, Tensor bt_meta, Tensor a_scales,
                               Tensor b_scales, MaybeTensor bias) {
   const Arguments given{out, a, bt_nzs, bt_meta, a_scales, b_scales, bias};
-  if (runs_here({&given.out}, {&given.a, &given.kept, &given.meta, &given.a_scales, &given.b_scales,
-                               &given.bias})) {
-    if (const auto sparse = accept(given))
-      return launch(*sparse, OnDevice(given.out.device).stream());
+  if (try_here({&given.out},
+               {&given.a, &given.kept, &given.meta, &given.a_scales, &given.b_scales, &given.bias},
+               [&] { return try_launch(accept(given), given.out.device); })) {
+    return;
   }
   decline("qgemm::_declined_cutlass_scaled_sparse_mm", out, a, bt_nzs, bt_meta, a_scales, b_scales,
           bias);
@@ -62,9 +62,7 @@ void cutlass_scaled_sparse_mm(Tensor out, Tensor a, Tensor bt_nzs, Tensor bt_met
 bool sparse_mm(Tensor out, Tensor a, Tensor kept, Tensor meta, Tensor a_scales, Tensor b_scales,
                MaybeTensor bias) {
   const Arguments given{out, a, kept, meta, a_scales, b_scales, bias};
-  const std::optional<SparseGemm> sparse = accept(given);
-  if (sparse) launch(*sparse, OnDevice(given.out.device).stream());
-  return sparse.has_value();
+  return try_launch(accept(given), given.out.device);
 }
 
 }  // namespace

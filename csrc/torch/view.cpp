@@ -1,5 +1,7 @@
 #include "torch/view.h"
 
+#include <dlfcn.h>
+
 namespace qgemm::ops {
 
 bool Matrix::has_distinct_elements() const {
@@ -21,6 +23,7 @@ void View::read(AtenTensorHandle handle) {
     rank = 0;
     return;
   }
+  handle_ = handle;
   int32_t device_type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(handle, &device_type));
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(handle, &rank));
@@ -72,6 +75,27 @@ std::optional<Code> View::code() const {
   if (dtype_ == aoti_torch_dtype_int8()) return Code::kInt8;
   if (dtype_ == aoti_torch_dtype_float8_e5m2()) return Code::kE5M2;
   return {};
+}
+
+// The stable ABI has no getter for either. A torch without these two leaves it to Python to look.
+bool View::is_tracked() const {
+  static void* const c10 = dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD);
+  static const auto requires_grad =
+      reinterpret_cast<bool (*)(const void*)>(dlsym(c10, "_ZNK3c1010TensorImpl13requires_gradEv"));
+  static const auto tangent_of =
+      reinterpret_cast<AtenTensorHandle (*)(const void*, uint64_t, AtenTensorHandle)>(
+          dlsym(c10, "_ZNK3c1010TensorImpl8_fw_gradEmRKN2at10TensorBaseE"));
+  if (!requires_grad || !tangent_of) return true;
+  const void* const impl = *reinterpret_cast<const void* const*>(handle_);
+  bool has_tangent;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_is_defined(tangent_of(impl, 0, handle_), &has_tangent));
+  return has_tangent || (requires_grad(impl) && aoti_torch_grad_mode_is_enabled());
+}
+
+// A copy onto itself moves no data, and raises the version. It fails only for an inference tensor
+// outside inference mode, which has no version and which autograd cannot have saved.
+void View::mark_written() const {
+  if (handle_) aoti_torch_copy_(handle_, handle_, /*non_blocking=*/0);
 }
 
 std::string_view text_of(StringHandle handle) {

@@ -56,6 +56,11 @@ class View {
   std::optional<Float> float_type() const;
   std::optional<Code> code() const;
 
+  // Whether it needs a gradient, or carries a tangent.
+  bool is_tracked() const;
+  // Tells autograd, which may have saved the tensor, that a kernel has changed it.
+  void mark_written() const;
+
   void* data = nullptr;
   int64_t rank = -1, count = 0;
   int device = -1;  // of a CUDA tensor
@@ -63,6 +68,7 @@ class View {
  private:
   void read(AtenTensorHandle handle);
 
+  AtenTensorHandle handle_ = nullptr;
   int64_t *sizes_ = nullptr, *strides_ = nullptr;
   int32_t dtype_ = -1;
   uintptr_t begin_ = 0, end_ = 0;

@@ -137,8 +137,8 @@ void computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
   const Buffer device_map(map);
   const Buffer device_weights(weights);
   const Buffer out(std::vector<uint8_t>(2 * x.size(), 0xFF));
-  const Buffer workspace(
-      std::vector<uint8_t>(moe::workspace_bytes(ids.size(), kExperts, kHidden, kInner), 0xFF));
+  const Buffer workspace(std::vector<uint8_t>(
+      moe::workspace_bytes(ids.size(), kExperts, kHidden, kInner, Float::kBF16), 0xFF));
   const moe::Routing routing{tokens,
                              kTopk,
                              kExperts,

@@ -77,7 +77,8 @@ class PackedHighPart {
     pairs_[first / 2] = reinterpret_cast<const uint32_t&>(pair);
 #pragma unroll
     for (int i = first; i < first + 2; ++i) {
-      if (!kMayBeInfinite || !isinf(acc[i])) acc[i] -= high(i);
+      const float moved = high(i);
+      acc[i] -= kMayBeInfinite && isinf(moved) ? 0.0f : moved;
     }
   }
 

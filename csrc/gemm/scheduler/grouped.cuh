@@ -40,19 +40,16 @@ class GroupedScheduler {
     const int each = divide_up(schedule_.groups, C::kThreads);
     const int first = threadIdx.x * each, last = min(first + each, schedule_.groups);
 
-    const auto clamp = [&](int64_t row, int least) -> int {
-      return max(int64_t(least), min(row, int64_t(cta.params.gemm.m)));
-    };
+    const Gemm& gemm = cta.params.gemm;
     int top = 0;
 #pragma unroll 1
     for (int group = first; group < last; ++group) {
-      const int64_t bound = schedule_.bounds[group];
       if (const int32_t* sizes = schedule_.problem_sizes) {
-        const int64_t rows = int64_t(sizes[3 * group]) + sizes[3 * group + 1] - cta.params.gemm.n;
-        const int start = clamp(bound, 0);
-        entries[group] = {start, clamp(start + rows, start)};
+        // strided.cu takes the groups whose strides do not match.
+        const auto [start, end] = sized_rows(schedule_.bounds, sizes, group, gemm);
+        entries[group] = {start, schedule_.strides.match(gemm, group) ? end : start};
       } else {
-        entries[group].end = top = clamp(bound, top);
+        entries[group].end = top = max(int64_t(top), min(schedule_.bounds[group], int64_t(gemm.m)));
       }
     }
     top = scan_cta<Join::kMax>(top, table_->ends);

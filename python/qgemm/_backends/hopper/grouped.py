@@ -70,7 +70,8 @@ def _moe_unsupported(problem: Moe) -> str | None:
 
 def _run_moe(problem: Moe) -> None:
     out, x, _, w13, w2, w13_bias, w2_bias, activation, weights, ids, expert_map = problem
-    size = native.ask("moe_workspace", ids.numel(), w13.data.shape[0], w13.k, w2.k)
+    sizes = ids.numel(), w13.data.shape[0], w13.k, w2.k
+    size = native.ask("moe_workspace", *sizes, x.dtype == torch.float16)
     native.launch(
         "fused_moe",
         *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),
