@@ -1,5 +1,6 @@
 """Checkpoints that `qgemm.hf.from_pretrained` must refuse, and what it says of them."""
 
+import json
 import os
 import re
 import shutil
@@ -36,6 +37,11 @@ def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
 
 
+def with_last(tensor, value):
+    tensor.view(-1)[-1] = value
+    return tensor
+
+
 def compressed(weights=(), inputs=(), **changes):
     scheme = group("float", "channel", "token")
     scheme["weights"].update(weights)
@@ -48,6 +54,7 @@ def compressed(weights=(), inputs=(), **changes):
     ("quantization", "cause"),
     [
         ({"quant_method": "gptq", "bits": 4}, "quant_method 'gptq'"),
+        ({"quant_method": "fp8", "scale_fmt": "ue4m3"}, "scale_fmt 'ue4m3'"),
         ({"quant_method": "awq"}, "quant_method 'awq'"),
         ({"load_in_8bit": True}, "no quant_method"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
@@ -89,6 +96,12 @@ def test_another_scheme_is_named_beside_those_that_load(folder, quantization, ca
         ({"hidden_act": "SILU"}, "config.json.*SILU"),
         ({"vocab_size": 64.0}, "config.json.*vocab_size"),
         ({"num_hidden_layers": 2}, r"no model\.layers\.1\."),
+        # Each of these would take more memory or time than any machine has.
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers 1000000000"),
+        ({"vocab_size": 10**12}, r"(embed_tokens|lm_head)\.weight has shape"),
+        ({"intermediate_size": 10**12}, r"experts\.0\.w1\.weight has shape"),
+        ({"num_local_experts": 10**9}, r"gate\.weight has shape"),
+        ({"transformers_weights": "../model/model.safetensors"}, "inside the model's folder"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(folder, changes, cause):
@@ -108,6 +121,18 @@ def test_a_config_that_does_not_fit_is_refused(folder, changes, cause):
         (f"{QUERY}.weight_scale", torch.ones(1, 256)),
         (f"{QUERY}.weight_zero_point", torch.ones(1)),
         (f"{QUERY}.input_scale", None),
+        *((f"{QUERY}.input_scale", torch.tensor(x)) for x in (0.0, -1.0, torch.nan, torch.inf)),
+        (f"{QUERY}.input_zero_point", torch.ones(1, dtype=torch.int8)),
+        (f"{QUERY}.weight_scale", torch.tensor(torch.nan)),
+        (f"{QUERY}.weight_scale", torch.tensor(255, dtype=torch.uint8)),
+        (f"{QUERY}.weight_scale_2", torch.ones(())),
+        (f"{QUERY}.weight_g_idx", torch.arange(256)),
+        (f"{QUERY}.weight", with_last(torch.ones(256, 256), torch.nan).to(E4M3)),
+        (f"{EXPERT}.weight", with_last(torch.ones(128, 256), -torch.nan).to(E4M3)),
+        (f"{EXPERT}.weight_scale", torch.tensor(torch.inf)),
+        (f"{EXPERT}.weight_global_scale", torch.ones(())),
+        ("model.layers.0.self_attn.k_scale", torch.tensor(torch.nan)),
+        ("lm_head.input_scale", torch.ones(())),
         (f"{EXPERT}.weight", None),
         (f"{EXPERT}.weight", torch.ones(1, 256).to(E4M3)),
         (f"{EXPERT}.weight_scale", None),
@@ -133,6 +158,9 @@ def assert_named(folder, key, tensor):
         (f"{QUERY}.weight_scale", None),
         (f"{QUERY}.weight_scale", torch.ones(256, 8)),
         (f"{QUERY}.weight_scale", torch.ones(256, 1).byte()),
+        (f"{QUERY}.weight_scale", with_last(torch.ones(256, 8), 255).byte()),
+        (f"{QUERY}.input_scale", torch.ones(())),
+        (f"{STACK}.down_proj_scales", with_last(torch.ones(2, 256, 4), 255).byte()),
         (f"{EXPERT}.weight_packed", None),
         (f"{STACK}.gate_up_proj_blocks", None),
         (f"{STACK}.gate_up_proj_blocks", torch.ones(2, 256, 128).byte()),
@@ -197,6 +225,31 @@ def test_an_index_that_names_no_files_is_named(folder, index):
 def test_a_device_that_the_machine_lacks_is_named(original, name):
     with pytest.raises(ValueError, match=f"device is {name!r}.*'cpu'"):
         qgemm.hf.from_pretrained(original, device=name)
+
+
+@pytest.mark.parametrize("path", ["../{}", "inner/../../{}", "{root}/{}", "..\\{}"])
+def test_an_index_may_not_leave_its_folder(folder, path):
+    (folder / "inner").mkdir()
+    shutil.move(folder / "model.safetensors", folder.parent)
+    path = path.format("model.safetensors", root=folder.parent)
+    index = {"metadata": {}, "weight_map": {"model.norm.weight": path}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=f"{re.escape(path)}. It must be inside"):
+        qgemm.hf.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("llama", f"{QUERY}.weight_scale"),
+        ("llama", f"{QUERY}.scale"),
+        ("mixtral", f"{EXPERT}.weight_scale_inv"),
+        ("gpt_oss", f"{STACK}.down_proj_scale_inv"),
+    ],
+)
+def test_a_scale_in_a_float_checkpoint_is_named(tmp_path, name, key):
+    build(name).save_pretrained(tmp_path)
+    assert_named(tmp_path, key, torch.full((1,), 0.5))
 
 
 def test_bad_arguments_are_named(original):

@@ -275,10 +275,9 @@ def test_layers_that_the_model_needs_as_floats_are_dequantized(tmp_path, caplog)
     assert "transformer.h.0.mlp.dense_h_to_4h" in caplog.text
 
 
-def test_cache_scales_and_layers_that_the_model_lacks_are_passed_over(tmp_path):
+def test_layers_that_the_model_lacks_are_passed_over(tmp_path):
     def add(tensors):
         tensors.update({k.replace("s.0.", "s.1.", 1): t.clone() for k, t in tensors.items()})
-        tensors["model.layers.0.self_attn.k_scale"] = torch.ones(())
 
     expected = write_fp8(build("qwen3_moe"), tmp_path)
     edit_tensors(tmp_path, add)

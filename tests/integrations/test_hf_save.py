@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     assert_same_bits,
     assert_same_weights,
     build,
+    contents,
     error,
     group,
     logits,
@@ -31,10 +32,6 @@ from tests.support.checkpoints import (
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
 TINY = {"hidden_size": 40, "intermediate_size": 24}  # rows that are padded in memory
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("format", ERRORS)

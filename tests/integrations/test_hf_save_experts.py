@@ -1,7 +1,5 @@
 """The layouts in which `qgemm.hf.save_pretrained` writes experts, and who reads them."""
 
-import json
-
 import pytest
 import safetensors.torch
 import torch
@@ -19,6 +17,8 @@ from tests.support.checkpoints import (
     edit_tensors,
     error,
     group,
+    mixed,
+    quantization,
     read_by_transformers,
     widened,
     write_fp8,
@@ -29,20 +29,8 @@ theirs = transformers.AutoModelForCausalLM.from_pretrained
 FIRST_LAYER, FIRST_EXPERTS = "layers.0.*", "layers.0.mlp.experts"
 
 
-def mixed(first, skip, second=None, name="qwen3_moe", **sizes):
-    """A model of two layers in format `first`, but for `skip`, which gets `second`."""
-    has_mx = first.startswith("mx") or second == "mxfp4"
-    model = build(name, torch.bfloat16 if has_mx else torch.float32, num_hidden_layers=2, **sizes)
-    quantize_model(model, first, skip=["lm_head", skip])
-    return quantize_model(model, second) if second else model
-
-
 def warnings(caplog):
     return [record.message for record in caplog.records if record.name == "qgemm.hf"]
-
-
-def quantization(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block", "mxfp8_e4m3", "mxfp4"])
@@ -175,23 +163,3 @@ def test_small_blocks_that_make_no_whole_ones_are_named(tmp_path, edit, cause):
     edit_tensors(tmp_path, lambda tensors: tensors.update({key: edit(tensors[key])}))
     with pytest.raises(ValueError, match=f"{key} .*{cause}"):
         qgemm.hf.from_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("first", "skip", "second", "hidden", "cause"),
-    [
-        ("int8", "experts", "fp8_block", 192, "'fp8_block' experts beside"),
-        ("fp8", FIRST_LAYER, "mxfp4", 256, "'mxfp4' experts beside"),
-        ("fp8", "o_proj", "fp8_block", 192, "ragged 'fp8_block' layers beside"),
-        ("mxfp8_e4m3", "experts", None, 200, "no multiple of 32"),
-        ("mxfp4", "self_attn.*", None, 200, "no multiple of 32"),
-    ],
-)
-def test_what_transformers_cannot_decode_is_saved_with_a_warning(
-    tmp_path, caplog, first, skip, second, hidden, cause
-):
-    model = mixed(first, skip, second, hidden_size=hidden)
-    qgemm.hf.save_pretrained(model, tmp_path)
-    (warning,) = warnings(caplog)
-    assert cause in warning
-    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.nn import functional
 
+from qgemm.nn import quantize_model
 from tests.support import format_oracles, sparse_cases
 
 SIZES = {
@@ -27,6 +28,8 @@ MODELS = {
     "mixtral": ("mixtral", {**TOP, "num_local_experts": 2}),
     "qwen3_moe": ("qwen3_moe", {**TOP, "num_experts": 2, "moe_intermediate_size": 128}),
     "gpt_oss": ("gpt_oss", {**TOP, "num_local_experts": 2}),
+    "llama4": ("llama4_text", {**TOP, "num_local_experts": 2, "intermediate_size_mlp": 128}),
+    "granitemoe": ("granitemoe", {**TOP, "num_local_experts": 2}),
     "gpt2": ("gpt2", {"bos_token_id": 0, "eos_token_id": 0}),
     "gpt_neox": ("gpt_neox", {}),
     "falcon": ("falcon", {}),
@@ -70,6 +73,22 @@ def build(name, dtype=torch.float32, **changes):
     return model
 
 
+def mixed(first, skip, second=None, name="qwen3_moe", **sizes):
+    """A model of two layers in format `first`, but for `skip`, which gets `second`."""
+    has_mx = any(format.startswith("mx") for format in (first, second or ""))
+    model = build(name, torch.bfloat16 if has_mx else torch.float32, num_hidden_layers=2, **sizes)
+    quantize_model(model, first, skip=["lm_head", skip])
+    return quantize_model(model, second) if second else model
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def quantization(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
 @torch.no_grad()
 def logits(model):
     return model(TOKENS.to(model.device)).logits.float().cpu()
@@ -84,8 +103,9 @@ def widened(model):
 def read_by_transformers(folder):
     """The model in `folder`, of which transformers must find every tensor and no other."""
     options = {}
-    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
-    if quantization["quant_method"] == "fp8":  # beside a GPU it would fetch kernels for these
+    if (
+        quantization(folder)["quant_method"] == "fp8"
+    ):  # beside a GPU it would fetch kernels for these
         options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model, report = load(folder, output_loading_info=True, **options)

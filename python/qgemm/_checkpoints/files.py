@@ -3,7 +3,7 @@
 import glob
 import json
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import huggingface_hub
@@ -14,6 +14,7 @@ CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")  # PEFT's
 POINTER = "transformers_weights"  # the key by which a config names its weights' file or index
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
@@ -46,13 +47,22 @@ class Source:
                 )
         return config
 
+    def adapter(self) -> dict[str, Any]:
+        """The config of any PEFT adapter beside the model, or in its place."""
+        path = self.fetch(CONFIG, *ADAPTER_FILES[:2]) / ADAPTER_FILES[0]
+        if path.exists() and not path.with_name(ADAPTER_FILES[1]).exists():
+            self.fetch(ADAPTER_FILES[2])
+        return read_json(path) if path.exists() else {}
+
     def weights(self, config: dict[str, Any]) -> list[Path]:
-        entries = [config[POINTER]] if config.get(POINTER) else [WEIGHTS, INDEX]
+        entries = [_inside(config[POINTER], CONFIG)] if config.get(POINTER) else [WEIGHTS, INDEX]
         folder = self.fetch(*entries)
         entry = next((file for file in entries if (folder / file).is_file()), None)
         if entry is None:
             raise FileNotFoundError(f"{self.name} has no {' or '.join(entries)}.")
         files = shards(folder / entry) if entry.endswith(".json") else [entry]
+        if files != [entry] and not isinstance(read_json(folder / entry).get("metadata"), dict):
+            raise ValueError(f"{folder / entry} has no metadata. transformers needs at least {{}}.")
         folder = self.fetch(*files)
         return [folder / file for file in files]
 
@@ -72,7 +82,7 @@ def shards(index: Path) -> list[str]:
     files = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not files or not all(isinstance(file, str) for file in files):
         raise ValueError(f"{index} has no weight_map that names each tensor's file.")
-    return sorted(set(files))
+    return sorted({_inside(file, index) for file in set(files)})
 
 
 def read_tensors(files: Iterable[Path | str]) -> dict[str, Tensor]:
@@ -84,3 +94,11 @@ def read_tensors(files: Iterable[Path | str]) -> dict[str, Tensor]:
         except safetensors.SafetensorError as error:
             raise ValueError(f"{file} is cut short or damaged: {error}") from error
     return tensors
+
+
+def _inside(file: str, named_in: Path | str) -> str:
+    """Links may lead anywhere, as those in the hub's cache do."""
+    path = PureWindowsPath(file)  # it knows both separators
+    if path.anchor or ".." in path.parts:
+        raise ValueError(f"{named_in} names the file {file}. It must be inside the model's folder.")
+    return file

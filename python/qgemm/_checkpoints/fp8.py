@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from qgemm._checkpoints import blocks
-from qgemm._checkpoints.reader import PRODUCER, LayerScheme, Reader, is_own, require
-from qgemm._checkpoints.tensors import Entries, State
+from qgemm._checkpoints.reader import LayerScheme, Reader, block_shapes, require
+from qgemm._checkpoints.tensors import Entries
 from qgemm._core.formats import BLOCK
 
 METHOD = "fp8"
@@ -15,8 +14,7 @@ def read(config: dict[str, Any]) -> Reader:
     """Its lists of 16-bit layers are not read: the dtype of each weight tells the same."""
     require(config, "fmt", None, "e4m3")
     require(config, "expert_dtype", None, "fp8")
-    # Only in qgemm's own files do smaller blocks repeat the scales of whole ones.
-    require(config, "weight_block_size", None, *blocks.SHAPES[0 if is_own(config) else -1 :])
+    require(config, "weight_block_size", None, *block_shapes(config))
     require(config, "activation_scheme", None, "dynamic", "static")
     block, static = config.get("weight_block_size"), config.get("activation_scheme") == "static"
     layer = LayerScheme(WRITTEN.format if block else "fp8", static)
@@ -25,9 +23,8 @@ def read(config: dict[str, Any]) -> Reader:
 
 def describe(ignore: list[str], side: int) -> dict[str, Any]:
     scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [side, side]}
-    return {"quant_method": METHOD, **scheme, "modules_to_not_convert": ignore, **PRODUCER}
+    return {"quant_method": METHOD, **scheme, "modules_to_not_convert": ignore}
 
 
-def entries(state: State, side: int) -> Entries:
-    others = {key: tensor for key, tensor in state.items() if key != "weight_scale"}
-    return {**others, "weight_scale_inv": blocks.divided(state, side)}
+def entries(state: dict[str, Any]) -> Entries:
+    return {key + "_inv" * (key == "weight_scale"): tensor for key, tensor in state.items()}

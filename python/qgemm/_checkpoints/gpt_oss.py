@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm._checkpoints.reader import PRODUCER, LayerScheme, Reader
+from qgemm._checkpoints.reader import LayerScheme, Reader
 from qgemm._checkpoints.tensors import Deferred, Entries, State, Stored
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import MX_BLOCK, MX_SCALES
@@ -41,7 +41,7 @@ def read(config: dict[str, Any]) -> Reader:
 
 
 def describe(ignore: list[str]) -> dict[str, Any]:
-    return {"quant_method": METHOD, "modules_to_not_convert": ignore, **PRODUCER}
+    return {"quant_method": METHOD, "modules_to_not_convert": ignore}
 
 
 def entries(projections: list[State]) -> Entries:

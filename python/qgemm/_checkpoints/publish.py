@@ -26,6 +26,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from qgemm._checkpoints.files import (
+    ADAPTER_FILES,
     CONFIG,
     GENERATION_CONFIG,
     INDEX,
@@ -35,24 +36,29 @@ from qgemm._checkpoints.files import (
     shards,
 )
 from qgemm._checkpoints.reader import is_own
-from qgemm._checkpoints.tensors import Deferred, Entries
+from qgemm._checkpoints.tensors import Deferred, Entries, check_values
 
 SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
 
 _STAGING = ".qgemm-save-"
+_QUANTIZED = re.compile(r"\.(weight|weight_scale\w*|input_scale|\w+_proj_scales)$")
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 @contextlib.contextmanager
-def write(folder: Path, config: dict[str, Any], tensors: Entries) -> Iterator[Path]:
+def write(
+    folder: Path, config: dict[str, Any], tensors: Entries, shard_bytes: int | None
+) -> Iterator[Path]:
     """Make these `folder`'s checkpoint, with what the caller puts in the folder that is yielded."""
-    keys = _shards(tensors)
+    keys = _shards(tensors, shard_bytes or SHARD_BYTES)
     with _replacing(folder, config, keys) as staging:
         yield staging
         total = sum(tensor.nbytes for tensor in tensors.values())
         with tqdm(total=total, desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
             for file in keys:
                 shard = {key: _own_copy(tensors[key]) for key in keys[file]}
+                for key in filter(_QUANTIZED.search, shard):
+                    check_values(key, shard[key])  # or it would not load
                 safetensors.torch.save_file(shard, staging / file, {"format": "pt"})
                 bar.update(sum(tensor.nbytes for tensor in shard.values()))
                 del shard
@@ -64,7 +70,7 @@ def _replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]])
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"path is {folder}, a file. It must be a folder, or not exist.")
     old = _own_files(folder)
-    for file in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *keys):
+    for file in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *keys, *_adapter_files(config)):
         if file not in old and os.path.lexists(folder / file):
             raise FileExistsError(
                 f"{folder / file} is not part of a checkpoint that qgemm saved, so it is not "
@@ -101,14 +107,14 @@ def _replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]])
         shutil.rmtree(leftover)
 
 
-def _shards(tensors: Entries) -> dict[str, list[str]]:
+def _shards(tensors: Entries, shard_bytes: int) -> dict[str, list[str]]:
     """The keys that go into each file."""
     groups: list[list[str]] = []
     room = -1
     for key in sorted(tensors):
         if tensors[key].nbytes > room:
             groups.append([])
-            room = SHARD_BYTES
+            room = shard_bytes
         groups[-1].append(key)
         room -= tensors[key].nbytes
     if len(groups) == 1:
@@ -126,12 +132,20 @@ def _own_copy(entry: Tensor | Deferred) -> Tensor:
 def _own_files(folder: Path) -> set[str]:
     """The names of the files of the checkpoint in `folder`, if qgemm saved it."""
     try:
-        if not is_own(read_json(folder / CONFIG)["quantization_config"]):
+        config = read_json(folder / CONFIG)
+        if not is_own(config["quantization_config"]):
             return set()
     except (AttributeError, FileNotFoundError, KeyError, ValueError):
         return set()
     listed = shards(folder / INDEX) if (folder / INDEX).exists() else []
-    return {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *filter(_SHARD.fullmatch, listed)}
+    own = {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *_adapter_files(config)}
+    return own.union(filter(_SHARD.fullmatch, listed))
+
+
+def _adapter_files(config: dict[str, Any]) -> tuple[str, ...]:
+    """Those that were saved with the model. An adapter that the user put beside it is theirs."""
+    producer = config["quantization_config"]["producer"]
+    return ADAPTER_FILES[:2] if isinstance(producer, dict) and producer.get("adapter") else ()
 
 
 def _write_index(path: Path, keys: dict[str, list[str]], prefix: str) -> None:

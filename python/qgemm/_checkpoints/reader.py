@@ -12,7 +12,7 @@ from qgemm._checkpoints.tensors import State, Stored
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import BLOCK, MX_SCALES, SCHEMES, SQUARE_BLOCK, Format, Scheme
 
-PRODUCER = {"producer": "qgemm"}
+PRODUCER = "qgemm"
 PACKED = "weight_packed"  # the name of codes that share their bytes, in place of "weight"
 
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are multipliers
@@ -41,6 +41,7 @@ class Reader:
     targets: dict[str, LayerScheme]  # by a layer's name, "re:" and a pattern, or "Linear"
     ignore: Sequence[str] = ()
     side: int = BLOCK  # of a square block of scales in the files
+    kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys that a save repeats
 
     def scheme_of(self, *names: str) -> LayerScheme:
         """That of the quantized layer with these names. The narrowest target wins."""
@@ -77,8 +78,6 @@ class Reader:
         packing = format.element.packing
         shapes = tuple((n, -(-k // packing)) for n, k in shapes)
         codes = stored.read([PACKED if packing > 1 else "weight"], [format.dtype], shapes)
-        if "weight_zero_point" in stored and stored["weight_zero_point"].float().any():
-            raise ValueError(f"{stored.name}.weight_zero_point is not zero. Weights are symmetric.")
         shape = len(codes), packing * codes.shape[1]
         grid = format.scale_shape(shape)
         if format.is_mx:
@@ -94,10 +93,15 @@ class Reader:
             scales = blocks.merged(stored.path(key), scales, self.side)
         return {"weight": codes, "weight_scale": scales.reshape(-1, grid[1]).expand(grid)}
 
-    def inputs(self, stored: Stored, scheme: Scheme) -> State:
-        """The static scale of a layer's input, and its zero point if it has one."""
+    def inputs(self, stored: Stored, layer: LayerScheme, needed: bool) -> State:
+        """Any static scale and zero point of a layer's input. Some layers find their own."""
+        if not layer.static:
+            return {}
+        if not needed:
+            stored.used |= stored.keys() & {*_INPUT_SCALES, "input_zero_point"}
+            return {}
         state = {"input_scale": stored.read(_INPUT_SCALES, FLOATS, [(), (1,)])}
-        if scheme.asymmetric:
+        if layer.scheme.asymmetric:
             state["input_zero_point"] = stored.read(["input_zero_point"], _INTEGERS, [(), (1,)])
         return {key: tensor.view(1) for key, tensor in state.items()}
 
@@ -107,8 +111,14 @@ class Reader:
 
 
 def is_own(config: dict[str, Any]) -> bool:
-    """Whether qgemm wrote this `quantization_config`."""
-    return PRODUCER.items() <= config.items()
+    """Whether qgemm wrote this `quantization_config`. Release 0.1.0's have the bare name."""
+    producer = config.get("producer")
+    return (producer.get("name") if isinstance(producer, dict) else producer) == PRODUCER
+
+
+def block_shapes(config: dict[str, Any]) -> tuple[list[int], ...]:
+    """Only in qgemm's own files do smaller blocks repeat the scales of whole ones."""
+    return blocks.SHAPES if is_own(config) else blocks.SHAPES[-1:]
 
 
 def matches(name: str, target: str) -> bool:

@@ -1,5 +1,6 @@
 """A layer's tensors on their way from files, and to them."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qgemm._core import checks
+from qgemm._core.formats import MX_NAN, MX_SCALES
 
 # One matrix's tensors under the keys of `qgemm.nn.Linear`, with 2:4 codes as dense ones.
 State = dict[str, Tensor]
@@ -21,12 +23,18 @@ class Deferred(NamedTuple):
 
 Entries = dict[str, Tensor | Deferred]
 
+# The last parts of the names of a layer's scales, and of all else that changes what its codes mean.
+_SCALE = re.compile(r"(weight|input|activation|pre_quant|\w+_proj)_\w*scale\w*|scales?(_weight)?")
+_MODIFIER = re.compile(rf"{_SCALE.pattern}|(\w+_)?(g_idx|zero_point)")
+_INPUT_SCALE = re.compile(r"(input|activation)_scale")
+
 
 class Stored(dict[str, Tensor]):
     """The tensors that a checkpoint has for one module, by the last part of their names."""
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.used: set[str] = set()  # the keys that the config explains
 
     def read(
         self,
@@ -43,7 +51,13 @@ class Stored(dict[str, Tensor]):
         if tensor.shape not in shapes if shapes else tensor.dim() != 2:
             wanted = " or ".join(map(str, dict.fromkeys(shapes))) or "a matrix"
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}. It must be {wanted}.")
+        self.used.add(key)
         return tensor
+
+    def unexplained(self) -> list[str]:
+        """The names of the scales and their kin that nothing has read. Zeros shift nothing."""
+        left = (key for key in self if key not in self.used and _MODIFIER.fullmatch(key))
+        return [self.path(k) for k in left if "zero_point" not in k or self[k].float().any()]
 
     def bias(self, rows: int, is_biased: bool) -> State:
         return {"bias": self.read(["bias"], checks.FLOATS, [(rows,)])} if is_biased else {}
@@ -58,3 +72,20 @@ def by_layer(tensors: dict[str, Tensor]) -> dict[str, Stored]:
         name, _, key = path.rpartition(".")
         layers.setdefault(name, Stored(name))[key] = tensor
     return layers
+
+
+def check_values(name: str, tensor: Tensor) -> None:
+    """Refuse the codes and scales that make a layer's outputs NaN. Codes are not copied."""
+    key = name.rpartition(".")[2]
+    if not tensor.numel():
+        return
+    if tensor.dtype == torch.float8_e4m3fn:
+        # Its two NaNs are the largest int8 and the largest uint8.
+        if any(tensor.view(t).amax() == torch.iinfo(t).max for t in (torch.int8, torch.uint8)):
+            raise ValueError(f"{name} holds NaN. Its values must be finite.")
+    elif _SCALE.fullmatch(key):
+        is_mx = tensor.dtype in MX_SCALES
+        if tensor.view(torch.uint8).amax() == MX_NAN if is_mx else not tensor.isfinite().all():
+            raise ValueError(f"{name} holds NaN or an infinity. Scales must be finite.")
+        if _INPUT_SCALE.fullmatch(key) and not (tensor > 0).all():
+            raise ValueError(f"{name} is {tensor.min().item()}. An input's scale must be positive.")

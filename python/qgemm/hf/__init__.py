@@ -7,13 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from qgemm._convert import AFTER_QUANTIZING
 from qgemm._core import checks
+from qgemm._integrations import redirect_saves
 
 # transformers is an extra, and takes seconds to import, so each use imports the integration.
 if TYPE_CHECKING:
     from qgemm._integrations.transformers import QGemmConfig
 
 __all__ = ["QGemmConfig", "from_pretrained", "save_pretrained"]
+
+AFTER_QUANTIZING.append(redirect_saves)
 
 
 def from_pretrained(
@@ -46,8 +50,9 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Save a quantized model in the folder `path`, in the compressed-tensors layout.
 
     Experts that transformers cannot read in that layout get gpt-oss's or DeepSeek's, if they fit.
-    If it cannot read the model in any, the logger `qgemm.hf` warns.
+    If it or vLLM cannot read the model, the logger `qgemm.hf` says so, and they refuse the folder.
     A checkpoint that qgemm saved there before is replaced in one step. Other files stay.
+    The model's own `save_pretrained` does the same.
 
     Args:
         model: a transformers model, from `from_pretrained` or `qgemm.nn.quantize_model`.

@@ -2,6 +2,6 @@
 
 from qgemm._integrations.transformers.loading import load
 from qgemm._integrations.transformers.quantizer import QGemmConfig
-from qgemm._integrations.transformers.saving import save
+from qgemm._integrations.transformers.saving import save, save_as_method
 
-__all__ = ["QGemmConfig", "load", "save"]
+__all__ = ["QGemmConfig", "load", "save", "save_as_method"]

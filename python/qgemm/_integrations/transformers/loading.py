@@ -1,47 +1,76 @@
 """Opens a checkpoint, quantized or not, with qgemm's quantizer in place of any that it names."""
 
+import importlib.util
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 import transformers
 
-from qgemm._checkpoints import (
-    HUB_OPTIONS,
-    Source,
-    read_tensors,
-    take_reader,
-)
+from qgemm._checkpoints import ADAPTER_FILES, CONFIG, HUB_OPTIONS, Source, read_tensors, take_reader
 from qgemm._core.checks import FLOATS
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.quantizer import QGemmConfig, Request
 
-_MODEL_OPTIONS = ("dtype", "torch_dtype")  # a config would take these too
+_DTYPES = ("dtype", "torch_dtype")  # options of the model, which its config would take too
+_LAYER_COUNT = re.compile(r"(\w+_)?(layers?|depth|blocks)")
+_SHARED_LAYERS = 1000  # so many may be built, in seconds, even if the files have fewer tensors
 
 
 def load(
     name: str, format: str | None, device: Any, skip: Iterable[str] | None, **options: Any
 ) -> Any:
     quantization = QGemmConfig("fp8" if format is None else format, () if skip is None else skip)
-    if "device_map" not in options:
+    if options.get("device_map") is None:
         device = _present(device)  # before a download
     elif device is not None:
         raise ValueError(f"device is {device!r}, beside a device_map. Give only one of them.")
     where = {key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") if key in options}
-    source = Source(name, **where)
+    wants_report, source = options.pop("output_loading_info", False), Source(name, **where)
+    adapter, folder = source.adapter(), source.fetch()
+    if adapter and importlib.util.find_spec("peft") is None:
+        raise ImportError(f"{name} holds a PEFT adapter. To apply it, pip install peft.")
+    if is_apart := adapter and not (folder / CONFIG).exists():
+        where = {key: where[key] for key in where.keys() - {"revision", "subfolder"}}
+        source = Source(str(adapter.get("base_model_name_or_path")), **where)
+
     settings = source.config()
     if reader := take_reader(settings):
-        reader = reader if format is None else reader.loaded_as(format, name)
+        reader = reader if format is None else reader.loaded_as(format, source.name)
     elif skip is None:
         quantization.skip = QGemmConfig().skip
+    if adapter and any(".experts." in key for key in read_tensors(folder.glob(ADAPTER_FILES[1]))):
+        quantization.skip += ("experts",)  # PEFT adapts only float ones
+    quantization._request = Request(reader, device)
     model_class = _model_class(settings)
-    paths = source.weights(settings)
-    tensors = read_tensors(paths)
-    for_model = {key: options.pop(key) for key in _MODEL_OPTIONS if key in options}
+    options = _configured(model_class, settings, read_tensors(source.weights(settings)), options)
+    model, report = model_class.from_pretrained(
+        source.fetch(), quantization_config=quantization, output_loading_info=True, **options
+    )
+
+    if is_apart:
+        report = model.load_adapter(str(folder)).to_dict()
+    if adapter and (odd := [*report["missing_keys"], *report["unexpected_keys"]]):
+        raise ValueError(f"The adapter in {name} does not fit the model, at {min(odd)}.")
+    model.name_or_path = model.config.name_or_path = source.name
+    model = model if device is None else model.to(device)
+    return (model, report) if wants_report else model
+
+
+def _configured(
+    model_class: Any,
+    settings: dict[str, Any],
+    tensors: dict[str, torch.Tensor],
+    options: dict[str, Any],
+) -> dict[str, Any]:
+    """`options`, with a `config` in place of those that change it."""
+    _check_depth(settings, len(tensors))
+    for_model = {key: options.pop(key) for key in _DTYPES if key in options}
     try:
         # JSON has no infinity, so transformers tags it. Mamba's configs hold one.
         settings = model_class.config_class._decode_special_floats(settings)
-        config, options = model_class.config_class.from_dict(
+        config, rest = model_class.config_class.from_dict(
             settings, return_unused_kwargs=True, **options
         )
         Names.of(model_class, config)
@@ -50,15 +79,19 @@ def load(
         raise ValueError(f"config.json does not make a {model_class.__name__}. {cause}") from error
     dtypes = (config.dtype, *(t.dtype for key, t in tensors.items() if key.endswith(".weight")))
     config.dtype = next((dtype for dtype in dtypes if dtype in FLOATS), torch.bfloat16)
+    return {**rest, **for_model, "config": config}
 
-    quantization._request = Request(reader, device)
-    options |= for_model | {"config": config, "quantization_config": quantization}
-    result = model_class.from_pretrained(source.fetch(), **options)
-    model = result[0] if options.get("output_loading_info") else result
-    model.name_or_path = model.config.name_or_path = name
-    if device is not None:
-        model.to(device)
-    return result
+
+def _check_depth(settings: dict[str, Any], tensors: int) -> None:
+    """Even on the meta device, each layer takes time and memory to build."""
+    for key, value in settings.items():
+        is_count = isinstance(value, int) and _LAYER_COUNT.fullmatch(key)
+        if is_count and value > max(tensors, _SHARED_LAYERS):
+            raise ValueError(
+                f"config.json has {key} {value}, but the files have {tensors} tensors."
+            )
+        if isinstance(value, dict):
+            _check_depth(value, tensors)
 
 
 def _present(device: torch.device | str | int | None) -> torch.device:

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qgemm._checkpoints import (
+    LayerScheme,
     Outline,
     Reader,
     State,
@@ -18,6 +19,7 @@ from qgemm._checkpoints import (
     build_experts,
     build_linear,
     by_layer,
+    check_values,
     float_experts,
     values,
 )
@@ -29,6 +31,10 @@ from qgemm.nn import DOWN
 
 logger = logging.getLogger("qgemm.hf")
 
+# The scales of attention and its cache, behind the name of the attention module.
+_CACHE = re.compile(
+    r"(.+?)(\.attn|\.[qkv]_proj)?\.((q|k|v|kv|prob)_(scale|zero_point)|(prob_)?output_scale)"
+)
 # For a device, it gives a quantized layer, or float tensors by their names in the model.
 Builder = Callable[[Any], nn.Module | dict[str, Tensor]]
 
@@ -42,6 +48,7 @@ class Plan:
         schemes: that of each layer that ends up quantized, by its name in the model.
         builders: by the name of one of the model's tensors that each replaces or gives.
         claims: that name, for each of the files' tensors that transformers must leave alone.
+        cache_scales: the files' scales for the KV cache, which only a save needs.
     """
 
     def __init__(
@@ -74,8 +81,22 @@ class Plan:
         else:
             log_exemptions(sites)
             self._quantize(SCHEMES[format])
+        self.cache_scales = self._take_cache_scales()
         rest = {key: t.to("meta") for key, t in tensors.items() if key not in self.claims}
         self._check_floats(rest)
+
+    def check_values(self) -> None:
+        """It comes last, as it alone reads the weights. The smallest tensors go first."""
+        for stored in self._live():
+            for path in stored.unexplained():
+                if self.names.destination(path)[0] is None:
+                    raise ValueError(
+                        f"The checkpoint has {path}, but config.json gives that layer no scheme "
+                        "that uses it. Restore the quantization_config that it was saved with."
+                    )
+        used = {s.path(key): s[key] for s in self._layers.values() for key in s.used}
+        for path in sorted(used, key=lambda path: used[path].nbytes):
+            check_values(path, used[path])
 
     def check_complete(self) -> None:
         """transformers would fill a missing tensor with random values."""
@@ -86,6 +107,33 @@ class Plan:
             more = f", nor {len(missing) - 1} more tensors" if missing[1:] else ""
             raise ValueError(f"The checkpoint has no {missing[0]}{more}.")
 
+    def _live(self) -> list[Stored]:
+        """The files' modules with a matrix that the model has. It may lack whole layers."""
+        return [
+            stored
+            for stored in self._layers.values()
+            if stored.used
+            or any(
+                t.dim() > 1 and self.names.destination(stored.path(k))[0] for k, t in stored.items()
+            )
+        ]
+
+    def _take_cache_scales(self) -> dict[str, Tensor]:
+        scales, parents = {}, {stored.name.rpartition(".")[0] for stored in self._live()}
+        for path, tensor in self._tensors.items():
+            match = _CACHE.fullmatch(path)
+            if (
+                match
+                and parents & {match[1], match[1] + (match[2] or "")}
+                and not self.names.destination(path)[0]
+            ):
+                if not tensor.float().isfinite().all():
+                    raise ValueError(f"{path} holds NaN or an infinity. Scales must be finite.")
+                scales[path] = tensor.clone()
+        # transformers would report them as unexpected.
+        self.claims |= dict.fromkeys(scales, next(iter(self.builders))) if self.builders else {}
+        return scales
+
     def _quantize(self, scheme: Scheme) -> None:
         self.schemes = {name: scheme for name, why in self._exemptions.items() if why is None}
         # transformers would stack a layer's experts in 16 bits first.
@@ -93,7 +141,7 @@ class Plan:
             filter(None, map(self.names.experts_of, self._layers))
         ):
             if spelling and name in self.schemes:
-                self._take_experts(name, stack, spelling, scheme)
+                self._take_experts(name, stack, spelling, LayerScheme(scheme.name))
 
     def _keep_codes(self, reader: Reader, quantized: list[Stored]) -> None:
         widened: dict[str, dict[str, tuple[State, Format]]] = defaultdict(dict)
@@ -102,7 +150,7 @@ class Plan:
                 continue
             if found := self.names.experts_of(stored.name):
                 in_model = found[0] + stored.name.removeprefix(found[1])
-                self._take_experts(*found, reader.scheme_of(stored.name, in_model).scheme)
+                self._take_experts(*found, reader.scheme_of(stored.name, in_model))
                 continue
             key, pattern = self.names.destination(stored.path("weight"))
             if key is None:  # such as DeepSeek's layer for speculative decoding
@@ -114,10 +162,11 @@ class Plan:
                 and self._exemptions.get(name, "") is None
                 and isinstance(module, nn.Linear)
             ):
-                self._take_linear(reader, name, stored, layer.scheme, layer.static)
+                self._take_linear(reader, name, stored, layer)
             elif self.names.state[key].dim() == 2:
                 format = layer.scheme.weight
                 widened[key][stored.path("weight")] = reader.weight(stored, format), format
+                reader.inputs(stored, layer, needed=False)
                 self.claims |= {stored.path(part): key for part in stored if part != "bias"}
             else:
                 raise ValueError(
@@ -125,25 +174,20 @@ class Plan:
                 )
         self._dequantize(widened)
 
-    def _take_linear(
-        self, reader: Reader, name: str, stored: Stored, scheme: Scheme, static: bool
-    ) -> None:
-        module = self.model.get_submodule(name)
+    def _take_linear(self, reader: Reader, name: str, stored: Stored, layer: LayerScheme) -> None:
+        scheme, module = layer.scheme, self.model.get_submodule(name)
         state = reader.weight(stored, scheme.weight, tuple(module.weight.shape))
         state |= stored.bias(len(module.weight), module.bias is not None)
-        if static and not scheme.weight.sparse:
-            state |= reader.inputs(stored, scheme)
+        state |= reader.inputs(stored, layer, needed=not scheme.weight.sparse)
         build = functools.partial(build_linear, stored.name, state, scheme, module)
         self.schemes[name] = scheme
         self._claim(name, "weight", [stored], build)
 
     def _take_experts(
-        self, name: str, stack: str, spelling: tuple[str, ...], scheme: Scheme
+        self, name: str, stack: str, spelling: tuple[str, ...], layer: LayerScheme
     ) -> None:
-        exemption, outline = (
-            self._exemptions.get(name),
-            Outline.of(self.model.get_submodule(name)),
-        )
+        scheme, exemption = layer.scheme, self._exemptions.get(name)
+        outline = Outline.of(self.model.get_submodule(name))
         if outline is None or exemption not in (None, SKIPPED):
             raise ValueError(f"{stack} holds experts that qgemm.nn.Experts cannot run.")
         reader, sources, projections = self._reader, [], []
@@ -153,11 +197,11 @@ class Plan:
         parts = each_projection(stack, outline.experts, spelling)
         for part, shape in zip(parts, itertools.cycle(outline.shapes)):
             sources.append(stored := self._layers.get(part, Stored(part)))
-            state = (
-                reader.weight(stored, scheme.weight, shape)
-                if reader is not None
-                else {"weight": stored.read(["weight"], FLOATS, [shape])}
-            )
+            if reader is None:
+                state = {"weight": stored.read(["weight"], FLOATS, [shape])}
+            else:
+                state = reader.weight(stored, scheme.weight, shape)
+                reader.inputs(stored, layer, needed=False)
             projections.append(state | stored.bias(shape[0], outline.is_biased))
 
         def dequantized(device: Any) -> State:

@@ -22,9 +22,11 @@ from qgemm._checkpoints import (
 from qgemm._convert import skip_patterns
 from qgemm._core import checks
 from qgemm._core.formats import SCHEMES
+from qgemm._integrations import redirect_saves
+from qgemm._integrations.transformers import llama4
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.plan import Plan
-from qgemm.nn import quantize_layer
+from qgemm.nn import Experts, Linear, quantize_layer
 
 METHOD = "qgemm"
 
@@ -70,9 +72,12 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
         self._request, quantization_config._request = quantization_config._request, None
         self._plan: Any = None  # while the model loads
+        # What the checkpoint had that qgemm does not use, for the next save.
+        self.kept_tensors: dict[str, Tensor] = {}
+        self.kept_settings: dict[str, Any] = {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
-        return False
+        return False  # by transformers' own method, which `redirect_saves` hides
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -85,10 +90,13 @@ class Quantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         (model, paths), config = vars(self).pop("_opened"), self.quantization_config
         tensors = read_tensors(path for path in paths if path.endswith(".safetensors"))
+        weight_conversions = [*weight_conversions, *llama4.conversions(model)]
         names, reader = Names(model, weight_conversions), self._request and self._request.reader
         self._plan = plan = Plan(names, tensors, reader, config.format, config.skip)
         if self._request is not None:
             plan.check_complete()
+        plan.check_values()
+        self.kept_tensors, self.kept_settings = plan.cache_scales, reader.kept if reader else {}
         claims = {names.renamed(path): key for path, key in plan.claims.items()}
         return [_Build(self, claims), *weight_conversions]
 
@@ -109,13 +117,19 @@ class Quantizer(HfQuantizer):
         for name in list(self._plan.schemes):
             self.quantize_if_loaded(name, {})
         self._plan = self._request = None
-        model.is_quantized = False  # or transformers would refuse `.half()`, which the layers take
+        # With these set, transformers refuses `.half()`, and some models take another path.
+        model.is_quantized = False
+        for module in model.modules():
+            getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)
+        redirect_saves(model)
 
     def build(self, key: str, missing: set[str]) -> dict[str, Tensor]:
         """Run the plan's builder for `key`, and return the tensors for transformers to set."""
         built = self._plan.builders.pop(key)(self._device(key))
-        if not isinstance(built, nn.Module):
+        if not isinstance(built, Linear | Experts):
             return dict(built)
+        if self.kept_settings.get("scale_fmt") == "ue8m0" and SCHEMES[built.format].power_of_two:
+            built.power_of_two_scales = True
         name = key.rpartition(".")[0]
         missing.difference_update(
             self._plan.model.get_submodule(name).state_dict(prefix=f"{name}.")

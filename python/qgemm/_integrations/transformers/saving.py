@@ -2,12 +2,16 @@
 
 import copy
 import json
+import operator
+import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import transformers
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils.hub import convert_file_size_to_int
 
 from qgemm._checkpoints import (
     GENERATION_CONFIG,
@@ -19,27 +23,59 @@ from qgemm._checkpoints import (
 )
 from qgemm._core import checks
 from qgemm._core.formats import SCHEMES
+from qgemm._integrations.transformers import llama4
 from qgemm._integrations.transformers.names import Names, each_projection, names_in_files
 from qgemm.nn import Experts, Linear, holds_stacked_experts
 
+# Steps into the wrappers of `torch.compile`, and of PEFT.
+_COMPILED, _ADAPTED = ("_orig_mod",), ("base_layer", "original_module")
+# Arguments of transformers' method that change nothing in what qgemm writes.
+_MOOT = ("safe_serialization", "save_function", "save_original_format", "save_peft_format", "token")
 
-def save(model: Any, path: str) -> None:
+
+def save_as_method(
+    model: Any,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    state_dict: dict[str, Any] | None = None,
+    *,
+    max_shard_size: int | str | None = None,
+    **options: Any,
+) -> None:
+    """`save`, with the arguments of `PreTrainedModel.save_pretrained`."""
+    for key, value in options.items():
+        if value and key not in _MOOT:
+            raise ValueError(f"{key} is {value!r}. A model with qgemm.nn layers is saved without.")
+    if state_dict is not None and not _is_state_of(model, state_dict):
+        raise ValueError(
+            "state_dict is not the model's own. Load it into the model, and save that."
+        )
+    if is_main_process:
+        shard_bytes = convert_file_size_to_int(max_shard_size) if max_shard_size else None
+        save(model, os.fspath(save_directory), shard_bytes)
+
+
+def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     if not isinstance(model, transformers.PreTrainedModel):
         raise checks.bad_type("model", model, "a transformers model")
     tensors, quantization = _contents(model)
+    if has_adapter := bool(_adapters(model)):
+        quantization["producer"]["adapter"] = True
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
     settings.pop(POINTER, None)
-    with write(Path(path).expanduser(), settings, tensors) as staging:
+    with write(Path(path).expanduser(), settings, tensors, shard_bytes) as staging:
+        if has_adapter:  # transformers then writes only that
+            type(model).save_pretrained(model, staging)
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
 
 
 def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
-    modules = {_unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    modules = _unwrapped(model, model.named_modules(remove_duplicate=False))
     layers: dict[str, Any] = {
         name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))
     }
@@ -50,6 +86,8 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     experts = [layer for layer in layers.values() if isinstance(layer, Experts)]
     is_packed = any(SCHEMES[layer.format].weight.element.packing > 1 for layer in experts)
     floats, in_files = _float_entries(model, layers, plain, names, is_packed)
+    quantizer = getattr(model, "hf_quantizer", None)
+    floats = llama4.unstacked(model, floats) | getattr(quantizer, "kept_tensors", {})
 
     # Routers and experts are linear layers to vLLM, whatever they are here.
     matrices = (key for key, t in floats.items() if key.endswith(".weight") and t.dim() == 2)
@@ -61,7 +99,8 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         for name, layer in layers.items()
     ]
     multiply = not is_packed and any(map(names.converts, names.state))
-    tensors, quantization = lay_out(placed, ignore, stacks, model.config.model_type, multiply)
+    kept = getattr(quantizer, "kept_settings", {})
+    tensors, quantization = lay_out(placed, ignore, stacks, kept, model.config.model_type, multiply)
     return floats | tensors, quantization
 
 
@@ -84,19 +123,38 @@ def _float_entries(
     converted = filter(names.converts, floats) if packed_experts else ()
     as_they_are = [key for key in converted if names.destination(key) == (key, None)]
     tensors = {key: floats.pop(key) for key in as_they_are}
+    model = names.model if _adapters(model) else model  # it has the adapter's conversions
     tensors |= revert_weight_conversion(model, floats)
     unconverted = (name for name in plain if not names.converts(f"{name}.weight"))
     return tensors, names_in_files(model, [*layers, *unconverted])
 
 
-def _unwrapped(name: str) -> str:
-    """`name` without the step into any `torch.compile` wrapper."""
-    return name.replace("._orig_mod", "")
+def _adapters(model: Any) -> set[str]:
+    """The names of those that transformers has loaded into the model."""
+    return set(model.peft_config) if model._hf_peft_config_loaded else set()
+
+
+def _unwrapped(model: Any, named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """The model's modules or tensors, by the names that they have with no wrapper or adapter."""
+    adapters = _adapters(model)
+    steps, plain = _COMPILED + _ADAPTED * bool(adapters), {}
+    for name, thing in named:
+        if adapters.isdisjoint(parts := name.split(".")):
+            plain[".".join(part for part in parts if part not in steps)] = thing
+    return plain
+
+
+def _is_state_of(model: Any, given: dict[str, Any]) -> bool:
+    own = model.state_dict()
+    shapes = ({key: tensor.shape for key, tensor in state.items()} for state in (own, given))
+    return operator.eq(*shapes) and all(
+        bool(given[key].to(tensor.device).eq(tensor).all()) for key, tensor in own.items()
+    )
 
 
 def _float_state(model: Any, layers: dict[str, Any], names: Names) -> dict[str, Any]:
     """What lies outside the quantized layers, with each tied tensor once."""
-    state = {_unwrapped(key): tensor for key, tensor in model.state_dict(keep_vars=True).items()}
+    state = _unwrapped(model, model.state_dict(keep_vars=True).items())
     if hollow := next((key for key, tensor in state.items() if tensor.is_meta), None):
         raise ValueError(f"model.{hollow} is on the meta device. It must hold values to be saved.")
     for name, layer in layers.items():
