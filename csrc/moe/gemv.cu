@@ -199,10 +199,11 @@ class Pass {
     if (place.step >= job_.row_segments.value()) return 0;
     const BlockScales& blocks = gemm_.channel_blocks;
     const Vector<float>& rows = gemm_.epilogue.channel_scale;
+    const int64_t first = place.expert * (blocks.group_stride + rows.group_stride);  // one is 0
     return blocks.data
-               ? blocks.data[place.expert * blocks.group_stride +
-                             row / kScaleBlock * blocks.stride + place.step * blocks.k_stride]
-               : rows.data[place.expert * rows.group_stride + row * rows.stride];
+               ? blocks
+                     .data[first + row / kScaleBlock * blocks.stride + place.step * blocks.k_stride]
+               : rows.data[first + row * rows.stride];
   }
 
   // The lanes that share a segment have as many scales to load as they are, and take one each.
