@@ -74,7 +74,7 @@ def test_a_scheme_with_power_of_two_scales_rounds_both_quantizers_up(backend):
     draw = torch.Generator().manual_seed(0)
     x, weight = (torch.randint(-7, 8, (rows, k), generator=draw).float() for rows in (5, 130))
     x[:, ::128] = weight[:, 1::128] = 288
-    codes, scales = _ops.quantize_weight(weight.to(backend.device), scheme)
+    codes, scales, *_ = _ops.quantize_weight(weight.to(backend.device), scheme)
     assert torch.equal(scales.cpu(), torch.ones(2, 2))
     parts = {"weight": codes, "weight_scale": scales}
     y = _ops.scheme_linear(x.to(backend.device), scheme, k, parts, None)

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 import qgemm
 from qgemm import _ops
-from qgemm._core.formats import SCHEMES
+from qgemm._core.formats import FORMATS, SCHEMES
 from tests.support import format_oracles, oracles
 from tests.support.addmm_cases import Addmm
 from tests.support.cases import BY_NAME, CORE_GEMMS, CORE_LINEARS, OPS, Case, Gemm
@@ -144,7 +144,11 @@ class DecodedGemm(Matmul):
         return {"a": given["a"].float(), "b": given["b"], "b_scales": given["b_scales"]}
 
     def call(self, a, b, b_scales):
-        return (OPS._decoded_gemm(a, b, b_scales, None, self.b, None, a.shape[1], None, True),)
+        return (
+            OPS._decoded_gemm(
+                a, b, b_scales, *[None] * 3, FORMATS[self.b].key, a.shape[1], None, True
+            ),
+        )
 
     def check(self, arguments, results):
         expected = format_oracles.gemm(*self.operands(**arguments))

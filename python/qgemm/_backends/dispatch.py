@@ -12,7 +12,8 @@ import torch
 
 from qgemm._backends.hopper import native
 from qgemm._core import trace
-from qgemm._core.problems import Kernel, Problem
+from qgemm._core.prepacked import unpacked
+from qgemm._core.problems import Gemm, Kernel, Moe, Problem
 
 NAMES = ("hopper", "triton", "reference")  # in the order that they are tried
 OLDEST_CAPABILITY = 80  # Triton's tensor-core code starts at Ampere
@@ -48,6 +49,8 @@ class Dispatcher:
         return Dispatcher(name, self.reason, self.device)
 
     def run(self, problem: Problem) -> None:
+        if self.name != "hopper":
+            problem = _unpacked(problem)
         reason: str | None = "this op has no native kernel"
         kernel = self._kernels.get(type(problem))
         if kernel is not None and (reason := kernel.unsupported(problem)) is None:
@@ -55,6 +58,15 @@ class Dispatcher:
         if calls := trace.state.calls:
             calls[-1].backend, calls[-1].reason = self._next.name, str(reason)
         return self._next.run(problem)
+
+
+def _unpacked(problem: Problem) -> Problem:
+    """Only Hopper's kernels read prepacked weights."""
+    if type(problem) is Gemm and problem.b.format.prepacked:
+        return problem._replace(b=unpacked(problem.b))
+    if type(problem) is Moe and problem.w13.format.prepacked:
+        return problem._replace(w13=unpacked(problem.w13), w2=unpacked(problem.w2))
+    return problem
 
 
 def select(op: str, device: torch.device) -> Dispatcher:

@@ -80,7 +80,7 @@ def build_experts(
     layer.intermediate_size = outline.inner
     for state, places in zip(projections, experts_states(layer), strict=True):
         if "weight_scale" not in state:
-            codes, scales = quantize_weight(
+            codes, scales, *_ = quantize_weight(
                 state["weight"].to(device, outline.dtype), scheme.experts
             )
             state = state | {"weight": codes, "weight_scale": scales}

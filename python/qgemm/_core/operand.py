@@ -1,5 +1,6 @@
 """`Operand`: a format and its tensors, as kernels read and write them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,8 @@ class Operand(NamedTuple):
     | "row" | [..., rows], with no axis for K. In a dense GEMM, one element may serve every row |
     | "block" | [..., ceil(rows / block[0]), ceil(K / block[1])] |
 
-    Scales have the format's `scale_dtype`, and zero points are int32. Any stride may be 0.
+    They have the format's `scale_dtype` and `zero_point_dtype`, but the scales of a weight's
+    `groups` may also be 16-bit. Any stride may be 0. `prepacked` describes a prepacked operand.
     """
 
     format: Format
@@ -29,17 +31,28 @@ class Operand(NamedTuple):
     k: int
     zero_points: Tensor | None = None
     meta: Tensor | None = None  # for a sparse format, where the kept codes lie
+    global_scale: Tensor | None = None  # float32 [..., rows]
 
     @staticmethod
     def plain(values: Tensor) -> "Operand":
         return Operand(PLAIN[values.dtype], values, None, values.shape[-1])
 
     @staticmethod
-    def from_grid(format: Format, data: Tensor, scales: Tensor, k: int) -> "Operand":
-        """From scales of the rank of `data`, as `Format` and `QuantizedTensor` have them."""
+    def from_grid(
+        format: Format,
+        data: Tensor,
+        scales: Tensor,
+        k: int,
+        zero_points: Tensor | None = None,
+        global_scale: Tensor | None = None,
+    ) -> "Operand":
+        """From parts as `Format` and `QuantizedTensor` have them, with K as their last axis."""
         if format.block is None:
             scales = scales.view(1) if format.granularity == "tensor" else scales.squeeze(-1)
-        return Operand(format, data, scales, k)
+            zero_points = None if zero_points is None else zero_points.squeeze(-1)
+        if global_scale is not None:
+            global_scale = for_each_row(global_scale, data.shape[:-1])
+        return Operand(format, data, scales, k, zero_points, None, global_scale)
 
     @staticmethod
     def empty(
@@ -79,11 +92,13 @@ class Operand(NamedTuple):
     def matrix(self, index: int) -> "Operand":
         """One matrix of a stack."""
         shared = self.format.granularity == "tensor"
-        scales, zero_points = (
+        scales, zero_points, global_scale = (
             part if part is None or shared else part[index]
-            for part in (self.scales, self.zero_points)
+            for part in (self.scales, self.zero_points, self.global_scale)
         )
-        return self._replace(data=self.data[index], scales=scales, zero_points=zero_points)
+        return Operand(
+            self.format, self.data[index], scales, self.k, zero_points, None, global_scale
+        )
 
     def rows(self, rows: slice) -> "Operand":
         """A view of some rows of each matrix, which start where a block does."""
@@ -94,7 +109,9 @@ class Operand(NamedTuple):
             for part in (self.scales, self.zero_points)
         )
         meta = None if self.meta is None else self.meta[:, rows]
-        return Operand(self.format, self.data[..., rows, :], scales, self.k, zero_points, meta)
+        global_scale = None if self.global_scale is None else self.global_scale[..., rows]
+        data = self.data[..., rows, :]
+        return Operand(self.format, data, scales, self.k, zero_points, meta, global_scale)
 
     def codes(self) -> Tensor:
         """`data`, decompressed if it is sparse."""
@@ -104,4 +121,13 @@ class Operand(NamedTuple):
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         scales, zero_points = self.grid(self.scales), self.grid(self.zero_points)
-        return self.format.dequantize(self.codes(), scales, self.k, dtype, zero_points)
+        return self.format.dequantize(
+            self.codes(), scales, self.k, dtype, zero_points, self.global_scale
+        )
+
+
+def for_each_row(global_scale: Tensor, rows: Sequence[int]) -> Tensor:
+    """A view of shape `rows`, of one scale or of those for the first axes of that shape."""
+    if global_scale.numel() == 1:
+        return global_scale.view(()).expand(rows)
+    return global_scale[(..., *(None,) * (len(rows) - global_scale.dim()))].expand(rows)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qgemm._core.formats.elements import MX_NAN, pack_nibbles, unpack_nibbles
+from qgemm._core.formats import MX_NAN, pack_nibbles, unpack_nibbles
 from qgemm._core.sizes import ALIGNMENT, ceil_div
 
 WHOLE_ROW = 0

@@ -52,7 +52,7 @@ def is_w8a8(a: Format, b: Format) -> bool:
     elements, blocks = {a.element, b.element}, (a.block, b.block)
     if elements <= {E4M3, E5M2}:
         return blocks in ((None, None), (ROW_BLOCK, SQUARE_BLOCK))
-    return elements == {INT8} and blocks == (None, None)
+    return elements == {INT8} and blocks == (None, None) and not b.zero_points
 
 
 class Quantize(NamedTuple):
@@ -61,6 +61,7 @@ class Quantize(NamedTuple):
     `x` is a matrix [M, K], or a stack [B, M, K] whose outputs have contiguous codes. It is a stack
     if there are `columns`, and a matrix if it is `static` or has zero points or a `scale_ub`.
 
+    A `global_scale` is given, and divides `x` first.
     In an MX block that is not finite, each code is NaN, or 6 in E2M1.
     """
 
@@ -83,7 +84,7 @@ class Moe(NamedTuple):
     x: Tensor
     x_format: Format | None  # what each GEMM's input is quantized to; None leaves it in 16 bits
     w13: Operand  # [E, 2I, H]
-    w2: Operand  # [E, H, I], in the same format
+    w2: Operand  # [E, H, I], of the same element; its groups may differ
     w13_bias: Tensor | None  # [E, 2I]
     w2_bias: Tensor | None  # [E, H]
     activation: str

@@ -20,6 +20,7 @@ from qgemm._ops.gemm import (
 from qgemm._ops.grouped_mm import grouped_mm
 from qgemm._ops.linear import linear, scheme_linear
 from qgemm._ops.matmul import as_operand, fields, matmul
+from qgemm._ops.prepacked import PrepackedWeight, plain_parts, prepack, prepack_parts
 from qgemm._ops.quantize import ROUNDINGS, quantize, quantize_both, quantize_dual, quantize_rows
 from qgemm._ops.reduce import reduce
 from qgemm._ops.reduce_options import FnSpecs, InFlexData, OutFlexData, PostprocessFn
@@ -32,6 +33,7 @@ __all__ = [
     "InFlexData",
     "OutFlexData",
     "PostprocessFn",
+    "PrepackedWeight",
     "addmm",
     "as_operand",
     "bias_vector",
@@ -44,6 +46,9 @@ __all__ = [
     "grouped_mm",
     "linear",
     "matmul",
+    "plain_parts",
+    "prepack",
+    "prepack_parts",
     "quantize",
     "quantize_both",
     "quantize_dual",

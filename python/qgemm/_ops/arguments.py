@@ -1,13 +1,20 @@
 """Checks the tensors that several ops take, and brings them to the forms that problems have."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from qgemm._core import checks, limits
 from qgemm._core.epilogue import DENSE_ACTIVATIONS
-from qgemm._core.formats import FORMATS, MX_SCALES, PLAIN, ROW_BLOCK, SQUARE_BLOCK, Format
+from qgemm._core.formats import FORMATS, PLAIN, ROW_BLOCK, SQUARE_BLOCK, Format
 from qgemm._core.operand import Operand
+from qgemm._core.prepacked import EVERY_FORMAT
+from qgemm._core.quantized import check_extras, scale_dtypes
 
+# A weight's tensors in a schema. A prepacked one has its records and its channels' scales as the
+# second and the last.
+WEIGHT = "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_zero_points, Tensor? {0}_global_scale"
 EPILOGUE_ACTIVATIONS = (None, *DENSE_ACTIVATIONS)
 
 # The formats of the bare tensors that public entry points take, by dtype and the scales' shapes.
@@ -109,31 +116,31 @@ def group_bias(name: str, given: Tensor | None, count: int, n: int) -> Tensor | 
     return given
 
 
-def stored_weight(
-    name: str,
-    codes: Tensor,
-    scales_name: str,
-    scales: Tensor | None,
-    format: Format,
-    shape: tuple[int, ...],
-) -> Operand:
-    """Values of `shape` in a known format, whose parts must have just the shapes that it gives."""
-    when = f", as {name} holds {format.name.upper()} codes"
+def stored_weight(name: str, key: str, shape: tuple[int, ...], *tensors: Any) -> Operand:
+    """Values of `shape` in a known format, from the `tensors` that `WEIGHT` lists."""
+    format, (codes, scales, zero_points, global_scale) = EVERY_FORMAT[key], tensors
+    if format.prepacked:
+        return Operand(format, codes, scales, shape[-1], None, None, global_scale)
+    when, scales_name = f", as {name} holds {format.name.upper()} codes", f"{name}_scales"
     checks.dtype(name, codes, (format.dtype,), f" for format {format.name!r}")
     if codes.shape != format.data_shape(shape):
         raise checks.bad_shape(name, codes, f"shape {format.data_shape(shape)}")
     if scales is None:
         raise ValueError(f"{scales_name} is None. It must be a tensor{when}.")
-    checks.dtype(scales_name, scales, MX_SCALES if format.is_mx else checks.FLOATS, when)
+    checks.dtype(scales_name, scales, scale_dtypes(format), when)
     if scales.shape != format.scale_shape(shape):
-        each = "row" if format.block is None else f"{format.block[1]} values"
+        each = format.granularity if format.block is None else f"{format.block[1]} values"
         wanted = f"shape {format.scale_shape(shape)}: a scale for each {each}"
         raise checks.bad_shape(scales_name, scales, wanted, **{name: codes})
-    return Operand.from_grid(format, codes, scale_values(format, scales), shape[-1])
+    check_extras(f"{name}.", format, scales, zero_points, global_scale, shape[:-1])
+    scales = scale_values(format, scales, weight=True)
+    return Operand.from_grid(format, codes, scales, shape[-1], zero_points, global_scale)
 
 
-def scale_values(format: Format, scales: Tensor) -> Tensor:
-    """`scales` in the format's own dtype."""
-    if scales.dtype == format.scale_dtype:
+def scale_values(format: Format, scales: Tensor, weight: bool) -> Tensor:
+    """`scales` in a dtype that an `Operand` may have."""
+    if scales.dtype == format.scale_dtype or (
+        weight and format.groups and format.block_rows == 1 and format.block
+    ):
         return scales
     return scales.view(format.scale_dtype) if format.is_mx else scales.float()

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm._core.formats import BLOCK, PLAIN, format_named
+from qgemm._core.formats import BLOCK
 from qgemm._core.operand import Operand
+from qgemm._core.prepacked import EVERY_FORMAT, unpacked
 from qgemm._core.sizes import strips
+from qgemm._ops.arguments import WEIGHT
 from qgemm._ops.gemm import gemm
 from qgemm._ops.library import op
 
@@ -28,7 +30,7 @@ def decoded_gemm(a: Tensor, b: Operand, offsets: Tensor | None = None) -> Tensor
 
 
 def _fields(b: Operand) -> tuple[Any, ...]:
-    return b.data, b.scales, b.meta, b.format.name, b.format.block, b.k
+    return b.data, b.scales, b.zero_points, b.global_scale, b.meta, b.format.key, b.k
 
 
 def _empty_result(a: Tensor, b: Tensor, *inputs: Any) -> Tensor:
@@ -37,14 +39,14 @@ def _empty_result(a: Tensor, b: Tensor, *inputs: Any) -> Tensor:
 
 
 @op(
-    "_decoded_gemm(Tensor a, Tensor b, Tensor? scales, Tensor? meta, str format, int[]? block, "
-    "SymInt k, Tensor? offsets, bool along_k) -> Tensor",
+    f"_decoded_gemm(Tensor a, {WEIGHT.format('b')}, Tensor? meta, str format, SymInt k, "
+    "Tensor? offsets, bool along_k) -> Tensor",
     fake=_empty_result,
 )
 def _decoded_gemm(a: Tensor, data: Tensor, *inputs: Any) -> Tensor:
-    scales, meta, name, block, k, offsets, along_k = inputs
-    format = PLAIN[data.dtype] if scales is None else format_named(name, None).with_block(block)
-    b, out = Operand(format, data, scales, k, meta=meta), _empty_result(a, data, *inputs).zero_()
+    scales, zero_points, global_scale, meta, key, k, offsets, along_k = inputs
+    b = unpacked(Operand(EVERY_FORMAT[key], data, scales, k, zero_points, meta, global_scale))
+    out = _empty_result(a, data, *inputs).zero_()
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
         if offsets is None:

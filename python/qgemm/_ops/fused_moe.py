@@ -9,15 +9,23 @@ from torch import Tensor
 from qgemm import _backends
 from qgemm._core import checks, limits
 from qgemm._core.epilogue import GATED_ACTIVATIONS
-from qgemm._core.formats import ALL_SCHEMES, BLOCK, FORMATS, PLAIN, SCHEMES, Format, Scheme
+from qgemm._core.formats import BLOCK, FORMATS, KEYED, PLAIN, SCHEMES, Format, Scheme
 from qgemm._core.operand import Operand
+from qgemm._core.prepacked import EVERY_FORMAT
 from qgemm._core.problems import Moe, is_w8a8
+from qgemm._core.quantized import QuantizedTensor
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments, moe_backward
 from qgemm._ops.autograd import Call, Gradient, Wanted
 from qgemm._ops.library import op
+from qgemm._ops.prepacked import PrepackedWeight, as_weight, plain_parts, refusing, weight_fields
 
-# The scheme that `fused_moe` takes weights of each dtype to have.
+_WEIGHTS = [
+    name + part
+    for name in ("w13", "w2")
+    for part in ("", "_scales", "_zero_points", "_global_scale", "_format")
+]
+# The scheme that `fused_moe` takes bare weights of each dtype to have.
 _BY_DTYPE = {
     scheme.weight.dtype: scheme
     for scheme in (
@@ -28,13 +36,12 @@ _BY_DTYPE = {
         *(Scheme(PLAIN[dtype].name, PLAIN[dtype], None) for dtype in checks.HALVES),
     )
 }
-_SCHEMES = ALL_SCHEMES | {scheme.name: scheme for scheme in _BY_DTYPE.values()}
 
 
 def fused_moe(
     x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
+    w13: Tensor | QuantizedTensor | PrepackedWeight,
+    w2: Tensor | QuantizedTensor | PrepackedWeight,
     w13_scales: Tensor | None,
     w2_scales: Tensor | None,
     topk_weights: Tensor,
@@ -56,8 +63,9 @@ def fused_moe(
     Args:
         x: bfloat16 or float16 activations, [T, H]. The result has their shape and dtype.
         w13: FP8 or INT8 codes, or values of the dtype of `x`, [E, 2I, H]: gate rows, then up rows.
-            MXFP4 codes are uint8, two a byte, which halves the last size.
-        w2: The same dtype, [E, H, I].
+            MXFP4 codes are uint8, two a byte, which halves the last size. Or, with None for its
+            scales, a `QuantizedTensor` of any format, or a prepacked one.
+        w2: The same kind, [E, H, I].
         w13_scales: With N and K that weight's last two sizes: [E], [E, N] or [E, N, 1]; or
             [E, ceil(N/128), ceil(K/128)] for FP8 block scales. None for 16-bit weights. MXFP4
             has uint8 or float8_e8m0fnu scales, [E, N, ceil(K/32)].
@@ -69,11 +77,40 @@ def fused_moe(
         w13_bias: [E, 2I], of any float dtype.
         w2_bias: [E, H].
     """
-    checks.tensor("w13", w13)
-    if w13.dtype not in _BY_DTYPE:
-        checks.dtype("w13", w13, tuple(_BY_DTYPE))
-    weights = (w13, w2, w13_scales, w2_scales, w13_bias, w2_bias, _BY_DTYPE[w13.dtype].name)
-    return _FUSED_MOE(x, *weights, topk_weights, topk_ids, expert_map, activation)
+    rest = w13_bias, w2_bias, topk_weights, topk_ids, expert_map, activation
+    if isinstance(w13, Tensor):
+        checks.tensor("w2", w2)
+        if w13.dtype not in _BY_DTYPE:
+            checks.dtype("w13", w13, tuple(_BY_DTYPE))
+        scheme = _BY_DTYPE[w13.dtype]
+        first, second = (w13, w13_scales, None, None), (w2, w2_scales, None, None)
+        key = scheme.weight.key
+        return _FUSED_MOE(x, *first, key, *second, key, _x_key(scheme), None, *rest)
+
+    scheme, shape, up = as_weight("w13", w13, w13_scales, 3)
+    if isinstance(w2, Tensor):
+        raise checks.bad_type("w2", w2, "a QuantizedTensor or a prepacked weight, as w13 is")
+    other, down_shape, down = as_weight("w2", w2, w2_scales, 3)
+    if down_shape != (shape[0], shape[2], shape[1] // 2):
+        raise ValueError(
+            f"w2 has shape {tuple(down_shape)}. For w13 of shape {tuple(shape)} it must have shape "
+            f"{(shape[0], shape[2], shape[1] // 2)}."
+        )
+    if (other.weight.name, other.activation) != (scheme.weight.name, scheme.activation):
+        raise ValueError(f"w2 is {_describe(other)}. It must be {_describe(scheme)}, as w13 is.")
+    if ("packed_data" in up) != ("packed_data" in down):
+        up, down = plain_parts(scheme, shape[2], up), plain_parts(other, down_shape[2], down)
+    weights = *weight_fields(scheme, up), *weight_fields(other, down)
+    return refusing(_FUSED_MOE(x, *weights, _x_key(scheme), shape[2], *rest), w13, w2)
+
+
+def _x_key(scheme: Scheme) -> str | None:
+    return None if scheme.activation is None else scheme.activation.key
+
+
+def _describe(scheme: Scheme) -> str:
+    activations = "16-bit" if scheme.activation is None else repr(scheme.activation.name)
+    return f"{scheme.weight.name!r}, for {activations} activations"
 
 
 def scheme_moe(
@@ -87,10 +124,10 @@ def scheme_moe(
     topk_ids: Tensor,
     activation: str,
 ) -> Tensor:
-    """`fused_moe` for weights in `scheme`, whose parts are named as in `_core.parts`."""
-    weights = w13["weight"], w2["weight"], w13["weight_scale"], w2["weight_scale"]
-    routing = topk_weights, topk_ids, None
-    return _FUSED_MOE(x, *weights, w13_bias, w2_bias, scheme.name, *routing, activation)
+    """`fused_moe` for weights whose parts are those of `_core.parts`, or are both prepacked."""
+    up, down = weight_fields(scheme, w13), weight_fields(scheme, w2)
+    rest = w13_bias, w2_bias, topk_weights, topk_ids, None, activation
+    return _FUSED_MOE(x, *up, *down, _x_key(scheme), down[0].shape[1], *rest)
 
 
 def _empty_result(x: Tensor, *_: Any) -> Tensor:
@@ -103,40 +140,34 @@ def _floats(call: Call) -> tuple[str, ...]:
 
 
 def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
-    weights = call.w13, call.w2, call.w13_scales, call.w2_scales
-    operands = _operands(_SCHEMES[call.scheme], *weights, call.x.shape[1], call.w13.shape[1] // 2)
+    inputs = tuple(vars(call)[name] for name in _WEIGHTS)
+    operands = _operands(
+        call.x.shape[1], call.w13.shape[1] // 2, *inputs, call.x_format, call.hidden
+    )
     return moe_backward.gradients(call, grad, wanted, *operands)
 
 
 @op(
-    "_fused_moe(Tensor x, Tensor w13, Tensor w2, Tensor? w13_scales, Tensor? w2_scales, "
-    "Tensor? w13_bias, Tensor? w2_bias, str scheme, Tensor topk_weights, Tensor topk_ids, "
+    f"_fused_moe(Tensor x, {arguments.WEIGHT.format('w13')}, str w13_format, "
+    f"{arguments.WEIGHT.format('w2')}, str w2_format, str? x_format, int? hidden, "
+    "Tensor? w13_bias, Tensor? w2_bias, Tensor topk_weights, Tensor topk_ids, "
     "Tensor? expert_map, str activation) -> Tensor",
     fake=_empty_result,
     gradient=Gradient(_floats, _backward),
 )
-def _fused_moe(
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    w13_scales: Tensor | None,
-    w2_scales: Tensor | None,
-    w13_bias: Tensor | None,
-    w2_bias: Tensor | None,
-    name: str,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    expert_map: Tensor | None,
-    activation: str,
-) -> Tensor:
-    scheme = _SCHEMES[name]
-    count, hidden, inner = _checked_sizes(x, w13, w2, scheme)
+def _fused_moe(x: Tensor, *inputs: Any) -> Tensor:
+    """`hidden` is None for bare tensors, whose shapes tell it and the kind of their scales."""
+    *weights, w13_bias, w2_bias, topk_weights, topk_ids, expert_map, activation = inputs
+    count, hidden, inner = _checked_sizes(x, weights[0], weights[5], weights[4], weights[-1])
     choices = arguments.choices(topk_ids)
     _check_routing(x, topk_weights, topk_ids, expert_map)
     limits.result("topk_ids", choices, "w13", 2 * inner)
     limits.result("topk_ids", choices, "w2", hidden)
     checks.one_of("activation", activation, GATED_ACTIVATIONS)
-    x_format, first, second = _operands(scheme, w13, w2, w13_scales, w2_scales, hidden, inner)
+    x_format, first, second = _operands(hidden, inner, *weights)
+    if x_format is not None and x_format.element.is_integer and is_w8a8(x_format, first.format):
+        limits.int8_sum("w13", hidden)
+        limits.int8_sum("w2", inner)
     w13_bias = arguments.group_bias("w13_bias", w13_bias, count, 2 * inner)
     w2_bias = arguments.group_bias("w2_bias", w2_bias, count, hidden)
 
@@ -157,30 +188,35 @@ def _fused_moe(
 _FUSED_MOE = torch.ops.qgemm._fused_moe.default
 
 
-def _checked_sizes(x: Tensor, w13: Tensor, w2: Tensor, scheme: Scheme) -> tuple[int, int, int]:
+def _checked_sizes(
+    x: Tensor, w13: Tensor, w2: Tensor, key: str, known: int | None
+) -> tuple[int, int, int]:
     """E, H and I."""
     checks.dtype("x", x, checks.HALVES)
-    format = scheme.weight
-    checks.dtype("w13", w13, (x.dtype if format.granularity is None else format.dtype,))
-    checks.dtype("w2", w2, (w13.dtype,), ", to match w13")
+    format = EVERY_FORMAT[key]
     count, rows, hidden = arguments.stack_sizes("w13", w13, "(E, 2I, H)")
     if rows % 2:
         raise checks.bad_shape("w13", w13, "shape (E, 2I, H): as many up rows as gate rows")
     inner = rows // 2
-    stored, note = format.width(inner), ""
-    if format.element.bits == 4:
-        note = f", with two {format.name.upper()} codes in a byte"
-        hidden *= 2
-        if hidden and w2.shape[1:2] == (hidden - 1,):  # each row of w13 has a spare nibble
-            hidden -= 1
-    if w2.shape != (count, hidden, stored):
-        raise checks.bad_shape("w2", w2, f"shape {(count, hidden, stored)}{note}", w13=w13)
+    if known is None:
+        checks.dtype("w13", w13, (x.dtype if format.granularity is None else format.dtype,))
+        checks.dtype("w2", w2, (w13.dtype,), ", to match w13")
+        stored, note = format.width(inner), ""
+        if format.element.bits == 4:
+            note = f", with two {format.name.upper()} codes in a byte"
+            hidden *= 2
+            if hidden and w2.shape[1:2] == (hidden - 1,):  # each row of w13 has a spare nibble
+                hidden -= 1
+        if w2.shape != (count, hidden, stored):
+            raise checks.bad_shape("w2", w2, f"shape {(count, hidden, stored)}{note}", w13=w13)
+    else:
+        hidden = known
     if x.dim() != 2 or x.shape[1] != hidden:
-        raise checks.bad_shape("x", x, f"shape (T, {hidden})", w13=w13)
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}. For w13 of shape {(count, rows, hidden)} it must have "
+            f"shape (T, {hidden})."
+        )
     limits.matrix("x", x.shape)
-    if scheme.activation is not None and scheme.activation.element.is_integer:
-        limits.int8_sum("w13", hidden)
-        limits.int8_sum("w2", inner)
     return count, hidden, inner
 
 
@@ -199,32 +235,29 @@ def _check_routing(
         limits.experts("expert_map", expert_map.shape[0])
 
 
-def _operands(
-    scheme: Scheme,
-    w13: Tensor,
-    w2: Tensor,
-    w13_scales: Tensor | None,
-    w2_scales: Tensor | None,
-    hidden: int,
-    inner: int,
-) -> tuple[Format | None, Operand, Operand]:
+def _operands(hidden: int, inner: int, *weights: Any) -> tuple[Format | None, Operand, Operand]:
     """The format of each GEMM's input, and the two weights."""
-    x_format, format, count = scheme.activation, scheme.weight, w13.shape[0]
-    if format.granularity is not None and not (x_format and is_w8a8(x_format, format)):
-        stored = arguments.stored_weight
-        first = stored("w13", w13, "w13_scales", w13_scales, format, (count, 2 * inner, hidden))
-        return (
-            x_format,
-            first,
-            stored("w2", w2, "w2_scales", w2_scales, format, (count, hidden, inner)),
-        )
+    w13, w13_scales, _, _, key, w2, w2_scales, _, _, w2_key, x_key, known = weights
+    x_format, format, count = KEYED.get(x_key), EVERY_FORMAT[key], w13.shape[0]
+    if known is not None or format.is_mx:
+        first = arguments.stored_weight("w13", key, (count, 2 * inner, hidden), *weights[:4])
+        second = arguments.stored_weight("w2", w2_key, (count, hidden, inner), *weights[5:9])
+        return x_format, _by_channel(first), _by_channel(second)
     w13_scales = arguments.code_scales("w13_scales", w13_scales, "w13", format.dtype)
     w2_scales = arguments.code_scales("w2_scales", w2_scales, "w2", format.dtype)
     if w13_scales is not None and w2_scales is not None:
-        w13_scales, w2_scales = _canonical_scales(w13, w2, w13_scales, w2_scales, format)
-        if format.block is None and w13_scales.dim() == 3:
+        w13_scales, w2_scales = _canonical_scales(w13, w2, w13_scales, w2_scales)
+        if w13_scales.dim() == 3:
             x_format, format = FORMATS["fp8_block"], arguments.BY_SQUARE_BLOCK[format.dtype]
     return x_format, Operand(format, w13, w13_scales, hidden), Operand(format, w2, w2_scales, inner)
+
+
+def _by_channel(weights: Operand) -> Operand:
+    """The layer's kernels read a scale for each expert's channel, though they may all be one."""
+    format, data, scales = weights[:3]
+    if format.granularity != "tensor" or format.prepacked or scales is None:
+        return weights
+    return Operand(format.with_whole_rows(), data, scales.expand(data.shape[:2]), weights.k)
 
 
 def _block_shape(weight: Tensor) -> tuple[int, int, int]:
@@ -241,12 +274,10 @@ def _channel_scales(scales: Tensor, weight: Tensor) -> Tensor | None:
 
 
 def _canonical_scales(
-    w13: Tensor, w2: Tensor, w13_scales: Tensor, w2_scales: Tensor, format: Format
+    w13: Tensor, w2: Tensor, w13_scales: Tensor, w2_scales: Tensor
 ) -> tuple[Tensor, Tensor]:
     """A shape that fits both channel and block scales means the same, and follows the other's."""
-    first = second = None
-    if format.block is None:
-        first, second = _channel_scales(w13_scales, w13), _channel_scales(w2_scales, w2)
+    first, second = _channel_scales(w13_scales, w13), _channel_scales(w2_scales, w2)
     if first is not None and second is not None:
         return first, second
     w13_shape, w2_shape = _block_shape(w13), _block_shape(w2)

@@ -1,7 +1,7 @@
 """`linear`, and the op under `qgemm.nn.Linear`: a quantizer, then a GEMM."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,30 +11,39 @@ from torch.nn import functional
 from qgemm import _backends
 from qgemm._core import checks, limits, sparsity
 from qgemm._core.epilogue import ACTIVATIONS, Epilogue
-from qgemm._core.formats import ALL_SCHEMES, BLOCK, SCHEMES, Format, Scheme
+from qgemm._core.formats import BLOCK, FORMATS, KEYED, SCHEMES, Format, Scheme
 from qgemm._core.groups import DENSE
 from qgemm._core.operand import Operand
+from qgemm._core.prepacked import PREPACKED, format_of
+from qgemm._core.prepacking import Layout
 from qgemm._core.problems import Gemm, Quantize, is_w8a8
+from qgemm._core.quantized import QuantizedTensor
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments
 from qgemm._ops.autograd import Call, Gradient, Wanted, through
 from qgemm._ops.decoded_gemm import dgrad
 from qgemm._ops.library import op
+from qgemm._ops.prepacked import PrepackedWeight, as_weight, refusing, weight_fields
 
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64)
 _STATIC = "Tensor? input_scale, Tensor? input_zero_point"
-# The schemes that `linear` can tell from its tensors, and whose calls start in C++.
+# The keys of the formats that `_linear` can tell from its tensors, and of those that it gives `x`.
 _W8A8 = {
-    name
-    for name, each in SCHEMES.items()
-    if each.activation and is_w8a8(each.activation, each.weight) and not each.weight.sparse
+    (weight, tokens)
+    for weights, tokens in (
+        (("fp8/row", "fp8/tensor", "fp8_e5m2/row", "fp8_e5m2/tensor"), "fp8/row"),
+        (("int8/row", "int8/tensor"), "int8/row"),
+        (("int8/row",), "int8/row/zp"),
+        (("fp8_block/128x128",), "fp8_block/1x128"),
+    )
+    for weight in weights
 }
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
-    weight_scales: Tensor,
+    weight: Tensor | QuantizedTensor | PrepackedWeight,
+    weight_scales: Tensor | None = None,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -42,14 +51,15 @@ def linear(
     input_scale: Tensor | None = None,
     input_zero_point: Tensor | None = None,
 ) -> Tensor:
-    """Quantize `x` and multiply it by a quantized weight. The result has the dtype of `x`.
+    """Multiply `x` by a quantized weight. The result has the dtype of `x`.
 
-    It has gradients for `x`, straight through its quantizing, and for `bias`.
+    FP8 and INT8 weights quantize `x` first, and the others do not, unless `prepack` was told
+    otherwise. It has gradients for `x`, straight through its quantizing, and for `bias`.
 
     Args:
         x: bfloat16, float16 or float32 activations, [..., K].
-        weight: FP8 or INT8 codes, [N, K].
-        weight_scales: One element, [N] or [N, 1], and `x` is quantized per token; or
+        weight: [N, K]: a `QuantizedTensor` of any format, a prepacked one, or FP8 or INT8 codes.
+        weight_scales: For codes: one element, [N] or [N, 1], and `x` is quantized per token; or
             [ceil(N/128), ceil(K/128)], and `x` is quantized per token and 128 of K.
         bias: [N], of any float dtype.
         activation: "relu", "gelu", "gelu_tanh" or "silu", applied in float32.
@@ -57,21 +67,59 @@ def linear(
         input_scale: One static scale for all of `x`, in place of the dynamic ones.
         input_zero_point: INT8 only: the static zero point that goes with `input_scale`.
     """
-    return _LINEAR(
-        x, weight, weight_scales, bias, activation, asymmetric, input_scale, input_zero_point, None
-    )
+    static = input_scale, input_zero_point
+    if isinstance(weight, Tensor):
+        return _LINEAR(x, weight, weight_scales, bias, activation, asymmetric, *static, None)
+    scheme, shape, parts = as_weight("weight", weight, weight_scales, 2)
+    out = _by_scheme(x, scheme, shape[1], parts, bias, activation, asymmetric, *static)
+    return out if weight._refusal is None else refusing(out, weight)
 
 
 def scheme_linear(
     x: Tensor, scheme: Scheme, k: int, parts: Mapping[str, Any], bias: Tensor | None
 ) -> Tensor:
-    """`x` [..., k] by a weight in any scheme, whose `parts` are named as in `_core.parts`."""
-    weight, scales = parts["weight"], parts["weight_scale"]
+    """`x` [..., k] by a weight whose `parts` are those of `_core.parts`, or are prepacked."""
     static = parts.get("input_scale"), parts.get("input_zero_point")
-    if scheme.name in _W8A8:
-        return _LINEAR(x, weight, scales, bias, None, scheme.asymmetric, *static, None)
-    meta = parts.get("weight_meta")
-    return _SCHEME_LINEAR(x, weight, scales, meta, bias, scheme.name, k, *static)
+    return _by_scheme(x, scheme, k, parts, bias, None, scheme.asymmetric, *static)
+
+
+def _by_scheme(
+    x: Tensor,
+    scheme: Scheme,
+    k: int,
+    parts: Mapping[str, Any],
+    bias: Tensor | None,
+    activation: str | None,
+    asymmetric: bool,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+) -> Tensor:
+    keys = scheme.weight.key, None if scheme.activation is None else scheme.activation.key
+    if keys in _W8A8:
+        weight, scales = parts["weight"], parts["weight_scale"]
+        return _LINEAR(x, weight, scales, bias, activation, asymmetric, scale, zero_point, None)
+    if asymmetric or zero_point is not None:
+        given = "asymmetric is set" if asymmetric else "input_zero_point is given"
+        raise ValueError(
+            f"{given}. That needs INT8 activations, and an INT8 weight without groups."
+        )
+    if scale is None and "packed_data" in parts:
+        data, records = parts["packed_data"], parts["packed_records"]
+        element, group, fp8_tokens = PREPACKED[keys].prepacked
+        return _PREPACKED_LINEAR(
+            x,
+            data,
+            records,
+            parts["packed_channel_scales"],
+            bias,
+            activation,
+            element,
+            group,
+            fp8_tokens,
+            k,
+        )
+    weight, meta = weight_fields(scheme, parts), parts.get("weight_meta")
+    return _SCHEME_LINEAR(x, *weight, meta, keys[1], k, bias, activation, scale)
 
 
 def _empty_result(x: Tensor, weight: Tensor, *_: Any) -> Tensor:
@@ -84,20 +132,31 @@ def _gradients(grad: Tensor, b: Operand, wanted: Wanted) -> dict[str, Tensor]:
     return found | ({"bias": grad.sum(0, dtype=torch.float32)} if "bias" in wanted else {})
 
 
-def _linear_backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
-    if call.activation is not None:
-        with torch.enable_grad():
-            before = _LINEAR(**vars(call) | {"x": call.x.float(), "activation": None})
-        grad = through(ACTIVATIONS[call.activation].function, before, grad).to(grad.dtype)
-    b = _inferred_weight(call.weight, call.weight_scales, *call.weight.shape)
-    return _gradients(grad, b, wanted)
+def _backward(name: str, weight: Callable[[Call], Operand]) -> Gradient:
+    def backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
+        if call.activation is not None:
+            with torch.enable_grad():
+                changes = {"x": call.x.float(), "activation": None}
+                before = getattr(torch.ops.qgemm, name).default(**vars(call) | changes)
+            grad = through(ACTIVATIONS[call.activation].function, before, grad).to(grad.dtype)
+        return _gradients(grad, weight(call), wanted)
+
+    return Gradient(_floats, backward, _unread)
 
 
-def _scheme_backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
-    format = ALL_SCHEMES[call.scheme].weight
-    scales = arguments.scale_values(format, call.weight_scale)
-    b = Operand.from_grid(format, call.weight, scales, call.k)
-    return _gradients(grad, b._replace(meta=call.weight_meta), wanted)
+def _inferred_operand(call: Call) -> Operand:
+    return _inferred_weight(call.weight, call.weight_scales, *call.weight.shape)
+
+
+def _stored_operand(call: Call) -> Operand:
+    tensors = call.weight, call.weight_scales, call.weight_zero_points, call.weight_global_scale
+    b = arguments.stored_weight("weight", call.format, (call.weight.shape[0], call.k), *tensors)
+    return b._replace(meta=call.weight_meta)
+
+
+def _prepacked_operand(call: Call) -> Operand:
+    format = format_of(Layout(call.element, call.group, call.fp8_tokens), call.records)
+    return Operand(format, call.data, call.records, call.k, None, None, call.channel_scales)
 
 
 def _floats(call: Call) -> tuple[str, ...]:
@@ -105,14 +164,14 @@ def _floats(call: Call) -> tuple[str, ...]:
 
 
 def _unread(call: Call, wanted: Wanted) -> tuple[str, ...]:
-    return () if getattr(call, "activation", None) else _floats(call)
+    return () if call.activation else _floats(call)
 
 
 @op(
     "_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor? bias, str? activation, "
     f"bool asymmetric, {_STATIC}, Tensor? column_sums) -> Tensor",
     fake=_empty_result,
-    gradient=Gradient(_floats, _linear_backward, _unread),
+    gradient=_backward("_linear", _inferred_operand),
     starts_in_cpp=True,
 )
 def _linear(
@@ -131,7 +190,7 @@ def _linear(
     if weight.dim() != 2:
         raise checks.bad_shape("weight", weight, "rank 2: (N, K)")
     n, k = limits.matrix("weight", weight.shape)
-    m = _checked_rows(x, weight, n, k)
+    m = _checked_rows(x, n, k)
     b = _inferred_weight(weight, weight_scales, n, k)
     bias = arguments.bias_vector(bias, n)
     checks.one_of("activation", activation, arguments.EPILOGUE_ACTIVATIONS)
@@ -148,38 +207,56 @@ def _linear(
 
 
 @op(
-    "_scheme_linear(Tensor x, Tensor weight, Tensor weight_scale, Tensor? weight_meta, "
-    f"Tensor? bias, str scheme, int k, {_STATIC}) -> Tensor",
+    f"_scheme_linear(Tensor x, {arguments.WEIGHT.format('weight')}, str format, "
+    "Tensor? weight_meta, str? x_format, int k, Tensor? bias, str? activation, "
+    "Tensor? input_scale) -> Tensor",
     fake=_empty_result,
-    gradient=Gradient(_floats, _scheme_backward, _unread),
+    gradient=_backward("_scheme_linear", _stored_operand),
 )
-def _scheme_linear(
-    x: Tensor,
-    weight: Tensor,
-    scales: Tensor,
-    meta: Tensor | None,
-    bias: Tensor | None,
-    name: str,
-    k: int,
-    input_scale: Tensor | None,
-    input_zero_point: Tensor | None,
-) -> Tensor:
-    scheme = ALL_SCHEMES[name]
+def _scheme_linear(x: Tensor, *inputs: Any) -> Tensor:
+    *tensors, key, meta, x_key, k, bias, activation, scale = inputs
+    weight = tensors[0]
     if weight.dim() != 2:
         raise checks.bad_shape("weight", weight, "rank 2: (N, K)")
     n, _ = limits.matrix("weight", (weight.shape[0], k))
-    m = _checked_rows(x, weight, n, k)
-    b = arguments.stored_weight("weight", weight, "weight_scale", scales, scheme.weight, (n, k))
-    if scheme.weight.sparse:
+    m = _checked_rows(x, n, k)
+    b, format = arguments.stored_weight("weight", key, (n, k), *tensors), KEYED.get(x_key)
+    if b.format.sparse:
         if meta is None:
             raise checks.bad_type("weight_meta", meta, "a tensor")
         b = b._replace(meta=meta, k=sparsity.compressed_size(weight, meta)[1])
-    if scheme.activation is not None and scheme.activation.element.is_integer:
+    if format is not None and format.element.is_integer and is_w8a8(format, b.format):
         limits.int8_sum("weight", k)
-    scale, _ = _static_parameters(input_scale, input_zero_point, False)
-    return _run(x, m, scheme.activation, b, Epilogue(arguments.bias_vector(bias, n)), scale, None)
+    if format is None and scale is not None:
+        raise ValueError(
+            "input_scale is given. It must be None, as this weight leaves x in 16 bits."
+        )
+    scale, _ = _static_parameters(scale, None, False)
+    return _run(x, m, format, b, _epilogue(bias, activation, n), scale, None)
 
 
+@op(
+    "_prepacked_linear(Tensor x, Tensor data, Tensor records, Tensor channel_scales, Tensor? bias, "
+    "str? activation, str element, int group, bool fp8_tokens, int k) -> Tensor",
+    fake=_empty_result,
+    gradient=_backward("_prepacked_linear", _prepacked_operand),
+    starts_in_cpp=True,
+)
+def _prepacked_linear(x: Tensor, data: Tensor, records: Tensor, *inputs: Any) -> Tensor:
+    channel_scales, bias, activation, *layout, k = inputs
+    n, format = data.shape[0], format_of(Layout(*layout), records)
+    m = _checked_rows(x, n, k)
+    b = Operand(format, data, records, k, None, None, channel_scales)
+    x_format = FORMATS["fp8"] if format.prepacked.fp8_tokens else None
+    return _run(x, m, x_format, b, _epilogue(bias, activation, n), None, None)
+
+
+def _epilogue(bias: Tensor | None, activation: str | None, n: int) -> Epilogue:
+    checks.one_of("activation", activation, arguments.EPILOGUE_ACTIVATIONS)
+    return Epilogue(arguments.bias_vector(bias, n), activation)
+
+
+_PREPACKED_LINEAR = torch.ops.qgemm._prepacked_linear.default
 _LINEAR = torch.ops.qgemm._linear.default
 _SCHEME_LINEAR = torch.ops.qgemm._scheme_linear.default
 
@@ -221,11 +298,14 @@ def _run(
     return result
 
 
-def _checked_rows(x: Tensor, weight: Tensor, n: int, k: int) -> int:
+def _checked_rows(x: Tensor, n: int, k: int) -> int:
     checks.dtype("x", x, checks.FLOATS)
     m, columns = limits.matrix("x", x.shape) if x.dim() else (0, None)
     if columns != k:
-        raise checks.bad_shape("x", x, f"shape (..., {k})", weight=weight)
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}. For weight of shape {(n, k)} it must have shape "
+            f"(..., {k})."
+        )
     limits.result("x", m, "weight", n)
     return m
 

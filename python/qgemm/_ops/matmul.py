@@ -11,8 +11,8 @@ from qgemm import _backends
 from qgemm._core import checks, limits
 from qgemm._core.epilogue import Epilogue
 from qgemm._core.formats import FORMATS, format_named
-from qgemm._core.operand import Operand
-from qgemm._core.problems import Gemm
+from qgemm._core.operand import Operand, for_each_row
+from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.quantized import QuantizedTensor, check_parts
 from qgemm._ops import arguments, outputs
 from qgemm._ops.autograd import Call, Gradient, Wanted
@@ -21,7 +21,7 @@ from qgemm._ops.library import op
 
 _FIELDS = (
     "Tensor {0}, Tensor? {0}_scales, str? {0}_format, int? {0}_axis, SymInt[] {0}_shape, "
-    "int[]? {0}_block"
+    "int[]? {0}_block, Tensor? {0}_zero_points, Tensor? {0}_global_scale"
 )
 _INPUTS = f"{_FIELDS.format('a')}, {_FIELDS.format('b')}, Tensor? bias"
 
@@ -35,6 +35,8 @@ class Fields(NamedTuple):
     axis: int | None
     shape: Sequence[int]
     block: Sequence[int] | None
+    zero_points: Tensor | None = None
+    global_scale: Tensor | None = None
 
 
 def matmul(
@@ -76,7 +78,8 @@ def fields(name: str, given: Tensor | QuantizedTensor) -> Fields:
         return Fields(given, None, None, None, given.shape, None)
     if not isinstance(given, QuantizedTensor):
         raise checks.bad_type(name, given, "a tensor or a QuantizedTensor")
-    return Fields(given.data, given.scales, given.format, given.axis, given.shape, given.block)
+    rest = given.shape, given.block, given.zero_points, given.global_scale
+    return Fields(given.data, given.scales, given.format, given.axis, *rest)
 
 
 def _split(inputs: tuple[Any, ...]) -> tuple[Fields, Fields, Tensor | None]:
@@ -136,7 +139,11 @@ def _matmul_out(out: Tensor, accumulate: bool, *inputs: Any) -> None:
     shape = (*left.shape[:-1], right.shape[1])
     if out.shape != shape:
         raise checks.bad_shape("out", out, f"shape {shape}, that of the result")
-    scales = {"a.scales": left.scales, "b.scales": right.scales}
+    scales = {
+        f"{name}.{part}": getattr(each, part)
+        for name, each in (("a", left), ("b", right))
+        for part in ("scales", "zero_points", "global_scale")
+    }
     outputs.check_writable({"out": out}, a=left.data, b=right.data, bias=given_bias, **scales)
     dispatcher = _backends.select("matmul", out.device)
     if out.numel():
@@ -160,7 +167,7 @@ def _canonical(a: Fields, b: Fields, bias: Tensor | None) -> tuple[Operand, Oper
         )
     limits.gemm("a", a.shape, "b", b.shape)
     left, right = as_operand("a", a, -1), as_operand("b", b, 0)
-    if left.format.element.is_integer and right.format.element.is_integer:
+    if left.format.element.is_integer and is_w8a8(left.format, right.format):
         limits.int8_sum("a", k)
     return left, right, arguments.bias_vector(bias, b.shape[1])
 
@@ -175,14 +182,14 @@ def as_operand(name: str, given: Fields, k_axis: int) -> Operand:
             return tensor
         return tensor.reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
 
-    data, scales, format_name, axis, shape, block = given
+    data, scales, format_name, axis, shape, block, zero_points, global_scale = given
     if format_name is None or scales is None:
         checks.dtype(name, data, checks.HALVES, f", unless {name} is a QuantizedTensor")
         return Operand.plain(as_rows(data))
 
-    check_parts(f"{name}.", data, scales, format_name, axis, shape, block)
+    check_parts(f"{name}.", data, scales, format_name, *given[3:])
     format, k = format_named(format_name, block), shape[k_axis]
-    scales = arguments.scale_values(format, scales)
+    scales = arguments.scale_values(format, scales, weight=k_axis == 0)
     if axis is None or format.granularity == "tensor":
         return Operand(format, as_rows(data), scales.view(1), k)
     # A square's scale is shared along K whichever axis was named.
@@ -192,8 +199,12 @@ def as_operand(name: str, given: Fields, k_axis: int) -> Operand:
             f"axis {k_axis}."
         )
     if format.block is None:
-        return Operand(format, as_rows(data), scales.flatten(), k)
+        zero_points = None if zero_points is None else zero_points.flatten()
+        return Operand(format, as_rows(data), scales.flatten(), k, zero_points)
     if format.block_rows > 1 and k_axis:  # squares restart in each matrix of a stack
         scales = scales.repeat_interleave(format.block_rows, -2)[..., : shape[-2], :]
         format = FORMATS[format_name]
-    return Operand(format, as_rows(data), as_rows(scales), k)
+    zero_points = None if zero_points is None else as_rows(zero_points)
+    if global_scale is not None:
+        global_scale = for_each_row(global_scale, shape[:-1] if k_axis else shape[1:]).flatten()
+    return Operand(format, as_rows(data), as_rows(scales), k, zero_points, None, global_scale)

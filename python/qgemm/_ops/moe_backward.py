@@ -10,6 +10,7 @@ from torch import Tensor
 from qgemm._core.epilogue import ACTIVATIONS
 from qgemm._core.formats import Format
 from qgemm._core.operand import Operand
+from qgemm._core.problems import is_w8a8
 from qgemm._ops.autograd import Call, Wanted, through
 from qgemm._ops.decoded_gemm import decoded_gemm, dgrad
 from qgemm._ops.gemm import gemm, sum_each_group, wgrad
@@ -42,6 +43,9 @@ def gradients(
         rows = x[token]
         if x_format is None:
             both = decoded_gemm(rows, w13, offsets)
+        elif not is_w8a8(x_format, w13.format):
+            read = quantize_rows(rows, x_format, "up", False).dequantize(x.dtype)
+            both = decoded_gemm(read, w13, offsets)
         else:
             both = gemm(
                 quantize_rows(rows, x_format, "up", False), w13, torch.float32, None, offsets

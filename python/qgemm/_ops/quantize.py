@@ -7,7 +7,16 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._core import checks, limits
-from qgemm._core.formats import FORMATS, Format, ScaleRule, format_named
+from qgemm._core.formats import (
+    FORMATS,
+    HIFLOAT8,
+    KEYED,
+    SMALLEST_NORMAL,
+    Format,
+    ScaleRule,
+    divide,
+    format_named,
+)
 from qgemm._core.groups import GROUP_SPLIT, GroupLayout, padded_length
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Quantize
@@ -34,23 +43,28 @@ def quantize(
 
     Args:
         x: bfloat16, float16 or float32 values.
-        format: "fp8", "fp8_e5m2", "int8", "fp8_block", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4" or
-            "hifloat8".
+        format: "fp8", "fp8_e5m2", "int8", "fp8_block", "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4",
+            "hifloat8", "int4", "uint4" or "nvfp4".
         axis: The axis that scales are shared along, which a GEMM must contract. The codes
             are contiguous along it. None gives one scale for the whole tensor.
         block: For "fp8_block": (1, 128), the default, or (128, 128) over the last two axes.
+            For "int4" and "uint4": (1, g), where g is 32, 64, 128, the default, or the whole row.
+            "int8" may have such groups too, and "fp8" those of 32 and 64.
         rounding: "up" or "floor": how an MX format picks its powers of two. Under "floor" the
             largest values may saturate. It does not change float32 scales.
     """
     checks.tensor("x", x)
-    block = checked_block(format, x.dim(), axis, block)
+    block = checked_block(format, x.shape, axis, block)
     checks.one_of("rounding", rounding, ROUNDINGS)
-    if axis is None or axis == -1:
-        data, scales = _QUANTIZE(stored(x), format, axis is None, block, rounding)
-    else:
-        data, scales = _QUANTIZE(stored(x).movedim(axis, -1), format, False, block, rounding)
-        data, scales = data.movedim(-1, axis), scales.movedim(-1, axis)
-    quantized = QuantizedTensor(data, scales, format, axis, x.shape, block)
+    moved, known = axis not in (None, -1), format_named(format, block, axis is None)
+    values = stored(x).movedim(axis, -1) if axis is not None and moved else stored(x)
+    parts = _QUANTIZE(values, known.key, rounding)
+    global_scale = parts.pop() if known.global_scale else None
+    data, scales, *extra = (part.movedim(-1, axis) for part in parts) if moved else parts
+    zero_points = extra[0] if extra else None
+    quantized = QuantizedTensor(
+        data, scales, format, axis, x.shape, block, zero_points, global_scale
+    )
     return quantized._refusing(refusal("quantize", {"x": x}))
 
 
@@ -64,8 +78,12 @@ def quantize_dual(
     checks.tensor("x", x)
     if x.dim() < 2:
         raise checks.bad_shape("x", x, "rank 2 or more")
-    block = checked_block(format, x.dim(), -1, block)
+    given, block = block, checked_block(format, x.shape, -1, block)
     checks.one_of("rounding", rounding, ROUNDINGS)
+    if FORMATS[format].global_scale or (FORMATS[format].groups and block):  # formats of weights
+        whole = block is not None and block[1] not in FORMATS[format].groups
+        across = (1, x.shape[-2]) if whole else given
+        return quantize(x, format, block=given), quantize(x, format, axis=-2, block=across)
     data, scales, other_data, other_scales = _QUANTIZE_DUAL(stored(x), format, block, rounding)
     rows = QuantizedTensor(data, scales, format, -1, x.shape, block)
     columns = QuantizedTensor(other_data.mT, other_scales.mT, format, -2, x.shape, block)
@@ -74,8 +92,7 @@ def quantize_dual(
 
 
 def quantize_rows(x: Tensor, format: Format, rounding: str, gradient: bool) -> Operand:
-    block = format.block if format.blocks else None
-    data, scales = _QUANTIZE(x, format.name, False, block, rounding, gradient)
+    data, scales = _QUANTIZE(x, format.key, rounding, gradient)
     return Operand.from_grid(format, data, scales, x.shape[-1])
 
 
@@ -98,10 +115,6 @@ def quantize_both(
     by_group = offsets is not None and format.granularity == "row"
     columns = (Operand if by_group else Operand.from_grid)(format, parts[2], parts[3], tokens)
     return Operand.from_grid(format, parts[0], parts[1], k), columns
-
-
-def _format(name: str, per_tensor: bool, block: list[int] | None) -> Format:
-    return FORMATS[name].with_one_scale() if per_tensor else format_named(name, block)
 
 
 def _rule(format: Format, gradient: bool) -> ScaleRule:
@@ -131,47 +144,66 @@ def _stacked(format: Format, data: Tensor, scales: Tensor, shape: tuple[int, ...
     return Operand(format, data.view(count, rows, -1), scales, k)
 
 
-def _fake(x: Tensor, name: str, per_tensor: bool, block: Any, *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty_parts(x, _format(name, per_tensor, block), x.shape)
+def _empty_rows(x: Tensor, key: str, *_: Any) -> list[Tensor]:
+    """The codes and scales, then the zero points or the global scale if the format has them."""
+    format = KEYED[key]
+    parts = list(_empty_parts(x, format, x.shape))
+    if format.zero_points:
+        parts.append(torch.empty_like(parts[1], dtype=format.zero_point_dtype))
+    if format.global_scale:
+        parts.append(x.new_empty(x.shape[0] if x.dim() == 3 else 1, dtype=torch.float32))
+    return parts
 
 
-@op(f"_quantize(Tensor x, str format, bool per_tensor, {_OPTIONS}) -> (Tensor, Tensor)", fake=_fake)
-def _quantize(
-    x: Tensor,
-    name: str,
-    per_tensor: bool,
-    block: list[int] | None,
-    rounding: str,
-    gradient: bool = False,
-) -> tuple[Tensor, Tensor]:
+@op(
+    "_quantize(Tensor x, str format, str rounding, bool gradient=False) -> Tensor[]",
+    fake=_empty_rows,
+)
+def _quantize(x: Tensor, key: str, rounding: str, gradient: bool = False) -> list[Tensor]:
     checks.dtype("x", x, checks.FLOATS)
     m, k = limits.matrix("x", x.shape) if x.dim() else (1, 1)
-    dispatcher, format = _backends.select("quantize", x.device), _format(name, per_tensor, block)
-    rule, (data, scales) = _rule(format, gradient), _empty_parts(x, format, x.shape)
+    dispatcher, format = _backends.select("quantize", x.device), KEYED[key]
+    rule, parts = _rule(format, gradient), _empty_rows(x, key)
+    data, scales, *extra = parts
     if not (m and k):
-        return data, scales.fill_(rule.least_scale)
-    if rows := _stack_rows(
-        x, format_named(name, None).granularity == "tensor" or format.is_mx, format, m
-    ):
+        scales.fill_(rule.least_scale)
+        return [data, scales, *(each.fill_(format.global_scale) for each in extra)]
+    if rows := _stack_rows(x, format, m):
         x = x.reshape(-1, rows, k)
         target = _stacked(format, data, scales, x.shape)
     else:
-        grid = scales.ravel() if format.block is None else scales.view(-1, scales.shape[-1])
-        x, codes = (x, data) if x.dim() == 2 else (x.reshape(m, k), data.view(m, k))
-        target = Operand(format, codes, grid, k)
+        shape = (-1,) if format.block is None else (-1, scales.shape[-1])
+        zero_points = extra[0].view(shape) if format.zero_points else None
+        factors = _global_scales(x, format, extra[0]) if format.global_scale else None
+        x, codes = (x, data) if x.dim() == 2 else (x.reshape(m, k), data.view(m, -1))
+        target = Operand(format, codes, scales.view(*shape), k, zero_points, None, factors)
     dispatcher.run(Quantize(x, target, rule, round_up=rounding == "up"))
-    return data, scales
+    return parts
 
 
-def _stack_rows(x: Tensor, always: bool, format: Format, m: int) -> int:
+def _global_scales(x: Tensor, format: Format, out: Tensor) -> Tensor:
+    """Writes each matrix's global scale to `out`, and returns that of each row."""
+    out.copy_(global_scale_of(x.reshape(len(out), -1, x.shape[-1]), format))
+    return out[:, None].expand(-1, x.shape[:-1].numel() // len(out)).flatten()
+
+
+def global_scale_of(x: Tensor, format: Format) -> Tensor:
+    """What gives each matrix's amax the largest scale. A row that is not finite has no say."""
+    amax = torch.linalg.vector_norm(x, torch.inf, -1).float().nan_to_num(0, 0).amax(-1)
+    largest = format.element.largest * format.scale_element.largest
+    return divide(amax, largest).clamp(min=SMALLEST_NORMAL)
+
+
+def _stack_rows(x: Tensor, format: Format, m: int) -> int:
     """The rows of each matrix, if `x` is quantized as a stack, or else 0."""
-    if always:  # a stack of transposed matrices cannot be viewed as one
+    if format.is_mx or format.element is HIFLOAT8:
+        # A stack of transposed matrices cannot be viewed as one.
         return x.shape[-2] if x.dim() > 2 and x.stride(-2) == 1 != x.stride(-1) else m
-    if format.block is None or x.dim() < 2:
+    if not format.blocks or x.dim() < 2:
         return 0
     # Squares must not straddle two matrices, and a stack's kernel streams a large input faster.
     rows = x.shape[-2]
-    return rows if (rows < m and rows % format.block[0]) or x.numel() >= _LARGE else 0
+    return rows if (rows < m and rows % format.block_rows) or x.numel() >= _LARGE else 0
 
 
 def _empty_dual(x: Tensor, name: str, block: list[int] | None, *_: Any) -> tuple[Tensor, ...]:

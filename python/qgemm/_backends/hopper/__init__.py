@@ -9,11 +9,13 @@ def _gemm(problem: Gemm) -> Kernel:
         return grouped.GEMM
     if problem.b.format.sparse:
         return dense.SPARSE_GEMM
-    return dense.GEMM if is_w8a8(problem.a.format, problem.b.format) else mixed.GEMM
+    a, b = problem.a.format, problem.b.format
+    return dense.GEMM if is_w8a8(a, b) and not b.prepacked else mixed.GEMM
 
 
 def _moe(problem: Moe) -> Kernel:
-    return mixed.MOE if problem.w13.format.is_mx else grouped.MOE
+    format = problem.w13.format
+    return mixed.MOE if format.prepacked or format.is_mx else grouped.MOE
 
 
 KERNELS = {

@@ -17,7 +17,7 @@ def _unsupported(problem: Quantize) -> str | None:
 
 
 def _run(problem: Quantize) -> None:
-    x, (format, codes, scales, k, zero_points, _), rule = problem[:3]
+    x, (format, codes, scales, k, zero_points, *_), rule = problem[:3]
     name, tile = "quantize_tiles", format.block or (1, k)
     if format.granularity == "tensor":
         name, tile = "quantize_tensor", (x.shape[0], k)

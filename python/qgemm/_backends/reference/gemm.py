@@ -95,10 +95,15 @@ def _dense(out: Tensor, a: Operand, b: Operand, epilogue: Epilogue) -> None:
 
 
 def _multiplicand(operand: Operand, as_codes: bool) -> Tensor:
-    """Float32 codes, or values if they have block scales that nothing later applies."""
-    if as_codes or operand.format.block is None:
+    """Float32 codes, or values if nothing later would apply their scales."""
+    if as_codes or _scaled_last(operand, False):
         return operand.format.element.decode(operand.codes(), operand.k)
     return operand.dequantize()
+
+
+def _scaled_last(operand: Operand, as_codes: bool) -> bool:
+    """Whether the epilogue applies its scales. It corrects for zero points only in W8A8."""
+    return operand.format.block is None and (as_codes or operand.zero_points is None)
 
 
 def _accumulators(a: Operand, left: Tensor, b: Operand, right: Tensor) -> Tensor:
@@ -129,10 +134,10 @@ def _finish(
     if epilogue.column_sums is not None:
         zero_points = 1 if a.zero_points is None else a.zero_points[:, None]
         total -= zero_points * epilogue.column_sums[columns]
-    values = total.float()
-    if b.scales is not None and b.format.block is None:
+    values, as_codes = total.float(), is_w8a8(a.format, b.format)
+    if b.scales is not None and _scaled_last(b, as_codes):
         values *= b.scales
-    if a.scales is not None and a.format.block is None:
+    if a.scales is not None and _scaled_last(a, as_codes):
         values *= a.scales[:, None]
     if epilogue.alpha != 1:
         values *= epilogue.alpha

@@ -38,6 +38,8 @@ def _write(x: Tensor, target: Operand, problem: Quantize) -> None:
     matrices = [strips(len(x), m * k)] if x.dim() == 3 else []
     for *stack, rows in itertools.product(*matrices, strips(m, k, height)):
         values = x[(*stack, rows)].float()
+        if target.global_scale is not None:
+            values = values / target.global_scale[(*stack, rows, None)]
         blocks = (*stack, slice(rows.start // height, ceil_div(rows.stop, height)))
         if format.granularity == "tensor":
             blocks = ()

@@ -1,11 +1,25 @@
 """Number formats. A new one is a row of `registry.FORMATS`, and perhaps an `Element`."""
 
-from qgemm._core.formats.elements import E2M1, E4M3, E5M2, E8M0, HIFLOAT8, INT8, MX_NAN, Element
+from qgemm._core.formats.elements import (
+    E2M1,
+    E4M3,
+    E5M2,
+    E8M0,
+    HIFLOAT8,
+    INT4,
+    INT8,
+    MX_NAN,
+    UINT4,
+    Element,
+    pack_nibbles,
+    unpack_nibbles,
+)
 from qgemm._core.formats.format import Block, Format
 from qgemm._core.formats.registry import (
     ALL_SCHEMES,
     BLOCK,
     FORMATS,
+    KEYED,
     MX_BLOCK,
     MX_SCALES,
     PLAIN,
@@ -26,7 +40,9 @@ __all__ = [
     "E8M0",
     "FORMATS",
     "HIFLOAT8",
+    "INT4",
     "INT8",
+    "KEYED",
     "MX_BLOCK",
     "MX_NAN",
     "MX_SCALES",
@@ -36,6 +52,7 @@ __all__ = [
     "SCHEMES",
     "SMALLEST_NORMAL",
     "SQUARE_BLOCK",
+    "UINT4",
     "Block",
     "Element",
     "Format",
@@ -43,4 +60,6 @@ __all__ = [
     "Scheme",
     "divide",
     "format_named",
+    "pack_nibbles",
+    "unpack_nibbles",
 ]

@@ -43,6 +43,14 @@ class Element:
         """The nearest codes to float32 `values` that are in range. NaN is an integer's 0."""
         return (values.round().nan_to_num_(0) if self.is_integer else values).to(self.dtype)
 
+    def nearest(self, values: Tensor) -> Tensor:
+        """The values of those codes."""
+        return (
+            values.round()
+            if self.is_integer
+            else self.decode(self.encode(values), values.shape[-1])
+        )
+
     def decode(self, codes: Tensor, k: int) -> Tensor:
         """The float32 values of `codes`, whose rows hold `k`."""
         if self.is_integer or self.bits > 8 or not codes.is_cpu or torch.compiler.is_compiling():
@@ -59,6 +67,17 @@ class _E8M0(Element):
         codes = codes.view(torch.uint8)
         bits = (codes.int() << 23).clamp(min=1 << 22)  # byte 0 is the denormal 2^-127
         return bits.view(torch.float32).masked_fill(codes == MX_NAN, torch.nan)
+
+
+class _Int4(Element):
+    """Unsigned if its largest value is 15, and otherwise two's complement."""
+
+    def encode(self, values: Tensor) -> Tensor:
+        return pack_nibbles(values.round().nan_to_num_(0).to(torch.int8).view(torch.uint8) & 0x0F)
+
+    def decode(self, codes: Tensor, k: int) -> Tensor:
+        values = unpack_nibbles(codes, k).float()
+        return torch.where(values > self.largest, values - 16, values)
 
 
 class _E2M1(Element):
@@ -99,6 +118,8 @@ FLOAT16 = _float("float16", torch.float16)
 E4M3 = _float("e4m3", torch.float8_e4m3fn, fraction_bits=3, least_exponent=-6)
 E5M2 = _float("e5m2", torch.float8_e5m2, fraction_bits=2, least_exponent=-14)
 INT8 = Element("int8", torch.int8, 8, 127.0, is_integer=True)
+INT4 = _Int4("int4", torch.uint8, 4, 7.0, is_integer=True)
+UINT4 = _Int4("uint4", torch.uint8, 4, 15.0, is_integer=True)
 E2M1 = _E2M1("e2m1", torch.uint8, 4, 6.0, fraction_bits=1, least_exponent=0)
 HIFLOAT8 = _HiFloat8("hifloat8", torch.uint8, 8, 32768.0)
 E8M0 = _E8M0("e8m0", torch.uint8, 8, 2.0**127)

@@ -35,6 +35,18 @@ class Format:
     zero_points: bool = False  # whether each scale has one
     sparse: bool = False  # whether the codes are 2:4, and compressed as `sparsity` has it
     by_reciprocal: bool = False  # whether values are multiplied by 1 / scale, not divided
+    # The groups along K that a weight may have instead, as may its whole row. Their scales may
+    # also be 16-bit.
+    groups: tuple[int, ...] = ()
+    global_scale: bool = False  # whether a float32 scale for each row multiplies the others
+    prepacked: Any = None  # a `prepacking.Layout`, if the tensors are in a kernel's own order
+    key: str = dataclasses.field(init=False)  # tells the variants apart, for ops' schemas
+
+    def __post_init__(self) -> None:
+        scaling = self.granularity if self.block is None else "{}x{}".format(*self.block)
+        packed = self.prepacked and ("packed_a8" if self.prepacked.fp8_tokens else "packed")
+        words = self.name, scaling, self.zero_points and "zp", self.sparse and "2:4", packed
+        object.__setattr__(self, "key", "/".join(word for word in words if word))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -43,6 +55,10 @@ class Format:
     @property
     def scale_dtype(self) -> torch.dtype:
         return self.scale_element.dtype
+
+    @property
+    def zero_point_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.element.bits < 8 else torch.int32
 
     @property
     def is_mx(self) -> bool:
@@ -57,6 +73,13 @@ class Format:
         if block is None or (block[0], block[1]) == self.block:
             return self
         return _variant(self, granularity="block", block=(block[0], block[1]))
+
+    def with_whole_rows(self) -> "Format":
+        return (
+            self
+            if self.granularity == "row"
+            else _variant(self, granularity="row", block=None, by_reciprocal=False)
+        )
 
     def with_one_scale(self) -> "Format":
         """As vLLM's per-tensor quantizers do, it multiplies by the reciprocal."""
@@ -89,7 +112,10 @@ class Format:
     def quantize(
         self, x: Tensor, rule: ScaleRule | None = None, round_up: bool = True
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The codes, scales and zero points of `x`, which is not empty. Nothing is pruned."""
+        """The codes, scales and zero points of `x`, which is not empty.
+
+        Nothing is pruned, and `x` must already be divided by any global scale.
+        """
         x, rule = x.float(), rule or self.rule
         scales, zero_points = self.find_scales(x, rule, round_up)
         return self.encode(x, scales, zero_points, rule, self.by_reciprocal), scales, zero_points
@@ -99,8 +125,13 @@ class Format:
     ) -> tuple[Tensor, Tensor | None]:
         """The scales and zero points of float32 `x`. `round_up` is how MX picks its exponents."""
         if self.zero_points:
-            return rule.asymmetric(self._extremes(x, torch.amin), self._extremes(x, torch.amax))
+            low, high = self._extremes(x, torch.amin), self._extremes(x, torch.amax)
+            scales, zero_points = rule.asymmetric(low, high)
+            return scales, zero_points.to(self.zero_point_dtype)
         amax = self._extremes(x.abs(), torch.amax)
+        if self.global_scale:
+            scales = rule.symmetric(amax).clamp(max=self.scale_element.largest)
+            return self.scale_element.encode(scales.masked_fill(amax.isinf(), torch.nan)), None
         if not self.is_mx:
             return rule.symmetric(amax, scale_ub), None
         exponents = (amax.view(torch.int32) + self.element.carry(round_up)) >> 23
@@ -122,7 +153,7 @@ class Format:
         elif by_reciprocal:
             scaled = x * self.spread(scales.reciprocal(), x.shape)
         else:
-            scaled = x / self.spread(scales, x.shape)
+            scaled = x / self.spread(scales.float(), x.shape)
         if zero_points is not None:
             scaled.round_().add_(self.spread(zero_points, x.shape))
         codes = self.element.encode(scaled.clamp_(rule.lowest, rule.highest))
@@ -137,8 +168,12 @@ class Format:
         k: int,
         dtype: torch.dtype = torch.float32,
         zero_points: Tensor | None = None,
+        global_scale: Tensor | None = None,
     ) -> Tensor:
-        """Each code times its scale, in float32 or wider, rounded to `dtype`. `data` is dense."""
+        """Each code times its scale, in float32 or wider, rounded to `dtype`.
+
+        `data` is neither sparse nor prepacked, and `global_scale` broadcasts to [..., rows].
+        """
         wide = torch.promote_types(dtype, torch.float32)
         values = self.element.decode(data, k).to(wide)
         if zero_points is not None:
@@ -146,6 +181,8 @@ class Format:
         if scales is not None:
             scales = self.scale_element.decode(scales, scales.shape[-1] if scales.dim() else 1)
             values = values * self.spread(scales.to(wide), values.shape)
+        if global_scale is not None:
+            values = values * global_scale[..., None]
         return values.to(dtype)
 
     def spread(self, grid: Tensor, shape: Sequence[int]) -> Tensor:
