@@ -61,8 +61,7 @@ def test_overwriting_a_saved_tensor_fails_its_backward_pass(backend, case):
     arguments = case.build((5, 16, 48), backend.device)
     anchor = torch.zeros((), requires_grad=True)
     losses = [_Saves.apply(anchor, arguments[name]) for name in case.writes]
-    with _backends.through_python():  # a call that stays in C++ marks nothing
-        case.call(**arguments)
+    case.call(**arguments)
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
@@ -294,7 +293,7 @@ def test_the_call_after_running_out_of_memory_works(backend, case):
     arguments = case.build(SMALL, backend.device)
     fresh, before = map_tensors(torch.clone, arguments), allocations()
     case.call(**fresh)
-    outcome = pytest.raises(RuntimeError, match="out of memory")
+    outcome = pytest.raises(torch.OutOfMemoryError)
     if allocations() == before:  # an op that takes no memory must not notice
         outcome = contextlib.nullcontext()
     with no_memory_left(backend.device), outcome:
