@@ -156,10 +156,11 @@ class Pass {
     using Input = std::conditional_t<kDown, Intermediate<T>, T>;
     constexpr int kPackets = kSegment / kPacket, kHeld = (kDown ? 4 : 8) / sizeof(Input);
     constexpr ScaleRule kRule{0, kInteger ? 127 : 448, 0, FLT_MIN, false, false};
+    const Input* const input = static_cast<const Input*>(gemm_.a.data);
 
 #pragma unroll 1
     for (int done = 0; done < segments_ * kPackets; done += kHeld * blockDim.x) {
-      Packed<Input> held[kHeld] = {};
+      uint4 held[kHeld][sizeof(Input) / 2];
       float weights[kHeld];
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -167,8 +168,13 @@ class Pass {
         const int choice = kDown ? job_.row_segments.divide(segment) : 0;
         const int column = (packet - choice * job_.row_segments.value() * kPackets) * kPacket;
         const bool live = segment < segments_ && (!kDown || served(choice));
-        const int row = kDown ? first_choice_ + choice : token_;
-        if (live && column < gemm_.k) held[i].load(gemm_.a.data, row * gemm_.a.pitch + column);
+        const Input* const from = input + (kDown ? first_choice_ + choice : token_) * gemm_.a.pitch;
+#pragma unroll
+        for (int j = 0; j < sizeof(Input) / 2; ++j) {
+          held[i][j] = live && column < gemm_.k
+                           ? __ldcg(reinterpret_cast<const uint4*>(from + column) + j)
+                           : uint4{};
+        }
         weights[i] = !kDown ? 1 : live ? job_.routing.weights[first_choice_ + choice] : 0;
       }
 #pragma unroll
@@ -199,11 +205,10 @@ class Pass {
     if (place.step >= job_.row_segments.value()) return 0;
     const BlockScales& blocks = gemm_.channel_blocks;
     const Vector<float>& rows = gemm_.epilogue.channel_scale;
-    const int64_t first = place.expert * (blocks.group_stride + rows.group_stride);  // one is 0
     return blocks.data
-               ? blocks
-                     .data[first + row / kScaleBlock * blocks.stride + place.step * blocks.k_stride]
-               : rows.data[first + row * rows.stride];
+               ? blocks.data[place.expert * blocks.group_stride +
+                             row / kScaleBlock * blocks.stride + place.step * blocks.k_stride]
+               : rows.data[place.expert * rows.group_stride + row * rows.stride];
   }
 
   // The lanes that share a segment have as many scales to load as they are, and take one each.
