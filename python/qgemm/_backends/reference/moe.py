@@ -31,7 +31,9 @@ def moe(problem: Moe) -> None:
     total = x.new_zeros(x.shape, dtype=torch.float32)
     if len(choices):
         gate, up = project(x[tokens], problem.w13, problem.w13_bias).chunk(2, 1)
-        hidden = ACTIVATIONS[problem.activation].gate(gate, up).to(x.dtype)
+        hidden = ACTIVATIONS[problem.activation].gate(gate, up)
+        if x.dtype != torch.float16:  # whose range may hold the result, but not these
+            hidden = hidden.to(x.dtype)
         down = project(hidden, problem.w2, problem.w2_bias)
         down *= problem.topk_weights[tokens, places, None]
         for place in range(topk):

@@ -6,22 +6,20 @@ from torch.nn.functional import silu
 
 import qgemm
 
-pytestmark = pytest.mark.hopper
-
 EXPERTS, HIDDEN, INNER = 2, 256, 128
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block", "mxfp4"])
-@pytest.mark.parametrize("tokens", [1, 2, 40, 600])
+@pytest.mark.parametrize("tokens", [1, 2, 40, pytest.param(600, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("w13_size", "w2_size", "router_weight"),
     [(1, 50, 0.01), (30, 1e-4, 1), (1e4, 1e-9, 1)],
     ids=["result", "hidden_units", "gate_and_up"],
 )
 def test_nothing_overflows_before_the_router_s_weights(
-    format, tokens, w13_size, w2_size, router_weight, device
+    format, tokens, w13_size, w2_size, router_weight, backend
 ):
-    generator = torch.Generator().manual_seed(tokens)
+    generator, device = torch.Generator().manual_seed(tokens), backend.device
 
     def experts(n, k, size):
         values = torch.randn(EXPERTS, n, k, generator=generator).to(device) * size
