@@ -20,14 +20,6 @@ BFLOAT16, FLOAT16, FLOAT32 = (
     PLAIN[dtype].element for dtype in (torch.bfloat16, torch.float16, torch.float32)
 )
 FP8 = (E4M3, E5M2)
-# The types that the tensor cores multiply in. E4M3 stands for both kinds of FP8.
-MMA_TYPES = {
-    BFLOAT16: tl.bfloat16,
-    FLOAT16: tl.float16,
-    FLOAT32: tl.float32,
-    E4M3: tl.float8e4nv,
-    INT8: tl.int8,
-}
 # For `reduce`, whose tensors come without a format.
 ELEMENTS = {element.dtype: element for element in (BFLOAT16, FLOAT16, FLOAT32, *FP8)}
 
@@ -37,13 +29,29 @@ def widen(values: tl.tensor) -> tl.tensor:
     return values.to(tl.float32)
 
 
+class Decoder:
+    """A `decode` as a kernel's constant, which Triton 3.2 does not let a function itself be.
+
+    A kernel calls `DECODE.value.decode`, whether the compiler wrapped the constant or not.
+    """
+
+    def __init__(self, name: str, decode: Any) -> None:
+        self.name, self.decode, self.value = name, decode, self
+
+    def __repr__(self) -> str:
+        """Triton's cache knows a constant by this, so it changes with the source."""
+        return f"{self.name}_{getattr(self.decode, 'cache_key', '')[:12]}"
+
+
 @functools.cache
-def decoder(element: Element) -> Any:
-    """The element's `decode`, or None if it has no module."""
+def decoder(element: Element) -> Decoder | None:
+    """None if the element has no module."""
     if element.bits > 8:
-        return widen
+        return Decoder(element.name, widen)
     name = f"{__name__}.{element.name}"
-    return importlib.import_module(name).decode if importlib.util.find_spec(name) else None
+    if importlib.util.find_spec(name) is None:
+        return None
+    return Decoder(element.name, importlib.import_module(name).decode)
 
 
 def loadable(codes: Tensor, fp8: bool) -> Tensor:
@@ -61,7 +69,10 @@ def folds_scales(format: Format) -> bool:
 
 @functools.cache
 def mma_type(a: Format, b: Format, fp8: bool) -> Element:
-    """The narrowest type that holds both operands, on a device with or without `fp8`."""
+    """The narrowest type that holds both operands, on a device with or without `fp8`.
+
+    E4M3 stands for both kinds of FP8.
+    """
     elements = {a.element, b.element}
     if FLOAT32 in elements:
         return FLOAT32
@@ -77,17 +88,21 @@ def needs_decoding(format: Format, mma: Element) -> bool:
     return format.element.bits <= 8 < mma.bits
 
 
-@functools.cache
 def constants(prefix: str, format: Format, mma: Element) -> dict[str, Any]:
-    """All that a kernel knows of a format, as `gemm.mainloop` describes it."""
-    rows, columns = format.block or (0, 0)
-    return {
-        f"{prefix}DECODE": decoder(format.element) if needs_decoding(format, mma) else None,
-        f"{prefix}DECODE_SCALES": decoder(format.scale_element) if folds_scales(format) else None,
-        f"{prefix}PACKING": 2 if format.sparse else format.element.packing,
-        f"{prefix}BLOCK_ROWS": rows,
-        f"{prefix}BLOCK_K": columns,
-    }
+    """All that a kernel knows of a format, as `gemm.mainloop` describes it.
+
+    Those that are the kernels' defaults are left out, since each costs a launch host time.
+    """
+    found: dict[str, Any] = {}
+    if needs_decoding(format, mma):
+        found["DECODE"] = decoder(format.element)
+    if folds_scales(format):
+        found["DECODE_SCALES"] = decoder(format.scale_element)
+    if format.sparse or format.element.packing > 1:
+        found["PACKING"] = 2 if format.sparse else format.element.packing
+    if format.block is not None:
+        found["BLOCK_ROWS"], found["BLOCK_K"] = format.block
+    return {prefix + name: value for name, value in found.items()}
 
 
 @functools.cache

@@ -22,7 +22,7 @@ def expand(kept: tl.tensor, meta: tl.tensor, meta_rows: tl.tensor, step: tl.tens
     pairs = tl.load(meta + tl.cast(step, tl.int64) * (STEP // 8) * meta_rows).to(tl.int32)
     nibbles = tl.reshape(tl.join(pairs & 15, pairs >> 4), (ROWS, STEP // 4))
 
-    bits = kept.to(tl.int16 if kept.dtype.primitive_bitwidth == 16 else tl.int8, bitcast=True)
+    bits = kept.to(tl.int16 if kept.dtype.is_standard_floating() else tl.int8, bitcast=True)
     first, second = tl.split(tl.reshape(bits, (ROWS, STEP // 4, 2)))
     low, high, zero = nibbles & 3, nibbles >> 2, tl.zeros_like(first)
     # The first value lies before the second, so each has three places that it can be in.

@@ -54,7 +54,7 @@ def _can_describe(out: Tensor, mat1: Tensor, mat2: Tensor) -> bool:
     # A store of whole 16-byte units cannot touch what lies beside a slice of columns.
     if out.itemsize != 2 or out.shape[1] % 8 or not has_aligned_rows(out):
         return False
-    return all(has_aligned_rows(each if each.stride(1) == 1 else each.t()) for each in (mat1, mat2))
+    return all(has_aligned_rows(each, int(each.stride(1) == 1)) for each in (mat1, mat2))
 
 
 def _is_tidy(bias: Tensor) -> bool:
@@ -65,9 +65,7 @@ def _is_tidy(bias: Tensor) -> bool:
 
 def _describe(matrix: Tensor, rows: int, columns: int) -> Any:
     """A descriptor of `matrix`, or of its transpose if that is the row-major one."""
-    if matrix.stride(1) == 1:
-        return descriptor(matrix, rows, columns)
-    return descriptor(matrix.t(), columns, rows)
+    return descriptor(matrix, rows, columns, transposed=matrix.stride(1) != 1)
 
 
 def _by_descriptors(

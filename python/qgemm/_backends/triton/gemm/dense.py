@@ -8,7 +8,7 @@ import torch
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import operands, tilings
 from qgemm._backends.triton.gemm.dense_kernel import dense_gemm
-from qgemm._backends.triton.gemm.epilogue import with_strides
+from qgemm._backends.triton.gemm.epilogue import epilogue_inputs
 from qgemm._backends.triton.gemm.split_k import finish_split_k
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import descriptor, launch
@@ -20,7 +20,7 @@ _MANY_ROWS = 512  # of one operand: each row of the other is then worth decoding
 
 
 def run(problem: Gemm) -> None:
-    out, a, b, epilogue = problem[:4]
+    out, a, b, epilogue, _, fast_accum = problem
     (m, n), k, device = out.shape, a.k, traits.of(out.device)
     mma, residual = formats.mma_type(a.format, b.format, device.fp8), epilogue.residual
     # The tensor cores keep few bits of an FP8 sum.
@@ -29,7 +29,7 @@ def run(problem: Gemm) -> None:
         tiling, splits = tilings.for_sparse(device, m, n, k, a.format, mma)
         promoted = False
     elif residual is None and is_w8a8(a.format, b.format):
-        promoted = mma is not INT8 and (a.format.block is not None or not problem.fast_accum)
+        promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
         tiling, splits = tilings.choose(device, m, n, k, promoted, mma.bits > 8)
     else:
         if predecoded := mma.bits == 16 and k > 0 and min(m, n) >= _MANY_ROWS:
@@ -43,13 +43,11 @@ def run(problem: Gemm) -> None:
         sources += (
             (descriptor(codes, rows, tiling.step), None) if described else (codes, codes.stride(0))
         )
-    vectors = operands.row_scales(a), operands.row_scales(b), epilogue.bias
-    inputs = with_strides(*vectors, epilogue.column_sums, a.zero_points)
-    inputs += (None, None, None) if residual is None else (residual, *residual.stride())
-    target, split_steps = out, None
+    inputs = epilogue_inputs(a, b, epilogue)
+    target, split_steps, activation = out, None, epilogue.activation
     if splits > 1:
         target = out.new_empty(splits * m, n, dtype=torch.int32 if mma is INT8 else torch.float32)
-        split_steps = ceil_div(k, tiling.step * splits)
+        split_steps, activation = ceil_div(k, tiling.step * splits), None
     launch(
         dense_gemm,
         ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns) * splits,
@@ -58,23 +56,21 @@ def run(problem: Gemm) -> None:
         *operands.block_scales(b, device.fp8),
         *((None, None) if b.meta is None else (b.meta.contiguous(), b.meta.shape[1])),
         *(inputs if splits == 1 else (None,) * len(inputs)),
-        RAGGED=k % tiling.step != 0 and not (described or tiling.clamped),
-        PROMOTE=promoted,
-        ACTIVATION=epilogue.activation if splits == 1 else None,
-        **_constants(tiling, a.format, b.format, mma),
+        **_constants(tiling, k, a.format, b.format, mma, promoted, activation),
     )
     if splits > 1:
         finish_split_k(out, target, inputs, epilogue.activation)
 
 
-@functools.cache
-def _constants(tiling: tilings.Tiling, a: Format, b: Format, mma: Element) -> dict[str, Any]:
-    return {
-        **tiling.constants(),
-        "STAGES": tiling.stages,
-        "SWAPPED": tiling.swapped,
-        "CLAMPED": tiling.clamped,
-        "MMA": formats.MMA_TYPES[mma],
-        **formats.constants("A_", a, mma),
-        **formats.constants("B_", b, mma),
-    }
+@functools.lru_cache(maxsize=4096)
+def _constants(
+    tiling: tilings.Tiling,
+    k: int,
+    a: Format,
+    b: Format,
+    mma: Element,
+    promoted: bool,
+    activation: str | None,
+) -> dict[str, Any]:
+    own = {"STAGES": tiling.stages, "PROMOTE": promoted, "ACTIVATION": activation}
+    return tiling.constants(k, a, b, mma) | own

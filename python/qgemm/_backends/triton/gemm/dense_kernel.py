@@ -8,6 +8,10 @@ from qgemm._backends.triton.gemm.epilogue import VECTOR_STRIDES, VECTORS, epilog
 from qgemm._backends.triton.gemm.mainloop import mainloop
 from qgemm._backends.triton.gemm.operands import padded_width
 from qgemm._backends.triton.gemm.raster import tile_of
+from qgemm._backends.triton.gemm.tilings import MAX_SPLITS
+
+SPLIT_COLUMNS = tl.constexpr(512)  # that one program of `reduce_splits` sums
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 
 
 # Only what decides the width of the main loads and stores is specialised, and M never is.
@@ -63,16 +67,16 @@ def dense_gemm(
     MMA: tl.constexpr,
     PROMOTE: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    A_DECODE: tl.constexpr,
-    A_DECODE_SCALES: tl.constexpr,
-    A_PACKING: tl.constexpr,
-    A_BLOCK_ROWS: tl.constexpr,
-    A_BLOCK_K: tl.constexpr,
-    B_DECODE: tl.constexpr,
-    B_DECODE_SCALES: tl.constexpr,
-    B_PACKING: tl.constexpr,
-    B_BLOCK_ROWS: tl.constexpr,
-    B_BLOCK_K: tl.constexpr,
+    A_DECODE: tl.constexpr = None,
+    A_DECODE_SCALES: tl.constexpr = None,
+    A_PACKING: tl.constexpr = 1,
+    A_BLOCK_ROWS: tl.constexpr = 0,
+    A_BLOCK_K: tl.constexpr = 0,
+    B_DECODE: tl.constexpr = None,
+    B_DECODE_SCALES: tl.constexpr = None,
+    B_PACKING: tl.constexpr = 1,
+    B_BLOCK_ROWS: tl.constexpr = 0,
+    B_BLOCK_K: tl.constexpr = 0,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
 
@@ -129,3 +133,50 @@ def dense_gemm(
             residual, residual_down, residual_right, ACTIVATION=ACTIVATION,
         )  # fmt: skip
     store_tile(tile, rows, columns, in_rows, in_columns, out, out_down, out_right)
+
+
+@triton.jit(
+    do_not_specialize=["m", "across", "splits", "first_program", *VECTOR_STRIDES],
+    do_not_specialize_on_alignment=VECTORS,
+)
+def reduce_splits(
+    out: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+    totals: tl.tensor,
+    splits: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    across: tl.tensor,
+    a_scales: tl.tensor,
+    a_scales_stride: tl.tensor,
+    b_scales: tl.tensor,
+    b_scales_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    column_sums: tl.tensor,
+    column_sums_stride: tl.tensor,
+    zero_points: tl.tensor,
+    zero_points_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_down: tl.tensor,
+    residual_right: tl.tensor,
+    first_program: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Adds the splits' accumulators in order, then runs the epilogue."""
+    program = first_program + tl.program_id(0)
+    rows = (program // across).to(tl.int64) + tl.arange(0, 1)
+    columns = (program % across) * SPLIT_COLUMNS + tl.arange(0, SPLIT_COLUMNS).to(tl.int64)
+    in_rows, in_columns = tl.full((1,), True, tl.int1), columns < n
+    total = tl.zeros((1, SPLIT_COLUMNS), totals.dtype.element_ty)
+    for split in tl.static_range(_MAX_SPLITS):  # unrolled, so that the loads overlap
+        addresses = totals + (rows[:, None] + m * split) * n + columns[None, :]
+        total += tl.load(addresses, mask=in_columns[None, :] & (splits > split), other=0)
+    values = epilogue(
+        total, rows, columns, in_rows, in_columns,
+        a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
+        column_sums, column_sums_stride, zero_points, zero_points_stride,
+        residual, residual_down, residual_right, ACTIVATION=ACTIVATION,
+    )  # fmt: skip
+    store_tile(values, rows, columns, in_rows, in_columns, out, out_down, out_right)

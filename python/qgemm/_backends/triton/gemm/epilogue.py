@@ -7,10 +7,25 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.triton.gemm.activations import activate
+from qgemm._core.epilogue import Epilogue
+from qgemm._core.operand import Operand
 
 # The vectors that `epilogue` takes, in order. No kernel is specialised on them.
 VECTORS = ["a_scales", "b_scales", "bias", "column_sums", "zero_points"]
 VECTOR_STRIDES = [f"{name}_stride" for name in VECTORS]
+
+
+def row_scales(operand: Operand) -> Tensor | None:
+    """Block scales are the mainloop's."""
+    return operand.scales if operand.format.block is None else None
+
+
+def epilogue_inputs(a: Operand, b: Operand, given: Epilogue) -> list[Any]:
+    """What the dense kernels hand to `epilogue`, from `a_scales` to `residual_right`."""
+    vectors = row_scales(a), row_scales(b), given.bias, given.column_sums, a.zero_points
+    residual = given.residual
+    rest = (None, None, None) if residual is None else (residual, *residual.stride())
+    return [*with_strides(*vectors), *rest]
 
 
 def with_strides(*vectors: Tensor | None) -> list[Any]:

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import operands, schedule
-from qgemm._backends.triton.gemm.epilogue import with_strides
+from qgemm._backends.triton.gemm.epilogue import row_scales, with_strides
 from qgemm._backends.triton.gemm.grouped_kernel import grouped_gemm
 from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch
-from qgemm._core.formats import Element, Format
+from qgemm._core.formats import Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.sizes import ceil_div
@@ -44,29 +44,35 @@ def _is_weight_only(a: Format, b: Format) -> bool:
     return b.element.bits <= 8 < a.element.bits
 
 
-def _needs_small_tiles(a: Format, b: Operand, device: traits.Traits) -> bool:
+def _needs_small_tiles(a: Format, b: Format, k: int, device: traits.Traits) -> bool:
     """Decoded and float32 operands take more room, and narrow loads an address for each element."""
-    mma = formats.mma_type(a, b.format, device.fp8)
-    wide = formats.needs_decoding(b.format, mma) or mma is formats.FLOAT32
-    return wide or device.shared_memory < _CRAMPED or b.k % operands.GRAIN != 0
+    mma = formats.mma_type(a, b, device.fp8)
+    wide = formats.needs_decoding(b, mma) or mma is formats.FLOAT32
+    return wide or device.shared_memory < _CRAMPED or k % operands.GRAIN != 0
 
 
 def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
     """The height of the tiles in which `m` rows, spread over `count` groups, meet `weights`."""
-    device = traits.of(weights[0].data.device)
-    # Block scales need a second accumulator. With 64 rows two programs still share a processor,
-    # and one scales its accumulators while the other multiplies.
-    low = any(b.format.block is not None or _needs_small_tiles(a, b, device) for b in weights)
-    return schedule.tile_rows(m, count, 64 if low else 128)
+    rows = schedule.tile_rows(m, count)
+    if rows > _FULL_ROWS:
+        # Block scales need a second accumulator. With 64 rows two programs still share a
+        # processor, and one scales its accumulators while the other multiplies.
+        device = traits.of(weights[0].data.device)
+        for b in weights:
+            if b.format.block is not None or _needs_small_tiles(a, b.format, b.k, device):
+                return _FULL_ROWS
+    return rows
 
 
-def _tiling(a: Format, b: Operand, rows: int, slots: int, device: traits.Traits) -> Tiling:
-    if _is_weight_only(a, b.format):
+def _tiling(
+    a: Format, b: Format, shape: tuple[int, ...], rows: int, slots: int, device: traits.Traits
+) -> Tiling:
+    if _is_weight_only(a, b):
         step = 128 if rows <= 32 else 64
         return Tiling(rows, 64, warps=4, stages=3, step=step, swapped=True, clamped=True)
-    (count, n, k), step = b.data.shape, _STEP_BYTES // b.data.itemsize
+    (count, n, k), step = shape, _STEP_BYTES // b.dtype.itemsize
     steps = ceil_div(k, step)
-    if _needs_small_tiles(a, b, device):
+    if _needs_small_tiles(a, b, k, device):
         columns, warps, stages = 64, 4, 3
     elif device.shared_memory < ROOMY:
         columns, warps, stages = (64, 4, 4) if rows < _FULL_ROWS else (128, rows // 16, 3)
@@ -80,7 +86,7 @@ def _tiling(a: Format, b: Operand, rows: int, slots: int, device: traits.Traits)
     # must have on their way.
     elif slots * ceil_div(n, 64) > 2 * device.processors:
         columns, warps, stages = 64, 4, 5
-    elif b.format.block is not None:
+    elif b.block is not None:
         columns, warps, stages = 64, 4, 8
     else:
         columns, warps, stages, step = 64, 4, 5, 2 * step
@@ -110,44 +116,51 @@ def multiply(
 
     With an `activation`, `out` is the gated product of the two halves of B's rows.
     """
-    slots, n, k, device = len(tiles.table), out.shape[1], a.k, traits.of(out.device)
-    tiling = _tiling(a.format, b, tiles.rows, slots, device)
-    tokens, weights = formats.loadable(adjacent_columns(a.data), device.fp8), b.data
+    slots, n, device = tiles.table.shape[0], out.shape[1], traits.of(out.device)
+    tokens, weights, fp8 = adjacent_columns(a.data), b.data, device.fp8
     # 8-bit tensor cores read along K, and gate and up rows alternate in a tile.
     if weights.stride(2) != 1 and (weights.itemsize == 1 or activation):
         weights = weights.contiguous()
-    channels = tiling.columns // 2 if activation else tiling.columns
-    in_one_block = False
-    if a.format.block is not None and b.format.block is not None:
-        # A tile's up channels start at n, so they may straddle two blocks.
-        in_one_block = (b.format.block[0] | (n if activation else 0)) % channels == 0
-    mma = formats.mma_type(a.format, b.format, device.fp8)
+    if not fp8:
+        tokens, weights = formats.loadable(tokens, fp8), formats.loadable(weights, fp8)
+    count, channels, width = weights.shape
+    shape = count, channels, a.k
+    programs, constants = _plan(a.format, b.format, shape, tiles.rows, slots, activation, device)
     launch(
         grouped_gemm,
-        slots * ceil_div(n, channels),
-        *(out, *out.stride(), n, k, tiles.table, slots, gather, topk, scatter),
-        *(tokens, tokens.stride(0), formats.loadable(weights, device.fp8), *weights.stride()),
-        weights.shape[2],
-        *operands.block_scales(a, device.fp8)[:3],
-        *operands.block_scales(b, device.fp8, rank=3),
-        *(*with_strides(operands.row_scales(a)), *_stacked(operands.row_scales(b))),
+        programs,
+        *(out, *out.stride(), n, a.k, tiles.table, slots, gather, topk, scatter),
+        *(tokens, tokens.stride(0), weights, *weights.stride(), width),
+        *operands.block_scales(a, fp8)[:3],
+        *operands.block_scales(b, fp8, rank=3),
+        *with_strides(row_scales(a)),
+        *_stacked(row_scales(b)),
         *_stacked(bias),
-        RAGGED=k % tiling.step != 0,
-        PROMOTE=False,
-        ACTIVATION=activation,
-        IN_ONE_BLOCK=in_one_block,
-        **_constants(tiling, a.format, b.format, mma),
+        **constants,
     )
 
 
-@functools.cache
-def _constants(tiling: Tiling, a: Format, b: Format, mma: Element) -> dict[str, Any]:
-    of_a = formats.constants("A_", a, mma)
-    return {
-        **tiling.constants(),
-        "SWAPPED": tiling.swapped,
-        "CLAMPED": tiling.clamped,
-        "MMA": formats.MMA_TYPES[mma],
-        **{name: of_a[name] for name in ("A_DECODE", "A_BLOCK_K")},
-        **formats.constants("B_", b, mma),
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    a: Format,
+    b: Format,
+    shape: tuple[int, int, int],
+    rows: int,
+    slots: int,
+    activation: str | None,
+    device: traits.Traits,
+) -> tuple[int, dict[str, Any]]:
+    """The programs and the constants of a launch."""
+    tiling, mma = _tiling(a, b, shape, rows, slots, device), formats.mma_type(a, b, device.fp8)
+    pair = 2 if activation else 1
+    n, width = shape[1] // pair, tiling.columns // pair
+    in_one_block = False
+    if a.block is not None and b.block is not None:
+        # A tile's up channels start at n, so they may straddle two blocks.
+        in_one_block = (b.block[0] | (n if activation else 0)) % width == 0
+    return slots * ceil_div(n, width), {
+        **tiling.constants(shape[2], a, b, mma),
+        "PROMOTE": False,
+        "ACTIVATION": activation,
+        "IN_ONE_BLOCK": in_one_block,
     }

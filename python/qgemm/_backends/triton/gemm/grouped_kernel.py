@@ -66,13 +66,14 @@ def grouped_gemm(
     PROMOTE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     IN_ONE_BLOCK: tl.constexpr,
-    A_DECODE: tl.constexpr,
-    A_BLOCK_K: tl.constexpr,
-    B_DECODE: tl.constexpr,
-    B_DECODE_SCALES: tl.constexpr,
-    B_PACKING: tl.constexpr,
-    B_BLOCK_ROWS: tl.constexpr,
-    B_BLOCK_K: tl.constexpr,
+    A_DECODE: tl.constexpr = None,
+    A_BLOCK_ROWS: tl.constexpr = 0,
+    A_BLOCK_K: tl.constexpr = 0,
+    B_DECODE: tl.constexpr = None,
+    B_DECODE_SCALES: tl.constexpr = None,
+    B_PACKING: tl.constexpr = 1,
+    B_BLOCK_ROWS: tl.constexpr = 0,
+    B_BLOCK_K: tl.constexpr = 0,
 ) -> None:
     """A stack's `next` is its stride to the next group. The tiles of group -1 become zero.
 
@@ -107,7 +108,7 @@ def grouped_gemm(
     # Block scales never have a mask: past an edge, they are the first row's.
     a_offsets, b_offsets, up_offset = 0, 0, 0
     if a_blocks is not None:
-        a_offsets = tl.where(in_rows, a_rows, 0) * a_blocks_down
+        a_offsets = tl.where(in_rows, a_rows, 0) // A_BLOCK_ROWS * a_blocks_down
     if IN_ONE_BLOCK:
         b_offsets = group * b_blocks_next + left // B_BLOCK_ROWS * b_blocks_down
         up_offset = group * b_blocks_next + (left + n) // B_BLOCK_ROWS * b_blocks_down

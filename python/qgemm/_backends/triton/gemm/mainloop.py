@@ -8,6 +8,8 @@ A format reaches it as the constants that `formats.constants` makes:
     PACKING        values along K for each stored element
     BLOCK_ROWS     the rows, and the values along K, that share a block scale. Both are 0 for scales
     BLOCK_K        of whole rows, which are the epilogue's.
+
+MMA names the element that the tensor cores multiply in.
 """
 
 import triton
@@ -80,7 +82,7 @@ def decode_tile(
     MMA: tl.constexpr,
 ) -> tl.tensor:
     if DECODE is not None:
-        tile = DECODE(tile)
+        tile = DECODE.value.decode(tile)
         if DECODE_SCALES is not None:
             ROWS: tl.constexpr = tile.shape[0]
             STEP: tl.constexpr = tile.shape[1]
@@ -88,8 +90,9 @@ def decode_tile(
             blocks = tl.reshape(tile.to(tl.float32), (ROWS, BLOCKS, STEP // BLOCKS))
             if zero_points is not None:
                 blocks -= zero_points.to(tl.float32)[:, :, None]
-            tile = tl.reshape(blocks * DECODE_SCALES(scales)[:, :, None], (ROWS, STEP))
-        tile = tile.to(tl.float32).to(MMA) if tl.bfloat16 == MMA else tile.to(MMA)
+            blocks *= DECODE_SCALES.value.decode(scales)[:, :, None]
+            tile = tl.reshape(blocks, (ROWS, STEP))
+        tile = tile.to(tl.float32).to(tl.bfloat16) if MMA == "bfloat16" else tile.to(tl.float16)
     return tile
 
 
@@ -105,10 +108,10 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def mma(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total` + `left` @ `right`.T, with no operand rounded."""
-    if left.dtype == tl.float16 and right.dtype == tl.bfloat16:
+    if left.dtype.is_fp16() & right.dtype.is_bf16():  # Triton 3.2 cannot compile `and` here
         left, rest = _halves(left)
         total = tl.dot(rest, tl.trans(right), total)
-    if left.dtype == tl.bfloat16 and right.dtype == tl.float16:
+    if left.dtype.is_bf16() & right.dtype.is_fp16():
         right, rest = _halves(right)
         total = tl.dot(left, tl.trans(rest), total)
     PRECISION: tl.constexpr = "ieee" if left.dtype == tl.float32 else None
@@ -172,7 +175,7 @@ def mainloop(
     PER_COLUMN: tl.constexpr = 1 - PER_ROW
     A_AFTER: tl.constexpr = A_BLOCK_K != 0 and A_DECODE_SCALES is None
     B_AFTER: tl.constexpr = B_BLOCK_K != 0 and B_DECODE_SCALES is None
-    TOTAL: tl.constexpr = tl.int32 if tl.int8 == MMA else tl.float32
+    TOTAL: tl.constexpr = tl.int32 if MMA == "int8" else tl.float32
     total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), TOTAL)
 
     # Bytes are too narrow for the compiler's pipeline, so each step loads the next one's scales.
@@ -182,7 +185,8 @@ def mainloop(
     b_next = load_folded(
         b_blocks, b_offsets, b_blocks_right, k, begin, B_DECODE_SCALES, B_BLOCK_K, STEP
     )
-    for step in tl.range(begin, end, num_stages=STAGES):
+    # `getattr` unwraps a STAGES of None for Triton 3.2. Then only the codes are loaded ahead.
+    for step in tl.range(begin, end, num_stages=getattr(STAGES, "value", STAGES)):
         a_now, b_now = a_next, b_next
         a_next = load_folded(
             a_blocks, a_offsets, a_blocks_right, k, step + 1, A_DECODE_SCALES, A_BLOCK_K, STEP

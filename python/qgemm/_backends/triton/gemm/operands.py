@@ -29,27 +29,22 @@ def padded(operand: Operand, described: bool, fp8: bool) -> Tensor:
     """
     codes, element = operand.data, operand.format.element
     width, (stride, unit) = codes.shape[1], codes.stride()
-    spare = -operand.k % element.packing  # codes past K in the last byte
+    spare_bits = -operand.k * element.bits % 8  # past K, in the last byte
     apart = unit == 1 and 0 < width <= stride < 2**40 and (stride | codes.data_ptr()) % GRAIN == 0
-    if spare or not (apart and (described or width % GRAIN == 0)):
+    if spare_bits or not (apart and (described or width % GRAIN == 0)):
         bits = codes.view(torch.int8 if codes.itemsize == 1 else torch.int16)
         copy = bits.new_empty(len(bits), max(ceil_div(width, GRAIN), 1) * GRAIN)
         copy[:, :width].copy_(bits)
         copy[:, width:].zero_()
-        if spare:
-            copy[:, width - 1].bitwise_and_(0xFF >> spare * element.bits)
+        if spare_bits:
+            copy[:, width - 1].bitwise_and_(0xFF >> spare_bits)
         codes = copy.view(codes.dtype)
-    return formats.loadable(codes, fp8)
+    return codes if fp8 else formats.loadable(codes, fp8)
 
 
 @triton.jit
 def padded_width(k: tl.tensor, PACKING: tl.constexpr) -> tl.tensor:
     return tl.cdiv(k, _GRAIN * PACKING) * _GRAIN
-
-
-def row_scales(operand: Operand) -> Tensor | None:
-    """The scales that the epilogue applies."""
-    return operand.scales if operand.format.block is None else None
 
 
 def block_scales(operand: Operand, fp8: bool, rank: int = 2) -> tuple[Any, ...]:
@@ -81,7 +76,7 @@ def decoded(operand: Operand, mma: Element) -> Operand:
         decode_rows,
         ceil_div(len(codes), _DECODED_TILE["ROWS"]) * across,
         *(values, codes, codes.stride(0), *block_scales(matrix, fp8), len(codes), k, across),
-        MMA=formats.MMA_TYPES[mma],
+        MMA=mma.name,
         **formats.constants("", format, mma),
         **_DECODED_TILE,
     )
@@ -112,13 +107,13 @@ def decode_rows(
     across: tl.tensor,
     first_program: tl.tensor,
     MMA: tl.constexpr,
-    DECODE: tl.constexpr,
-    DECODE_SCALES: tl.constexpr,
-    PACKING: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_K: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
+    DECODE: tl.constexpr,
+    DECODE_SCALES: tl.constexpr = None,
+    PACKING: tl.constexpr = 1,
+    BLOCK_ROWS: tl.constexpr = 0,
+    BLOCK_K: tl.constexpr = 0,
 ) -> None:
     """Writes `count` rows as the mainloop would multiply them."""
     program = first_program + tl.program_id(0)

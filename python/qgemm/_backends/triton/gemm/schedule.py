@@ -24,12 +24,12 @@ class Schedule(NamedTuple):
     rows: int  # of a tile
 
 
-def tile_rows(m: int, count: int, most: int) -> int:
-    """The height of a tile, which nearly every group fits if `m` rows fall at random on `count`."""
+def tile_rows(m: int, count: int) -> int:
+    """The height of a tile that nearly every group fits if `m` rows fall at random on `count`."""
     for rows, mean in ((16, 8), (32, 20), (64, 48)):
         if m <= mean * count:
             return rows
-    return most
+    return 128
 
 
 def empty_schedule(slots: int, rows: int, device: torch.device) -> Schedule:

@@ -6,7 +6,7 @@ those bytes. The constants are estimates for an H100, from its bandwidths and it
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.runtime.traits import Traits
@@ -31,9 +31,21 @@ class Tiling(NamedTuple):
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
     clamped: bool = False  # rows past an edge repeat the last one, so that only K needs a mask
 
-    def constants(self) -> dict[str, int]:
+    def sizes(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+    def constants(self, k: int, a: Format, b: Format, mma: Element) -> dict[str, Any]:
+        """Those of the kernels that run `mainloop`."""
+        return {
+            **self.sizes(),
+            "SWAPPED": self.swapped,
+            "CLAMPED": self.clamped,
+            "RAGGED": k % self.step != 0 and not (self.described or self.clamped),
+            "MMA": mma.name,
+            **formats.constants("A_", a, mma),
+            **formats.constants("B_", b, mma),
+        }
 
 
 # On Hopper, two programs of the first three share a processor and hide each other's start and end.

@@ -67,7 +67,7 @@ def run(problem: Gemm) -> None:
         PADDING=0 if a.scales is None else block_length(a.format),
         SCALING=scaling,
         ACCUMULATE=accumulate,
-        **tiling.constants(),
+        **tiling.sizes(),
     )
 
 

@@ -128,7 +128,7 @@ def wgrad(
         if SCALING == "block":
             term = tl.dot(x, tl.trans(y))
             total += scaled(term, a_scales, b_scales, start // PADDING, top, left, m, n)
-        elif x.dtype.primitive_bitwidth == 8:
+        elif x.dtype.is_fp8():
             # The tensor cores keep few bits of an FP8 sum, so each step's is added in float32.
             total += tl.dot(x, tl.trans(y), max_num_imprecise_acc=STEP)
         else:

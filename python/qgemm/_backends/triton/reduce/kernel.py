@@ -199,7 +199,7 @@ def fused_reduce(
         # The branch keeps all the loads ahead of the arithmetic. Without one, the assembler saves
         # registers by making each load wait for the one before it. With `<`, it sees through this.
         if start <= terms:
-            values = DECODE(codes).to(tl.float32)
+            values = DECODE.value.decode(codes).to(tl.float32)
             if x_mx is not None:
                 blocks = tl.reshape(values, (ROWS, LANES, COLUMNS // _BLOCK, _BLOCK, DEPTH))
                 blocks *= mx_values(exponents)[:, :, :, None, :]

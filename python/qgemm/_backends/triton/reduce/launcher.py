@@ -26,7 +26,7 @@ _BYTES_IN_FLIGHT = 208  # of one thread: a quarter of the registers that it may 
 _FEW_TERMS = 32  # up to here, one thread adds up all of a column
 _RUN_LOADS = 16  # side by side in a row of a long sum: 256 bytes, which DRAM serves at full rate
 _PROGRAMS_TO_FILL = 8  # on each processor
-_LEAST_STEPS = 4  # in a split of a sum that is split
+_LEAST_STEPS = 4  # in one split of a long sum
 
 
 class _Tiling(NamedTuple):

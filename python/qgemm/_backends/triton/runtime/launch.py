@@ -22,15 +22,18 @@ def adjacent_columns(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride(1) == 1 else matrix.contiguous()
 
 
-def has_aligned_rows(matrix: Tensor) -> bool:
-    """Whether each row is contiguous, apart from the next, and starts as a descriptor needs."""
-    down, right = matrix.stride()
-    starts = matrix.data_ptr() | down * matrix.itemsize
-    return right == 1 and down >= matrix.shape[1] and starts % ALIGNMENT == 0
+def has_aligned_rows(matrix: Tensor, axis: int = 1) -> bool:
+    """Whether it is contiguous along `axis`, in separate runs that start as a descriptor needs."""
+    strides = matrix.stride()
+    pitch = strides[1 - axis]
+    starts = matrix.data_ptr() | pitch * matrix.itemsize
+    return strides[axis] == 1 and pitch >= matrix.shape[axis] and starts % ALIGNMENT == 0
 
 
-def descriptor(tensor: Tensor, *tile: int) -> Any:
-    return _descriptor_type().from_tensor(tensor, list(tile))
+def descriptor(tensor: Tensor, *tile: int, transposed: bool = False) -> Any:
+    order = -1 if transposed else 1
+    sizes = (list(each)[::order] for each in (tensor.shape, tensor.stride(), tile))
+    return _descriptor_type()(tensor, *sizes)
 
 
 @functools.cache
@@ -38,13 +41,6 @@ def _descriptor_type() -> Any:
     from triton.tools.tensor_descriptor import TensorDescriptor  # Triton has it from 3.4
 
     return TensorDescriptor
-
-
-def _describe(name: str, value: Any) -> str:
-    """A decoder goes by the name of its module, which is its element's."""
-    if hasattr(value, "fn"):
-        value = value.fn.__module__.rpartition(".")[2]
-    return f"{name.lower()}={value}"
 
 
 def power_of_two(size: int) -> int:
@@ -59,7 +55,11 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     parameter `first_program` after those that `args` fill, and adds it to its program's id.
     """
     if trace.active():
-        settings = (_describe(name, value) for name, value in constants.items() if value)
+        settings = (
+            f"{name.lower()}={getattr(value, 'name', value)}"
+            for name, value in constants.items()
+            if value
+        )
         trace.kernel(f"{kernel.__name__}: {', '.join((f'programs={programs}', *settings))}")
     device = args[0].device
     on_cpu = device.type == "cpu"
