@@ -33,8 +33,8 @@ def matrix(name: str, shape: Sequence[int]) -> tuple[int, int]:
 
 def stack(name: str, shape: Sequence[int]) -> None:
     """A stack of matrices, which kernels may take as one, either way up."""
-    count, rows, columns = math.prod(shape[:-2]), shape[-2], shape[-1]
-    if (count or 1) * max(rows, columns) > LARGEST_SIZE:
+    count, rows, columns = shape if len(shape) == 3 else (math.prod(shape[:-2]), *shape[-2:])
+    if (count or 1) * (rows if rows > columns else columns) > LARGEST_SIZE:
         raise _too_large(name, shape, f"{_SIZE} rows in all its matrices, and as many columns")
     if count * rows * columns > MOST_ELEMENTS:
         raise _too_large(name, shape, _ELEMENTS)

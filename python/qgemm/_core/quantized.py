@@ -105,6 +105,15 @@ class QuantizedTensor:
         state = {name: each for name, each in vars(self).items() if name != "_refusal"}
         return state | {name: t.detach() for name, t in self._tensors().items() if t.grad_fn}
 
+    @staticmethod
+    def _trusted(*fields: Any) -> "QuantizedTensor":
+        """From all the fields, as a quantizer made them. Checking them would take microseconds."""
+        if torch.compiler.is_compiling():
+            return QuantizedTensor(*fields)
+        made = object.__new__(QuantizedTensor)
+        vars(made).update(zip(QuantizedTensor.__match_args__, fields, strict=True))
+        return made
+
     def _tensors(self) -> dict[str, Any]:
         parts = self.data, self.scales, self.zero_points, self.global_scale
         return {name: t for name, t in zip(_PARTS, parts, strict=True) if t is not None}

@@ -121,6 +121,22 @@ def stored_weight(name: str, key: str, shape: tuple[int, ...], *tensors: Any) ->
     format, (codes, scales, zero_points, global_scale) = EVERY_FORMAT[key], tensors
     if format.prepacked:
         return Operand(format, codes, scales, shape[-1], None, None, global_scale)
+    own = (*shape[:-1], format.width(shape[-1])), format.dtype, format.scale_shape(shape)
+    if scales is None or (codes.shape, codes.dtype, scales.shape) != own:
+        _check_stored(name, format, shape, codes, scales)
+    if scales.dtype != format.scale_dtype:
+        when = f", as {name} holds {format.name.upper()} codes"
+        checks.dtype(f"{name}_scales", scales, scale_dtypes(format), when)
+        scales = scale_values(format, scales, weight=True)
+    if format.zero_points or format.global_scale:
+        check_extras(f"{name}.", format, scales, zero_points, global_scale, shape[:-1])
+        return Operand.from_grid(format, codes, scales, shape[-1], zero_points, global_scale)
+    return Operand.from_grid(format, codes, scales, shape[-1])
+
+
+def _check_stored(
+    name: str, format: Format, shape: tuple[int, ...], codes: Tensor, scales: Tensor | None
+) -> None:
     when, scales_name = f", as {name} holds {format.name.upper()} codes", f"{name}_scales"
     checks.dtype(name, codes, (format.dtype,), f" for format {format.name!r}")
     if codes.shape != format.data_shape(shape):
@@ -132,9 +148,6 @@ def stored_weight(name: str, key: str, shape: tuple[int, ...], *tensors: Any) ->
         each = format.granularity if format.block is None else f"{format.block[1]} values"
         wanted = f"shape {format.scale_shape(shape)}: a scale for each {each}"
         raise checks.bad_shape(scales_name, scales, wanted, **{name: codes})
-    check_extras(f"{name}.", format, scales, zero_points, global_scale, shape[:-1])
-    scales = scale_values(format, scales, weight=True)
-    return Operand.from_grid(format, codes, scales, shape[-1], zero_points, global_scale)
 
 
 def scale_values(format: Format, scales: Tensor, weight: bool) -> Tensor:

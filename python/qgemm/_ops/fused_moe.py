@@ -179,7 +179,7 @@ def _fused_moe(x: Tensor, *inputs: Any) -> Tensor:
         x_format, w13_bias = None, None
         first = Operand.plain(x.new_zeros(count, 2, hidden))
         second = Operand.plain(x.new_zeros(count, hidden, 1))
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
     routing = arguments.float32(topk_weights), topk_ids, expert_map
     dispatcher.run(Moe(out, x, x_format, first, second, w13_bias, w2_bias, activation, *routing))
     return out
@@ -242,7 +242,9 @@ def _operands(hidden: int, inner: int, *weights: Any) -> tuple[Format | None, Op
     if known is not None or format.is_mx:
         first = arguments.stored_weight("w13", key, (count, 2 * inner, hidden), *weights[:4])
         second = arguments.stored_weight("w2", w2_key, (count, hidden, inner), *weights[5:9])
-        return x_format, _by_channel(first), _by_channel(second)
+        if "tensor" in (format.granularity, second.format.granularity):
+            first, second = _by_channel(first), _by_channel(second)
+        return x_format, first, second
     w13_scales = arguments.code_scales("w13_scales", w13_scales, "w13", format.dtype)
     w2_scales = arguments.code_scales("w2_scales", w2_scales, "w2", format.dtype)
     if w13_scales is not None and w2_scales is not None:

@@ -62,7 +62,7 @@ def quantize(
     global_scale = parts.pop() if known.global_scale else None
     data, scales, *extra = (part.movedim(-1, axis) for part in parts) if moved else parts
     zero_points = extra[0] if extra else None
-    quantized = QuantizedTensor(
+    quantized = QuantizedTensor._trusted(
         data, scales, format, axis, x.shape, block, zero_points, global_scale
     )
     return quantized._refusing(refusal("quantize", {"x": x}))
@@ -85,8 +85,9 @@ def quantize_dual(
         across = (1, x.shape[-2]) if whole else given
         return quantize(x, format, block=given), quantize(x, format, axis=-2, block=across)
     data, scales, other_data, other_scales = _QUANTIZE_DUAL(stored(x), format, block, rounding)
-    rows = QuantizedTensor(data, scales, format, -1, x.shape, block)
-    columns = QuantizedTensor(other_data.mT, other_scales.mT, format, -2, x.shape, block)
+    rest = x.shape, block, None, None
+    rows = QuantizedTensor._trusted(data, scales, format, -1, *rest)
+    columns = QuantizedTensor._trusted(other_data.mT, other_scales.mT, format, -2, *rest)
     refused = refusal("quantize_dual", {"x": x})
     return rows._refusing(refused), columns._refusing(refused)
 

@@ -28,6 +28,8 @@ def writable(matrix: Tensor) -> Tensor:
 
 def suits_tma(codes: Tensor) -> bool:
     """Whether the rows of a matrix, or of a stack in order, are dense and start where TMA can."""
+    if codes.is_contiguous() and not (codes.shape[-1] | codes.data_ptr()) % ALIGNMENT:
+        return True
     (*count, rows, k), (*stride, pitch, step) = codes.shape, codes.stride()
     size = rows * pitch if rows > 1 else k
     if count and count[0] > 1 and (stride[0] < size or stride[0] % ALIGNMENT):

@@ -40,33 +40,29 @@ class Format:
     groups: tuple[int, ...] = ()
     global_scale: bool = False  # whether a float32 scale for each row multiplies the others
     prepacked: Any = None  # a `prepacking.Layout`, if the tensors are in a kernel's own order
+
+    # These follow from the rest. Every call reads them, and a property would take longer.
     key: str = dataclasses.field(init=False)  # tells the variants apart, for ops' schemas
+    dtype: torch.dtype = dataclasses.field(init=False)
+    scale_dtype: torch.dtype = dataclasses.field(init=False)
+    is_mx: bool = dataclasses.field(init=False)
+    block_rows: int = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
         scaling = self.granularity if self.block is None else "{}x{}".format(*self.block)
         packed = self.prepacked and ("packed_a8" if self.prepacked.fp8_tokens else "packed")
         words = self.name, scaling, self.zero_points and "zp", self.sparse and "2:4", packed
-        object.__setattr__(self, "key", "/".join(word for word in words if word))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.element.dtype
-
-    @property
-    def scale_dtype(self) -> torch.dtype:
-        return self.scale_element.dtype
+        vars(self).update(
+            key="/".join(word for word in words if word),
+            dtype=self.element.dtype,
+            scale_dtype=self.scale_element.dtype,
+            is_mx=self.scale_element is E8M0,
+            block_rows=1 if self.block is None else self.block[0],
+        )
 
     @property
     def zero_point_dtype(self) -> torch.dtype:
         return torch.uint8 if self.element.bits < 8 else torch.int32
-
-    @property
-    def is_mx(self) -> bool:
-        return self.scale_element is E8M0
-
-    @property
-    def block_rows(self) -> int:
-        return 1 if self.block is None else self.block[0]
 
     def with_block(self, block: Sequence[int] | None) -> "Format":
         """None leaves the format as it is."""
@@ -97,7 +93,7 @@ class Format:
         """The stored elements in a row of `k` values."""
         if self.sparse:
             return 2 * ceil_div(k, sparsity.GROUP)
-        return k if self.element.bits >= 8 else ceil_div(k, self.element.packing)
+        return k if self.element.bits >= 8 else (k * self.element.bits + 7) // 8
 
     def data_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return (*shape[:-1], self.width(shape[-1])) if shape else ()
