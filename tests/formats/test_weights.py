@@ -150,6 +150,27 @@ def test_matmul_takes_the_formats_on_either_side(backend, kind, side):
     assert_near(y, x, by_the_contract(q)[0], 2**-8)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_grouped_mm_takes_every_format(backend, kind):
+    q, device = quantized(kind, normal(3, N, K).to(backend.device)), backend.device
+    a = normal(12, K, seed=1).bfloat16().to(device).requires_grad_()
+    y = qgemm.grouped_mm(a, q.t(), offsets=torch.tensor([5, 5, 11], device=device))
+    grad = normal(12, N, seed=2).bfloat16().to(device)
+    y.backward(grad)
+    for rows, weight in ((slice(0, 5), q.dequantize()[0]), (slice(5, 11), q.dequantize()[2])):
+        assert_near(y[rows].detach(), a[rows].detach(), weight, 2**-8)
+        assert_near(a.grad[rows], grad[rows], weight.t(), 2**-8)
+    assert not y[11].any()
+    assert not a.grad[11].any()
+
+
+@pytest.mark.parametrize(("amax", "exponent"), [(2**-5, -7), (21, -7), (22, -6), (2**-6, -17)])
+def test_usual_layers_share_one_global_scale(amax, exponent):
+    weight = normal(N, K).clamp(-1, 1) * amax
+    *_, global_scale = _ops.quantize_weight(weight, ALL_SCHEMES["nvfp4"])
+    assert global_scale.tolist() == [2.0**exponent] * N
+
+
 @pytest.mark.parametrize("packed", [(), ("w13",), ("w13", "w2")], ids="+".join)
 @pytest.mark.parametrize("kind", KINDS)
 def test_fused_moe_takes_every_format(backend, packs_anywhere, kind, packed):

@@ -12,21 +12,28 @@ from qgemm._core.formats import BLOCK
 from qgemm._core.groups import GroupLayout
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm
+from qgemm._core.quantized import QuantizedTensor
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments, outputs
 from qgemm._ops.arguments import BY_ROW, BY_ROW_BLOCK, BY_SQUARE_BLOCK
 from qgemm._ops.autograd import Call, Gradient, Wanted
+from qgemm._ops.decoded_gemm import dgrad
 from qgemm._ops.gemm import sum_each_group, wgrad
 from qgemm._ops.library import op
+from qgemm._ops.prepacked import as_weight, weight_fields
 
-_INPUTS = "Tensor a, Tensor b, Tensor? a_scales, Tensor? b_scales, Tensor offsets, Tensor? bias"
-_NAMES = ("a", "b", "a_scales", "b_scales", "offsets", "bias")
+# The last three are for a `b` that was a QuantizedTensor. Its other parts have K last.
+_INPUTS = (
+    "Tensor a, Tensor b, Tensor? a_scales, Tensor? b_scales, Tensor offsets, Tensor? bias, "
+    "Tensor? b_zero_points=None, Tensor? b_global_scale=None, str? b_format=None"
+)
+_NAMES = ("a", "b", "a_scales", "b_scales", "offsets", "bias", "b.zero_points", "b.global_scale")
 _Parts = tuple[Operand, Operand, Epilogue, GroupLayout]
 
 
 def grouped_mm(
     a: Tensor,
-    b: Tensor,
+    b: Tensor | QuantizedTensor,
     a_scales: Tensor | None = None,
     b_scales: Tensor | None = None,
     *,
@@ -41,7 +48,8 @@ def grouped_mm(
 
     Args:
         a: FP8 or INT8 codes, or bfloat16 or float16 values, [M, K], sorted by group.
-        b: The same kind, [E, K, N]. `weights.mT` needs no copy.
+        b: The same kind, [E, K, N]. `weights.mT` needs no copy. For 16-bit `a` it may also be a
+            `QuantizedTensor` of any format, with None for the scales.
         a_scales: One element, [M] or [M, 1]; or [M, ceil(K/128)] for FP8 block scales. None for
             16-bit operands.
         b_scales: [E], [E, N] or [E, 1, N]; or [E, ceil(K/128), ceil(N/128)]; or None.
@@ -50,13 +58,28 @@ def grouped_mm(
         out_dtype: bfloat16, float16 or float32. `out`, if given, keeps its own dtype.
         out: Where to write the result, [M, N].
     """
+    inputs: tuple[Any, ...] = a, b, a_scales, b_scales, offsets, bias
+    if isinstance(b, QuantizedTensor):
+        scheme, shape, parts = as_weight("b", b.t(), b_scales, 3)
+        checks.tensor("a", a)
+        if a.shape[-1:] != shape[-1:]:  # the codes alone may not tell K
+            raise checks.bad_shape(
+                "a", a, f"shape (M, {shape[-1]}), for b of shape {tuple(b.shape)}"
+            )
+        codes, scales, *extras = weight_fields(scheme, parts)
+        inputs = a, codes.mT, a_scales, scales, offsets, bias, *extras
     if out is None:
-        return _GROUPED_MM(out_dtype, a, b, a_scales, b_scales, offsets, bias)
-    _GROUPED_MM_OUT(out, a, b, a_scales, b_scales, offsets, bias)
-    return out
+        out = _GROUPED_MM(out_dtype, *inputs)
+    else:
+        _GROUPED_MM_OUT(out, *inputs)
+    return (
+        out.add_(b._refusal) if isinstance(b, QuantizedTensor) and b._refusal is not None else out
+    )
 
 
 def _floats(call: Call) -> tuple[str, ...]:
+    if call.b_format is not None:
+        return "a", "bias"
     return ("a", "b", "bias") if call.a_scales is None else ()
 
 
@@ -64,7 +87,12 @@ def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
     a, b, offsets = call.a, call.b, call.offsets
     found = {"bias": sum_each_group(grad, offsets)} if "bias" in wanted else {}
     grad = grad.to(a.dtype)
-    if "a" in wanted:
+    if "a" in wanted and call.b_format is not None:
+        weights = _weights(
+            a, b, call.b_scales, call.b_zero_points, call.b_global_scale, call.b_format
+        )
+        found["a"] = dgrad(grad, weights, offsets)
+    elif "a" in wanted:
         found["a"] = _GROUPED_MM(a.dtype, grad, b.mT, None, None, offsets, None)
     if "b" in wanted:  # in the layout of `weights.mT`, the usual `b`
         columns = Operand.plain(grad.t()), Operand.plain(a.t())
@@ -95,7 +123,7 @@ def _grouped_mm_out(out: Tensor, *inputs: Any) -> None:
     checks.dtype("out", out, checks.FLOATS)
     if out.shape != shape:
         raise checks.bad_shape("out", out, f"shape {shape}", a=inputs[0], b=inputs[1])
-    outputs.check_writable({"out": out}, **dict(zip(_NAMES, inputs, strict=True)))
+    outputs.check_writable({"out": out}, **dict(zip(_NAMES, inputs, strict=False)))
     _run(out, parts)
 
 
@@ -118,15 +146,19 @@ def _canonical(
     b_scales: Tensor | None,
     offsets: Tensor,
     bias: Tensor | None,
+    *quantized: Any,
 ) -> tuple[tuple[int, int], _Parts]:
     """Check the inputs, and return the shape of the result and the parts of the problem."""
-    checks.dtype("a", a, checks.OPERANDS)
-    checks.dtype("b", b, checks.kind_of(a), ", to match a")
+    if quantized:
+        checks.dtype("a", a, checks.HALVES, ", as b is a QuantizedTensor")
+    else:
+        checks.dtype("a", a, checks.OPERANDS)
+        checks.dtype("b", b, checks.kind_of(a), ", to match a")
     if a.dim() != 2:
         raise checks.bad_shape("a", a, "rank 2: (M, K)")
     m, k = limits.matrix("a", a.shape)
     count, rows, n = arguments.stack_sizes("b", b, "(E, K, N)")
-    if rows != k:
+    if rows != k and not quantized:
         raise checks.bad_shape("b", b, f"shape (E, {k}, N)", a=a)
     limits.result("a", m, "b", n)
     if a.dtype == torch.int8:
@@ -135,6 +167,9 @@ def _canonical(
     if offsets.shape != (count,):
         raise checks.bad_shape("offsets", offsets, f"shape ({count},): each group's end", b=b)
     a_scales = arguments.code_scales("a_scales", a_scales, "a", a.dtype)
+    rest = Epilogue(arguments.group_bias("bias", bias, count, n)), GroupLayout("offsets", offsets)
+    if quantized:
+        return (m, n), (Operand.plain(a), _weights(a, b, b_scales, *quantized), *rest)
     b_scales = arguments.code_scales("b_scales", b_scales, "b", b.dtype)
     blocks = False
     if a_scales is not None and b_scales is not None:
@@ -142,8 +177,13 @@ def _canonical(
     a_formats, b_formats = (BY_ROW_BLOCK, BY_SQUARE_BLOCK) if blocks else (BY_ROW, BY_ROW)
     left = Operand(a_formats[a.dtype], a, a_scales, k)
     right = Operand(b_formats[b.dtype], b.mT, b_scales, k)
-    epilogue = Epilogue(arguments.group_bias("bias", bias, count, n))
-    return (m, n), (left, right, epilogue, GroupLayout("offsets", offsets))
+    return (m, n), (left, right, *rest)
+
+
+def _weights(a: Tensor, codes: Tensor, *fields: Any) -> Operand:
+    *tensors, key = fields
+    shape = codes.shape[0], codes.shape[2], a.shape[1]
+    return arguments.stored_weight("b", key, shape, codes.mT, *tensors)
 
 
 def _canonical_scales(

@@ -156,9 +156,7 @@ def plain_weight(name: str, weight: QuantizedTensor, activations: str | None) ->
     if format.granularity == "tensor":
         scales = scales.view((1,) * len(shape))
     elif axis not in (-1, len(shape) - 1) and format.block_rows == 1:
-        raise ValueError(
-            f"{name} is quantized along axis {axis}. It must be quantized along K, its axis -1."
-        )
+        raise ValueError(f"{name} is quantized along axis {axis}. It must be quantized along K.")
     plain = parts.pack(format, data, scales, weight.zero_points, weight.global_scale)
     return _SCHEMES[format.key, activations], shape, plain
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qgemm._core import parts, sparsity
-from qgemm._core.formats import FORMATS, Format, Scheme
+from qgemm._core.formats import FORMATS, Format, ScaleRule, Scheme
 from qgemm._core.sizes import strips
 from qgemm._ops.quantize import global_scale_of, quantize, quantize_rows
 
@@ -14,6 +14,7 @@ _WORKING_COPIES = 4  # of a strip of weights in float32, while two roundings are
 _SHARES = {4: [1 - step / 24 for step in range(10)], 8: [1 - step / 64 for step in range(6)]}
 # E2M1's steps widen towards 6, so it may be better to put a group's amax lower, as far as 4.
 _NVFP4_SHARES = (1.0, 0.85, 0.92, 1.08, 1.17, 1.27, 1.38, 1.5)
+_USUAL_GLOBAL_SCALE, _USUAL_RANGE = 2.0**-7, 21 * 2**5  # for an amax from 2^-5 to 21
 
 
 def quantize_weight(
@@ -44,7 +45,7 @@ def _searched(
     if not weight.numel() or weight.is_meta:
         return codes, scales, zero_points, global_scale
     if global_scale is not None:
-        global_scale.copy_(global_scale_of(weight, format))
+        global_scale.copy_(_shared_global_scale(weight, format))
     for rows in strips(len(weight), _WORKING_COPIES * weight.shape[1]):
         x = weight[rows].float()
         x = x if global_scale is None else x / global_scale[rows, None]
@@ -53,6 +54,18 @@ def _searched(
         if zero_points is not None and points is not None:
             zero_points[rows] = points
     return codes, scales, zero_points, global_scale
+
+
+def _shared_global_scale(weight: Tensor, format: Format) -> Tensor:
+    """A power of two, so that its reciprocal is exact, and the same one for all usual weights.
+
+    vLLM joins q, k and v, and gate and up, under one global scale. E4M3 scales float, so a larger
+    one than the weight needs loses nothing while they stay normal.
+    """
+    needed = global_scale_of(weight, format)
+    power = ScaleRule(-1.0, 1.0, power_of_two=True).symmetric(needed)
+    is_usual = (needed <= _USUAL_GLOBAL_SCALE) & (needed >= _USUAL_GLOBAL_SCALE / _USUAL_RANGE)
+    return power.masked_fill(is_usual, _USUAL_GLOBAL_SCALE)
 
 
 def _best_scales(x: Tensor, format: Format, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
