@@ -16,7 +16,7 @@ import torch
 import qgemm
 from contest import Contest
 from problems import DENSE_SUITES
-from suites import addmm, dense, grouped, moe, mx, reduce, sparse, training
+from suites import addmm, dense, grouped, mixed_input, moe, mx, reduce, sparse, training
 
 SHAPES = Path(__file__).with_name("suites.json")
 
@@ -26,7 +26,9 @@ ROUTED: dict[str, Callable[..., Contest]] = {
     "grouped_block": partial(grouped.contest, "fp8_block"),
     "moe": partial(moe.contest, "fp8"),
     "moe_block": partial(moe.contest, "fp8_block"),
-    "moe_mxfp4": mx.layer,
+    "moe_mxfp4": partial(mx.layer, False),
+    "moe_mxfp4_prepacked": partial(mx.layer, True),
+    "moe_w4a16": mixed_input.layer,
 }
 SUITES: dict[str, Callable[..., Contest]] = {
     **{name: partial(dense.contest, name) for name in DENSE_SUITES},
@@ -38,6 +40,14 @@ SUITES: dict[str, Callable[..., Contest]] = {
     "mxfp4": partial(mx.gemm, None, "mxfp4"),
     "mxfp8": partial(mx.gemm, None, "mxfp8_e4m3"),
     "mxfp8_pair": partial(mx.gemm, "mxfp8_e4m3", "mxfp8_e4m3"),
+    "mxfp4_prepacked": partial(mixed_input.beside_bf16, "mxfp4"),
+    "mxfp8_prepacked": partial(mixed_input.beside_bf16, "mxfp8_e4m3"),
+    "w4a16": partial(mixed_input.gemm, "int4", "16bit"),
+    "w4a16_asym": partial(mixed_input.gemm, "uint4", "16bit"),
+    "w4a8": partial(mixed_input.gemm, "int4", "fp8"),
+    "nvfp4": partial(mixed_input.gemm, "nvfp4", "16bit"),
+    "w8a16": partial(mixed_input.gemm, "int8", "16bit"),
+    "beside_bf16": lambda m, format, n, k: mixed_input.beside_bf16(format, m, n, k),
     "addmm": addmm.contest,
     "reduce": reduce.bandwidth,
     "combine": reduce.combine,

@@ -1,7 +1,8 @@
 """The experts' weights and the routing that the grouped and MoE suites share."""
 
+import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,13 +22,17 @@ class Stack(NamedTuple):
     scales: Tensor
     wide: Tensor  # the same values in bf16
 
+    def prepack(self) -> Any:
+        parts: Any = {"data": self.codes, "scales": self.scales, "shape": self.wide.shape}
+        return qgemm.prepack(dataclasses.replace(self.each[0], **parts))
+
 
 @functools.lru_cache(maxsize=2)  # a MoE layer's two, for as long as only the tokens change
-def stack(format: str, count: int, n: int, k: int) -> Stack:
-    layout = SCHEMES[format].weight
+def stack(scheme: str, count: int, n: int, k: int) -> Stack:
+    layout = SCHEMES[scheme].weight
     block = layout.block if layout.blocks else None
     floats = (problems.gaussian(n, k) * k**-0.5 for _ in range(count))
-    each = [qgemm.quantize(weight, format, block=block) for weight in floats]
+    each = [qgemm.quantize(weight, layout.name, block=block) for weight in floats]
     return Stack(
         each,
         torch.stack([weight.data for weight in each]),

@@ -40,7 +40,9 @@ def gemm(tokens_format: str | None, format: str, m: int, n: int, k: int) -> Cont
     return Contest(f"{m}x{n}x{k}", floor, runs, x.float() @ wide.float().t(), count, out=out)
 
 
-def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed: bool) -> Contest:
+def layer(
+    prepacked: bool, tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed: bool
+) -> Contest:
     """As gpt-oss has it: with biases, and `"swiglu_oai"`."""
     w13, w2 = (
         experts.stack("mxfp4", count, *each) for each in ((2 * inner, hidden), (hidden, inner))
@@ -50,7 +52,9 @@ def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed
     routings = experts.routings(tokens, topk, w13, skewed)
     x, weights = gaussian(tokens, hidden), gaussian(tokens, topk, dtype=torch.float32).softmax(1)
 
-    operands = x, w13.codes, w2.codes, w13.scales, w2.scales, weights
+    operands: Any = x, w13.codes, w2.codes, w13.scales, w2.scales, weights
+    if prepacked:
+        operands = x, w13.prepack(), w2.prepack(), None, None, weights
     options: Any = {"activation": "swiglu_oai", "w13_bias": biases[0], "w2_bias": biases[1]}
     runs: Runs = {"qgemm": lambda copy: qgemm.fused_moe(*operands, routings[copy], **options)}
     if x.is_cuda and importlib.util.find_spec("triton_kernels"):

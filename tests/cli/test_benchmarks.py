@@ -11,13 +11,20 @@ import torch
 import qgemm
 from qgemm import _backends
 from qgemm._cli import timing
+from qgemm._core.formats import SCHEMES
 from tests import ROOT
 
 BENCHMARKS = ROOT / "benchmarks"
 DENSE = ["fp8", "fp8_tensor", "int8", "block", "linear"]
 SPARSE = ["sparse_fp8", "sparse_int8", "cusparselt_fp8", "cusparselt_int8"]
 QUANTIZE, TRAIN = ["quantize", "quantize_dual"], ["train_fp8", "train_block", "train_mxfp8"]
+MIXED_INPUT = ["w4a16", "w4a16_asym", "w4a8", "nvfp4", "w8a16"]
+PREPACKED_MX = ["mxfp4_prepacked", "mxfp8_prepacked"]
+WEIGHT_ONLY = {scheme.weight.name for scheme in SCHEMES.values() if scheme.activation is None}
 SHAPES = {
+    **{suite: {"m": [3], "layers": [[32, 256]]} for suite in MIXED_INPUT + PREPACKED_MX},
+    "beside_bf16": {"m": [3], "layers": [[format, 32, 256] for format in sorted(WEIGHT_ONLY)]},
+    **{s: {"m": [5], "layers": [[4, 2, 128, 256]]} for s in ("moe_w4a16", "moe_mxfp4_prepacked")},
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in DENSE},
     **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
     **{suite: {"m": [20], "layers": [[16, 2, 144, 80]]} for suite in ("moe", "moe_block")},
@@ -46,7 +53,7 @@ def race(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr("problems.DEVICE", "cpu")
     monkeypatch.setattr("contest.peak_bytes", lambda run: run(0).nbytes)
-    for module in ("dense", "grouped", "moe"):
+    for module in ("dense", "grouped", "moe", "mixed_input"):
         monkeypatch.setattr(f"suites.{module}.installed", lambda package: None)
     monkeypatch.setattr("suites.experts.torch_has_grouped_kernels", lambda: True)
     monkeypatch.setattr(timing, "time_runs", time_runs)
@@ -78,7 +85,7 @@ def test_the_dense_suites_run_by_default(race):
     "suite",
     [
         *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", "train_grouped"),
-        *(*SPARSE[:2], *QUANTIZE, *TRAIN),
+        *(*SPARSE[:2], *QUANTIZE, *TRAIN, *PREPACKED_MX, "beside_bf16"),
     ],
 )
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
@@ -93,6 +100,22 @@ def test_expert_suites_pass_their_check_and_layers_report_error_and_memory(race,
         assert row["error"]["torch bf16"] < 0.01 < row["error"]["qgemm"]
         assert row["peak_bytes"]["qgemm"] == 20 * 144 * 2
         assert row["ratio"] is None  # 16-bit weights are no peer
+
+
+@pytest.mark.parametrize("suite", [*MIXED_INPUT, "moe_w4a16", "moe_mxfp4_prepacked"])
+def test_mixed_input_suites_pass_their_check_and_count_bf16_as_no_peer(race, suite):
+    (row,) = race(suite)[suite]
+    assert row["microseconds"]["qgemm"] == 2 and row["ratio"] is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["int4", "uint4"])
+def test_torchs_int4_kernel_is_given_the_same_weight(race, format):
+    x, floats = (torch.randn(rows, 256, device="cuda").bfloat16() for rows in (3, 64))
+    weight = qgemm.quantize(floats, format)
+    prepare = importlib.import_module("suites.mixed_input_peers").DENSE[format, "16bit"]["torch"]
+    expected = x.float() @ weight.dequantize().t()
+    assert (prepare(x, weight)() - expected).norm() < 2**-6 * expected.norm()
 
 
 @pytest.mark.parametrize(("count", "topk", "used"), [(128, 8, 32), (32, 1, 8), (8, 2, 4)])
@@ -128,3 +151,4 @@ def test_a_wrong_result_fails_the_run(race, monkeypatch, capsys, options, messag
 def test_every_suite_has_shapes(race):
     grids = json.loads((BENCHMARKS / "suites.json").read_text())
     assert set(grids) == set(importlib.import_module("peers").SUITES) == set(SHAPES)
+    assert {layer[0] for layer in grids["beside_bf16"]["layers"]} == WEIGHT_ONLY
