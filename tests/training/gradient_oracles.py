@@ -63,7 +63,7 @@ def _moe(case, x, topk_weights, topk_ids, expert_map=None, **weights):
             weight = expert_oracles.dequantized(codes, scales, expert)
             if scales is not None:
                 tile = (1, 128) if case.scales == "block" else None
-                rounded = oracles.tile_codes(rows.detach().to(case.x), case.weight, tile)
+                rounded = oracles.tile_codes(rows.detach().float(), case.weight, tile)
                 rows = _straight_through(rows, _values(*rounded))
         return rows @ weight.T + (weights[f"{name}_bias"][expert] if case.bias else 0)
 

@@ -17,6 +17,7 @@ from qgemm import training
 from qgemm._core import sizes
 from qgemm._core.epilogue import DENSE_ACTIVATIONS, GATED_ACTIVATIONS
 from qgemm._core.formats import FORMATS, SCHEMES
+from tests.support import format_oracles
 from tests.support.cases import BY_NAME, LINEARS, Linear, each
 from tests.support.every_op import BY_OP, SMALL, NewAddmm, NewGrouped, NewMatmul
 from tests.support.expert_cases import MOE_BF16, MOE_BLOCK, MOE_FP8, Layer
@@ -251,6 +252,69 @@ def test_weights_are_kept_as_codes_and_decoded_in_strips(device, case, monkeypat
     check_all_gradients(case, arguments, saving)
     given = {tensor.data_ptr() for tensor in arguments.values()}
     assert saved and all(tensor.data_ptr() in given for tensor in saved)
+
+
+@pytest.fixture
+def in_strips(monkeypatch):
+    """Weights are prepacked on any device, and decoded 128 rows at a time."""
+    monkeypatch.setattr("qgemm._ops.prepacked.ON_EVERY_DEVICE", True)
+    monkeypatch.setattr(sizes, "STRIP_ELEMENTS", 1)
+
+
+HOLDERS = {
+    "plain": lambda weight: weight,
+    "16bit": functools.partial(qgemm.prepack, activations="16bit"),
+    "fp8": functools.partial(qgemm.prepack, activations="fp8"),
+}
+each_weight = pytest.mark.parametrize(
+    ("format", "block"),
+    [(name, None) for name in FORMATS]
+    + [("uint4", (1, 32)), ("int8", (1, 64)), ("fp8_block", (128, 128))],
+    ids=str,
+)
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@each_weight
+def test_linear_has_them_through_a_weight_of_any_format(device, in_strips, format, block, holder):
+    draw = Draw()
+    weight = qgemm.quantize(draw.normal(300, 200).to(device), format, block=block)
+    x, dy = (draw.normal(5, size, dtype=BF16).to(device) for size in (200, 300))
+    bias = draw.normal(300).to(device).requires_grad_()
+    y = qgemm.linear(x.requires_grad_(), HOLDERS[holder](weight), bias=bias, activation="relu")
+    y.backward(dy)
+    dz = (dy * (y > 0)).double().cpu()
+    assert_near(x.grad, dz @ format_oracles.values(weight), BF16)
+    assert_near(bias.grad, dz.sum(0), FP32)
+
+
+@pytest.mark.parametrize("holder", ["16bit", "fp8"])
+@each_weight
+def test_fused_moe_has_them_through_prepacked_weights(device, in_strips, format, block, holder):
+    draw, shapes = Draw(), {"w13": (2, 144, 200), "w2": (2, 200, 72)}
+    weights = {
+        name: qgemm.quantize(draw.normal(*shape).to(device) / 12, format, block=block)
+        for name, shape in shapes.items()
+    }
+    # These tokens are exact in E4M3, so that only the router's weights meet a rounding to it.
+    x, grad = draw.integers(-2, 2, 9, 200).to(BF16), draw.normal(9, 200, dtype=BF16)
+    arguments = {"x": x, "topk_weights": draw.scales(9, 2), "topk_ids": draw.integers(0, 1, 9, 2)}
+    values = {name: format_oracles.values(weight) for name, weight in weights.items()}
+    expected = gradient_oracles.gradients(replace(MOE_BF16, bias=False), arguments | values, grad)
+    x, topk_weights, ids = (tensor.to(device) for tensor in arguments.values())
+    packed = map(HOLDERS[holder], weights.values())
+    leaves = x.requires_grad_(), topk_weights.requires_grad_()
+    qgemm.fused_moe(x, *packed, None, None, topk_weights, ids).backward(grad.to(device))
+    assert_near(leaves[0].grad, expected["x"], BF16)
+    error = (leaves[1].grad.cpu() - expected["topk_weights"]).norm()
+    assert error < (2**-4 if holder == "fp8" else 2**-7) * expected["topk_weights"].norm()
+
+
+def test_a_prepacked_weight_fails_a_backward_pass_to_its_source(device, in_strips):
+    source = nn.Parameter(Draw().normal(32, 128).to(device))
+    y = qgemm.linear(source.detach(), qgemm.prepack(qgemm.quantize(source, "int4")))
+    with pytest.raises(NotImplementedError, match="quantize has no gradient for x"):
+        (y.sum() + source.sum()).backward()
 
 
 def test_weights_may_be_inference_tensors(device):

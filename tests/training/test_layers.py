@@ -265,6 +265,7 @@ def test_convert_leaves_what_skip_names():
     ("call", "message"),
     [
         (lambda x: Recipe("fp4"), "format is 'fp4'"),
+        (lambda x: Recipe("nvfp4"), "be 'fp8', 'fp8_block', 'mxfp8', 'mxfp4' or 'hifloat8'"),
         (lambda x: Recipe(fp8_format="e5m2"), "fp8_format is 'e5m2'"),
         (lambda x: Recipe(rounding="down"), "rounding is 'down'"),
         (lambda x: Recipe(with_rht=True), "with_rht is True. For format 'mxfp8'"),

@@ -45,7 +45,7 @@ def _empty_result(a: Tensor, b: Tensor, *inputs: Any) -> Tensor:
 )
 def _decoded_gemm(a: Tensor, data: Tensor, *inputs: Any) -> Tensor:
     scales, zero_points, global_scale, meta, key, k, offsets, along_k = inputs
-    b = unpacked(Operand(EVERY_FORMAT[key], data, scales, k, zero_points, meta, global_scale))
+    b = Operand(EVERY_FORMAT[key], data, scales, k, zero_points, meta, global_scale)
     out = _empty_result(a, data, *inputs).zero_()
 
     def multiply(left: Tensor, right: Tensor) -> Tensor:
@@ -55,12 +55,20 @@ def _decoded_gemm(a: Tensor, data: Tensor, *inputs: Any) -> Tensor:
 
     width = _COPIES * data.shape[:-2].numel() * k
     for rows in strips(data.shape[-2] if width and len(a) else 0, width, BLOCK):
-        values = b.rows(rows).dequantize(a.dtype)
+        values = _strip(b, rows).dequantize(a.dtype)
         if along_k:
             out[:, rows] = multiply(a, values.mT)
         else:
             out += multiply(a[:, rows], values)
     return out
+
+
+def _strip(b: Operand, rows: slice) -> Operand:
+    if b.format.prepacked is None:
+        return b.rows(rows)
+    assert b.scales is not None and b.global_scale is not None
+    parts: Any = {"data": b.data[..., rows, :], "scales": b.scales[..., rows, :]}
+    return unpacked(b._replace(**parts, global_scale=b.global_scale[..., rows]))
 
 
 _DECODED_GEMM = torch.ops.qgemm._decoded_gemm.default

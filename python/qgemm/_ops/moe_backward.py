@@ -32,39 +32,32 @@ def gradients(
     def gate(both: Tensor) -> Tensor:
         return ACTIVATIONS[call.activation].gate(both[:, : w2.k], both[:, w2.k :])
 
+    def quantized(rows: Tensor) -> Operand:
+        return quantize_rows(rows, x_format, "up", False) if x_format else Operand.plain(rows)
+
     def of_experts(bias: Tensor) -> Tensor:
         return bias[experts.clamp(max=count - 1)].float()
 
     def by_expert(left: Tensor, right: Tensor) -> Tensor:
-        columns = Operand.plain(left.to(x.dtype).t()), Operand.plain(right.t())
+        columns = Operand.plain(left.to(x.dtype).t()), Operand.plain(right.to(x.dtype).t())
         return wgrad(*columns, tokens * topk, offsets, x.dtype)
 
     with torch.enable_grad():
         rows = x[token]
-        if x_format is None:
-            both = decoded_gemm(rows, w13, offsets)
-        elif not is_w8a8(x_format, w13.format):
-            read = quantize_rows(rows, x_format, "up", False).dequantize(x.dtype)
-            both = decoded_gemm(read, w13, offsets)
+        if x_format is not None and is_w8a8(x_format, w13.format):
+            both = gemm(quantized(rows), w13, torch.float32, None, offsets)
         else:
-            both = gemm(
-                quantize_rows(rows, x_format, "up", False), w13, torch.float32, None, offsets
-            )
+            both = decoded_gemm(quantized(rows).dequantize(x.dtype), w13, offsets)
         if call.w13_bias is not None:
             both = both + of_experts(call.w13_bias)
-    hidden = gate(both).to(x.dtype)
+    hidden = gate(both)
     weights = torch.where(is_local, call.topk_weights.flatten()[order], 0).float()[:, None]
     d_rows = grad[token]
     d_hidden = dgrad(d_rows, w2, offsets)  # before the router's weights
 
     found = {}
     if "topk_weights" in wanted:
-        read = (
-            hidden
-            if x_format is None
-            else quantize_rows(hidden, x_format, "up", False).dequantize()
-        )
-        dots = (d_hidden * read).sum(1)
+        dots = (d_hidden * quantized(hidden).dequantize()).sum(1)
         if call.w2_bias is not None:
             dots = dots + (d_rows * of_experts(call.w2_bias)).sum(1)
         found["topk_weights"] = torch.where(is_local, dots, 0)[unsort]

@@ -18,7 +18,7 @@ from qgemm._ops import ROUNDINGS
 _FORMATS = {
     name.removesuffix(f"_{E4M3.name}"): format
     for name, format in FORMATS.items()
-    if format.element is not E5M2 and not format.element.is_integer
+    if not (format.element is E5M2 or format.element.is_integer or format.global_scale)
 }
 # Under "hybrid", a gradient takes the E5M2 format with the same scales, where there is one.
 _HYBRID = {
