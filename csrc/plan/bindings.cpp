@@ -15,7 +15,7 @@ using namespace qgemm;
 namespace {
 
 // The kind of tile and its size, the cluster, and the occupancy: "unswapped 128x256 2x1x1 alone".
-std::string name_of(const Plan& plan) {
+std::string key_of(const Plan& plan) {
   constexpr const char* kOccupancies[] = {"alone", "room", "paired"};
   const KernelSpec& kernel = kCatalogue[plan.kernel];
   const Tile& tile = kernel.tile;
@@ -88,7 +88,7 @@ PYBIND11_MODULE(_plan, module) {
                                   plan.split, int(plan.occupancy));
           },
           "The fields of the Pin that leaves only this plan.")
-      .def_property_readonly("name", &name_of,
+      .def_property_readonly("name", &key_of,
                              "A short key that outlives changes to the catalogue.")
       .def("__str__", &describe);
 

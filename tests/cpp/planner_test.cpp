@@ -140,6 +140,25 @@ void every_sparse_problem_has_plans_and_all_are_sound(const Device& device) {
   }
 }
 
+void no_fp8_plan_sums_more_than_1024_products_in_the_tensor_cores() {
+  for (int k : {1024, 4096, 65536, 1 << 20}) {
+    for (int kind = 0; kind < 3; ++kind) {
+      Problem problem{300, 4096, k};
+      problem.groups = kind == 1, problem.sparse = kind == 2;
+      const auto plans = candidates(problem, kH100);
+      EXPECT(!plans.empty());
+      for (const Plan& plan : plans) {
+        const KernelSpec& kernel = kCatalogue[plan.kernel];
+        const auto [interval, stagger] = plan.promotion;
+        EXPECT(kernel.has_high_part() && interval * kernel.step() <= 1024 << problem.sparse,
+               describe(plan));
+        EXPECT(interval > stagger * (kernel.tile.warpgroups - 1), describe(plan));
+        EXPECT(k < 1 << 20 || !kernel.packs_high_part(), describe(plan));
+      }
+    }
+  }
+}
+
 void the_largest_sizes_do_not_overflow() {
   constexpr int kLargest = INT32_MAX - 65535;
   for (const Problem& problem : {Problem{kLargest, 16, 16}, {16, kLargest, 16}, {1, 1, kLargest}}) {
@@ -194,6 +213,7 @@ int main() {
   a_raster_visits_each_cluster_tile_once();
   a_groups_tiles_cover_each_token_once<16, 16>();
   a_groups_tiles_cover_each_token_once<96, 16>();
+  a_groups_tiles_cover_each_token_once<192, 32>();
   a_groups_tiles_cover_each_token_once<256, 32>();
   every_grouped_problem_has_plans_that_fit(kH100);
   every_grouped_problem_has_plans_that_fit(kSmallestMigSlice);
@@ -201,6 +221,7 @@ int main() {
   every_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
   every_sparse_problem_has_plans_and_all_are_sound(kH100);
   every_sparse_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
+  no_fp8_plan_sums_more_than_1024_products_in_the_tensor_cores();
   the_largest_sizes_do_not_overflow();
   every_kernel_can_be_pinned();
   a_pin_that_nothing_matches_is_refused();
