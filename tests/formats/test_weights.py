@@ -262,6 +262,14 @@ def test_a_search_of_the_clipping_loses_nothing(name, dtype):
     assert errors[0] <= errors[1] * (0.98 if format.element.bits == 4 else 1.02)
 
 
+def test_scales_that_require_a_gradient_fail_backward_once_prepacked(packs_anywhere):
+    q = qgemm.quantize(normal(N, K), "int4")
+    q.scales.requires_grad_()
+    y = qgemm.linear(normal(2, K).requires_grad_(), qgemm.prepack(q))
+    with pytest.raises(NotImplementedError, match="prepack has no gradient for scales"):
+        y.sum().backward()
+
+
 def rebuilt(format, **changes):
     q = qgemm.quantize(normal(8, 256), format)
     return qgemm.QuantizedTensor(**q.__getstate__() | changes)

@@ -10,6 +10,7 @@ from qgemm import _backends
 from qgemm._core import checks, parts, prepacked
 from qgemm._core.formats import E4M3, E5M2, FORMATS, INT8, KEYED, Format, Scheme, format_named
 from qgemm._core.quantized import QuantizedTensor, check_parts
+from qgemm._ops.autograd import refusal
 
 ON_EVERY_DEVICE = False  # lets tests prepack where no kernel reads the result
 
@@ -56,6 +57,8 @@ class PrepackedWeight:
             checks.same_device(f"weight.{name}", part, "weight.data", weight.data)
         self.format, self.shape, self.activations = weight.format, shape, activations
         self._axis, self._block, self._refusal = weight.axis, weight.block, weight._refusal
+        if (refused := refusal("prepack", weight._tensors())) is not None:
+            self._refusal = refused  # packing hides the scales from autograd
         self._scales = weight.scales.shape, weight.scales.dtype
         self._weight: Weight = scheme, shape, prepack_parts(scheme, shape[-1], plain) or plain
 
