@@ -12,6 +12,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 import qgemm
+from qgemm._core.formats import SCHEMES
 from qgemm.nn import Experts
 
 # Ragged blocks, one of them shared by gate and up, and rows that do not start on 16 bytes.
@@ -24,8 +25,13 @@ ERRORS = {"fp8": 0.09, "fp8_block": 0.09, "int8": 0.04, "int8_azp": 0.04}
 # Three weights alone, each within a step over sqrt(12). A step is at most a third of the block's
 # largest value, and typically a sixth; and that value is 2.4 times the typical one.
 ERRORS["mxfp4"] = 0.25
+# The other 4-bit formats have steps no coarser, and FP8 tokens add 0.06 to that in quadrature.
+ERRORS |= dict.fromkeys(["w4a16", "w4a16_asym", "nvfp4"], 0.25) | {"w4a8": 0.26, "mxfp4_a8": 0.26}
+ERRORS |= {"w8a16": 0.03, "w8a16_fp8": 0.065}  # three of the six roundings
 
-every_format = pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block", "mxfp4"])
+every_format = pytest.mark.parametrize(
+    "format", [name for name, scheme in SCHEMES.items() if scheme.experts is scheme]
+)
 
 
 def float_experts(kind=MixtralExperts, seed=0, **options):

@@ -8,11 +8,9 @@ import transformers
 from torch import nn
 
 import qgemm
-from qgemm._core.formats import SCHEMES
 from qgemm.nn import quantize_model
+from qgemm.nn._prepacked import stored
 from tests.nn.test_experts import float_experts, random_input
-
-every_scheme = pytest.mark.parametrize("format", SCHEMES)
 
 # Of a gradient's norm. The weights are equal, so only the forward pass's inputs are rounded: in
 # E4M3 by 2^-4 / sqrt(3) at worst, at eight places in series.
@@ -47,7 +45,6 @@ def with_lora(model):
     return peft.get_peft_model(model, config)
 
 
-@every_scheme
 def test_a_linear_layer_gives_the_gradients_of_its_input_and_bias(format, device):
     torch.manual_seed(0)
     layer = qgemm.nn.Linear.from_float(nn.Linear(42, 24, device=device), format).requires_grad_()
@@ -59,7 +56,6 @@ def test_a_linear_layer_gives_the_gradients_of_its_input_and_bias(format, device
     assert torch.equal(dbias, torch.ones_like(dbias))
 
 
-@every_scheme
 def test_experts_give_the_gradients_of_their_tokens_and_router_weights(format):
     plain, (x, ids, weights) = float_experts(), random_input(dtype=torch.float32)
     layer = qgemm.nn.Experts.from_float(plain, format)
@@ -71,23 +67,20 @@ def test_experts_give_the_gradients_of_their_tokens_and_router_weights(format):
         assert_near(result, expected)
 
 
-@every_scheme
 def test_no_decoded_weight_is_kept_for_the_backward_pass(format):
     layer = qgemm.nn.Linear.from_float(nn.Linear(256, 256), format)
-    own, kept = {buffer.data_ptr() for buffer in layer.buffers()}, []
+    own, kept = {tensor.data_ptr() for tensor in stored(layer._buffers).values()}, []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         assert layer(torch.ones(256, requires_grad=True)).requires_grad
     assert sum(tensor.numel() for tensor in kept if tensor.data_ptr() not in own) < 256 * 256 / 8
 
 
-@every_scheme
 def test_a_llama_gives_the_gradient_of_its_input(format):
     models = llamas(format)
     x, dy = torch.randn(1, 12, 32, requires_grad=True), torch.randn(1, 12, 64)
     assert_near(*(torch.autograd.grad(m(inputs_embeds=x).logits, x, dy)[0] for m in models))
 
 
-@every_scheme
 def test_every_lora_matrix_gets_its_gradient(format):
     gradients, tokens = [], torch.arange(24)[None]
     for model in map(with_lora, llamas(format)):
@@ -98,7 +91,6 @@ def test_every_lora_matrix_gets_its_gradient(format):
     assert_near(*gradients)
 
 
-@every_scheme
 @pytest.mark.parametrize("safe_merge", [False, True])
 def test_merging_lora_gives_the_merged_float_model_quantized(format, safe_merge):
     model, plain = (with_lora(m).merge_and_unload(safe_merge=safe_merge) for m in llamas(format))

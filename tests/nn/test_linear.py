@@ -31,19 +31,21 @@ def random_input(rows=5, device="cpu"):
 def exact_problem(format):
     """A layer and an input of integers, whose ranges make each scale a power of two."""
     torch.manual_seed(0)
-    top = 448 if format.startswith("fp8") else 127
+    held, rounded = SCHEMES[format].weight, SCHEMES[format].activation
     weight = torch.randint(-2, 3, (N, K)).float()
     x = torch.randint(-2, 3, (2, 3, K)).float()
     # Each extreme meets a zero, which keeps the sums small enough for FP8 tensor cores.
-    weight[:, 0::128], x[..., 0::128] = top, 0
-    weight[:, 1::128], x[..., 1::128] = 0, top
-    if format == "int8_azp":
+    weight[:, 0::16], x[..., 0::16] = held.rule.highest, 0
+    weight[:, 1::128], x[..., 1::128] = 0, rounded.rule.highest if rounded else 127
+    if SCHEMES[format].asymmetric:
         weight[:, 2], x[..., 2], x[..., 1::128] = 0, -55, 200
-    if format in MX:
-        weight[:, 0::128] = 6
+    if held.zero_points:
+        weight[:, 0::16], weight[:, 2::16] = held.rule.highest - 2, -2
+    if held.global_scale:
+        weight *= 7  # the largest group scale is 448
     if format in SPARSE:
         weight *= torch.tensor([[1, 0, 0, 1], [1, 0, 1, 0]]).repeat(N // 2, K // 4)
-    rows_per_scale = 128 if format == "fp8_block" else 1
+    rows_per_scale = held.block_rows
     weight *= 2.0 ** (torch.arange(N) // rows_per_scale % 3)[:, None]
     source = nn.Linear(K, N)
     source.load_state_dict({"weight": weight, "bias": torch.arange(N).float()})
@@ -288,7 +290,9 @@ def test_a_graph_replays_with_new_inputs_and_newly_loaded_weights(format):
     with torch.cuda.graph(graph):
         result = layer(x)
     x.sub_(3)
-    for key, tensor in layer.state_dict().items():
-        tensor.copy_(other.state_dict()[key])
+    layer.load_state_dict(other.state_dict())
     graph.replay()
     assert torch.equal(result, other(x))
+    layer.weight.zero_()
+    graph.replay()
+    assert torch.equal(result, layer.bias.bfloat16().expand_as(result))

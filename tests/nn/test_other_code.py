@@ -1,5 +1,6 @@
 """What other libraries do to a module works on the quantized layers, in every scheme."""
 
+import contextlib
 import copy
 import io
 
@@ -18,8 +19,6 @@ from qgemm.nn import quantize_model
 from tests.nn.test_experts import HIDDEN, GptOssExperts, float_experts, random_input
 
 accelerate = pytest.importorskip("accelerate")
-
-every_scheme = pytest.mark.parametrize("format", SCHEMES)
 
 
 class Block(nn.Module):
@@ -41,9 +40,19 @@ def block(format, seed=0):
     return quantize_model(Block(seed), format)
 
 
+@contextlib.contextmanager
+def state_to_fill(model):
+    """A prepacked layer's state dict is a copy, which takes effect when it is loaded."""
+    state = model.state_dict()
+    yield state
+    if any(type(buffer) is not torch.Tensor for buffer in model.buffers()):
+        model.load_state_dict(state)
+
+
 def fill_in_place(model, state, folder):
-    for key, tensor in model.state_dict().items():
-        tensor.data.copy_(state[key])
+    with state_to_fill(model) as own:
+        for key, tensor in own.items():
+            tensor.data.copy_(state[key])
     return model
 
 
@@ -63,7 +72,8 @@ def set_attributes(model, state, folder):
 
 def load_distributed_checkpoint(model, state, folder):
     dcp.save(state, checkpoint_id=folder, no_dist=True)
-    dcp.load(model.state_dict(), checkpoint_id=folder, no_dist=True)
+    with state_to_fill(model) as own:
+        dcp.load(own, checkpoint_id=folder, no_dist=True)
     return model
 
 
@@ -77,7 +87,6 @@ def call_functionally(model, state, folder):
     return lambda *inputs: functional_call(model, state, inputs, strict=True)
 
 
-@every_scheme
 @pytest.mark.parametrize(
     "give",
     [
@@ -118,7 +127,6 @@ MOVES = {
 }
 
 
-@every_scheme
 @pytest.mark.parametrize("move", MOVES)
 def test_a_model_that_is_offloaded_or_copied_gives_the_same_result(move, format, device, tmp_path):
     inputs = random_input(device=device)
@@ -128,7 +136,6 @@ def test_a_model_that_is_offloaded_or_copied_gives_the_same_result(move, format,
         assert torch.equal(model(*inputs), expected)
 
 
-@every_scheme
 def test_offloaded_codes_leave_memory_and_come_back(format):
     model = accelerate.cpu_offload(block(format), "cpu", offload_buffers=True)
     model(*random_input())
@@ -138,7 +145,7 @@ def test_offloaded_codes_leave_memory_and_come_back(format):
     assert torch.equal(model.linear.weight, block(format).linear.weight)
 
 
-@every_scheme
+@pytest.mark.parametrize("format", SCHEMES)
 def test_the_state_dict_is_contiguous_and_is_the_layers_memory(format):
     model = block(format)
     own = dict((*model.named_buffers(), *model.named_parameters()))
@@ -150,7 +157,6 @@ def test_the_state_dict_is_contiguous_and_is_the_layers_memory(format):
         assert tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-@every_scheme
 @pytest.mark.parametrize("assign", [False, True])
 def test_the_state_of_layers_that_were_left_in_floats_is_quantized_as_it_loads(format, assign):
     model = block(format, seed=1).to("meta" if assign else "cpu")
@@ -158,14 +164,12 @@ def test_the_state_of_layers_that_were_left_in_floats_is_quantized_as_it_loads(f
     assert torch.equal(model(*random_input()), block(format)(*random_input()))
 
 
-@every_scheme
 def test_a_float_weight_given_to_functional_call_is_used_and_has_a_gradient(format):
     layer, x, weight = block(format).linear, torch.randn(3, HIDDEN), torch.randn(42, HIDDEN)
     gradient = torch.func.grad(lambda w: functional_call(layer, {"weight": w}, x).sum())(weight)
     torch.testing.assert_close(gradient, x.sum(0).expand(42, HIDDEN))
 
 
-@every_scheme
 def test_codes_that_were_cast_are_never_taken_for_values(format):
     layer = block(format).linear
     state = {key: tensor.float() for key, tensor in layer.state_dict().items()}
@@ -175,7 +179,6 @@ def test_codes_that_were_cast_are_never_taken_for_values(format):
         layer.load_state_dict(state)
 
 
-@every_scheme
 def test_under_autocast_a_layer_computes_as_on_inputs_of_that_dtype(format, device):
     model, inputs = block(format).to(device), random_input(device=device, dtype=torch.float32)
     x = inputs[0]
@@ -185,7 +188,6 @@ def test_under_autocast_a_layer_computes_as_on_inputs_of_that_dtype(format, devi
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
 
 
-@every_scheme
 def test_hooks_are_kept_and_their_handles_still_remove_them(format):
     model, inputs, seen = Block(0), random_input(), []
     handles = [
@@ -234,7 +236,6 @@ def mamba():
     return transformers.MambaForCausalLM(config), lambda model: model(torch.arange(9)[None])[0]
 
 
-@every_scheme
 @pytest.mark.parametrize("build", [encoder, attention, t5, mamba])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

@@ -12,8 +12,6 @@ from qgemm._core.formats import SCHEMES
 
 N, K = 24, 42
 
-every_scheme = pytest.mark.parametrize("format", SCHEMES)
-
 
 def quantized(weight, format):
     source = nn.Linear(K, N, bias=False, dtype=weight.dtype, device=weight.device)
@@ -34,7 +32,6 @@ def assert_holds(layer, values):
     assert torch.equal(multiplied_by(layer), multiplied_by(quantized(values, layer.format)))
 
 
-@every_scheme
 def test_it_reads_as_the_values_that_forward_multiplies_by(format, device):
     layer = quantized(random_weight().to(device), format)
     weight, expected = layer.weight, multiplied_by(layer)
@@ -121,7 +118,6 @@ WRITES = {
 }
 
 
-@every_scheme
 @pytest.mark.parametrize("write", WRITES)
 @torch.no_grad()
 def test_a_write_leaves_the_codes_of_what_a_float_layer_would_hold(write, format):
@@ -133,10 +129,10 @@ def test_a_write_leaves_the_codes_of_what_a_float_layer_would_hold(write, format
     assert_holds(layer, plain.weight)
 
 
-@every_scheme
+@pytest.mark.parametrize("format", SCHEMES)
 @torch.inference_mode()
-def test_a_write_in_place_reaches_a_state_dict_taken_before_it(format, device):
-    layer, other = quantized(random_weight().to(device), format), random_weight(1).to(device)
+def test_a_write_in_place_reaches_a_state_dict_taken_before_it(format):
+    layer, other = quantized(random_weight(), format), random_weight(1)
     state = layer.state_dict()
     layer.weight[:] = other
     assert_holds(layer, other)
@@ -180,7 +176,6 @@ def test_a_write_to_a_weight_that_the_layer_no_longer_has_is_refused():
         old[0].zero_()
 
 
-@every_scheme
 def test_compiled_code_reads_it(format):
     torch.compiler.reset()
     layer, x = quantized(random_weight(), format), random_weight(1)
@@ -201,9 +196,10 @@ def test_an_exported_model_reads_it():
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
-def test_compiled_code_writes_to_it(compiler):
+@pytest.mark.parametrize("format", ["int8", "w4a16 prepacked"], indirect=True)
+def test_compiled_code_writes_to_it(compiler, format):
     torch.compiler.reset()
-    layer = quantized(random_weight(), "int8")
+    layer = quantized(random_weight(), format)
     torch.compile(lambda x: layer.weight.copy_(x) + 1, fullgraph=True, backend=compiler)(
         random_weight(1)
     )

@@ -1,17 +1,19 @@
 """The quantized experts of a mixture-of-experts layer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qgemm._core import checks
+from qgemm._core import checks, parts
 from qgemm._core.epilogue import GATED_ACTIVATIONS
-from qgemm._core.formats import ALL_SCHEMES
-from qgemm._ops import scheme_moe
+from qgemm._core.formats import ALL_SCHEMES, Scheme
+from qgemm._ops import plain_parts, scheme_moe
 from qgemm.nn._float_layers import DOWN, GATE_UP, Arithmetic, recognize, take_over
-from qgemm.nn._values import Parts, quantized_parts
-from qgemm.nn._weights import Weights, check_sizes, scheme_named
+from qgemm.nn._prepacked import stored
+from qgemm.nn._values import ORDER, quantized_parts
+from qgemm.nn._weights import Weights, check_sizes, check_width, scheme_named
 
 
 class Stack(Weights):
@@ -26,9 +28,9 @@ class Stack(Weights):
     def device(self) -> torch.device:
         return self._buffers["weight"].device
 
-    def forward(self) -> tuple[Parts, Tensor | None]:
-        """Its tensors. accelerate brings offloaded ones back only around a module's `forward`."""
-        return dict(self._buffers), self.bias
+    def forward(self) -> tuple[Mapping[str, Tensor], Tensor | None, Tensor | None]:
+        """Its parts, bias and order. accelerate brings offloaded ones only to a `forward`."""
+        return dict(stored(self._buffers)), self.bias, self._buffers.get(ORDER)
 
     def extra_repr(self) -> str:
         return f"shape={self._shape}, bias={self.bias is not None}"
@@ -53,7 +55,7 @@ class Experts(nn.Module):
         hidden_size: int,
         intermediate_size: int,
         bias: bool = False,
-        format: str = "fp8",
+        format: str | Scheme = "fp8",
         *,
         activation: str = "silu",
         device: torch.device | str | None = None,
@@ -67,11 +69,12 @@ class Experts(nn.Module):
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
-        self.format = scheme_named(format).experts.name
+        scheme = scheme_named(format).experts
+        self.format = scheme.base
         self.activation = activation
         self._float_layout = Arithmetic(activation, transposed=False, interleaved=False)
 
-        options = bias, self.format, device, dtype
+        options = bias, scheme, device, dtype
         self.gate_up_proj = Stack((num_experts, 2 * intermediate_size, hidden_size), *options)
         self.down_proj = Stack((num_experts, hidden_size, intermediate_size), *options)
 
@@ -99,17 +102,23 @@ class Experts(nn.Module):
             bias is not None,
             format,
             activation=arithmetic.activation,
-            device=down.device,
+            device="meta",
             dtype=down.dtype,
         )
         for name, stack in ((GATE_UP, layer.gate_up_proj), (DOWN, layer.down_proj)):
+            scheme = ALL_SCHEMES[stack._scheme_name]
+            held = parts.zeros(scheme.weight, stack._shape, down.device, down.dtype)
             for expert in range(layer.num_experts):
-                weight, bias = arithmetic.projection(experts, name, expert)
                 # Gate and up are one matrix, so a block of scales may hold rows of both.
-                for key, part in quantized_parts(weight, layer.format).items():
-                    stack._buffers[key][expert] = part
-                if stack.bias is not None and bias is not None:
-                    stack.bias[expert] = bias
+                weight, _ = arithmetic.projection(experts, name, expert)
+                for key, part in quantized_parts(weight, scheme.name).items():
+                    held[key][expert] = part
+            stack._hold(held)
+            if bias is not None:
+                biases = arithmetic.stacked(name, getattr(experts, f"{name}_bias").detach())
+                stack.bias = nn.Parameter(
+                    biases.clone(memory_format=torch.contiguous_format), False
+                )
         layer._float_layout = arithmetic
         take_over(layer, experts)
         return layer
@@ -132,14 +141,29 @@ class Experts(nn.Module):
             top_k_weights: what each one's result is multiplied by, [tokens, top_k].
         """
         gate_up = self.gate_up_proj
-        (w13, w13_bias), (w2, w2_bias) = gate_up.forward(), self.down_proj.forward()
+        (w13, w13_bias, order), (w2, w2_bias, _) = gate_up.forward(), self.down_proj.forward()
         x = hidden_states.bfloat16() if hidden_states.dtype == torch.float32 else hidden_states
-        scheme, routing = ALL_SCHEMES[gate_up._scheme_name], (top_k_weights, top_k_index)
-        out = scheme_moe(x, scheme, w13, w2, w13_bias, w2_bias, *routing, self.activation)
+        scheme = ALL_SCHEMES[gate_up._scheme_name]
+        if ("weight" in w13) != ("weight" in w2):  # one is prepacked, and the op needs both alike
+            w13 = plain_parts(scheme, self.hidden_size, w13)
+            w2 = plain_parts(scheme, self.down_proj._shape[-1], w2)
+        weights = scheme, w13, w2, w13_bias, w2_bias
+        if order is None:
+            out = scheme_moe(x, *weights, top_k_weights, top_k_index, self.activation)
+        else:  # each expert takes the columns in its own order, so each choice becomes a token
+            check_width(x, self.hidden_size)
+            columns = order[top_k_index.clamp(0, self.num_experts - 1)].long()
+            choices = x[:, None].expand(columns.shape).gather(2, columns).flatten(0, 1)
+            routing = top_k_weights.reshape(-1, 1), top_k_index.reshape(-1, 1)
+            out = (
+                scheme_moe(choices, *weights, *routing, self.activation).view(columns.shape).sum(1)
+            )
         return out.to(hidden_states.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """The float module's parameters go to the projections, which quantize them."""
+        if f"{prefix}{DOWN}.{ORDER}" in state_dict:
+            raise ValueError(f"{prefix}{DOWN}.{ORDER} must be folded into the rows of {GATE_UP}.")
         for name in GATE_UP, DOWN:
             for theirs, ours in (name, f"{name}.weight"), (f"{name}_bias", f"{name}.bias"):
                 if prefix + theirs in state_dict:

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._core.checks import FLOATS
-from qgemm._core.formats import ALL_SCHEMES
+from qgemm._core.formats import ALL_SCHEMES, Scheme
 from qgemm._ops import scheme_linear
 from qgemm.nn._float_layers import check_weight, is_conv1d, is_float_linear, take_over
-from qgemm.nn._values import quantized_parts
-from qgemm.nn._weights import Weights, check_sizes
+from qgemm.nn._prepacked import stored
+from qgemm.nn._values import ORDER, quantized_parts
+from qgemm.nn._weights import Weights, check_sizes, check_width
 
 
 class Linear(Weights, nn.Linear):  # type: ignore[override]
@@ -37,7 +38,7 @@ class Linear(Weights, nn.Linear):  # type: ignore[override]
         in_features: int,
         out_features: int,
         bias: bool = True,
-        format: str = "fp8",
+        format: str | Scheme = "fp8",
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -67,7 +68,7 @@ class Linear(Weights, nn.Linear):  # type: ignore[override]
         n, k = weight.shape
         layer = cls(k, n, False, format, device="meta", dtype=weight.dtype)
         layer._replaces_conv1d = is_conv1d(linear)
-        layer._buffers.update(quantized_parts(weight, format))
+        layer._hold(quantized_parts(weight, layer._scheme_name))
         if bias is not None:
             layer.bias = nn.Parameter(bias.detach().clone(), False)
         take_over(layer, linear)
@@ -76,12 +77,16 @@ class Linear(Weights, nn.Linear):  # type: ignore[override]
     def forward(self, x: Tensor) -> Tensor:
         """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
         buffers = self._buffers
-        if buffers["weight"].dtype in FLOATS:
+        parts = stored(buffers)
+        if parts is buffers and buffers["weight"].dtype in FLOATS:
             return functional.linear(x, self._float_weight(), self.bias)
         if torch._C._is_any_autocast_enabled():
             x = _autocast(x)
+        if ORDER in buffers:
+            check_width(x, self.in_features)
+            x = x.index_select(-1, buffers[ORDER])
         scheme = ALL_SCHEMES[self._scheme_name]
-        return scheme_linear(x, scheme, self.in_features, buffers, self.bias)
+        return scheme_linear(x, scheme, self.in_features, parts, self.bias)
 
     def extra_repr(self) -> str:
         return f"{nn.Linear.extra_repr(self)}, format={self.format!r}"

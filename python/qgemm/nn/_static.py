@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from qgemm._core.formats import SCHEMES
+from qgemm._core.formats import Scheme
 from qgemm.nn._linear import Linear
+from qgemm.nn._weights import scheme_named
 
 
 class StaticLinear(Linear):
@@ -23,7 +24,7 @@ class StaticLinear(Linear):
         in_features: int,
         out_features: int,
         bias: bool = True,
-        format: str = "fp8",
+        format: str | Scheme = "fp8",
         *,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -31,4 +32,4 @@ class StaticLinear(Linear):
         super().__init__(in_features, out_features, bias, format, device=device, dtype=dtype)
         zero = torch.zeros(1, dtype=torch.int32, device=device)
         self.register_buffer("input_scale", torch.ones(1, dtype=torch.float32, device=device))
-        self.register_buffer("input_zero_point", zero if SCHEMES[format].asymmetric else None)
+        self.register_buffer("input_zero_point", zero if scheme_named(format).asymmetric else None)

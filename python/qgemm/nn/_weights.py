@@ -9,8 +9,15 @@ from torch import Tensor, nn
 
 from qgemm._core import checks, parts
 from qgemm._core.formats import ALL_SCHEMES, SCHEMES, Scheme
-from qgemm._core.operand import Operand
-from qgemm.nn._values import Parts, WeightValues, assign, quantized_parts
+from qgemm.nn._prepacked import Parts, PlainPart, fill, plain, prepack, prepacked_in
+from qgemm.nn._values import (
+    ORDER,
+    WeightValues,
+    assign,
+    dequantized,
+    quantized_parts,
+    weight_tensors,
+)
 
 Self = TypeVar("Self", bound="Weights")
 
@@ -20,8 +27,8 @@ _LARGE_CODE = 127  # every 8-bit format puts a weight's amax on a code at least 
 class Weights(nn.Module):
     """A quantized matrix [N, K], or a stack of them [E, N, K]. It starts as zeros.
 
-    Its buffers are the state dict's tensors. Nothing is derived from them and kept, so whatever
-    replaces or fills them is what the next call uses.
+    Its buffers are the state dict's tensors, or stand for them if the weight is prepacked. Nothing
+    else is derived and kept, so whatever replaces or fills them is what the next call uses.
     """
 
     _buffers: Parts  # type: ignore[assignment]
@@ -31,17 +38,18 @@ class Weights(nn.Module):
         self,
         shape: tuple[int, ...],
         bias: bool,
-        format: str,
+        format: str | Scheme,
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
         nn.Module.__init__(self)  # and not `nn.Linear`'s, which would allocate a float weight
-        self.format = format
-        self._scheme_name = format  # or that of a variant; a name, since layers are pickled
+        scheme = scheme_named(format)
+        self.format = scheme.base
+        self._scheme_name = scheme.name  # a name, since layers are pickled
         self._shape = tuple(map(int, shape))
         self._dtype = dtype or torch.get_default_dtype()
         # As parameters, the codes would pass for the model's dtype and reach its optimizer.
-        self._buffers.update(parts.zeros(scheme_named(format).weight, shape, device))
+        self._hold(parts.zeros(scheme.weight, shape, device, self._dtype))
         offsets = torch.zeros(shape[:-1], dtype=dtype, device=device)
         self.register_parameter("bias", nn.Parameter(offsets, False) if bias else None)
 
@@ -52,9 +60,12 @@ class Weights(nn.Module):
             return self._float_weight()
         if not torch.compiler.is_compiling() and _is_moving_codes(sys._getframe(1)):
             return stored
+        tensors, name = weight_tensors(self._buffers), self._scheme_name
         if torch.compiler.is_exporting():  # which cannot record the making of a subclass
-            return self._operand().dequantize(self._dtype)
-        return WeightValues(self._buffers, self._scheme_name, self._shape, self._dtype)
+            return dequantized(tensors, name, self._shape[-1], self._dtype)
+        # A graph has no way to hold a prepacked layer's buffers, nor any need to.
+        owner = tensors if torch.compiler.is_compiling() else self._buffers
+        return WeightValues(owner, tensors, name, self._shape, self._dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -69,19 +80,22 @@ class Weights(nn.Module):
     @property
     def power_of_two_scales(self) -> bool:
         """Whether the scales that it finds are rounded up to powers of two, as DeepSeek-V3.1's."""
-        return self._scheme_name != self.format
+        return ALL_SCHEMES[self._scheme_name].weight.rule.power_of_two
 
     @power_of_two_scales.setter
     def power_of_two_scales(self, wanted: bool) -> None:
+        if wanted == self.power_of_two_scales:
+            return
         scheme = SCHEMES[self.format].power_of_two if wanted else SCHEMES[self.format]
         if scheme is None:
             able = " or ".join(repr(name) for name, each in SCHEMES.items() if each.power_of_two)
             raise ValueError(f"format is {self.format!r}. power_of_two_scales needs {able}.")
         self._scheme_name = scheme.name
 
-    def _operand(self) -> Operand:
-        """The weight, over the layer's own memory."""
-        return parts.operand(ALL_SCHEMES[self._scheme_name].weight, self._shape[-1], self._buffers)
+    def _hold(self, parts: Parts) -> None:
+        """Make plain `parts` the layer's own, and prepack them if their device wants that."""
+        self._buffers.update(parts)
+        prepack(self._buffers, self._scheme_name, self._shape[-1])
 
     def _float_weight(self) -> Tensor:
         """What `functional_call` or its kin put in place of the codes, unless it is them, cast."""
@@ -99,6 +113,8 @@ class Weights(nn.Module):
         """Let `.to()`, `.half()` and their kin move the buffers, but never cast them."""
 
         def without_casting_buffers(tensor: Tensor) -> Tensor:
+            if isinstance(tensor, PlainPart):
+                return tensor
             if any(tensor is buffer for buffer in self._buffers.values()):
                 # An empty tensor shows what `fn` does, with no wide copy of a stack of experts.
                 sample = fn(tensor.new_empty(0))
@@ -106,9 +122,19 @@ class Weights(nn.Module):
                     return tensor.to(sample.device)
             return fn(tensor)
 
-        self._dtype = fn(self._buffers["weight"].new_empty(0, dtype=self._dtype)).dtype
+        device = self._buffers["weight"].device
+        sample = fn(torch.empty(0, dtype=self._dtype, device=device))
+        self._dtype = sample.dtype
+        if sample.device != device:
+            self._buffers.update(plain(self._buffers))
         nn.Module._apply(self, without_casting_buffers, recurse)
+        self._hold({})
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if any(isinstance(buffer, PlainPart) for buffer in self._buffers.values()):
+            destination.update({prefix + name: t for name, t in plain(self._buffers).items()})
 
     def _load_from_state_dict(
         self,
@@ -120,44 +146,77 @@ class Weights(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        keys = {name: prefix + name for name in self._buffers if prefix + name in state_dict}
-        given = {
-            name: state_dict[key] for name, key in keys.items() if torch.is_tensor(state_dict[key])
-        }
+        buffers, is_assigned = self._buffers, local_metadata.get("assign_to_params_buffers")
+        try:
+            given = self._loadable(state_dict, prefix)
+        except ValueError as error:
+            error_msgs.append(str(error))
+            return
+        state_dict.update({prefix + name: part for name, part in given.items()})
+        before, source = dict(buffers), prepacked_in(buffers)
+        buffers.update(plain(buffers))
+        if "weight" in given and ORDER not in given:
+            buffers.pop(ORDER, None)
+        in_place = not is_assigned
+        for name, part in given.items():
+            if name not in buffers:
+                buffers[name] = torch.empty_like(part, device=buffers["weight"].device)
+            elif buffers[name].dtype != part.dtype:  # group scales keep their precision
+                buffers[name], in_place = buffers[name].to(part.dtype), False
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+        if source and in_place:
+            fill(source.tensors, source.scheme_name, source.k, plain(buffers))
+            buffers.update({name: before[name] for name in source.names})
+        elif source or is_assigned:
+            self._hold({})
+
+    def _loadable(self, state_dict: dict[str, Any], prefix: str) -> Parts:
+        """What `state_dict` has for the buffers, in the dtypes that they are to have."""
+        found = {name: state_dict.get(prefix + name) for name in (*self._buffers, ORDER)}
+        given = {name: part for name, part in found.items() if isinstance(part, Tensor)}
         if list(given) == ["weight"] and given["weight"].dtype in checks.FLOATS:
-            values = self._from_float_layout(given["weight"])
+            values, own = self._from_float_layout(given["weight"]), self._buffers["weight"]
             if values.shape != self._shape:
-                error_msgs.append(
-                    f"{prefix}weight has values of shape {tuple(values.shape)}. The layer's have "
-                    f"shape {self._shape}."
-                )
-                return
-            own = self._buffers["weight"]
+                raise checks.bad_shape(f"{prefix}weight", values, f"shape {self._shape}")
             given = quantized_parts(
                 values if own.is_meta else values.to(own.device), self._scheme_name
             )
+        format = ALL_SCHEMES[self._scheme_name].weight
         for name, part in given.items():
-            dtype = self._buffers[name].dtype
+            if name == ORDER:
+                given[name] = _checked_order(prefix + name, part, self._shape)
+                continue
+            shape, dtype = self._buffers[name].shape, self._buffers[name].dtype
+            if name == "weight_scale" and part.dtype in checks.FLOATS:
+                dtype = parts.scale_dtype(format, part.dtype)
             if (part.dtype, dtype) == (torch.float8_e8m0fnu, torch.uint8):
                 part = part.view(dtype)
             if part.dtype != dtype and dtype.itemsize == 1:
                 # These are read as bits, and torch would cast them without a word.
-                error_msgs.append(
+                raise ValueError(
                     f"{prefix}{name} has dtype {part.dtype}. "
                     f"A layer of format {self.format!r} loads {dtype} there."
                 )
-                return
-            state_dict[prefix + name] = part.to(dtype).contiguous()
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+            if part.shape != shape:
+                raise ValueError(
+                    f"size mismatch for {prefix}{name}: it has shape {tuple(part.shape)}. "
+                    f"A layer of format {self.format!r} loads {tuple(shape)} there."
+                )
+            part = part.clone() if isinstance(part, PlainPart) else part
+            given[name] = part.to(dtype).contiguous()
+        return given
 
     def _from_float_layout(self, weight: Tensor) -> Tensor:
         """[..., N, K], from a weight as the float layer that this replaced has it."""
         return weight
 
 
-def scheme_named(format: str) -> Scheme:
+def scheme_named(format: str | Scheme) -> Scheme:
+    """A checkpoint's loader gives the scheme itself, which may be a variant."""
+    if isinstance(format, Scheme):
+        return format
     checks.one_of("format", format, tuple(SCHEMES))
     return SCHEMES[format]
 
@@ -166,6 +225,21 @@ def check_sizes(**sizes: SupportsIndex) -> None:
     for name, size in sizes.items():
         if not isinstance(size, SupportsIndex) or int(size) < 0:
             raise ValueError(f"{name} is {size!r}. It must be an integer, 0 or more.")
+
+
+def check_width(x: Tensor, k: int) -> None:
+    """Reordering the columns of `x` would hide their count from the op."""
+    if not x.dim() or x.shape[-1] != k:
+        raise checks.bad_shape("x", x, f"shape (..., {k})")
+
+
+def _checked_order(name: str, order: Tensor, shape: tuple[int, ...]) -> Tensor:
+    *stack, _, k = shape
+    if order.shape != (*stack, k):
+        raise checks.bad_shape(name, order, f"shape {(*stack, k)}")
+    if not order.is_meta and (order.sort().values != torch.arange(k, device=order.device)).any():
+        raise ValueError(f"{name} is not a permutation. It must hold each of 0 to {k - 1} once.")
+    return order.int().contiguous()
 
 
 def _is_moving_codes(caller: Any) -> bool:
