@@ -53,8 +53,8 @@ def samples():
     stored = {"x": x, "routing": routing, "linear": {}, "experts": {}, "tensor": {}, "sparse": {}}
 
     linear, experts = torch.nn.Linear(K, N, dtype=torch.bfloat16), FloatExperts()
-    for format, layout in SCHEMES.items():
-        linear.weight.copy_(qgemm.sparse.prune(weight) if layout.sparse else weight)
+    for format, scheme in SCHEMES.items():
+        linear.weight.copy_(qgemm.sparse.prune(weight) if scheme.weight.sparse else weight)
         layer = qgemm.nn.Linear.from_float(linear, format)
         stored["linear"][format] = layer.state_dict(), near(layer(x), linear(x))
         layer = qgemm.nn.Experts.from_float(experts, format)
