@@ -13,6 +13,7 @@ from qgemm._backends import native
 from qgemm._cli import bench, main
 from qgemm._cli.devices import best_device
 from qgemm._cli.plot import plot_times
+from qgemm._core.formats import SCHEMES
 
 
 def test_info_runs_as_a_module_and_names_versions_and_backends():
@@ -74,13 +75,11 @@ def test_bench_prints_and_saves_the_same_times(tmp_path, capsys):
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    "format", ["fp8", "int8", "int8_azp", "fp8_block", "mxfp8_e4m3", "fp8_sparse"]
-)
+@pytest.mark.parametrize("format", SCHEMES)
 def test_benchs_contenders_all_compute_the_same_gemm(format):
     torch.manual_seed(0)
     runs, copies = bench.contenders((16, 256, 256), format, best_device())
-    assert ("qgemm.scaled_mm" in runs) != format.startswith("mx")
+    assert ("qgemm.scaled_mm" in runs) == format.startswith(("fp8", "int8"))
     expected = runs["torch bf16"](0).float()
     for name, run in runs.items():
         # Each E4M3 operand is within 2^-4 of its value, and the errors are independent.

@@ -17,6 +17,7 @@ from qgemm._cli.devices import backend_summary, best_device, device_name
 from qgemm._cli.timing import Run, Shape, Timings, copies_for, time_runs
 from qgemm._core import sparsity
 from qgemm._core.formats import SCHEMES, Scheme
+from qgemm._core.problems import is_w8a8
 
 # The four linear layers of Llama 3 8B, from one token to a long prompt.
 GPU_SHAPES = [
@@ -81,15 +82,13 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     source = nn.Linear(k, n, bias=False, dtype=torch.bfloat16, device=device)
     weight = nn.init.normal_(source.weight.detach(), std=k**-0.5)
     layer = qgemm.nn.Linear.from_float(source, format)
-    state = layer.state_dict()
-    if SCHEMES[format].weight.sparse:  # so that all compute the same GEMM
-        weight = qgemm.sparse.prune(_whole_groups(weight))[:, :k].contiguous()
+    weight.copy_(layer.weight)  # so that all compute the same GEMM, even where it prunes
 
-    copies = copies_for(state["weight"])
+    copies = copies_for(layer.state_dict()["weight"])
     layers = [copy.deepcopy(layer) for _ in range(copies)]
     weights = [weight.clone() for _ in range(copies)]
     runs: list[Run | None] = [
-        _scaled_mm(x, SCHEMES[format], [each.state_dict() for each in layers]),
+        _scaled_mm(x, SCHEMES[format], layers),
         lambda index: layers[index](x),
         lambda index: nn.functional.linear(x, weights[index]),
         _torch_fp8(x, weight, copies),
@@ -97,15 +96,13 @@ def contenders(shape: Shape, format: str, device: torch.device) -> tuple[dict[st
     return {name: run for name, run in zip(CONTENDERS, runs, strict=True) if run}, copies
 
 
-def _whole_groups(matrix: Tensor) -> Tensor:
-    return nn.functional.pad(matrix, (0, -matrix.shape[1] % sparsity.GROUP))
-
-
-def _scaled_mm(x: Tensor, scheme: Scheme, states: list[dict[str, Tensor]]) -> Run | None:
-    """The GEMM alone. A weight-only scheme has no quantizer to leave out."""
-    if scheme.activation is None:
+def _scaled_mm(x: Tensor, scheme: Scheme, layers: list[qgemm.nn.Linear]) -> Run | None:
+    """The GEMM alone. `scaled_mm` takes only W8A8."""
+    if scheme.activation is None or not is_w8a8(scheme.activation, scheme.weight):
         return None
-    a = qgemm.quantize(_whole_groups(x) if scheme.weight.sparse else x, scheme.activation.name)
+    if scheme.weight.sparse:
+        x = nn.functional.pad(x, (0, -x.shape[1] % sparsity.GROUP))
+    a, states = qgemm.quantize(x, scheme.activation.name), [each.state_dict() for each in layers]
     codes, b_scales = [state["weight"] for state in states], states[0]["weight_scale"].t()
 
     def sparse_gemm(index: int) -> Tensor:
