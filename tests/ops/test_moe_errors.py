@@ -13,7 +13,7 @@ from tests.support.expert_cases import (
     PROBLEMS,
     Layer,
 )
-from tests.support.mx_cases import MOE_MXFP4
+from tests.support.mixed_cases import MOE_MXFP4
 from tests.support.operands import BF16, E4M3, E5M2, FP16, FP32, INT8, is_poisoned
 
 SHAPE = (5, 144, 272)

@@ -9,7 +9,7 @@ import torch
 from tests.support import oracles
 from tests.support.cases import each, shapes
 from tests.support.expert_cases import INT64, on_kernels, without_triton
-from tests.support.mx_cases import MOE_MXFP4, MxLayer
+from tests.support.mixed_cases import MOE_MXFP4, MxLayer
 from tests.support.operands import FP16, LAYOUTS, Draw, verify_in_layout
 
 I, H = 96, 288  # noqa: E741

@@ -1,15 +1,18 @@
-"""`matmul`, `quantize` and `quantize_dual`, in every format."""
+"""`matmul`, mixed-input `linear`, `quantize` and `quantize_dual`, in every format."""
 
 from functools import partial
 
 from qgemm._core.formats import FORMATS, SCHEMES
 from tests.stress import plans
+from tests.stress.dense import activation
 from tests.stress.dice import ELEMENTS, FLOATS, Source
-from tests.support.every_op import NewMatmul, WeightOnlyLinear
+from tests.support.every_op import DecodedGemm, NewMatmul, WeightOnlyLinear
 from tests.support.format_cases import BOTH, KINDS, PLAIN, Matmul, Quantizer
 from tests.support.format_oracles import MX
-from tests.support.operands import blocks
+from tests.support.mixed_cases import PACKED, MixedInputLinear, PackedLinear, packed_layouts
+from tests.support.operands import BF16, FP16, blocks
 
+_DUAL = [name for name, f in FORMATS.items() if not (f.global_scale or (f.groups and f.block))]
 _MANY_TOKENS = (1024, 2048)  # M and N, from which Hopper decodes the weights in a pass of its own
 
 
@@ -28,8 +31,13 @@ def matmul(dice, kind):
 
 
 def weight_only(dice):
-    scheme = dice.pick(*(name for name, each in SCHEMES.items() if each.activation is None))
+    """Hopper takes these weights as they are stored."""
+    scheme = dice.pick(*(name for name in MX if name in SCHEMES))
     return dice.trial(WeightOnlyLinear("linear", b=scheme), dice.shape((400, 600, 2500)))
+
+
+def decoded_gemm(dice):
+    return dice.trial(DecodedGemm("decoded", b=dice.pick(*MX)), dice.shape((400, 600, 2500)))
 
 
 def many_tokens(dice):
@@ -38,12 +46,14 @@ def many_tokens(dice):
 
 
 def quantizer(dice, dual):
-    format = dice.pick(*FORMATS)
+    """`quantize_dual` calls `quantize` twice for groups and global scales."""
+    format = dice.pick(*(_DUAL if dual else FORMATS))
+    groups = [] if dual else [(1, group) for group in FORMATS[format].groups]
     case = Quantizer(
         "quantizer",
         format,
         BOTH if dual else (dice.pick(*BOTH),),
-        dice.pick(*FORMATS[format].blocks or [None]),
+        dice.pick(*FORMATS[format].blocks or [None, *groups]),
         dice.pick("up", "floor") if FORMATS[format].is_mx else "up",
         dice.pick(*FLOATS),
     )
@@ -52,11 +62,22 @@ def quantizer(dice, dual):
     return dice.trial(case, dice.shape((600, 1, 1200), elements))
 
 
+def mixed_input(dice, kind):
+    weights, activations = dice.pick(*PACKED)
+    options = {"x": dice.pick(BF16, FP16), "scales": dice.pick(*FLOATS), "bias": dice.chance(0.5)}
+    case = kind("mixed_input", weights, activations, **options, activation=activation(dice))
+    shape = dice.shape((700, 600, 3000), least=(1, 1, 1))
+    return dice.trial(case, shape, packed_layouts("weight") if kind is PackedLinear else None)
+
+
 SOURCES = [
+    Source("_prepacked_linear", partial(mixed_input, kind=PackedLinear), 100, 1, 4),
+    Source("_scheme_linear", partial(mixed_input, kind=MixedInputLinear), 0, 4, 4),
     Source("_matmul", partial(matmul, kind=NewMatmul), 25, 4, 4),
     Source("_matmul_out", partial(matmul, kind=Matmul), 35, 4, 4),
     Source("_matmul_out", many_tokens, 1, 0, 0),
     Source("_scheme_linear", weight_only, 10, 2, 2),
+    Source("_decoded_gemm", decoded_gemm, 0, 1, 2),
     Source("_quantize", partial(quantizer, dual=False), 0, 5, 5),
     Source("_quantize_dual", partial(quantizer, dual=True), 0, 6, 6),
 ]

@@ -4,10 +4,17 @@ import torch
 
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from tests.stress import plans
-from tests.stress.dice import ELEMENTS, Source
+from tests.stress.dice import ELEMENTS, FLOATS, Source
 from tests.stress.grouped import weight_layouts
 from tests.support.expert_cases import INT32, INT64, Layer
-from tests.support.mx_cases import EXPERT_SCHEMES, MxLayer, layer_of
+from tests.support.mixed_cases import (
+    EXPERT_SCHEMES,
+    PACKED,
+    MxLayer,
+    PackedLayer,
+    layer_of,
+    packed_layouts,
+)
 from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, blocks
 
 
@@ -27,9 +34,13 @@ def _trial(dice, case, multiples, least):
     """Some choices name no expert, and some layers hold their experts in another order."""
     most = dice.pick((4, 300, 1200), (700, 150, 400), (300, 100, 1200))
     elements = ELEMENTS // (case.experts + 2)
-    _, n, k = shape = dice.shape(most, elements, multiples, least if dice.native else None)
+    is_packed = isinstance(case, PackedLayer)  # which is never empty
+    _, n, k = shape = dice.shape(
+        most, elements, multiples, least if dice.native or is_packed else None
+    )
     rows = {"w13": case.row_bytes(k), "w2": case.row_bytes(n)}
-    trial = dice.trial(case, shape, {name: weight_layouts(dice, rows[name]) for name in rows})
+    layouts = {name: weight_layouts(dice, rows[name]) for name in rows}
+    trial = dice.trial(case, shape, packed_layouts(*rows) if is_packed else layouts)
     if dice.chance(0.3):
         ids = trial.arguments["topk_ids"]
         ids[dice.draw.integers(0, 4, *ids.shape) == 0] = -1
@@ -64,7 +75,15 @@ def scheme_layer(dice):
     return _trial(dice, case, (1, step, step), (1, 3, 129 if case.scales == "block" else 1))
 
 
+def packed_layer(dice):
+    kind, activations = dice.pick(*PACKED)
+    options = _options(dice) | {"group_scales": dice.pick(*FLOATS)}
+    case = PackedLayer("packed", kind=kind, activations=activations, **options)
+    return _trial(dice, case, (1, 8, 8) if dice.native else (1, 1, 1), (1, 1, 1))
+
+
 SOURCES = [
+    Source("_fused_moe", packed_layer, 40, 1, 3),
     Source("_fused_moe", layer, 45, 3, 3),
     Source("_fused_moe", mx_layer, 20),
     Source("_fused_moe", scheme_layer, 10),

@@ -30,6 +30,7 @@ from tests.support.format_cases import (
     Matmul,
 )
 from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
+from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
 from tests.support.sparse_cases import SPARSE_FP8, SPARSE_INT8, Compression
@@ -197,6 +198,7 @@ BY_OP = {
     "_scaled_mm_out": BY_NAME["fp8_promoted"],
     "_linear": BY_NAME["linear_fp8"],
     "_scheme_linear": WeightOnlyLinear("weight_only_linear"),
+    "_prepacked_linear": PACKED_UINT4,
     "static_scaled_fp8_quant": BY_NAME["static_fp8"],
     "static_scaled_int8_quant": BY_NAME["static_int8_azp"],
     "dynamic_scaled_fp8_quant": BY_NAME["tensor_fp8"],

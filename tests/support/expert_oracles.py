@@ -72,12 +72,15 @@ def layer(
     w13_bias=None,
     w2_bias=None,
     quantized=lambda rows: rows,
+    codes=None,
 ):
     """The exact result, and for each element a bound on the error of any sound backend.
 
-    The bound allows hidden units to be quantized per token or finer, and every step to be rounded
-    to the dtype of `x`. It holds for what `expert_cases.Layer` builds: an `x` that quantizes
-    exactly, sums in the first GEMM that are exact, and four terms in each sum of the second.
+    The bound allows hidden units to be quantized per token or finer, to the dtype `codes` or else
+    to that of the weights, and every step to be rounded to the dtype of `x`.
+
+    It holds for what `expert_cases.Layer` builds: an `x` that quantizes exactly, sums in the first
+    GEMM that are exact, and four terms in each sum of the second.
     """
     unit = 2.0**-8 if x.dtype == BF16 else 2.0**-11
     value, error = (torch.zeros_like(x, dtype=torch.float64) for _ in range(2))
@@ -97,7 +100,7 @@ def layer(
         right = oracles.up_factor(activation, up)
         hidden = left * right
         reach = (left.abs() + left_slack) * (right.abs() + up_slack) * (1 + unit) ** 3 + _UNDERFLOW
-        reach = reach + _quantizing_slack(reach, w13.dtype)
+        reach = reach + _quantizing_slack(reach, codes or w13.dtype)
         down, slack = project(quantized(hidden), second, w2_bias)
         slack += (1 + 2 * unit) * (reach - hidden.abs()) @ second.abs().T
         weights = topk_weights[tokens, places, None].double()

@@ -116,12 +116,12 @@ def place(tensor, layout):
 
 def map_results(function, results):
     """`results`, with `function` applied to each tensor, those in a `QuantizedTensor` too."""
-    return [
-        function(each)
-        if isinstance(each, torch.Tensor)
-        else dataclasses.replace(each, data=function(each.data), scales=function(each.scales))
-        for each in results
-    ]
+
+    def mapped(q):
+        parts = {field.name: getattr(q, field.name) for field in dataclasses.fields(q)}
+        return dataclasses.replace(q, **map_tensors(function, parts))
+
+    return [function(each) if torch.is_tensor(each) else mapped(each) for each in results]
 
 
 def storage_bytes(tensor):

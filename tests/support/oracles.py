@@ -85,10 +85,15 @@ def gemm(
         size += bias.double().view(1, n).abs()
     # A rounding for the cast, for each scale, for the bias and for each window's addition.
     error += (4 + math.ceil(k / window)) * ROUNDOFF * size
-    if activation is not None:
-        result, error = activated(activation, value, error)
-        return result, error + _ACTIVATION_ERROR * value.abs().fmax(result.abs())
-    return value, error
+    return after_activation(activation, value, error)
+
+
+def after_activation(name, value, error):
+    """The exact result of an epilogue's activation, if it has one, and a bound on its error."""
+    if name is None:
+        return value, error
+    result, error = activated(name, value, error)
+    return result, error + _ACTIVATION_ERROR * value.abs().fmax(result.abs())
 
 
 def _sum(a, b, k):

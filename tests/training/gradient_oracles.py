@@ -8,13 +8,13 @@ import itertools
 
 import torch
 
-import qgemm
 from tests.support import expert_oracles, format_oracles, oracles
 from tests.support.cases import Linear
 from tests.support.every_op import NewAddmm, NewGrouped, NewMatmul
 from tests.support.expert_cases import Layer
 from tests.support.format_cases import PLAIN
-from tests.support.mx_cases import WeightOnlyLayer
+from tests.support.mixed_cases import MixedInputLayer, MixedInputLinear
+from tests.support.operands import E4M3
 
 
 def _straight_through(x, rounded):
@@ -41,6 +41,10 @@ def _linear(case, x, weight, weight_scales, bias=0, **static):
     return _activated(case.activation, y)
 
 
+def _mixed_input(case, x, bias=0, **parts):
+    return _activated(case.activation, x @ case.values("weight", x.shape[1], parts).T + bias)
+
+
 def _matmul(case, bias, **parts):
     a, b = (s if torch.is_tensor(s) else format_oracles.values(s) for s in case.operands(**parts))
     return a @ b + bias
@@ -55,16 +59,16 @@ def _grouped(case, a, b, offsets, bias):
 def _moe(case, x, topk_weights, topk_ids, expert_map=None, **weights):
     def project(name, rows, expert):
         codes, scales = weights[name], weights.get(f"{name}_scales")
-        if isinstance(case, WeightOnlyLayer):
-            shape = codes.shape[1], rows.shape[1]
-            parts = qgemm.QuantizedTensor(codes[expert], scales[expert], case.format, -1, shape)
-            weight = format_oracles.values(parts)
+        if isinstance(case, MixedInputLayer):
+            weight = case.values(name, rows.shape[1], weights)[expert]
+            dtype = E4M3 if case.activations == "fp8" else None
         else:
             weight = expert_oracles.dequantized(codes, scales, expert)
-            if scales is not None:
-                tile = (1, 128) if case.scales == "block" else None
-                rounded = oracles.tile_codes(rows.detach().float(), case.weight, tile)
-                rows = _straight_through(rows, _values(*rounded))
+            dtype = None if scales is None else case.weight
+        if dtype is not None:
+            tile = (1, 128) if case.scales == "block" else None
+            rounded = oracles.tile_codes(rows.detach().float(), dtype, tile)
+            rows = _straight_through(rows, _values(*rounded))
         return rows @ weight.T + (weights[f"{name}_bias"][expert] if case.bias else 0)
 
     y = 0 * x
@@ -84,6 +88,8 @@ def formula(case):
     """The case's formula and the arguments that have a gradient, which most cases lack."""
     if isinstance(case, Linear):
         return _linear, {"x", "bias"}
+    if isinstance(case, MixedInputLinear):
+        return _mixed_input, {"x", "bias"}
     if isinstance(case, NewMatmul):
         return _matmul, {"bias", *(name for name in "ab" if getattr(case, name) in PLAIN)}
     if isinstance(case, NewGrouped) and case.scales is None:

@@ -22,7 +22,7 @@ from tests.support.cases import BY_NAME, LINEARS, Linear, each
 from tests.support.every_op import BY_OP, SMALL, NewAddmm, NewGrouped, NewMatmul
 from tests.support.expert_cases import MOE_BF16, MOE_BLOCK, MOE_FP8, Layer
 from tests.support.format_cases import KINDS
-from tests.support.mx_cases import EXPERT_SCHEMES, MOE_MXFP4, layer_of
+from tests.support.mixed_cases import EXPERT_SCHEMES, MOE_MXFP4, layer_of
 from tests.support.operands import BF16, FP16, FP32, INT8, Draw, map_results
 from tests.training import gradient_oracles
 from tests.training.gradient_oracles import assert_near
@@ -42,7 +42,7 @@ EVERY_KIND = [
 
 
 def floats(case, arguments):
-    others = {"ruler", *case.writes}  # a ruler only tells a case its K
+    others = {"ruler", "weight_values", *case.writes}  # the first two are for the case alone
     return [name for name, t in arguments.items() if t.is_floating_point() and name not in others]
 
 

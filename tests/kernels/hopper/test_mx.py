@@ -12,7 +12,7 @@ from tests.support.cases import each, shapes
 from tests.support.format_cases import Matmul
 from tests.support.format_oracles import DTYPES, MX
 from tests.support.graphs import verify_replays
-from tests.support.mx_cases import MOE_MXFP4
+from tests.support.mixed_cases import MOE_MXFP4
 from tests.support.operands import BF16, FP16, FP32, LAYOUTS, verify_in_layout
 
 pytestmark = pytest.mark.hopper

@@ -128,5 +128,9 @@ def test_every_op_on_a_private_device_reaches_triton(name, row, order):
     registered = "\n".join(torch._C._dispatch_get_all_op_names())
     names = re.findall(r"^qgemm::_?(\w+?)(?:_out|_add)?$", registered, re.M)
     # The ops that layers call report under the public name of what they do.
-    ops = {name for name in names if not re.search("declined|support|compress|^gemm|scheme_|prepacked_", name)}
+    ops = {
+        name
+        for name in names
+        if not re.search("declined|support|compress|^gemm|scheme_|prepacked_", name)
+    }
     assert {op for op, _, _ in report["routes"]} == ops
