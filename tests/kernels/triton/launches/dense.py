@@ -11,6 +11,7 @@ def calls():
     x, bias = torch.ones(256, 256, dtype=BF16), torch.ones(256)
     fp8, e5m2, int8 = (x.to(dtype) for dtype in (E4M3, E5M2, INT8))
     one, zero, blocks = torch.ones(1), torch.zeros(1, dtype=torch.int32), torch.ones(2, 2)
+    long = torch.empty(256, 4096, dtype=E4M3)
     ops, scales = torch.ops.qgemm, torch.empty(256, 2)
 
     @forced_tiling(0)
@@ -46,6 +47,9 @@ def calls():
     resized = (few_tokens, zero_points, many_blocks)
     return {call.__name__: call for call in products} | {
         "other_m": lambda: [call(m) for call in resized for m in (1, 2, 17, 128, 255)],
+        "long_narrow": forced_tiling(0)(lambda: qgemm.scaled_mm(long, long.t(), one, one)),
+        "long_square": forced_tiling(3)(lambda: qgemm.scaled_mm(long, long.t(), one, one)),
+        "long_wide": forced_tiling(4)(lambda: qgemm.scaled_mm(long, long.t(), one, one, bias=bias)),
         "square": lambda: qgemm.quantize(x, "fp8_block", block=(128, 128)),
         "tensor": lambda: qgemm.quantize(x, "fp8_e5m2", axis=None),
         "tiled": lambda: ops.static_scaled_fp8_quant(fp8, x, blocks),

@@ -27,7 +27,7 @@ def run(problem: Gemm) -> None:
     promoted = mma is E4M3
     if b.meta is not None:
         tiling, splits = tilings.for_sparse(device, m, n, k, a.format, mma)
-        promoted = False
+        promoted = promoted and not fast_accum
     elif residual is None and is_w8a8(a.format, b.format):
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
         tiling, splits = tilings.choose(device, m, n, k, promoted, mma.bits > 8)
@@ -56,7 +56,7 @@ def run(problem: Gemm) -> None:
         *operands.block_scales(b, device.fp8),
         *((None, None) if b.meta is None else (b.meta.contiguous(), b.meta.shape[1])),
         *(inputs if splits == 1 else (None,) * len(inputs)),
-        **_constants(tiling, k, a.format, b.format, mma, promoted, activation),
+        **_constants(tiling, k, a.format, b.format, mma, promoted, splits, activation),
     )
     if splits > 1:
         finish_split_k(out, target, inputs, epilogue.activation)
@@ -70,7 +70,8 @@ def _constants(
     b: Format,
     mma: Element,
     promoted: bool,
+    splits: int,
     activation: str | None,
 ) -> dict[str, Any]:
-    own = {"STAGES": tiling.stages, "PROMOTE": promoted, "ACTIVATION": activation}
-    return tiling.constants(k, a, b, mma) | own
+    own = {"STAGES": tiling.stages, "ACTIVATION": activation}
+    return tiling.constants(k, a, b, mma, promoted, splits) | own

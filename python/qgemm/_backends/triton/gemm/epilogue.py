@@ -39,6 +39,13 @@ def with_strides(*vectors: Tensor | None) -> list[Any]:
     return arguments
 
 
+def stacked(vectors: Tensor | None) -> tuple[Any, ...]:
+    """[E, N] and its strides, or one element that serves every group and channel."""
+    if vectors is None:
+        return None, None, None
+    return (vectors, 0, 0) if vectors.numel() == 1 else (vectors, *vectors.stride())
+
+
 @triton.jit
 def _vector(
     vector: tl.tensor, stride: tl.tensor, indices: tl.tensor, inside: tl.tensor

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.gemm import operands, schedule
-from qgemm._backends.triton.gemm.epilogue import row_scales, with_strides
+from qgemm._backends.triton.gemm import operands, promotion, schedule, strided
+from qgemm._backends.triton.gemm.epilogue import row_scales, stacked, with_strides
 from qgemm._backends.triton.gemm.grouped_kernel import grouped_gemm
 from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch
-from qgemm._core.formats import Format
+from qgemm._core.formats import E4M3, Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.sizes import ceil_div
@@ -36,7 +36,8 @@ def run(problem: Gemm) -> None:
     if groups.problem_sizes is None:
         tiles = schedule.from_ends(groups.offsets, m, rows, rest=True)
     else:
-        tiles = schedule.from_problems(groups.offsets, groups.problem_sizes, n, m, rows)
+        sizes = groups.problem_sizes if groups.strides is None else strided.run(problem)
+        tiles = schedule.from_problems(groups.offsets, sizes, n, m, rows)
     multiply(out, a, b, epilogue.bias, tiles)
 
 
@@ -76,6 +77,8 @@ def _tiling(
         columns, warps, stages = 64, 4, 3
     elif device.shared_memory < ROOMY:
         columns, warps, stages = (64, 4, 4) if rows < _FULL_ROWS else (128, rows // 16, 3)
+    elif rows == 128 and k > promotion.INTERVAL and formats.mma_type(a, b, device.fp8) is E4M3:
+        columns, warps, stages = 128, 8, 5  # beside its pointers, a thread has room for 2 * 64 sums
     elif rows == 128:
         # One wide tile reads least from L2. Two narrower ones hide each other's start and end.
         wide = steps >= _LONG and slots >= 2 * count and slots * n >= 512 * device.processors
@@ -91,13 +94,6 @@ def _tiling(
     else:
         columns, warps, stages, step = 64, 4, 5, 2 * step
     return Tiling(rows, columns, warps, stages, step, swapped=rows < _FULL_ROWS)
-
-
-def _stacked(vectors: Tensor | None) -> tuple[Any, ...]:
-    """[E, N] and its strides, or one element that serves every group and channel."""
-    if vectors is None:
-        return None, None, None
-    return (vectors, 0, 0) if vectors.numel() == 1 else (vectors, *vectors.stride())
 
 
 def multiply(
@@ -134,8 +130,8 @@ def multiply(
         *operands.block_scales(a, fp8)[:3],
         *operands.block_scales(b, fp8, rank=3),
         *with_strides(row_scales(a)),
-        *_stacked(row_scales(b)),
-        *_stacked(bias),
+        *stacked(row_scales(b)),
+        *stacked(bias),
         **constants,
     )
 
@@ -160,7 +156,6 @@ def _plan(
         in_one_block = (b.block[0] | (n if activation else 0)) % width == 0
     return slots * ceil_div(n, width), {
         **tiling.constants(shape[2], a, b, mma),
-        "PROMOTE": False,
         "ACTIVATION": activation,
         "IN_ONE_BLOCK": in_one_block,
     }

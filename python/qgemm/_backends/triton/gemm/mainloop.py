@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 
 from qgemm._backends.triton.formats.sparse import expand
+from qgemm._backends.triton.gemm.promotion import join, nothing_promoted, promote
 
 
 @triton.jit
@@ -168,7 +169,7 @@ def mainloop(
 
     SWAPPED accumulates the transpose: B then fills the tensor cores' rows, so that a few tokens
     waste nothing, and it is the operand that Hopper can take from registers once it is decoded.
-    With PROMOTE, each step's product leaves the tensor cores, to be added in float32.
+    Every PROMOTE steps, unless that is 0, the sum leaves the tensor cores to be added in float32.
     """
     # The axes that spread a vector over the rows, and one over the columns, across the tile.
     PER_ROW: tl.constexpr = 0 if SWAPPED else 1
@@ -177,6 +178,7 @@ def mainloop(
     B_AFTER: tl.constexpr = B_BLOCK_K != 0 and B_DECODE_SCALES is None
     TOTAL: tl.constexpr = tl.int32 if MMA == "int8" else tl.float32
     total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), TOTAL)
+    promoted = nothing_promoted(total)
 
     # Bytes are too narrow for the compiler's pipeline, so each step loads the next one's scales.
     a_next = load_folded(
@@ -229,9 +231,14 @@ def mainloop(
                 if A_AFTER:
                     term *= tl.expand_dims(a_scale, PER_ROW)
             total += term
-        elif PROMOTE:
+        elif PROMOTE == 1:
             # Without the limit, the compiler folds this addition back into the dot.
             total += tl.dot(x, tl.trans(y), max_num_imprecise_acc=STEP)
         else:
             total = mma(x, y, total)
+        if PROMOTE > 1:  # noqa: SIM102 (the first test is made at compile time)
+            if (step - begin) % PROMOTE == PROMOTE - 1:
+                total, promoted = promote(total, promoted)
+    if PROMOTE > 1:
+        total = join(total, promoted)
     return tl.trans(total) if SWAPPED else total

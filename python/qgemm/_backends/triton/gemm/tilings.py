@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from qgemm._backends.triton import formats
+from qgemm._backends.triton.gemm import promotion
 from qgemm._backends.triton.runtime.traits import Traits
-from qgemm._core.formats import BLOCK, Element, Format
+from qgemm._core.formats import BLOCK, E4M3, Element, Format
 from qgemm._core.sizes import ceil_div
 
 _DRAM_BYTE = 3  # a weight comes from DRAM, at a third of the rate of L2
@@ -35,14 +36,23 @@ class Tiling(NamedTuple):
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
-    def constants(self, k: int, a: Format, b: Format, mma: Element) -> dict[str, Any]:
-        """Those of the kernels that run `mainloop`."""
+    def constants(
+        self, k: int, a: Format, b: Format, mma: Element, promoted: bool = False, splits: int = 1
+    ) -> dict[str, Any]:
+        """Those of the kernels that run `mainloop`. A `promoted` sum is so after every step."""
+        interval = promotion.INTERVAL // self.step
+        long = (
+            mma is E4M3
+            and a.block is b.block is None
+            and ceil_div(k, self.step * splits) > interval
+        )
         return {
             **self.sizes(),
             "SWAPPED": self.swapped,
             "CLAMPED": self.clamped,
             "RAGGED": k % self.step != 0 and not (self.described or self.clamped),
             "MMA": mma.name,
+            "PROMOTE": 1 if promoted else interval if long else 0,
             **formats.constants("A_", a, mma),
             **formats.constants("B_", b, mma),
         }
@@ -109,6 +119,8 @@ def choose(
         return max(loads, _DRAM_BYTE * n * k // device.processors) + ending, loads
 
     tilings = [t for t in candidates(device, promoted, decoding) if t.swapped or 2 * m > t.rows]
+    if k > promotion.LONGEST_PACKED:
+        tilings = [tiling for tiling in tilings if tiling.columns <= BLOCK]
     # Only small tiles split K, and into two waves at most, which bounds the workspace.
     split = [
         (tiling, splits)

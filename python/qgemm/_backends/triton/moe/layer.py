@@ -17,11 +17,15 @@ from qgemm._backends.triton.gemm.grouped import multiply, tile_rows
 from qgemm._backends.triton.moe.prepare import Choices, prepare
 from qgemm._backends.triton.moe.routing import sort_choices
 from qgemm._backends.triton.reduce.launcher import reduce
-from qgemm._core.formats import PLAIN
+from qgemm._core.formats import PLAIN, Format, ScaleRule
 from qgemm._core.problems import Moe, Reduce
 
 # With this many experts for each choice, so few choices share one that sorting does not pay.
 _SPARSE = 4
+# Rows of float16, each under the least power of two from 1 up that keeps it finite.
+_SCALED_FLOAT16 = Format(
+    "float16", formats.FLOAT16, "row", ScaleRule(-(2.0**15), 2.0**15, 0.0, 1.0, power_of_two=True)
+)
 
 
 def unsupported(problem: Moe) -> str | None:
@@ -45,10 +49,12 @@ def moe(problem: Moe) -> None:
         sort_choices(offsets, order, None, experts, topk)
         tiles = schedule.from_ends(offsets[1:], choices, rows, rest=False)
 
-    hidden = x.new_empty((choices, w2.k))
+    # What lies between the GEMMs, or waits for the router's weights, may pass float16's range.
+    wide = torch.float32 if x.dtype == torch.float16 else x.dtype
+    hidden = x.new_empty((choices, w2.k), dtype=wide)
     multiply(hidden, a, w13, w13_bias, tiles, gather=order, topk=topk, activation=activation)
-    a = prepare(hidden, format)
+    a = prepare(hidden, format or (None if wide == x.dtype else _SCALED_FLOAT16))
     del hidden
-    down = x.new_empty((choices, width))
+    down = x.new_empty((choices, width), dtype=wide)
     multiply(down, a, w2, w2_bias, tiles, scatter=order)
     reduce(Reduce(out, down.view(tokens, topk, width), 1, served, weights[:, :, None]))
