@@ -22,6 +22,7 @@ QUERY = "model.layers.0.self_attn.q_proj"
 EXPERT = "model.layers.0.block_sparse_moe.experts.1.w3"
 E4M3 = torch.float8_e4m3fn
 MX = {"strategy": "group", "group_size": 32}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 STACK = "model.layers.0.mlp.experts"
 
 
@@ -42,10 +43,9 @@ def with_last(tensor, value):
     return tensor
 
 
-def compressed(weights=(), inputs=(), **changes):
+def compressed(weights=(), **changes):
     scheme = group("float", "channel", "token")
     scheme["weights"].update(weights)
-    scheme["input_activations"] = inputs is not None and scheme["input_activations"] | dict(inputs)
     config = {"quant_method": "compressed-tensors", "format": "float-quantized"}
     return {**config, "config_groups": {"all": scheme}, **changes}
 
@@ -53,26 +53,31 @@ def compressed(weights=(), inputs=(), **changes):
 @pytest.mark.parametrize(
     ("quantization", "cause"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "quant_method 'gptq'"),
+        ({"quant_method": "hqq"}, "quant_method 'hqq'"),
+        (GPTQ | {"bits": 3}, "bits 3"),
+        (GPTQ | {"group_size": 16}, "group_size 16"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        (GPTQ | {"dynamic": {"+:.*mlp": {"bits": 2}}}, "dynamic.+:.*mlp.bits 2"),
+        (GPTQ | {"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
+        (GPTQ | {"quant_method": "awq", "bits": 8}, "bits 8"),
+        (GPTQ | {"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type 'mx_fp'"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ'"),
         ({"quant_method": "fp8", "scale_fmt": "ue4m3"}, "scale_fmt 'ue4m3'"),
-        ({"quant_method": "awq"}, "quant_method 'awq'"),
         ({"load_in_8bit": True}, "no quant_method"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size [1, 32]"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size [64, 64]"),
-        (compressed(format="nvfp4-pack-quantized"), "nvfp4-pack-quantized"),
+        (compressed(format="marlin-24"), "format 'marlin-24'"),
         (compressed(format="mxfp8-quantized"), "all.weights.strategy 'channel'"),
         (compressed(MX, format="mxfp4-pack-quantized"), "all.weights.num_bits 8"),
         (compressed(MX | {"group_size": 16}, format="mxfp8-quantized"), "group_size 16"),
         (compressed(MX | {"actorder": "group"}, format="mxfp8-quantized"), "actorder 'group'"),
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config"),
-        (compressed({"num_bits": 4}), "all.weights.num_bits 4"),
-        (compressed({"strategy": "group"}), "all.weights.strategy 'group'"),
+        (compressed({"num_bits": 6}), "all.weights.num_bits 6"),
+        (compressed(MX | {"group_size": 48}), "all.weights.group_size 48"),
         (compressed({"symmetric": False}), "all.weights.symmetric False"),
         (compressed({"strategy": "block", "block_structure": [64, 64]}), "[64, 64]"),
-        (compressed(inputs=None), "no all.input_activations"),
-        (compressed(inputs={"type": "int"}), "all.input_activations.type 'int'"),
     ],
 )
 def test_another_scheme_is_named_beside_those_that_load(folder, quantization, cause):

@@ -35,12 +35,18 @@ SAVES = {
     "llama4-mx": ("llama4", "mxfp4", "lm_head", None, {}),
     "float-stacks": ("gpt_oss", "int8", "experts", None, {}),
     "renamed-stacks": ("granitemoe", "fp8", "experts", None, {}),
+    "w4a16-fp8": ("qwen3_moe", "fp8", "experts", "w4a16", {}),
+    "w4a16-float-experts": ("mixtral", "w4a16", "experts", None, {}),
+    "ragged-w4a16": ("llama", "w4a16", "lm_head", None, RAGGED),
     "block-experts": ("qwen3_moe", "int8", "experts", "fp8_block", {}),
     "mixed-experts": ("qwen3_moe", "fp8", "layers.0.*", "mxfp4", {}),
     "ragged-mx": ("qwen3_moe", "mxfp8_e4m3", "experts", None, {"hidden_size": 200}),
     "ragged-mx-experts": ("qwen3_moe", "mxfp4", "self_attn.*", None, {"hidden_size": 200}),
 }
 TRANSFORMERS_REFUSES = {
+    "moe-w4a16_asym": "zero points",
+    "moe-nvfp4": "global scales",
+    "ragged-w4a16": "no multiple of 128",
     "block-experts": "'fp8_block' experts beside",
     "mixed-experts": "'mxfp4' experts beside",
     "ragged-mx": "no multiple of 32",

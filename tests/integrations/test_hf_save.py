@@ -1,6 +1,7 @@
 """`qgemm.hf.save_pretrained`: what it writes, and what it leaves if it dies."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -23,6 +24,7 @@ from tests.support.checkpoints import (
     contents,
     error,
     group,
+    is_bf16_only,
     logits,
     read_by_transformers,
     widened,
@@ -44,11 +46,11 @@ def test_what_is_saved_loads_with_the_same_bits(tmp_path, monkeypatch, device, n
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "new" / "folder", format, device), model)
 
 
-@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize("format", [f for f in ERRORS if re.match(r"fp8|int8|mx(?!.*_a8)", f)])
 @pytest.mark.parametrize("name", ["llama", "gpt_neox", "mixtral", "qwen3_moe"])
 def test_what_is_saved_loads_in_transformers(tmp_path, monkeypatch, name, format):
     monkeypatch.setattr("qgemm._checkpoints.publish.SHARD_BYTES", 200_000)
-    source = build(name, torch.bfloat16 if format.startswith("mx") else torch.float32)
+    source = build(name, torch.bfloat16 if is_bf16_only(format) else torch.float32)
     model = quantize_model(source, format, skip=["lm_head", "embed_out", "v_proj"])
     qgemm.hf.save_pretrained(model, tmp_path)
     loaded = read_by_transformers(tmp_path)

@@ -51,10 +51,14 @@ MODELS = {
 FP8_ERROR, INT8_ERROR = 8**0.5 * 2**-4 / 3**0.5, 8**0.5 * 8 / 127 / 12**0.5
 # MX layers round their activations to bf16: 2^-9 / sqrt(3), and the experts' results too.
 MX_ERROR = 8**0.5 * 2**-8 / 3**0.5
+# Other weight-only layers round each weight to bf16 as well, and so may the model beside them.
+WEIGHT_ONLY_ERROR = 2 * MX_ERROR
 ERRORS = {
     **dict.fromkeys(["fp8", "fp8_block", "fp8_sparse"], FP8_ERROR),
     **dict.fromkeys(["int8", "int8_azp", "int8_sparse"], INT8_ERROR),
     **dict.fromkeys(["mxfp8_e4m3", "mxfp4"], MX_ERROR),
+    **dict.fromkeys(["w4a16", "w4a16_asym", "nvfp4", "w8a16", "w8a16_fp8"], WEIGHT_ONLY_ERROR),
+    **dict.fromkeys(["w4a8", "mxfp4_a8"], FP8_ERROR),
 }
 TOKENS = torch.randint(64, (2, 9), generator=torch.Generator().manual_seed(0))
 
@@ -73,9 +77,14 @@ def build(name, dtype=torch.float32, **changes):
     return model
 
 
+def is_bf16_only(format):
+    """compressed-tensors decodes these to bf16, whatever the model's dtype."""
+    return format.startswith(("mx", "nv"))
+
+
 def mixed(first, skip, second=None, name="qwen3_moe", **sizes):
     """A model of two layers in format `first`, but for `skip`, which gets `second`."""
-    has_mx = any(format.startswith("mx") for format in (first, second or ""))
+    has_mx = is_bf16_only(first) or is_bf16_only(second or "")
     model = build(name, torch.bfloat16 if has_mx else torch.float32, num_hidden_layers=2, **sizes)
     quantize_model(model, first, skip=["lm_head", skip])
     return quantize_model(model, second) if second else model
@@ -185,12 +194,13 @@ def tile_extremes(matrix, rows, columns):
     return tiles.amin((1, 3)), tiles.amax((1, 3))
 
 
-def tile_of(strategy, shape):
+def tile_of(strategy, shape, group_size=32):
     tiles = {
         "tensor": tuple(shape),
         "channel": (1, shape[1]),
         "block": (128, 128),
-        "group": (1, 32),
+        "group": (1, group_size),
+        "tensor_group": (1, group_size),
     }
     return tiles[strategy]
 
@@ -198,7 +208,7 @@ def tile_of(strategy, shape):
 def write_compressed_tensors(model, folder, groups, ignore, tokens=TOKENS, **options):
     """Calibrate `model` by its extremes, and have the compressed-tensors package save it."""
     from compressed_tensors import ModelCompressor, quantization
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     inputs = {}
     layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
@@ -209,7 +219,9 @@ def write_compressed_tensors(model, folder, groups, ignore, tokens=TOKENS, **opt
         hook.remove()
 
     def calibrate(layer, prefix, extremes, arguments):
-        found = calculate_qparams(*extremes, arguments)
+        if (global_scale := getattr(layer, f"{prefix}_global_scale", None)) is not None:
+            global_scale.data.copy_(generate_gparam(extremes[0].min(), extremes[1].max()))
+        found = calculate_qparams(*extremes, arguments, global_scale)
         for name, value in zip(("scale", "zero_point"), found, strict=True):
             parameter = getattr(layer, f"{prefix}_{name}")
             parameter.data.copy_(value.view(parameter.shape))
@@ -218,10 +230,12 @@ def write_compressed_tensors(model, folder, groups, ignore, tokens=TOKENS, **opt
     quantization.apply_quantization_config(model, config)
     for layer in layers:
         if scheme := getattr(layer, "quantization_scheme", None):
-            tile = tile_of(scheme.weights.strategy, layer.weight.shape)
+            tile = tile_of(scheme.weights.strategy, layer.weight.shape, scheme.weights.group_size)
             calibrate(layer, "weight", tile_extremes(layer.weight.data, *tile), scheme.weights)
             if scheme.input_activations and not scheme.input_activations.dynamic:
                 calibrate(layer, "input", inputs[layer].aminmax(), scheme.input_activations)
+            if hasattr(layer, "input_global_scale"):
+                layer.input_global_scale.data.copy_(generate_gparam(*inputs[layer].aminmax()))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder, **options)

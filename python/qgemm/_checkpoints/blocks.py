@@ -4,23 +4,17 @@ Other readers misread ragged blocks or refuse them. Smaller blocks that repeat e
 every weight the value that it had.
 """
 
-import functools
-
 from torch import Tensor
 
-from qgemm._checkpoints.tensors import Deferred
 from qgemm._core.formats import BLOCK
 from qgemm._core.sizes import ceil_div
 
 SHAPES = tuple([side, side] for side in range(1, BLOCK + 1) if BLOCK % side == 0)
 
 
-def divided(state: dict[str, Tensor], side: int) -> Deferred:
-    """The scales of a matrix's `state`, as those of blocks of `side`."""
-    scales, (rows, columns) = state["weight_scale"], state["weight"].shape
-    shape = ceil_div(rows, side), ceil_div(columns, side)
-    make = functools.partial(_repeated, scales, side, *shape)
-    return Deferred(shape[0] * shape[1] * scales.itemsize, make)
+def divided(scales: Tensor, side: int, n: int, k: int) -> Tensor:
+    """The `scales` of a weight [n, k], as those of blocks of `side`."""
+    return _repeated(scales, side, ceil_div(n, side), ceil_div(k, side))
 
 
 def merged(name: str, scales: Tensor, side: int) -> Tensor:

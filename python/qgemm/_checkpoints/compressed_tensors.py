@@ -4,21 +4,25 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
+from qgemm._checkpoints import packed
 from qgemm._checkpoints.reader import (
     PACKED,
     LayerScheme,
     Reader,
     block_shapes,
-    matches,
+    checked,
     require,
     unsupported,
 )
-from qgemm._checkpoints.tensors import Entries
-from qgemm._core.formats import BLOCK, E4M3, SCHEMES, SQUARE_BLOCK, Format
+from qgemm._checkpoints.tensors import GLOBAL_SCALE, ZERO_POINT, Matrix, Shape, State, Stored
+from qgemm._core.formats import ALL_SCHEMES, BLOCK, E4M3, SCHEMES, SQUARE_BLOCK, Format, Scheme
 
-METHOD = "compressed-tensors"
+METHODS = ("compressed-tensors",)
 
 _UNPACKED = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_G_IDX, _REORDERED = "weight_g_idx", ["group", "dynamic", True]  # the latter are of `actorder`
 # qgemm's own key: the config groups whose weights are 2:4. Other readers take them as dense.
 _SPARSE_GROUPS = "sparse_groups"
 # transformers decodes all that it stacks or splits by one group: the first with a pattern that says
@@ -42,10 +46,69 @@ _ALSO: dict[str, list[Any]] = {
 }
 
 
+class _Reader(Reader):
+    """Integers may be packed in words or have a byte each, whatever their bits."""
+
+    def shape(self, stored: Stored, format: Format) -> Shape:
+        if not format.element.is_integer:
+            return super().shape(stored, format)
+        if "weight" in stored:
+            n, k = stored.read(["weight"], [torch.int8]).shape
+        else:
+            n, k = stored.read(["weight_shape"], (*packed.WORD, torch.int64), [(2,)]).tolist()
+        return n, k
+
+    def weight(self, stored: Stored, layer: LayerScheme, shape: Shape) -> Matrix:
+        format, (n, k) = layer.scheme.weight, shape
+        if not (format.element.is_integer and (is_packed(layer.scheme) or PACKED in stored)):
+            return super().weight(stored, layer, shape)
+        state = {"weight_scale": self.scales(stored, format, shape)}
+        grid = state["weight_scale"].shape
+        if "weight" in stored:
+            state["weight"] = _in_bytes(stored, "weight", format, [shape])
+        else:
+            state["weight"] = stored.read([PACKED], packed.WORD, [(n, packed.words(k, format))])
+        if format.zero_points and getattr(stored.get(ZERO_POINT), "dtype", None) == torch.int8:
+            state[ZERO_POINT] = _in_bytes(stored, ZERO_POINT, format, [tuple(grid), (1,)]).expand(
+                grid
+            )
+        elif format.zero_points:
+            state[ZERO_POINT] = stored.read(
+                [ZERO_POINT], packed.WORD, [(packed.words(n, format), grid[1])]
+            )
+        if layer.ordered or (_G_IDX in stored and stored[_G_IDX].max() >= 0):
+            state |= packed.order(stored, _G_IDX, format, k)
+        stored.used |= stored.keys() & {_G_IDX}  # all -1 is none
+
+        def unsigned(codes: torch.Tensor, count: int) -> torch.Tensor:
+            if codes.dtype == torch.int8:
+                return codes.view(torch.uint8) + packed.middle(format)
+            return packed.unpack(codes, count, format)
+
+        def decode(state: State) -> State:
+            state["weight"] = unsigned(state["weight"], k)
+            if ZERO_POINT in state:
+                state[ZERO_POINT] = unsigned(state[ZERO_POINT].t(), n).t()
+            return packed.from_unsigned(state, format)
+
+        return Matrix(state, k, decode)
+
+
+def _in_bytes(
+    stored: Stored, key: str, format: Format, shapes: list[tuple[int, ...]]
+) -> torch.Tensor:
+    codes, limit = stored.read([key], [torch.int8], shapes), packed.middle(format)
+    if int(codes.min()) < -limit or int(codes.max()) >= limit:
+        raise ValueError(
+            f"{stored.path(key)} must lie from {-limit} to {limit - 1}, by config.json."
+        )
+    return codes
+
+
 def read(config: dict[str, Any]) -> Reader:
     require(config.get("sparsity_config") or {}, "format", None, "dense", within="sparsity_config.")
     require(config, "transform_config", None, {})
-    require(config, "format", *_UNPACKED, *(_storage(scheme.weight) for scheme in SCHEMES.values()))
+    require(config, "format", *_UNPACKED, *(_storage(scheme) for scheme in SCHEMES.values()))
     groups = config["config_groups"].items()
     groups = [(name, group) for name, group in groups if group["targets"] and name != _UNFUSABLE]
     shapes = ((group.get("weights") or {}).get("block_structure") for _, group in groups)
@@ -54,9 +117,9 @@ def read(config: dict[str, Any]) -> Reader:
     for name, group in groups:
         group = group | {"format": group.get("format") or config["format"]}
         layer = _scheme(name, group, name in (config.get(_SPARSE_GROUPS) or []), side)
-        targets.update(dict.fromkeys(_patterns(group["targets"]), layer))
+        targets.update(dict.fromkeys(checked(group["targets"]), layer))
     targets.pop(_HINT_TARGET, None)
-    return Reader(targets, _patterns(config.get("ignore") or []), side)
+    return _Reader(dict(sorted(targets.items())), checked(config.get("ignore") or []), side)
 
 
 def describe(
@@ -82,7 +145,7 @@ def describe(
     if multiply and any(layer.scheme.weight.element is not E4M3 for _, layer in order):
         groups[_HINT] = _group(LayerScheme("fp8"), [_HINT_TARGET])
     return {
-        "quant_method": METHOD,
+        "quant_method": METHODS[0],
         "quantization_status": "compressed",
         "format": storage.pop() if len(storage) == 1 else "mixed-precision",
         "config_groups": groups,
@@ -108,35 +171,53 @@ def stop_transformers(config: dict[str, Any], cause: str) -> None:
 
 
 def cache_scheme(scheme: Any) -> dict[str, Any]:
-    """The `kv_cache_scheme` of any family. That of "fp8" is the word "static"."""
+    """The `kv_cache_scheme` of any family. Some have a word, or a part of its keys."""
     by_tensor = _group(LayerScheme("fp8", static=True), [])["input_activations"]
-    return scheme if isinstance(scheme, dict) else dict(by_tensor)
+    return {**by_tensor, **(scheme if isinstance(scheme, dict) else {})}
 
 
-def entries(state: dict[str, Any], format: Format) -> Entries:
-    state = dict(state)
-    if format.element.packing > 1:
-        state[PACKED] = state.pop("weight")
+def is_packed(scheme: Scheme) -> bool:
+    """Whether its codes go by the name `PACKED`."""
+    element = scheme.weight.element
+    return element.packing > 1 or (element.is_integer and scheme.activation is None)
+
+
+def entries(name: str, state: State, scheme: Scheme, k: int) -> State:
+    """The tensors of the matrix `name`, as files hold them."""
+    state, format = dict(state), scheme.weight
+    if is_packed(scheme) and format.element.is_integer:
+        state = packed.to_unsigned(state, format, k)
+        state["weight_shape"] = torch.tensor(state["weight"].shape)
+        state["weight"] = packed.pack(state["weight"], format)
+        if ZERO_POINT in state:
+            state[ZERO_POINT] = packed.pack(state[ZERO_POINT].t(), format).t()
+    if format.global_scale:
+        if len(scales := state[GLOBAL_SCALE].unique()) > 1:
+            raise ValueError(f"{name}.{GLOBAL_SCALE} differs from row to row. Files hold only one.")
+        state[GLOBAL_SCALE] = scales.reciprocal()
     if "input_zero_point" in state:
         state["input_zero_point"] = state["input_zero_point"].char()
-    return state
-
-
-def _patterns(targets: list[str]) -> list[str]:
-    if not isinstance(targets, list):
-        raise TypeError(f"{targets!r} is not a list")
-    for target in targets:
-        matches("", target)  # a bad pattern fails here, before any weight is read
-    return targets
+    names = {"g_idx": _G_IDX, "weight": PACKED if is_packed(scheme) else "weight"}
+    return {names.get(key, key): tensor for key, tensor in state.items()}
 
 
 def _scheme(name: str, group: dict[str, Any], sparse: bool, side: int) -> LayerScheme:
     """Narrow all schemes down key by key, so that an error names the key that none allows."""
+    schemes = [
+        s
+        for s in ALL_SCHEMES.values()
+        if s.weight.sparse == sparse and not s.weight.rule.power_of_two
+    ]
+    # A weight-only scheme takes whatever activations no other does, and leaves them in 16 bits.
+    schemes.sort(key=lambda scheme: scheme.activation is None)
+    inputs = group.get("input_activations")
+    static = bool(inputs) and group["input_activations"].get("dynamic") is not True
+    ordered = (group.get("weights") or {}).get("actorder") in _REORDERED
+    layers = (LayerScheme(scheme.name, static, ordered) for scheme in schemes)
     candidates = {
         layer: _accepted(layer, side)
-        for scheme in SCHEMES.values()
-        for layer in (LayerScheme(scheme.name), LayerScheme(scheme.name, static=True))
-        if scheme.weight.sparse == sparse
+        for layer in layers
+        if not (static and layer.scheme.activation and is_packed(layer.scheme))
     }
     for path in dict.fromkeys(path for accepted in candidates.values() for path in accepted):
         section, _, key = path.rpartition(".")
@@ -151,22 +232,21 @@ def _accepted(layer: LayerScheme, side: int) -> dict[str, list[Any]]:
     """The values of a group's keys that mean this scheme: those that qgemm writes, and others."""
     weight, group = layer.scheme.weight, _group(layer, [], side)
     accepted = {"format": [group["format"]], "output_activations": [None]}
-    if not weight.is_mx:
-        accepted["format"] += _UNPACKED
-    # A weight-only layer's activations stay 16-bit, however the checkpoint would quantize them.
+    if not weight.is_mx and not weight.global_scale:
+        accepted["format"] += [*_UNPACKED, *["pack-quantized"] * weight.element.is_integer]
     for section in ("weights", "input_activations"):
         for key, value in group.get(section, {}).items():
             if key != "scale_dtype":  # the tensors tell
                 accepted[f"{section}.{key}"] = [value, *_ALSO.get(f"{section}.{key}={value}", [])]
-    if weight.is_mx:
-        accepted["weights.actorder"] = [None, False, "weight", "static"]
-    return accepted
+    reordered = _REORDERED if weight.element.is_integer and is_packed(layer.scheme) else []
+    return accepted | {"weights.actorder": [None, False, "weight", "static", *reordered]}
 
 
-def _storage(weight: Format) -> str:
-    if weight.is_mx:
-        return f"mxfp{weight.element.bits}-{'pack-' * (weight.element.packing > 1)}quantized"
-    return "int-quantized" if weight.element.is_integer else "float-quantized"
+def _storage(scheme: Scheme) -> str:
+    weight, packing = scheme.weight, "pack-" * is_packed(scheme)
+    if weight.is_mx or weight.global_scale:
+        return f"{'mx' if weight.is_mx else 'nv'}fp{weight.element.bits}-{packing}quantized"
+    return f"{packing or ('int-' if weight.element.is_integer else 'float-')}quantized"
 
 
 def _group(layer: LayerScheme, targets: list[str], side: int = BLOCK) -> dict[str, Any]:
@@ -176,8 +256,10 @@ def _group(layer: LayerScheme, targets: list[str], side: int = BLOCK) -> dict[st
             weight.with_block((side, side)),
             activation and activation.with_block((1, side)),
         )
-    group: dict[str, Any] = {"targets": targets, "format": _storage(weight)}
+    group: dict[str, Any] = {"targets": targets, "format": _storage(layer.scheme)}
     group["weights"] = _arguments(weight, "channel", dynamic=False)
+    if layer.ordered:
+        group["weights"]["actorder"] = _REORDERED[0]
     if activation is not None:
         by_tensor = activation.with_one_scale() if layer.static else activation
         group["input_activations"] = _arguments(by_tensor, "token", dynamic=not layer.static)
@@ -194,7 +276,11 @@ def _arguments(format: Format, row: str, dynamic: bool) -> dict[str, Any]:
         "strategy": row if format.granularity == "row" else "tensor",
     }
     if format.block and format.block[0] == 1:
-        arguments |= {"strategy": "group", "group_size": format.block[1]}
+        arguments |= {
+            "strategy": "tensor_" * format.global_scale + "group",
+            "group_size": format.block[1],
+        }
     elif format.block:
         arguments |= {"strategy": "block", "block_structure": list(format.block)}
-    return arguments | ({"scale_dtype": str(format.scale_dtype)} if format.is_mx else {})
+    is_byte = format.scale_dtype.itemsize == 1
+    return arguments | ({"scale_dtype": str(format.scale_dtype)} if is_byte else {})

@@ -16,6 +16,12 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")  # PEFT's
 POINTER = "transformers_weights"  # the key by which a config names its weights' file or index
+# Files that hold the `quantization_config` where the config has none, and their `quant_method`.
+_APART = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
@@ -46,6 +52,11 @@ class Source:
                     f"{CONFIG} has {key} {config[key]!r}. It must be a {kind.__name__}."
                 )
         return config
+
+    def quantization_apart(self) -> dict[str, Any] | None:
+        folder = self.fetch(*_APART)
+        file = next((file for file in _APART if (folder / file).exists()), None)
+        return {"quant_method": _APART[file]} | read_json(folder / file) if file else None
 
     def adapter(self) -> dict[str, Any]:
         """The config of any PEFT adapter beside the model, or in its place."""

@@ -3,10 +3,10 @@
 from typing import Any
 
 from qgemm._checkpoints.reader import LayerScheme, Reader, block_shapes, require
-from qgemm._checkpoints.tensors import Entries
+from qgemm._checkpoints.tensors import State
 from qgemm._core.formats import BLOCK
 
-METHOD = "fp8"
+METHODS = ("fp8",)
 WRITTEN = LayerScheme("fp8_block")  # the one scheme that is saved in this layout
 
 
@@ -23,8 +23,8 @@ def read(config: dict[str, Any]) -> Reader:
 
 def describe(ignore: list[str], side: int) -> dict[str, Any]:
     scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [side, side]}
-    return {"quant_method": METHOD, **scheme, "modules_to_not_convert": ignore}
+    return {"quant_method": METHODS[0], **scheme, "modules_to_not_convert": ignore}
 
 
-def entries(state: dict[str, Any]) -> Entries:
+def entries(state: State) -> State:
     return {key + "_inv" * (key == "weight_scale"): tensor for key, tensor in state.items()}

@@ -1,18 +1,16 @@
 """`quant_method: "mxfp4"`, gpt-oss's layout: stacks of experts whose gate and up rows alternate."""
 
-import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qgemm._checkpoints.reader import LayerScheme, Reader
-from qgemm._checkpoints.tensors import Deferred, Entries, State, Stored
+from qgemm._checkpoints.tensors import Matrix, State, Stored
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import MX_BLOCK, MX_SCALES
 from qgemm.nn import DOWN, GATE_UP
 
-METHOD = "mxfp4"
+METHODS = ("mxfp4",)
 WRITTEN = LayerScheme("mxfp4")
 
 _FORMAT = WRITTEN.scheme.weight
@@ -25,14 +23,14 @@ class _Stacks(Reader):
         is_stack = any(key.endswith(("_proj_blocks", "_proj_scales")) for key in stored)
         return is_stack or super().is_quantized(stored)
 
-    def stack(self, stored: Stored, count: int, hidden: int, inner: int) -> list[State]:
+    def stack(self, stored: Stored, count: int, hidden: int, inner: int) -> list[Matrix]:
         gate_up = _read(stored, GATE_UP, count, 2 * inner, hidden)
         down = _read(stored, DOWN, count, hidden, inner)
-        parts = (gate_up, slice(0, None, 2)), (gate_up, slice(1, None, 2)), (down, slice(None))
+        parts = (gate_up, 0, 2, hidden), (gate_up, 1, 2, hidden), (down, 0, 1, inner)
         return [
-            {key: tensor[expert, rows] for key, tensor in stack.items()}
+            Matrix({key: tensor[expert, first::step] for key, tensor in stack.items()}, k)
             for expert in range(count)
-            for stack, rows in parts
+            for stack, first, step, k in parts
         ]
 
 
@@ -41,21 +39,18 @@ def read(config: dict[str, Any]) -> Reader:
 
 
 def describe(ignore: list[str]) -> dict[str, Any]:
-    return {"quant_method": METHOD, "modules_to_not_convert": ignore}
+    return {"quant_method": METHODS[0], "modules_to_not_convert": ignore}
 
 
-def entries(projections: list[State]) -> Entries:
+def entries(projections: list[State]) -> State:
     """The stacks that hold each expert's gate, up and down."""
-    stacks: Entries = {}
-    for name, parts in (
-        (GATE_UP, (projections[0::3], projections[1::3])),
-        (DOWN, (projections[2::3],)),
-    ):
+    stacks = {}
+    for name, firsts in ((GATE_UP, (0, 1)), (DOWN, (2,))):
+        experts = list(zip(*(projections[first::3] for first in firsts), strict=True))
         for key, suffix in _SUFFIXES.items():
-            tensors = [[state[key] for state in part] for part in parts]
-            make = functools.partial(_interleaved, tensors, key == "weight")
-            size = len(parts) * sum(tensor.nbytes for tensor in tensors[0])
-            stacks[f"{name}_{suffix}"] = Deferred(size, make)
+            rows = [torch.stack([state[key].cpu() for state in each], 1) for each in experts]
+            stacks[f"{name}_{suffix}"] = torch.stack(rows).flatten(1, 2)
+        stacks[f"{name}_blocks"] = stacks[f"{name}_blocks"].unflatten(2, (-1, _BLOCK_BYTES))
     return stacks
 
 
@@ -67,9 +62,3 @@ def _read(stored: Stored, name: str, count: int, n: int, k: int) -> State:
         "weight_scale": stored.read([f"{name}_scales"], MX_SCALES, [grid]).view(torch.uint8),
         "bias": stored.read([f"{name}_bias"], FLOATS, [(count, n)]),
     }
-
-
-def _interleaved(parts: list[list[Tensor]], in_blocks: bool) -> Tensor:
-    experts = [torch.stack(rows, 1).flatten(0, 1).cpu() for rows in zip(*parts, strict=True)]
-    stack = torch.stack(experts)
-    return stack.unflatten(2, (-1, _BLOCK_BYTES)) if in_blocks else stack

@@ -3,15 +3,18 @@
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from qgemm._checkpoints import blocks, compressed_tensors, fp8, gpt_oss
-from qgemm._checkpoints.layers import experts_states, linear_state
+from qgemm._checkpoints.layers import matrices
 from qgemm._checkpoints.reader import PRODUCER, LayerScheme
-from qgemm._checkpoints.tensors import Entries
-from qgemm._core.formats import BLOCK, MX_BLOCK, SCHEMES, SQUARE_BLOCK
-from qgemm.nn import Experts, Linear, StaticLinear
+from qgemm._checkpoints.tensors import GLOBAL_SCALE, ORDER, State
+from qgemm._core.formats import BLOCK, E4M3, MX_BLOCK, SCHEMES, SQUARE_BLOCK
+from qgemm.nn import GATE_UP, Experts, Linear, StaticLinear
 
 logger = logging.getLogger("qgemm.hf")
 
@@ -33,13 +36,28 @@ class Placed(NamedTuple):
 
     @property
     def scheme(self) -> LayerScheme:
-        return LayerScheme(self.layer.format, isinstance(self.layer, StaticLinear))
+        return layer_scheme(self.layer)
 
     @property
     def targets(self) -> list[str]:
         """transformers finds the experts' scheme by a pattern that names them."""
         is_experts = isinstance(self.layer, Experts)
         return [_each_expert(self.in_files)] if is_experts else [self.in_model, self.in_files]
+
+
+def layer_scheme(layer: Linear | Experts) -> LayerScheme:
+    """`scale_fmt` is apart from it."""
+    name = (layer if isinstance(layer, Linear) else layer.down_proj)._scheme_name
+    ordered = any(key.endswith(ORDER) for key, _ in layer.named_buffers())
+    return LayerScheme(
+        layer.format if layer.power_of_two_scales else name,
+        isinstance(layer, StaticLinear),
+        ordered,
+    )
+
+
+def is_packed(layer: Linear | Experts) -> bool:
+    return compressed_tensors.is_packed(layer_scheme(layer).scheme)
 
 
 def lay_out(
@@ -49,8 +67,8 @@ def lay_out(
     kept: dict[str, Any],
     model_type: str,
     multiply: bool,
-) -> tuple[Entries, dict[str, Any]]:
-    """The layers' tensors by their names in the files, and the `quantization_config`.
+) -> tuple[Iterator[tuple[str, Tensor]], dict[str, Any]]:
+    """The layers' tensors by their names in the files, a layer at a time, and the config.
 
     `ignore` names the float matrices, and `stacks` the float experts. `kept` is as `Reader` has it,
     and `multiply` as `compressed_tensors.describe` takes it.
@@ -60,14 +78,17 @@ def lay_out(
     common = kept | _scale_format(layers) | {"producer": {"name": PRODUCER}}
     is_whole = experts == layers and _whole_side(layers) >= MX_BLOCK
     if model_type == "gpt_oss" and used == {gpt_oss.WRITTEN} and is_whole:
-        tensors: Entries = {}
-        for each, layer in zip(placed, experts, strict=True):
-            tensors |= _under(each.in_files, gpt_oss.entries(list(experts_states(layer))))
-        return tensors, gpt_oss.describe(sorted(ignore)) | common
+        return _stacks(placed), gpt_oss.describe(sorted(ignore)) | common
+    if stack := next((each.in_files for each in placed if not each.matrices), None):
+        raise ValueError(
+            f"The model's files hold {stack} as one stack, which compressed-tensors has no layout "
+            "for. To save it, quantize with 'experts' in skip; or, for gpt-oss, quantize the "
+            "experts alone, to 'mxfp4'."
+        )
 
     # transformers reads experts with block scales only in DeepSeek's layout.
     as_deepseek = bool(experts) and used == {fp8.WRITTEN}
-    blocked = [layer for layer in layers if SCHEMES[layer.format].weight.block == SQUARE_BLOCK]
+    blocked = [each.layer for each in placed if each.scheme.scheme.weight.block == SQUARE_BLOCK]
     side = _whole_side(blocked, inputs_only=not as_deepseek)
     tensors = _entries(placed, side, as_deepseek)
     unfusable = _unfusable(placed, ignore)
@@ -82,7 +103,7 @@ def lay_out(
         config["kv_cache_scheme"] = compressed_tensors.cache_scheme(config["kv_cache_scheme"])
     if unfusable:
         compressed_tensors.stop_vllm(config, unfusable)
-    if obstacle := _obstacle(layers):
+    if obstacle := _obstacle(placed):
         logger.warning(
             "qgemm will load this checkpoint, but transformers cannot read %s.", obstacle
         )
@@ -91,25 +112,28 @@ def lay_out(
     return tensors, config
 
 
-def _entries(placed: list[Placed], side: int, as_deepseek: bool) -> Entries:
-    tensors: Entries = {}
+def _stacks(placed: list[Placed]) -> Iterator[tuple[str, Tensor]]:
     for each in placed:
-        if not each.matrices:
-            raise ValueError(
-                f"The model's files hold {each.in_files} as one stack, which compressed-tensors "
-                "has no layout for. To save it, quantize with 'experts' in skip; or, for gpt-oss, "
-                "quantize the experts alone, to 'mxfp4'."
+        states = [state for state, _ in matrices(each.layer, each.scheme.scheme.weight)]
+        yield from _under(each.in_files, gpt_oss.entries(states))
+
+
+def _entries(placed: list[Placed], side: int, as_deepseek: bool) -> Iterator[tuple[str, Tensor]]:
+    for each in placed:
+        scheme = each.scheme.scheme
+        for name, (state, k) in zip(
+            each.matrices, matrices(each.layer, scheme.weight), strict=True
+        ):
+            if scheme.weight.block == SQUARE_BLOCK:
+                state["weight_scale"] = blocks.divided(
+                    state["weight_scale"], side, len(state["weight"]), k
+                )
+            state = (
+                fp8.entries(state)
+                if as_deepseek
+                else compressed_tensors.entries(name, state, scheme, k)
             )
-        layer, format = each.layer, each.scheme.scheme.weight
-        states: Any = experts_states(layer) if isinstance(layer, Experts) else [linear_state(layer)]
-        for name, state in zip(each.matrices, states, strict=True):
-            if format.block == SQUARE_BLOCK:
-                state["weight_scale"] = blocks.divided(state, side)
-            written = (
-                fp8.entries(state) if as_deepseek else compressed_tensors.entries(state, format)
-            )
-            tensors |= _under(name, written)
-    return tensors
+            yield from _under(name, state)
 
 
 def _scale_format(layers: list[Linear | Experts]) -> dict[str, str]:
@@ -124,27 +148,37 @@ def _scale_format(layers: list[Linear | Experts]) -> dict[str, str]:
 
 
 def _unfusable(placed: list[Placed], ignore: set[str]) -> list[str]:
-    """vLLM's names for the layers that it would join from different schemes."""
-    schemes = dict.fromkeys(ignore) | {each.in_files: each.scheme for each in placed}
-    found = []
-    for parent in sorted({each.in_files.rpartition(".")[0] for each in placed}):
-        for fused, parts in _FUSED.items():
-            names = [f"{parent}.{part}" for part in parts]
-            if all(map(schemes.__contains__, names)) and not compressed_tensors.are_alike(
-                map(schemes.get, names)
-            ):
-                found.append(f"{parent}.{fused}")
+    """vLLM's names for the layers that it would join from different schemes or global scales."""
+    layers = dict.fromkeys(ignore) | {each.in_files: each for each in placed}
+    joined = {
+        f"{parent}.{fused}": [layers[f"{parent}.{part}"] for part in parts]
+        for parent in sorted({each.in_files.rpartition(".")[0] for each in placed})
+        for fused, parts in _FUSED.items()
+        if all(f"{parent}.{part}" in layers for part in parts)
+    }
+    joined |= {each.targets[0]: [each] for each in placed if isinstance(each.layer, Experts)}
+    found = [name for name, parts in joined.items() if not _are_fusable(parts)]
     if found:
         logger.warning(
             "vLLM will refuse this checkpoint: it cannot fuse q, k and v, or gate and up, of "
-            "different formats, as in %s.",
+            "different formats or global scales, as in %s.",
             found[0],
         )
     return found
 
 
-def _under(name: str, entries: Entries) -> Entries:
-    return {f"{name}.{key}": entry for key, entry in entries.items()}
+def _are_fusable(parts: list[Placed | None]) -> bool:
+    if not compressed_tensors.are_alike(each and each.scheme for each in parts):
+        return False
+    if parts[0] is None or not parts[0].scheme.scheme.weight.global_scale:
+        return True
+    weights = (getattr(each.layer, GATE_UP, each.layer) for each in parts if each)
+    scales = torch.cat([each.state_dict()[GLOBAL_SCALE].cpu() for each in weights], -1)
+    return bool((scales == scales[..., :1]).all())
+
+
+def _under(name: str, state: State) -> Iterator[tuple[str, Tensor]]:
+    return ((f"{name}.{key}", tensor) for key, tensor in state.items())
 
 
 def _each_expert(stack: str) -> str:
@@ -162,14 +196,21 @@ def _whole_side(layers: Iterable[Linear | Experts], inputs_only: bool = False) -
     return math.gcd(*sizes)
 
 
-def _obstacle(layers: Collection[Linear | Experts]) -> str | None:
-    experts = {layer.format for layer in layers if isinstance(layer, Experts)}
-    for name in sorted(experts):
-        if SCHEMES[name].weight.block == SQUARE_BLOCK:
+def _obstacle(placed: list[Placed]) -> str | None:
+    """What transformers would fail on or misread."""
+    experts = dict.fromkeys(each.scheme for each in placed if isinstance(each.layer, Experts))
+    for layer in experts:
+        format, name = layer.scheme.weight, layer.scheme.base
+        if layer == fp8.WRITTEN:
             return f"{name!r} experts beside static scales or layers of another format"
-        if SCHEMES[name].weight.element.packing > 1 and len(experts) > 1:
+        if format.element is E4M3 and format.block:
+            return f"{name!r} experts with scales by group or block"
+        if format.zero_points or format.global_scale or layer.ordered:
+            return f"{name!r} experts, which have zero points, global scales or an activation order"
+        if compressed_tensors.is_packed(layer.scheme) and len(experts) > 1:
             return f"{name!r} experts beside experts of another format"
-    mx = [layer for layer in layers if SCHEMES[layer.format].weight.is_mx]
-    if _whole_side(mx, inputs_only=True) % MX_BLOCK:
-        return f"MX layers with an input size that is no multiple of {MX_BLOCK}"
+    for each in placed:
+        rows, group = each.scheme.scheme.weight.block or (0, 1)
+        if rows == 1 and _whole_side([each.layer], inputs_only=True) % group:
+            return f"{each.layer.format!r} layers with an input size that is no multiple of {group}"
     return None

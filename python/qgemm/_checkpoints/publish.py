@@ -10,13 +10,12 @@ config can name its weights' index, and one rename swaps a config:
     swap in the config without the pointer     the new one, by the usual names
 """
 
-import contextlib
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,51 +35,34 @@ from qgemm._checkpoints.files import (
     shards,
 )
 from qgemm._checkpoints.reader import is_own
-from qgemm._checkpoints.tensors import Deferred, Entries, check_values
+from qgemm._checkpoints.tensors import check_values
 
 SHARD_BYTES = 5 * 10**9  # also the most host memory that a save takes
 
 _STAGING = ".qgemm-save-"
-_QUANTIZED = re.compile(r"\.(weight|weight_scale\w*|input_scale|\w+_proj_scales)$")
+_QUANTIZED = re.compile(r"\.(weight|weight_\w*scale\w*|input_scale|\w+_proj_scales)$")
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
-@contextlib.contextmanager
 def write(
-    folder: Path, config: dict[str, Any], tensors: Entries, shard_bytes: int | None
-) -> Iterator[Path]:
-    """Make these `folder`'s checkpoint, with what the caller puts in the folder that is yielded."""
-    keys = _shards(tensors, shard_bytes or SHARD_BYTES)
-    with _replacing(folder, config, keys) as staging:
-        yield staging
-        total = sum(tensor.nbytes for tensor in tensors.values())
-        with tqdm(total=total, desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
-            for file in keys:
-                shard = {key: _own_copy(tensors[key]) for key in keys[file]}
-                for key in filter(_QUANTIZED.search, shard):
-                    check_values(key, shard[key])  # or it would not load
-                safetensors.torch.save_file(shard, staging / file, {"format": "pt"})
-                bar.update(sum(tensor.nbytes for tensor in shard.values()))
-                del shard
-
-
-@contextlib.contextmanager
-def _replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]]) -> Iterator[Path]:
-    """Yield a folder to write the files of `keys` in, and then make them `folder`'s checkpoint."""
+    folder: Path,
+    config: dict[str, Any],
+    tensors: Iterable[tuple[str, Tensor]],
+    shard_bytes: int | None,
+    write_others: Callable[[Path], None],
+) -> None:
+    """Make these `folder`'s checkpoint, with the files that `write_others` puts in a folder."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"path is {folder}, a file. It must be a folder, or not exist.")
-    old = _own_files(folder)
-    for file in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *keys, *_adapter_files(config)):
-        if file not in old and os.path.lexists(folder / file):
-            raise FileExistsError(
-                f"{folder / file} is not part of a checkpoint that qgemm saved, so it is not "
-                "replaced. Move it away, or save to another folder."
-            )
+    old, is_new = _own_files(folder), not folder.exists()
+    _check_free(folder, {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *_adapter_files(config)} - old)
     staging = folder / f"{_STAGING}{uuid.uuid4().hex}"
     staging.mkdir(parents=True)
     pending = f"{staging.name}/pending.safetensors.index.json"
     try:
-        yield staging
+        write_others(staging)
+        keys = _write_shards(staging, tensors, shard_bytes or SHARD_BYTES)
+        _check_free(folder, keys.keys() - old)
         if WEIGHTS not in keys:
             _write_index(staging / INDEX, keys, "")
         # The index comes first, so that no shard is ever in the folder without a record of it.
@@ -95,6 +77,8 @@ def _replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]])
             _flush(path)
     except BaseException:
         shutil.rmtree(staging)
+        if is_new and not os.listdir(folder):
+            folder.rmdir()
         raise
 
     os.replace(staging / "pending.json", folder / CONFIG)
@@ -107,26 +91,51 @@ def _replacing(folder: Path, config: dict[str, Any], keys: dict[str, list[str]])
         shutil.rmtree(leftover)
 
 
-def _shards(tensors: Entries, shard_bytes: int) -> dict[str, list[str]]:
-    """The keys that go into each file."""
+def _check_free(folder: Path, files: set[str]) -> None:
+    for file in sorted(files):
+        if os.path.lexists(folder / file):
+            raise FileExistsError(
+                f"{folder / file} is not part of a checkpoint that qgemm saved, so it is not "
+                "replaced. Move it away, or save to another folder."
+            )
+
+
+def _write_shards(
+    folder: Path, tensors: Iterable[tuple[str, Tensor]], limit: int
+) -> dict[str, list[str]]:
+    """Return the keys in each file. The files get their names once their count is known."""
     groups: list[list[str]] = []
-    room = -1
-    for key in sorted(tensors):
-        if tensors[key].nbytes > room:
-            groups.append([])
-            room = shard_bytes
-        groups[-1].append(key)
-        room -= tensors[key].nbytes
-    if len(groups) == 1:
-        return {WEIGHTS: groups[0]}
-    name = "model-{:05}-of-{:05}.safetensors".format
-    return {name(number, len(groups)): keys for number, keys in enumerate(groups, 1)}
+    shard: dict[str, Tensor] = {}
 
+    def finish() -> None:
+        safetensors.torch.save_file(shard, folder / str(len(groups)), {"format": "pt"})
+        groups.append(list(shard))
+        shard.clear()
 
-def _own_copy(entry: Tensor | Deferred) -> Tensor:
-    """safetensors refuses views, and tensors that share memory."""
-    tensor = entry if isinstance(entry, Tensor) else entry.make()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    room = limit
+    with tqdm(desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
+        for key, tensor in tensors:
+            if shard and tensor.nbytes > room:
+                finish()
+                room = limit
+            # safetensors refuses views, and tensors that share memory.
+            shard[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
+                tensor.detach()
+            )
+            if _QUANTIZED.search(key):
+                check_values(key, shard[key])  # or it would not load
+            room -= tensor.nbytes
+            bar.update(tensor.nbytes)
+        finish()
+    count = len(groups)
+    names = (
+        [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        if count > 1
+        else [WEIGHTS]
+    )
+    for index, name in enumerate(names):
+        (folder / str(index)).rename(folder / name)
+    return dict(zip(names, groups, strict=True))
 
 
 def _own_files(folder: Path) -> set[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,21 +12,27 @@ from qgemm._core.formats import MX_NAN, MX_SCALES
 
 # One matrix's tensors under the keys of `qgemm.nn.Linear`, with 2:4 codes as dense ones.
 State = dict[str, Tensor]
-
-
-class Deferred(NamedTuple):
-    """A tensor that files hold otherwise than its layer does. It is made as its file is written."""
-
-    nbytes: int
-    make: Callable[[], Tensor]
-
-
-Entries = dict[str, Tensor | Deferred]
+Shape = tuple[int, int]
+ZERO_POINT, GLOBAL_SCALE, ORDER = "weight_zero_point", "weight_global_scale", "weight_order"
 
 # The last parts of the names of a layer's scales, and of all else that changes what its codes mean.
 _SCALE = re.compile(r"(weight|input|activation|pre_quant|\w+_proj)_\w*scale\w*|scales?(_weight)?")
 _MODIFIER = re.compile(rf"{_SCALE.pattern}|(\w+_)?(g_idx|zero_point)")
-_INPUT_SCALE = re.compile(r"(input|activation)_scale")
+_DIVISOR = re.compile(r"(input|activation|weight_global)_scale")
+
+
+class Matrix(NamedTuple):
+    """A weight's tensors, checked but still in their files."""
+
+    tensors: State
+    k: int
+    decode: Callable[[State], State] = dict  # makes them a layer's, and passes other keys on
+
+    def joined(self, others: State) -> "Matrix":
+        return self._replace(tensors=self.tensors | others)
+
+    def load(self, device: Any) -> State:
+        return self.decode({key: t.to(device, copy=True) for key, t in self.tensors.items()})
 
 
 class Stored(dict[str, Tensor]):
@@ -56,8 +62,10 @@ class Stored(dict[str, Tensor]):
 
     def unexplained(self) -> list[str]:
         """The names of the scales and their kin that nothing has read. Zeros shift nothing."""
-        left = (key for key in self if key not in self.used and _MODIFIER.fullmatch(key))
-        return [self.path(k) for k in left if "zero_point" not in k or self[k].float().any()]
+        left = [key for key in self if key not in self.used and _MODIFIER.fullmatch(key)]
+        left += ["bias"] * (bool(self.used) and "bias" in self.keys() - self.used)
+        shifts = ("zero_point", "bias")
+        return [self.path(k) for k in left if not k.endswith(shifts) or self[k].float().any()]
 
     def bias(self, rows: int, is_biased: bool) -> State:
         return {"bias": self.read(["bias"], checks.FLOATS, [(rows,)])} if is_biased else {}
@@ -87,5 +95,5 @@ def check_values(name: str, tensor: Tensor) -> None:
         is_mx = tensor.dtype in MX_SCALES
         if tensor.view(torch.uint8).amax() == MX_NAN if is_mx else not tensor.isfinite().all():
             raise ValueError(f"{name} holds NaN or an infinity. Scales must be finite.")
-        if _INPUT_SCALE.fullmatch(key) and not (tensor > 0).all():
-            raise ValueError(f"{name} is {tensor.min().item()}. An input's scale must be positive.")
+        if _DIVISOR.fullmatch(key) and not (tensor > 0).all():
+            raise ValueError(f"{name} is {tensor.min().item()}. It must be positive.")

@@ -36,15 +36,21 @@ def load(
         source = Source(str(adapter.get("base_model_name_or_path")), **where)
 
     settings = source.config()
-    if reader := take_reader(settings):
+    reader, model_class = take_reader(settings), _model_class(settings)
+    if reader and format:  # before the weights are downloaded
+        reader.loaded_as(format, source.name)
+    tensors = read_tensors(source.weights(settings))
+    # Folders of float weights often keep such a file from the model that they were made of.
+    if reader is None and any(key.endswith((".qweight", ".weight_scale")) for key in tensors):
+        reader = take_reader({"quantization_config": source.quantization_apart()})
+    if reader:
         reader = reader if format is None else reader.loaded_as(format, source.name)
     elif skip is None:
         quantization.skip = QGemmConfig().skip
     if adapter and any(".experts." in key for key in read_tensors(folder.glob(ADAPTER_FILES[1]))):
         quantization.skip += ("experts",)  # PEFT adapts only float ones
     quantization._request = Request(reader, device)
-    model_class = _model_class(settings)
-    options = _configured(model_class, settings, read_tensors(source.weights(settings)), options)
+    options = _configured(model_class, settings, tensors, options)
     model, report = model_class.from_pretrained(
         source.fetch(), quantization_config=quantization, output_loading_info=True, **options
     )

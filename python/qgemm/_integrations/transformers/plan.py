@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qgemm._checkpoints import (
     LayerScheme,
+    Matrix,
     Outline,
     Reader,
     State,
@@ -19,6 +20,7 @@ from qgemm._checkpoints import (
     build_experts,
     build_linear,
     by_layer,
+    check_orders,
     check_values,
     float_experts,
     values,
@@ -113,6 +115,7 @@ class Plan:
             stored
             for stored in self._layers.values()
             if stored.used
+            or stored.keys() == {"scales"}  # AWQ's, which divide an activation function's result
             or any(
                 t.dim() > 1 and self.names.destination(stored.path(k))[0] for k, t in stored.items()
             )
@@ -144,19 +147,19 @@ class Plan:
                 self._take_experts(name, stack, spelling, LayerScheme(scheme.name))
 
     def _keep_codes(self, reader: Reader, quantized: list[Stored]) -> None:
-        widened: dict[str, dict[str, tuple[State, Format]]] = defaultdict(dict)
+        widened: dict[str, dict[str, tuple[Matrix, Format]]] = defaultdict(dict)
         for stored in quantized:
             if stored.path(next(iter(stored))) in self.claims:
                 continue
             if found := self.names.experts_of(stored.name):
                 in_model = found[0] + stored.name.removeprefix(found[1])
-                self._take_experts(*found, reader.scheme_of(stored.name, in_model))
+                self._take_experts(*found, reader.scheme_of(stored, in_model))
                 continue
             key, pattern = self.names.destination(stored.path("weight"))
             if key is None:  # such as DeepSeek's layer for speculative decoding
                 continue
             name = key.rpartition(".")[0]
-            layer, module = reader.scheme_of(stored.name, name), self.model.get_submodule(name)
+            layer, module = reader.scheme_of(stored, name), self.model.get_submodule(name)
             if (
                 not pattern
                 and self._exemptions.get(name, "") is None
@@ -165,7 +168,9 @@ class Plan:
                 self._take_linear(reader, name, stored, layer)
             elif self.names.state[key].dim() == 2:
                 format = layer.scheme.weight
-                widened[key][stored.path("weight")] = reader.weight(stored, format), format
+                shape = reader.shape(stored, format) if pattern else self.names.state[key].shape
+                widened[key][stored.path("weight")] = reader.weight(stored, layer, shape), format
+                stored.used |= stored.keys() & {"bias"}  # by transformers
                 reader.inputs(stored, layer, needed=False)
                 self.claims |= {stored.path(part): key for part in stored if part != "bias"}
             else:
@@ -176,10 +181,13 @@ class Plan:
 
     def _take_linear(self, reader: Reader, name: str, stored: Stored, layer: LayerScheme) -> None:
         scheme, module = layer.scheme, self.model.get_submodule(name)
-        state = reader.weight(stored, scheme.weight, tuple(module.weight.shape))
-        state |= stored.bias(len(module.weight), module.bias is not None)
-        state |= reader.inputs(stored, layer, needed=not scheme.weight.sparse)
-        build = functools.partial(build_linear, stored.name, state, scheme, module)
+        n, k = module.weight.shape
+        matrix = reader.weight(stored, layer, (n, k)).joined(
+            stored.bias(n, module.bias is not None)
+        )
+        is_w8a8 = scheme.activation is not None and not scheme.weight.sparse
+        matrix = matrix.joined(reader.inputs(stored, layer, needed=is_w8a8))
+        build = functools.partial(build_linear, stored.name, matrix, scheme, module)
         self.schemes[name] = scheme
         self._claim(name, "weight", [stored], build)
 
@@ -198,17 +206,18 @@ class Plan:
         for part, shape in zip(parts, itertools.cycle(outline.shapes)):
             sources.append(stored := self._layers.get(part, Stored(part)))
             if reader is None:
-                state = {"weight": stored.read(["weight"], FLOATS, [shape])}
+                matrix = Matrix({"weight": stored.read(["weight"], FLOATS, [shape])}, shape[1])
             else:
-                state = reader.weight(stored, scheme.weight, shape)
+                matrix = reader.weight(stored, layer, shape)
                 reader.inputs(stored, layer, needed=False)
-            projections.append(state | stored.bias(shape[0], outline.is_biased))
+            projections.append(matrix.joined(stored.bias(shape[0], outline.is_biased)))
 
         def dequantized(device: Any) -> State:
             stacks = float_experts(projections, scheme.weight, outline, device)
             return {f"{name}.{key}": tensor for key, tensor in stacks.items()}
 
         if exemption is None:
+            check_orders(stack, projections)
             self.schemes[name] = scheme.experts
         build = functools.partial(build_experts, projections, scheme, outline)
         self._claim(name, DOWN, sources, build if exemption is None else dequantized)
@@ -218,7 +227,7 @@ class Plan:
         self.claims |= {s.path(key): f"{name}.{parameter}" for s in sources for key in s}
         self._given.update(self.model.get_submodule(name).state_dict(prefix=f"{name}."))
 
-    def _dequantize(self, widened: dict[str, dict[str, tuple[State, Format]]]) -> None:
+    def _dequantize(self, widened: dict[str, dict[str, tuple[Matrix, Format]]]) -> None:
         """Plan for quantized weights that the model needs in floats, or that it converts."""
 
         def build(key: str, floats: State, device: Any) -> State:

@@ -1,6 +1,7 @@
 """Saves a quantized model in the layout that other readers can take it in."""
 
 import copy
+import itertools
 import json
 import operator
 import os
@@ -16,13 +17,12 @@ from transformers.utils.hub import convert_file_size_to_int
 from qgemm._checkpoints import (
     GENERATION_CONFIG,
     POINTER,
-    Entries,
     Placed,
+    is_packed,
     lay_out,
     write,
 )
 from qgemm._core import checks
-from qgemm._core.formats import SCHEMES
 from qgemm._integrations.transformers import llama4
 from qgemm._integrations.transformers.names import Names, each_projection, names_in_files
 from qgemm.nn import Experts, Linear, holds_stacked_experts
@@ -66,14 +66,17 @@ def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
     settings.pop(POINTER, None)
-    with write(Path(path).expanduser(), settings, tensors, shard_bytes) as staging:
+
+    def write_others(staging: Path) -> None:
         if has_adapter:  # transformers then writes only that
             type(model).save_pretrained(model, staging)
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
 
+    write(Path(path).expanduser(), settings, tensors, shard_bytes, write_others)
 
-def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
+
+def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
     modules = _unwrapped(model, model.named_modules(remove_duplicate=False))
     layers: dict[str, Any] = {
@@ -84,8 +87,8 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
     plain = [name for name, m in modules.items() if isinstance(m, nn.Linear) and name not in layers]
     names = Names.of(type(model), model.config)
     experts = [layer for layer in layers.values() if isinstance(layer, Experts)]
-    is_packed = any(SCHEMES[layer.format].weight.element.packing > 1 for layer in experts)
-    floats, in_files = _float_entries(model, layers, plain, names, is_packed)
+    has_packed = any(map(is_packed, experts))
+    floats, in_files = _float_entries(model, layers, plain, names, has_packed)
     quantizer = getattr(model, "hf_quantizer", None)
     floats = llama4.unstacked(model, floats) | getattr(quantizer, "kept_tensors", {})
 
@@ -98,10 +101,10 @@ def _contents(model: Any) -> tuple[Entries, dict[str, Any]]:
         Placed(layer, name, in_files[name], _matrices(layer, in_files[name], names))
         for name, layer in layers.items()
     ]
-    multiply = not is_packed and any(map(names.converts, names.state))
+    multiply = not has_packed and any(map(names.converts, names.state))
     kept = getattr(quantizer, "kept_settings", {})
     tensors, quantization = lay_out(placed, ignore, stacks, kept, model.config.model_type, multiply)
-    return floats | tensors, quantization
+    return itertools.chain(sorted(floats.items()), tensors), quantization
 
 
 def _matrices(layer: Linear | Experts, in_files: str, names: Names) -> list[str]:
@@ -154,11 +157,17 @@ def _is_state_of(model: Any, given: dict[str, Any]) -> bool:
 
 def _float_state(model: Any, layers: dict[str, Any], names: Names) -> dict[str, Any]:
     """What lies outside the quantized layers, with each tied tensor once."""
-    state = _unwrapped(model, model.state_dict(keep_vars=True).items())
+    # `state_dict` would unpack every prepacked layer at once.
+    unsaved = dict(model.named_non_persistent_buffers(remove_duplicate=False))
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    state = _unwrapped(model, ((key, tensor) for key, tensor in named if key not in unsaved))
     if hollow := next((key for key, tensor in state.items() if tensor.is_meta), None):
         raise ValueError(f"model.{hollow} is on the meta device. It must hold values to be saved.")
     for name, layer in layers.items():
-        for key in layer.state_dict(prefix=f"{name}.", keep_vars=True):
+        for key, _ in (*layer.named_parameters(name), *layer.named_buffers(name)):
             del state[key]
     _check_config_fits(state, layers, names)
     for alias, source in model.all_tied_weights_keys.items():
