@@ -127,24 +127,22 @@ def test_the_table_of_activations_is_the_registry():
 
 
 MATRIX = table(README, "format")
+LAYERS = "as weights in `qgemm.nn`"
 
 
 def call_of(op, name, device):
     """The op on operands of the format `name`, with sizes that every kernel takes."""
     x = torch.randn(16, 256, dtype=torch.bfloat16, device=device)
     stack = torch.randn(2, 512, 256, dtype=torch.bfloat16, device=device)
-    source = torch.nn.Linear(256, 512, dtype=torch.bfloat16, device=device)
-    if op == "nn.Linear":
-        return functools.partial(qgemm.nn.Linear(256, 512, format=name, device=device), x)
     if op == "training":
         recipe = training.Recipe(name.removesuffix("_e4m3"))
 
         def forward():
             with training.autocast(recipe):
-                training.convert(source)(x)
+                training.Linear(256, 512, dtype=x.dtype, device=device)(x)
 
         return forward
-    block = FORMATS[name].blocks[-1] if name in FORMATS and FORMATS[name].blocks else None
+    block = FORMATS[name].blocks[-1] if FORMATS[name].blocks else None
     with qgemm.backend("reference"):
         a = qgemm.quantize(x, name)
         w, w13, w2 = (
@@ -152,21 +150,25 @@ def call_of(op, name, device):
         )
     ids = torch.zeros(16, 1, dtype=torch.int32, device=device)
     offsets = torch.tensor([5, 16], dtype=torch.int32, device=device)
+    grouped = (a.data, w13.data.mT, a.scales, w13.scales.mT)
+    if not MATRIX[name]["`scaled_mm`"]:
+        grouped = x, w13.t()
+    experts = qgemm.prepack(w13), qgemm.prepack(w2), None, None
     return {
         "quantize": lambda: qgemm.quantize(x, name),
         "scaled_mm": lambda: qgemm.scaled_mm(a.data, w.data.t(), a.scales, w.scales.t()),
+        "linear": lambda: qgemm.linear(x, qgemm.prepack(w)),
         "matmul": lambda: qgemm.matmul(x, w.t()),
-        "grouped_mm": lambda: qgemm.grouped_mm(
-            a.data, w13.data.mT, a.scales, w13.scales.mT, offsets=offsets
-        ),
-        "fused_moe": lambda: qgemm.fused_moe(
-            x, w13.data, w2.data, w13.scales, w2.scales, ids + 1.0, ids
-        ),
+        "grouped_mm": lambda: qgemm.grouped_mm(*grouped, offsets=offsets),
+        "fused_moe": lambda: qgemm.fused_moe(x, *experts, ids + 1.0, ids),
     }[op]
 
 
-def test_the_matrix_has_a_row_for_each_format_and_scheme():
-    assert set(MATRIX) == {*FORMATS, *SCHEMES}
+def test_the_matrix_has_each_format_and_each_scheme():
+    stated = {name: set(re.findall(r"\w+", row[LAYERS])) for name, row in MATRIX.items()}
+    schemes = SCHEMES.values()
+    assert stated == {name: {s.name for s in schemes if s.weight.name == name} for name in FORMATS}
+    assert set(table(ROOT / "docs/models.md", "`format` | scheme")) == set(SCHEMES)
 
 
 def backends_of(call):
@@ -179,12 +181,20 @@ def backends_of(call):
 
 @pytest.mark.parametrize("name", MATRIX)
 def test_the_matrix_says_what_runs_where(backend, name):
+    letter = {"hopper": "H", "triton": "T", "reference": "C"}[backend.name]
     for heading, cell in MATRIX[name].items():
-        op = heading.split("`")[1]
-        if not cell:
-            with pytest.raises(ValueError):
-                backends_of(call_of(op, name, backend.device))
+        if heading == LAYERS:
             continue
-        assert cell in ("H T C", "T C")
-        served = backends_of(call_of(op, name, backend.device))
-        assert (backend.name in served) == (backend.name != "hopper" or "H" in cell), op
+        if cell:
+            served = backends_of(call_of(heading.strip("`"), name, backend.device))
+            assert (backend.name in served) == (letter in cell), heading
+        else:
+            with pytest.raises(ValueError):
+                backends_of(call_of(heading.strip("`"), name, backend.device))
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_every_backend_serves_every_scheme(backend, name):
+    layer = qgemm.nn.Linear(256, 512, format=name, device=backend.device, dtype=torch.bfloat16)
+    x = torch.ones(16, 256, dtype=torch.bfloat16, device=backend.device)
+    assert backends_of(functools.partial(layer, x)) == {backend.name}

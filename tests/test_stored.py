@@ -24,10 +24,12 @@ def stored(request):
     return opened(request.param)
 
 
-def assert_same_but_for_rounding(result, expected, name):
+def assert_same_but_for_rounding(result, expected, name, slack=0):
     """One step of bfloat16, and 2^-9 of the largest sum for the tensor cores' own FP8 sums."""
-    bounds = {"rtol": 2**-7, "atol": 2**-9 * expected.abs().max().item()}
-    torch.testing.assert_close(result.cpu(), expected, **bounds, msg=lambda text: f"{name}: {text}")
+    assert (result.dtype, result.shape) == (expected.dtype, expected.shape), name
+    expected = expected.double()
+    bound = 2**-7 * expected.abs() + 2**-9 * expected.abs().max() + slack
+    assert ((result.cpu() - expected).abs() <= bound).all(), name
 
 
 def test_every_format_has_a_sample():
@@ -39,13 +41,25 @@ def test_every_format_has_a_sample():
     assert names("experts") >= {scheme.experts.name for scheme in SCHEMES.values()}
 
 
+def weights_rounding(scheme):
+    """Hopper rounds a group's code times its scale to the type of the activations."""
+    if not (scheme.weight.groups and scheme.weight.block):
+        return 0
+    return 2**-8 if scheme.activation is None else 2**-4
+
+
 def test_a_linear_layers_state_dict(stored, backend):
     x = stored["x"].to(backend.device)
     for format, (state, expected) in stored["linear"].items():
         sizes = x.shape[1], expected.shape[1]
         layer = qgemm.nn.Linear(*sizes, True, format, device=x.device, dtype=x.dtype)
         layer.load_state_dict(state)
-        assert_same_but_for_rounding(layer(x), expected, format)
+        slack = 0
+        if backend.name == "hopper":
+            slack = (
+                weights_rounding(SCHEMES[format]) * x.float().abs() @ layer.weight.float().abs().T
+            )
+        assert_same_but_for_rounding(layer(x), expected, format, torch.as_tensor(slack).cpu())
 
 
 def test_the_experts_state_dict(stored):
