@@ -130,7 +130,9 @@ MOVES = {
 @pytest.mark.parametrize("move", MOVES)
 def test_a_model_that_is_offloaded_or_copied_gives_the_same_result(move, format, device, tmp_path):
     inputs = random_input(device=device)
-    expected = block(format).to(device)(*inputs)
+    source = block(format).to(device)
+    # Only `to` prepacks, and plain codes may take another kernel.
+    expected = functional_call(source, {} if move == "deepcopy" else source.state_dict(), inputs)
     model = MOVES[move](block(format), tmp_path, torch.device(device))
     for _ in range(2):
         assert torch.equal(model(*inputs), expected)
