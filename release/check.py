@@ -39,8 +39,8 @@ class InstalledWheel(unittest.TestCase):
         plan = importlib.import_module("qgemm._plan")
         problem = plan.Problem(16, 4096, 4096)
         device = plan.Device([132 // size for size in range(1, 9)])
-        self.assertRegex(str(plan.choose(problem, device)), r"\d+ stages, \d+ blocks")
-        with self.assertRaisesRegex(ValueError, "no plan for this product matches the pin"):
+        self.assertRegex(str(plan.choose(problem, device)), r"\d+ stages, \d+ CTAs")
+        with self.assertRaisesRegex(ValueError, "no plan for this GEMM matches the pin"):
             plan.choose(problem, device, plan.Pin(split=99))
 
     def test_it_computes_on_the_cpu(self) -> None:
