@@ -94,7 +94,10 @@ def _torch(x: Tensor, weight: QuantizedTensor) -> Call:
     return lambda: torch._weight_int4pack_mm(x, codes, _group(weight), table)
 
 
-_INTEGER = {"Marlin": _marlin, "Machete": _machete}
+_INTEGER: dict[str, Callable[[Tensor, QuantizedTensor], Call]] = {
+    "Marlin": _marlin,
+    "Machete": _machete,
+}
 # By the weight's format and the activations that `prepack` is asked for.
 DENSE: dict[tuple[str, str], dict[str, Callable[[Tensor, QuantizedTensor], Call]]] = {
     ("int4", "16bit"): _INTEGER | {"torch": _torch},

@@ -52,9 +52,10 @@ def layer(
     routings = experts.routings(tokens, topk, w13, skewed)
     x, weights = gaussian(tokens, hidden), gaussian(tokens, topk, dtype=torch.float32).softmax(1)
 
-    operands: Any = x, w13.codes, w2.codes, w13.scales, w2.scales, weights
+    stacks: tuple[Any, Any, Any, Any] = w13.codes, w2.codes, w13.scales, w2.scales
     if prepacked:
-        operands = x, w13.prepack(), w2.prepack(), None, None, weights
+        stacks = w13.prepack(), w2.prepack(), None, None
+    operands = x, *stacks, weights
     options: Any = {"activation": "swiglu_oai", "w13_bias": biases[0], "w2_bias": biases[1]}
     runs: Runs = {"qgemm": lambda copy: qgemm.fused_moe(*operands, routings[copy], **options)}
     if x.is_cuda and importlib.util.find_spec("triton_kernels"):

@@ -74,7 +74,7 @@ def table_of(output):
         ("gpt2", "bf16", "perplexity", "4"),
         ("mixtral", "bf16", "perplexity", "5"),
         ("bert", "fp16", "mean cosine", "7"),
-        ("t5", "bf16", "mean cosine", "5"),
+        ("t5", "bf16", "mean cosine", "6"),
     ],
 )
 def test_each_kind_of_model_gets_its_report(folders, capsys, model, baseline, figure, layers):
@@ -87,8 +87,8 @@ def test_each_kind_of_model_gets_its_report(folders, capsys, model, baseline, fi
     assert re.search(r"^backend: (hopper|triton|reference)", output, re.MULTILINE)
 
 
-@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp4", "int8_sparse"])
-def test_mx_and_sparse_models_are_compared_before_and_after_saving(folders, tmp_path, format):
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "mxfp4", "int8_sparse", "w4a16", "nvfp4"])
+def test_a_model_is_compared_before_and_after_saving(folders, tmp_path, format):
     shutil.copytree(folders / "mixtral", tmp_path, dirs_exist_ok=True, ignore=all_but_the_tokenizer)
     text_model = load(str(folders / "mixtral"))
     qgemm.hf.save_pretrained(text_model.variant(format, CPU), tmp_path)
@@ -131,7 +131,7 @@ def test_each_quantized_weight_saves_a_byte_and_each_channel_costs_four(folders,
     [
         ("llama", "same top token", "7"),
         ("mixtral", "KL divergence", "5"),
-        ("t5", "mean cosine", "5"),
+        ("t5", "mean cosine", "6"),
     ],
 )
 def test_a_quantized_checkpoint_is_set_beside_its_values(
