@@ -2,6 +2,7 @@
 
 An `Element` of codes or of scales has a module of its name here. Its `decode` takes a tile of what
 is stored and returns the values exactly, in any float type. Every GEMM then takes that element.
+A 4-bit one may also have `plane`, as `nibbles` describes them, which is faster for few tokens.
 """
 
 import functools
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qgemm._core.formats import BLOCK, E4M3, E5M2, INT8, PLAIN, Element, Format
+from qgemm._core.formats import E4M3, E5M2, INT8, PLAIN, Element, Format
 
 BFLOAT16, FLOAT16, FLOAT32 = (
     PLAIN[dtype].element for dtype in (torch.bfloat16, torch.float16, torch.float32)
@@ -35,12 +36,13 @@ class Decoder:
     A kernel calls `DECODE.value.decode`, whether the compiler wrapped the constant or not.
     """
 
-    def __init__(self, name: str, decode: Any) -> None:
-        self.name, self.decode, self.value = name, decode, self
+    def __init__(self, name: str, decode: Any, plane: Any = None) -> None:
+        self.name, self.decode, self.plane, self.value = name, decode, plane, self
 
     def __repr__(self) -> str:
         """Triton's cache knows a constant by this, so it changes with the source."""
-        return f"{self.name}_{getattr(self.decode, 'cache_key', '')[:12]}"
+        keys = (getattr(each, "cache_key", "")[:12] for each in (self.decode, self.plane))
+        return "_".join((self.name, *keys))
 
 
 @functools.cache
@@ -51,7 +53,8 @@ def decoder(element: Element) -> Decoder | None:
     name = f"{__name__}.{element.name}"
     if importlib.util.find_spec(name) is None:
         return None
-    return Decoder(element.name, importlib.import_module(name).decode)
+    module = importlib.import_module(name)
+    return Decoder(element.name, module.decode, getattr(module, "plane", None))
 
 
 def loadable(codes: Tensor, fp8: bool) -> Tensor:
@@ -62,9 +65,9 @@ def loadable(codes: Tensor, fp8: bool) -> Tensor:
 def folds_scales(format: Format) -> bool:
     """Whether block scales join the decoded values before the MMA, and not its result after.
 
-    That is exact for MX, whose scales are powers of two. Others round to the MMA's type.
+    Only scales of one byte do, whose products with the codes are exact in 16 bits.
     """
-    return format.block is not None and (format.block[1] % BLOCK != 0 or format.zero_points)
+    return format.scale_element.bits == 8
 
 
 @functools.cache
@@ -78,7 +81,7 @@ def mma_type(a: Format, b: Format, fp8: bool) -> Element:
         return FLOAT32
     if BFLOAT16 in elements or a.is_mx or b.is_mx:
         return BFLOAT16
-    if elements == {INT8} and a.block is None and b.block is None:
+    if elements == {INT8} and a.block is None and b.block is None and not b.zero_points:
         return INT8
     as_codes = fp8 and elements.issubset(FP8) and not (folds_scales(a) or folds_scales(b))
     return E4M3 if as_codes else FLOAT16
@@ -111,6 +114,6 @@ def unreadable(format: Format) -> str | None:
     for element in (format.element, format.scale_element):
         if decoder(element) is None:
             return f"Triton has no decoder for {element.name}"
-    if format.block is not None and folds_scales(format) and format.block[1].bit_count() > 1:
+    if format.block is not None and (format.block[1].bit_count() > 1 or format.block[1] < 16):
         return f"Triton takes no blocks of {format.block[1]} along K"
     return None

@@ -28,10 +28,13 @@ def run(problem: Gemm) -> None:
     if b.meta is not None:
         tiling, splits = tilings.for_sparse(device, m, n, k, a.format, mma)
         promoted = promoted and not fast_accum
-    elif residual is None and is_w8a8(a.format, b.format):
+    elif residual is None and is_w8a8(a.format, b.format) and b.zero_points is None:
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
         tiling, splits = tilings.choose(device, m, n, k, promoted, mma.bits > 8)
     else:
+        b = operands.zero_points_in_blocks(b)
+        if a.zero_points is not None and epilogue.column_sums is None:
+            a = operands.decoded(a, mma)
         if predecoded := mma.bits == 16 and k > 0 and min(m, n) >= _MANY_ROWS:
             a, b = operands.decoded(a, mma), operands.decoded(b, mma)
         tiling, splits = tilings.for_mixed(device, m, n, k, a.format, b.format, mma, predecoded)

@@ -77,6 +77,7 @@ def dense_gemm(
     B_PACKING: tl.constexpr = 1,
     B_BLOCK_ROWS: tl.constexpr = 0,
     B_BLOCK_K: tl.constexpr = 0,
+    PLANES: tl.constexpr = None,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
 
@@ -120,7 +121,7 @@ def dense_gemm(
         padded_width(k, B_PACKING), b_blocks, b_offsets, b_blocks_right,
         begin, end, k, ROWS, COLUMNS, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
         A_DECODE, A_DECODE_SCALES, A_PACKING, A_BLOCK_K,
-        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK,
+        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK, PLANES,
         b_zero_points, meta=meta, meta_rows=meta_rows,
     )  # fmt: skip
     if split_steps is not None:

@@ -17,7 +17,9 @@ VECTOR_STRIDES = [f"{name}_stride" for name in VECTORS]
 
 def row_scales(operand: Operand) -> Tensor | None:
     """Block scales are the mainloop's."""
-    return operand.scales if operand.format.block is None else None
+    return (
+        operand.scales if operand.format.granularity in ("row", "tensor") else operand.global_scale
+    )
 
 
 def epilogue_inputs(a: Operand, b: Operand, given: Epilogue) -> list[Any]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.gemm import operands, promotion, schedule, strided
+from qgemm._backends.triton.gemm import operands, promotion, schedule, strided, tilings
 from qgemm._backends.triton.gemm.epilogue import row_scales, stacked, with_strides
 from qgemm._backends.triton.gemm.grouped_kernel import grouped_gemm
 from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
@@ -41,10 +41,6 @@ def run(problem: Gemm) -> None:
     multiply(out, a, b, epilogue.bias, tiles)
 
 
-def _is_weight_only(a: Format, b: Format) -> bool:
-    return b.element.bits <= 8 < a.element.bits
-
-
 def _needs_small_tiles(a: Format, b: Format, k: int, device: traits.Traits) -> bool:
     """Decoded and float32 operands take more room, and narrow loads an address for each element."""
     mma = formats.mma_type(a, b, device.fp8)
@@ -66,11 +62,20 @@ def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
 
 
 def _tiling(
-    a: Format, b: Format, shape: tuple[int, ...], rows: int, slots: int, device: traits.Traits
+    a: Format,
+    b: Format,
+    shape: tuple[int, ...],
+    rows: int,
+    slots: int,
+    in_words: bool,
+    device: traits.Traits,
 ) -> Tiling:
-    if _is_weight_only(a, b):
-        step = 128 if rows <= 32 else 64
-        return Tiling(rows, 64, warps=4, stages=3, step=step, swapped=True, clamped=True)
+    if b.element.bits <= 8 and not is_w8a8(a, b):
+        step, planes = 128 if rows <= 32 else 64, None
+        if rows <= 32 and in_words:
+            planes = tilings.planes_for(device, a, b, formats.mma_type(a, b, device.fp8))
+        tiling = Tiling(rows, 64, 4, 3, step, swapped=not planes, clamped=True, planes=planes)
+        return tilings.within_blocks(tiling, a, b)
     (count, n, k), step = shape, _STEP_BYTES // b.dtype.itemsize
     steps = ceil_div(k, step)
     if _needs_small_tiles(a, b, k, device):
@@ -93,7 +98,8 @@ def _tiling(
         columns, warps, stages = 64, 4, 8
     else:
         columns, warps, stages, step = 64, 4, 5, 2 * step
-    return Tiling(rows, columns, warps, stages, step, swapped=rows < _FULL_ROWS)
+    tiling = Tiling(rows, columns, warps, stages, step, swapped=rows < _FULL_ROWS)
+    return tilings.within_blocks(tiling, a, b)
 
 
 def multiply(
@@ -113,6 +119,7 @@ def multiply(
     With an `activation`, `out` is the gated product of the two halves of B's rows.
     """
     slots, n, device = tiles.table.shape[0], out.shape[1], traits.of(out.device)
+    b = operands.zero_points_in_blocks(b)
     tokens, weights, fp8 = adjacent_columns(a.data), b.data, device.fp8
     # 8-bit tensor cores read along K, and gate and up rows alternate in a tile.
     if weights.stride(2) != 1 and (weights.itemsize == 1 or activation):
@@ -120,13 +127,16 @@ def multiply(
     if not fp8:
         tokens, weights = formats.loadable(tokens, fp8), formats.loadable(weights, fp8)
     count, channels, width = weights.shape
-    shape = count, channels, a.k
-    programs, constants = _plan(a.format, b.format, shape, tiles.rows, slots, activation, device)
+    shape, strides = (count, channels, a.k), weights.stride()
+    in_words = (weights.data_ptr() | width | strides[0] | strides[1]) % 2 == 0
+    programs, constants = _plan(
+        a.format, b.format, shape, tiles.rows, slots, activation, in_words, device
+    )
     launch(
         grouped_gemm,
         programs,
         *(out, *out.stride(), n, a.k, tiles.table, slots, gather, topk, scatter),
-        *(tokens, tokens.stride(0), weights, *weights.stride(), width),
+        *(tokens, tokens.stride(0), weights, *strides, width),
         *operands.block_scales(a, fp8)[:3],
         *operands.block_scales(b, fp8, rank=3),
         *with_strides(row_scales(a)),
@@ -144,14 +154,18 @@ def _plan(
     rows: int,
     slots: int,
     activation: str | None,
+    in_words: bool,
     device: traits.Traits,
 ) -> tuple[int, dict[str, Any]]:
     """The programs and the constants of a launch."""
-    tiling, mma = _tiling(a, b, shape, rows, slots, device), formats.mma_type(a, b, device.fp8)
+    tiling, mma = (
+        _tiling(a, b, shape, rows, slots, in_words, device),
+        formats.mma_type(a, b, device.fp8),
+    )
     pair = 2 if activation else 1
     n, width = shape[1] // pair, tiling.columns // pair
     in_one_block = False
-    if a.block is not None and b.block is not None:
+    if a.block is not None and is_w8a8(a, b):
         # A tile's up channels start at n, so they may straddle two blocks.
         in_one_block = (b.block[0] | (n if activation else 0)) % width == 0
     return slots * ceil_div(n, width), {

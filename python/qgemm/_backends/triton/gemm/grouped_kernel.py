@@ -74,6 +74,7 @@ def grouped_gemm(
     B_PACKING: tl.constexpr = 1,
     B_BLOCK_ROWS: tl.constexpr = 0,
     B_BLOCK_K: tl.constexpr = 0,
+    PLANES: tl.constexpr = None,
 ) -> None:
     """A stack's `next` is its stride to the next group. The tiles of group -1 become zero.
 
@@ -133,7 +134,7 @@ def grouped_gemm(
         0, tl.where(real, tl.cdiv(k, STEP), 0), k,
         ROWS, COLUMNS, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE,
         A_DECODE, None, 1, A_BLOCK_K,
-        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK,
+        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK, PLANES,
         b_zero_points, b_right, None if ACTIVATION is None else up_offset,
     )  # fmt: skip
     tile = epilogue(

@@ -1,7 +1,7 @@
 """Hands a GEMM to the kernel for its group layout."""
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.gemm import addmm, dense, grouped, wgrad
+from qgemm._backends.triton.gemm import addmm, dense, grouped, operands, wgrad
 from qgemm._core.problems import Gemm
 
 _BY_LAYOUT = {
@@ -18,10 +18,12 @@ def gemm(problem: Gemm) -> None:
 
 def unsupported(problem: Gemm) -> str | None:
     _, a, b, epilogue, groups, _ = problem
-    if b.zero_points is not None and b.format.block is None:
-        return "Triton takes B's zero points only in blocks"
+    if b.zero_points is not None and b.k > operands.LONGEST_BLOCK:
+        return "Triton takes zero points of rows up to 2^30 long"
     if (epilogue.alpha != 1 or epilogue.beta != 1) and not addmm.takes(problem):
         return "Triton has alpha and beta only for addmm"
+    if groups.kind == "along_k" and ((a.format.groups and a.format.block) or a.format.global_scale):
+        return f"Triton has no weight gradient in {a.format.name}"
     if groups.kind != "dense" and (epilogue.activation or epilogue.column_sums is not None):
         return "Triton's grouped GEMMs have no activation and no zero points"
     return formats.unreadable(a.format) or formats.unreadable(b.format)

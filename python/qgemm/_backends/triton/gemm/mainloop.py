@@ -15,6 +15,7 @@ MMA names the element that the tensor cores multiply in.
 import triton
 import triton.language as tl
 
+from qgemm._backends.triton.formats.nibbles import token_planes
 from qgemm._backends.triton.formats.sparse import expand
 from qgemm._backends.triton.gemm.promotion import join, nothing_promoted, promote
 
@@ -50,18 +51,18 @@ def load_codes(
 
 
 @triton.jit
-def load_folded(
+def load_blocks(
     blocks: tl.tensor,
     offsets: tl.tensor,
     right: tl.tensor,
     k: tl.tensor,
     step: tl.tensor,
-    DECODE_SCALES: tl.constexpr,
+    WANTED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """One step's scales or zero points for `decode_tile`, or 0 if it takes none."""
-    if blocks is None or DECODE_SCALES is None:
+    """One step's scales or zero points, [rows, blocks]; or 0 if they are not WANTED."""
+    if not WANTED:
         loaded = tl.zeros((), tl.int32)
     else:
         if STEP >= BLOCK_K:
@@ -71,6 +72,12 @@ def load_folded(
         addresses = (blocks + offsets)[:, None] + block.to(tl.int64) * right
         loaded = tl.load(addresses, mask=block * BLOCK_K < k, other=0.0)
     return loaded
+
+
+@triton.jit
+def _in_blocks(tile: tl.tensor, blocks: tl.tensor) -> tl.tensor:
+    COUNT: tl.constexpr = blocks.shape[1]
+    return tl.reshape(tile.to(tl.float32), (tile.shape[0], COUNT, tile.shape[1] // COUNT))
 
 
 @triton.jit
@@ -84,15 +91,12 @@ def decode_tile(
 ) -> tl.tensor:
     if DECODE is not None:
         tile = DECODE.value.decode(tile)
+        if zero_points is not None:
+            blocks = _in_blocks(tile, zero_points) - zero_points.to(tl.float32)[:, :, None]
+            tile = tl.reshape(blocks, tile.shape)
         if DECODE_SCALES is not None:
-            ROWS: tl.constexpr = tile.shape[0]
-            STEP: tl.constexpr = tile.shape[1]
-            BLOCKS: tl.constexpr = scales.shape[1]
-            blocks = tl.reshape(tile.to(tl.float32), (ROWS, BLOCKS, STEP // BLOCKS))
-            if zero_points is not None:
-                blocks -= zero_points.to(tl.float32)[:, :, None]
-            blocks *= DECODE_SCALES.value.decode(scales)[:, :, None]
-            tile = tl.reshape(blocks, (ROWS, STEP))
+            blocks = _in_blocks(tile, scales) * DECODE_SCALES.value.decode(scales)[:, :, None]
+            tile = tl.reshape(blocks, tile.shape)
         tile = tile.to(tl.float32).to(tl.bfloat16) if MMA == "bfloat16" else tile.to(tl.float16)
     return tile
 
@@ -155,6 +159,7 @@ def mainloop(
     B_PACKING: tl.constexpr = 1,
     B_BLOCK_K: tl.constexpr = 0,
     B_IN_ONE_BLOCK: tl.constexpr = False,
+    PLANES: tl.constexpr = None,
     b_zero_points: tl.tensor = None,
     b_right: tl.tensor = 1,
     up_offset: tl.tensor = None,
@@ -169,6 +174,7 @@ def mainloop(
 
     SWAPPED accumulates the transpose: B then fills the tensor cores' rows, so that a few tokens
     waste nothing, and it is the operand that Hopper can take from registers once it is decoded.
+    With PLANES, "ptx" or "portable", it is decoded as `formats.nibbles` says.
     Every PROMOTE steps, unless that is 0, the sum leaves the tensor cores to be added in float32.
     """
     # The axes that spread a vector over the rows, and one over the columns, across the tile.
@@ -180,43 +186,51 @@ def mainloop(
     total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), TOTAL)
     promoted = nothing_promoted(total)
 
-    # Bytes are too narrow for the compiler's pipeline, so each step loads the next one's scales.
-    a_next = load_folded(
-        a_blocks, a_offsets, a_blocks_right, k, begin, A_DECODE_SCALES, A_BLOCK_K, STEP
-    )
-    b_next = load_folded(
-        b_blocks, b_offsets, b_blocks_right, k, begin, B_DECODE_SCALES, B_BLOCK_K, STEP
-    )
+    # What is too narrow for the compiler's pipeline is loaded a step ahead.
+    A_AHEAD: tl.constexpr = A_DECODE_SCALES is not None
+    B_AHEAD: tl.constexpr = B_DECODE_SCALES is not None or (B_AFTER and PLANES is not None)
+    ZEROS: tl.constexpr = b_zero_points is not None
+    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_AHEAD, A_BLOCK_K, STEP)
+    b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, begin, B_AHEAD, B_BLOCK_K, STEP)
+    if PLANES is not None:
+        b, b_width = b.to(tl.pointer_type(tl.int16)), b_width // 2
+    STORED: tl.constexpr = STEP // B_PACKING if PLANES is None else STEP // 4
     # `getattr` unwraps a STAGES of None for Triton 3.2. Then only the codes are loaded ahead.
     for step in tl.range(begin, end, num_stages=getattr(STAGES, "value", STAGES)):
-        a_now, b_now = a_next, b_next
-        a_next = load_folded(
-            a_blocks, a_offsets, a_blocks_right, k, step + 1, A_DECODE_SCALES, A_BLOCK_K, STEP
-        )
-        b_next = load_folded(
-            b_blocks, b_offsets, b_blocks_right, k, step + 1, B_DECODE_SCALES, B_BLOCK_K, STEP
-        )
-        zeros = load_folded(
-            b_zero_points, b_offsets, b_blocks_right, k, step, B_DECODE_SCALES, B_BLOCK_K, STEP
+        a_now, b_now, on = a_next, b_next, step + 1
+        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_AHEAD, A_BLOCK_K, STEP)
+        b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, on, B_AHEAD, B_BLOCK_K, STEP)
+        zeros = load_blocks(
+            b_zero_points, b_offsets, b_blocks_right, k, step, ZEROS, B_BLOCK_K, STEP
         )
         x = load_codes(a, a_first, in_a, 1, a_width, step, STEP // A_PACKING, RAGGED)
-        y = load_codes(b, b_first, in_b, b_right, b_width, step, STEP // B_PACKING, RAGGED)
+        y = load_codes(b, b_first, in_b, b_right, b_width, step, STORED, RAGGED)
         if meta is not None:
             y = expand(y, meta, meta_rows, step)
         x = decode_tile(x, a_now, None, A_DECODE, A_DECODE_SCALES, MMA)
-        y = decode_tile(
-            y, b_now, None if b_zero_points is None else zeros, B_DECODE, B_DECODE_SCALES, MMA
-        )
-        if SWAPPED:
-            x, y = y, x
+        if PLANES is None:
+            y = decode_tile(y, b_now, zeros if ZEROS else None, B_DECODE, B_DECODE_SCALES, MMA)
+            if SWAPPED:
+                x, y = y, x
 
-        if A_AFTER or B_AFTER:
+        if PLANES is not None:
+            x0, x1, x2, x3 = token_planes(x)
+            term = tl.zeros_like(total) if B_AFTER else total
+            for j in tl.static_range(4):
+                tokens = x0 if j == 0 else x1 if j == 1 else x2 if j == 2 else x3
+                weights = B_DECODE.value.plane(y, zeros, j, MMA == "float16", PLANES == "ptx")
+                term = mma(weights, tokens, term) if SWAPPED else mma(tokens, weights, term)
+            if B_AFTER:
+                total += term * (b_now if SWAPPED else tl.trans(b_now)).to(tl.float32)
+            else:
+                total = term
+        elif A_AFTER or B_AFTER:
             if A_AFTER:
                 a_column = tl.cast(step // (A_BLOCK_K // STEP), tl.int64) * a_blocks_right
-                a_scale = tl.load(a_blocks + a_offsets + a_column)
+                a_scale = tl.load(a_blocks + a_offsets + a_column).to(tl.float32)
             if B_AFTER:
                 b_column = tl.cast(step // (B_BLOCK_K // STEP), tl.int64) * b_blocks_right
-                b_scale = tl.load(b_blocks + b_offsets + b_column)
+                b_scale = tl.load(b_blocks + b_offsets + b_column).to(tl.float32)
             term = mma(x, y, tl.zeros_like(total))
             if B_IN_ONE_BLOCK:
                 scales = tl.expand_dims(a_scale * b_scale, PER_ROW)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.gemm.mainloop import decode_tile, load_codes, load_folded
+from qgemm._backends.triton.gemm.mainloop import decode_tile, load_blocks, load_codes
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import launch
 from qgemm._core.formats import PLAIN, Element, Format
@@ -19,6 +19,7 @@ from qgemm._core.sizes import ceil_div
 
 GRAIN = 16  # elements: the multiple that Triton must see in a size before it widens loads
 _GRAIN = tl.constexpr(GRAIN)
+LONGEST_BLOCK = 2**30
 _DECODED_TILE = {"ROWS": 8, "STEP": 512}
 
 
@@ -59,15 +60,29 @@ def block_scales(operand: Operand, fp8: bool, rank: int = 2) -> tuple[Any, ...]:
     return scales, *scales.stride(), zero_points
 
 
-def decoded(operand: Operand, mma: Element) -> Operand:
-    """`operand` in the 16-bit type `mma`. Scales that do not join the values stay as they are."""
-    format, data, k = operand.format, operand.data, operand.k
-    if not formats.needs_decoding(format, mma):
+def zero_points_in_blocks(operand: Operand) -> Operand:
+    """The mainloop subtracts zero points, so a whole row's are those of one long block."""
+    if operand.zero_points is None or operand.format.block is not None:
         return operand
+    assert operand.scales is not None
+    scales, zero_points = (
+        part.expand(operand.data.shape[:-1])[..., None]
+        for part in (operand.scales, operand.zero_points)
+    )
+    format = operand.format.with_block((1, LONGEST_BLOCK))
+    return operand._replace(format=format, scales=scales, zero_points=zero_points)
+
+
+def decoded(operand: Operand, mma: Element) -> Operand:
+    """`operand` in the 16-bit type `mma`. Scales that do not join its values stay as they are."""
+    if not formats.needs_decoding(operand.format, mma):
+        return operand
+    operand = zero_points_in_blocks(operand)
+    format, data, k = operand.format, operand.data, operand.k
     folds, fp8 = formats.folds_scales(format), traits.of(data.device).fp8
     values = data.new_empty((*data.shape[:-1], k + -k % GRAIN), dtype=mma.dtype)
     scales, zero_points = (
-        part.flatten(0, -2) if folds and part is not None else None
+        part.flatten(0, -2) if part is not None and (folds or format.zero_points) else None
         for part in (operand.scales, operand.zero_points)
     )
     matrix = Operand(format, data.flatten(0, -2), scales, k, zero_points)
@@ -81,13 +96,13 @@ def decoded(operand: Operand, mma: Element) -> Operand:
         **_DECODED_TILE,
     )
     if folds:
-        return Operand(PLAIN[mma.dtype], values, None, k)
-    return operand._replace(format=_with_element(format, mma), data=values)
+        return Operand(PLAIN[mma.dtype], values, None, k, global_scale=operand.global_scale)
+    return operand._replace(format=_with_element(format, mma), data=values, zero_points=None)
 
 
 @functools.cache
 def _with_element(format: Format, element: Element) -> Format:
-    return dataclasses.replace(format, element=element)
+    return dataclasses.replace(format, element=element, zero_points=False)
 
 
 @triton.jit(
@@ -119,12 +134,12 @@ def decode_rows(
     program = first_program + tl.program_id(0)
     step, rows = program % across, (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     offsets = 0 if blocks is None else tl.minimum(rows, count - 1) // BLOCK_ROWS * blocks_down
-    scales = load_folded(blocks, offsets, blocks_right, k, step, DECODE_SCALES, BLOCK_K, STEP)
-    zeros = load_folded(zero_points, offsets, blocks_right, k, step, DECODE_SCALES, BLOCK_K, STEP)
+    FOLDS: tl.constexpr = DECODE_SCALES is not None
+    ZEROS: tl.constexpr = zero_points is not None
+    scales = load_blocks(blocks, offsets, blocks_right, k, step, FOLDS, BLOCK_K, STEP)
+    zeros = load_blocks(zero_points, offsets, blocks_right, k, step, ZEROS, BLOCK_K, STEP)
     codes, inside, width = codes + rows * codes_down, rows < count, padded_width(k, PACKING)
     tile = load_codes(codes, None, inside, 1, width, step, STEP // PACKING, True)
-    tile = decode_tile(
-        tile, scales, None if zero_points is None else zeros, DECODE, DECODE_SCALES, MMA
-    )
+    tile = decode_tile(tile, scales, zeros if ZEROS else None, DECODE, DECODE_SCALES, MMA)
     places, length = step * STEP + tl.arange(0, STEP)[None, :], padded_width(k, 1)
     tl.store(out + rows[:, None] * length + places, tile, mask=inside[:, None] & (places < length))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import promotion
+from qgemm._backends.triton.runtime.launch import INTERPRETED, power_of_two
 from qgemm._backends.triton.runtime.traits import Traits
 from qgemm._core.formats import BLOCK, E4M3, Element, Format
 from qgemm._core.sizes import ceil_div
@@ -31,6 +32,7 @@ class Tiling(NamedTuple):
     swapped: bool = False  # the weights fill the tensor cores' rows, so few tokens waste nothing
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
     clamped: bool = False  # rows past an edge repeat the last one, so that only K needs a mask
+    planes: str | None = None  # how 4-bit weights are decoded in planes, if they are
 
     def sizes(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
@@ -53,6 +55,7 @@ class Tiling(NamedTuple):
             "RAGGED": k % self.step != 0 and not (self.described or self.clamped),
             "MMA": mma.name,
             "PROMOTE": 1 if promoted else interval if long else 0,
+            **({"PLANES": self.planes} if self.planes else {}),
             **formats.constants("A_", a, mma),
             **formats.constants("B_", b, mma),
         }
@@ -74,6 +77,9 @@ _FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
 _SOME_TOKENS = Tiling(64, 64, warps=4, stages=4, step=64, swapped=True)
 _MANY_TOKENS = Tiling(128, 128, warps=8, stages=4, step=64)
 _WIDE = Tiling(128, 256, warps=8, stages=3, step=64)  # for operands that need no decoding
+_PLANES = Tiling(16, 64, warps=4, stages=4, clamped=True)
+_PLANE_PROGRAMS = 4  # on each processor
+_MOST_PLANE_TOKENS = 32
 _LEAST_SPLIT = 512  # of K: a shorter one would not pay for the launch that sums them
 _MOST_SPARSE_STAGES = 4
 
@@ -159,10 +165,36 @@ def suits_wide_tiles(device: Traits, m: int, n: int) -> bool:
     return roomy and m * n >= 2 * device.processors * area
 
 
+def within_blocks(tiling: Tiling, a: Format, b: Format) -> Tiling:
+    """Float scales multiply a whole step's product, so a step must lie in one block."""
+    blocks = (each.block[1] for each in (a, b) if each.block and not formats.folds_scales(each))
+    return tiling._replace(step=min((tiling.step, *blocks)))
+
+
+@functools.cache
+def planes_for(device: Traits, a: Format, b: Format, mma: Element) -> str | None:
+    """How B can be decoded in planes, each of which must be as long as one MMA."""
+    decoder = formats.decoder(b.element)
+    if decoder is None or decoder.plane is None or (b.block and b.block[1] < 64):
+        return None
+    if a.block is not None or (a.element.bits > 8 and a.element is not mma):
+        return None
+    return "ptx" if device.ptx and not INTERPRETED else "portable"
+
+
+def in_planes(device: Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
+    tiling = _PLANES._replace(rows=max(power_of_two(m), _PLANES.rows))
+    splits = _PLANE_PROGRAMS * device.processors // _tiles(tiling, m, n)
+    return tiling, max(min(splits, k // _LEAST_SPLIT, MAX_SPLITS), 1)
+
+
 def for_mixed(
     device: Traits, m: int, n: int, k: int, a: Format, b: Format, mma: Element, decoded: bool
 ) -> tuple[Tiling, int]:
     """For any pair of formats, which may be those of operands that were `decoded` beforehand."""
+    if m <= _MOST_PLANE_TOKENS and (planes := planes_for(device, a, b, mma)):
+        tiling, splits = in_planes(device, m, n, k)
+        return within_blocks(tiling._replace(planes=planes), a, b), splits
     tiling, splits = fill(device, m, n, k)
     alike = a.element is b.element and a.block is None and b.block is None
     if decoded and alike and suits_wide_tiles(device, m, n):
@@ -176,6 +208,7 @@ def _fitted(tiling: Tiling, device: Traits, a: Format, b: Format, mma: Element) 
     if mma.bits == 8:
         # FP8 sums hold two tiles. Halved, two programs share a processor and take turns.
         tiling = tiling._replace(rows=min(tiling.rows, 64), warps=4, step=BLOCK)
+    tiling = within_blocks(tiling, a, b)
     stage, room = _SCALES_AND_BARRIERS, device.shared_memory
     for format, rows in ((a, tiling.rows), (b, tiling.columns)):
         size = rows * tiling.step * format.dtype.itemsize

@@ -29,7 +29,7 @@ _SCALED_FLOAT16 = Format(
 
 
 def unsupported(problem: Moe) -> str | None:
-    return formats.unreadable(problem.w13.format)
+    return formats.unreadable(problem.w13.format) or formats.unreadable(problem.w2.format)
 
 
 def moe(problem: Moe) -> None:

@@ -17,15 +17,16 @@ class Traits(NamedTuple):
     processors: int = 64  # SMs or their like; `of` reads the true number where torch tells it
     largest_tile: int = 128 * 256  # elements
     fp8_casts: bool = False  # a cast from float32 to FP8 is one instruction, and rounds once
+    ptx: bool = False  # kernels may have inline PTX
 
 
 # A row has the least of its family: an A100 has more shared memory than the other Ampere cards.
 TABLE = {
-    "ampere": Traits(False, False, 99 * _KIB, processors=108),
-    "ada": Traits(True, False, 99 * _KIB, processors=128),
-    "hopper": Traits(True, True, 227 * _KIB, processors=132, fp8_casts=True),
-    "blackwell": Traits(True, True, 227 * _KIB, processors=148, fp8_casts=True),
-    "blackwell_rtx": Traits(True, True, 99 * _KIB, processors=170, fp8_casts=True),
+    "ampere": Traits(False, False, 99 * _KIB, processors=108, ptx=True),
+    "ada": Traits(True, False, 99 * _KIB, processors=128, ptx=True),
+    "hopper": Traits(True, True, 227 * _KIB, processors=132, fp8_casts=True, ptx=True),
+    "blackwell": Traits(True, True, 227 * _KIB, processors=148, fp8_casts=True, ptx=True),
+    "blackwell_rtx": Traits(True, True, 99 * _KIB, processors=170, fp8_casts=True, ptx=True),
     # MI300's FP8 is `fnuz`, another format. HIP counts a grid's threads in 32 bits.
     "amd": Traits(False, False, 64 * _KIB, grid_limit=2**22 - 1, processors=304),
     "musa": Traits(False, True, 72 * _KIB),
