@@ -142,4 +142,6 @@ def decode_rows(
     tile = load_codes(codes, None, inside, 1, width, step, STEP // PACKING, True)
     tile = decode_tile(tile, scales, zeros if ZEROS else None, DECODE, DECODE_SCALES, MMA)
     places, length = step * STEP + tl.arange(0, STEP)[None, :], padded_width(k, 1)
+    if ZEROS:  # the padding's code is 0, but its value is not
+        tile = tl.where(places < k, tile, 0.0).to(tile.dtype)
     tl.store(out + rows[:, None] * length + places, tile, mask=inside[:, None] & (places < length))
