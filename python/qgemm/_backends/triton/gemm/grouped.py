@@ -167,7 +167,7 @@ def _plan(
     in_one_block = False
     if a.block is not None and is_w8a8(a, b):
         # A tile's up channels start at n, so they may straddle two blocks.
-        in_one_block = (b.block[0] | (n if activation else 0)) % width == 0
+        in_one_block = (b.block_rows | (n if activation else 0)) % width == 0
     return slots * ceil_div(n, width), {
         **tiling.constants(shape[2], a, b, mma),
         "ACTIVATION": activation,

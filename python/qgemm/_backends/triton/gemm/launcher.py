@@ -1,7 +1,8 @@
 """Hands a GEMM to the kernel for its group layout."""
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.gemm import addmm, dense, grouped, operands, wgrad
+from qgemm._backends.triton.gemm import addmm, dense, grouped, operands
+from qgemm._backends.triton.gemm.wgrad import launcher as wgrad
 from qgemm._core.problems import Gemm
 
 _BY_LAYOUT = {

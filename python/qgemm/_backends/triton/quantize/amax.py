@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.triton.gemm.group_offsets import blocks_of
+from qgemm._backends.triton.gemm.wgrad.group_offsets import blocks_of
 from qgemm._backends.triton.quantize.dual_kernel import UNSPECIALISED, load_tile
 from qgemm._backends.triton.quantize.scales import magnitude_bits, symmetric_scale
 from qgemm._core.formats import BLOCK

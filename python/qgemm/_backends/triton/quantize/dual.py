@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.formats.hifloat8 import code_table
-from qgemm._backends.triton.gemm.group_offsets import block_table
+from qgemm._backends.triton.gemm.wgrad.group_offsets import block_table
 from qgemm._backends.triton.quantize import rowwise
 from qgemm._backends.triton.quantize.amax import FINISHED_ROWS, row_scales, tile_amax
 from qgemm._backends.triton.quantize.dual_kernel import dual_codes
@@ -84,10 +84,10 @@ def run(problem: Quantize) -> None:
         if columns is not None and columns.scales is not None:
             columns.scales.copy_(rows.scales)
     transposed = groups is None and x.stride(2) != 1 and x.stride(1) == 1
-    x, *targets = (x.mT, columns, rows) if transposed else (x, rows, columns)
+    x, first, second = (x.mT, columns, rows) if transposed else (x, rows, columns)
     if kind == "row":
-        _find_row_scales(problem, x, *targets, groups)
-    _launch(problem, x, *targets, groups)
+        _find_row_scales(problem, x, first, second, groups)
+    _launch(problem, x, first, second, groups)
 
 
 def _find_row_scales(

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from qgemm._backends.triton.gemm.raster import tile_of
-from qgemm._backends.triton.gemm.wgrad_kernel import scaled, span_of, write_tile
+from qgemm._backends.triton.gemm.wgrad.kernel import scaled, span_of, write_tile
 from qgemm._core.formats import BLOCK
 
 MMA_ROWS, STAGES = 64, 3

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import dense, operands
-from qgemm._backends.triton.gemm.group_offsets import group_offsets
 from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
-from qgemm._backends.triton.gemm.wgrad_fp8 import MMA_ROWS, STAGES, wgrad_fp8
-from qgemm._backends.triton.gemm.wgrad_kernel import wgrad
+from qgemm._backends.triton.gemm.wgrad.group_offsets import group_offsets
+from qgemm._backends.triton.gemm.wgrad.kernel import wgrad
+from qgemm._backends.triton.gemm.wgrad.wgrad_fp8 import MMA_ROWS, STAGES, wgrad_fp8
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import INTERPRETED, descriptor, has_aligned_rows, launch
 from qgemm._core.epilogue import Epilogue

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from qgemm._backends.triton.gemm.epilogue import epilogue, store_tile
-from qgemm._backends.triton.gemm.group_offsets import blocks_of
 from qgemm._backends.triton.gemm.mainloop import mma
 from qgemm._backends.triton.gemm.raster import tile_of
+from qgemm._backends.triton.gemm.wgrad.group_offsets import blocks_of
 
 
 @triton.jit

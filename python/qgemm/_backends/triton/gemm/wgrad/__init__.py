@@ -1,0 +1,1 @@
+"""Weight gradients: GEMMs whose groups lie along K."""
