@@ -3,6 +3,8 @@
 A plane has the shape of the words, so the compiler loads those straight into the layout of an MMA's
 operand. Putting the values in order would send them through shared memory. With few tokens, it is
 far cheaper to take those apart in the same way.
+
+An element's `plane` takes the words, and the zero points or the scales that join its values.
 """
 
 import triton

@@ -188,13 +188,14 @@ def mainloop(
 
     # What is too narrow for the compiler's pipeline is loaded a step ahead.
     A_AHEAD: tl.constexpr = A_DECODE_SCALES is not None
-    B_AHEAD: tl.constexpr = B_DECODE_SCALES is not None or (B_AFTER and PLANES is not None)
+    B_AHEAD: tl.constexpr = B_DECODE_SCALES is not None if PLANES is None else B_AFTER
     ZEROS: tl.constexpr = b_zero_points is not None
     a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_AHEAD, A_BLOCK_K, STEP)
     b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, begin, B_AHEAD, B_BLOCK_K, STEP)
     if PLANES is not None:
         b, b_width = b.to(tl.pointer_type(tl.int16)), b_width // 2
     STORED: tl.constexpr = STEP // B_PACKING if PLANES is None else STEP // 4
+    BLOCKS: tl.constexpr = STEP // B_BLOCK_K if B_DECODE_SCALES is not None else 1
     # `getattr` unwraps a STAGES of None for Triton 3.2. Then only the codes are loaded ahead.
     for step in tl.range(begin, end, num_stages=getattr(STAGES, "value", STAGES)):
         a_now, b_now, on = a_next, b_next, step + 1
@@ -215,10 +216,18 @@ def mainloop(
 
         if PLANES is not None:
             x0, x1, x2, x3 = token_planes(x)
+            joined = zeros
+            if B_DECODE_SCALES is not None:  # loaded ahead, they would spoil the planes' layout
+                joined = load_blocks(
+                    b_blocks, b_offsets, b_blocks_right, k, step, True, B_BLOCK_K, STEP
+                )
+                joined = B_DECODE_SCALES.value.decode(joined).to(tl.float32)
+                joined = tl.broadcast_to(joined[:, :, None], (COLUMNS, BLOCKS, B_BLOCK_K // 4))
+                joined = tl.reshape(joined, (COLUMNS, STORED))
             term = tl.zeros_like(total) if B_AFTER else total
             for j in tl.static_range(4):
                 tokens = x0 if j == 0 else x1 if j == 1 else x2 if j == 2 else x3
-                weights = B_DECODE.value.plane(y, zeros, j, MMA == "float16", PLANES == "ptx")
+                weights = B_DECODE.value.plane(y, joined, j, MMA == "float16", PLANES == "ptx")
                 term = mma(weights, tokens, term) if SWAPPED else mma(tokens, weights, term)
             if B_AFTER:
                 total += term * (b_now if SWAPPED else tl.trans(b_now)).to(tl.float32)

@@ -175,7 +175,8 @@ def within_blocks(tiling: Tiling, a: Format, b: Format) -> Tiling:
 def planes_for(device: Traits, a: Format, b: Format, mma: Element) -> str | None:
     """How B can be decoded in planes, each of which must be as long as one MMA."""
     decoder = formats.decoder(b.element)
-    if decoder is None or decoder.plane is None or (b.block and b.block[1] < 64):
+    short = b.block is not None and b.block[1] < 64 and not formats.folds_scales(b)
+    if decoder is None or decoder.plane is None or short:
         return None
     if a.block is not None or (a.element.bits > 8 and a.element is not mma):
         return None
