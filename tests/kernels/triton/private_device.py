@@ -49,7 +49,9 @@ def register(name):
         if op is torch.ops.aten._copy_from.default:
             to_cpu(args[1]).copy_(to_cpu(args[0]))
             return args[1]
-        results = op(*_pytree.tree_map(to_cpu, args), **_pytree.tree_map(to_cpu, kwargs))
+        # A number that stood for a tensor arrives as a number, which another overload takes.
+        call = op.overloadpacket if "bitwise" in op.name() else op
+        results = call(*_pytree.tree_map(to_cpu, args), **_pytree.tree_map(to_cpu, kwargs))
         if op._schema.is_mutable:
             return kwargs.get("out", args[0])
         return _pytree.tree_map_only(torch.Tensor, lambda result: alias(result, device), results)

@@ -127,10 +127,7 @@ def test_every_op_on_a_private_device_reaches_triton(name, row, order):
     assert {(backend, launched) for _, backend, launched in report["routes"]} == {("triton", True)}
     registered = "\n".join(torch._C._dispatch_get_all_op_names())
     names = re.findall(r"^qgemm::_?(\w+?)(?:_out|_add)?$", registered, re.M)
-    # The ops that layers call report under the public name of what they do.
-    ops = {
-        name
-        for name in names
-        if not re.search("declined|support|compress|^gemm|scheme_|prepacked_", name)
-    }
+    # These launch nothing, or report under the name of the public op that they serve.
+    unnamed = "declined|support|compress|raise|gemm|scheme_|prepacked_"
+    ops = {name for name in names if not re.search(unnamed, name)}
     assert {op for op, _, _ in report["routes"]} == ops
