@@ -1,5 +1,5 @@
-# The planners: no CUDA, no torch.
-add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp plan/mx.cpp plan/work.cpp)
+# The planner: no CUDA, no torch.
+add_library(qgemm_plan STATIC plan/plan.cpp plan/cost.cpp plan/work.cpp)
 target_include_directories(qgemm_plan PUBLIC "${CMAKE_CURRENT_SOURCE_DIR}")
 
 find_python_package(pybind11 pybind11_package)
@@ -8,10 +8,10 @@ pybind11_add_module(_plan NO_EXTRAS plan/bindings.cpp)
 target_link_libraries(_plan PRIVATE qgemm_plan)
 
 # The kernels: no torch.
-set(shards 12)
+set(shards 24)
 add_library(qgemm_kernels STATIC
-  gemm/instances.cpp gemm/launch.cpp gemm/strided.cu moe/gemv.cu moe/layer.cpp moe/passes.cu
-  mx/layer.cpp mx/product.cpp mx/staging.cu quantize/quantize.cu quantize/weights.cu
+  gemm/instances.cpp gemm/launch.cpp gemm/stage.cu gemm/strided.cu
+  moe/gemv.cu moe/layer.cpp moe/passes.cu quantize/quantize.cu quantize/weights.cu
   sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 target_compile_options(qgemm_kernels PRIVATE
@@ -34,9 +34,6 @@ foreach(operands E4M3 Int8)
                  QGEMM_OPERANDS=k${operands} QGEMM_OUTPUT=k${output})
   endforeach()
 endforeach()
-foreach(element E2M1 E4M3 E5M2)
-  add_instance(mx_${element} mx/kernel.cu QGEMM_ELEMENT=k${element})
-endforeach()
 math(EXPR last_shard "${shards} - 1")
 foreach(shard RANGE ${last_shard})
   add_instance(shard_${shard} gemm/instances.cu
@@ -53,7 +50,7 @@ add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
   torch/controls.cpp torch/dispatch.cpp torch/errors.cpp torch/grouped.cpp torch/linear.cpp
-  torch/mx.cpp torch/quantize.cpp torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
+  torch/mixed.cpp torch/quantize.cpp torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels ${CMAKE_DL_LIBS}

@@ -4,7 +4,7 @@
 namespace qgemm {
 
 // The formats of `a` and of `b`, in that order where they differ. Only a sparse GEMM has
-// 16-bit ones.
+// 16-bit ones. A mixed-input GEMM names its tokens' alone.
 enum class Operands { kE4M3, kInt8, kE4M3xE5M2, kE5M2xE4M3, kE5M2, kFP16, kBF16 };
 
 enum class Float { kBF16, kFP16, kFP32 };

@@ -17,7 +17,9 @@ struct TileShape {
   static constexpr Operands kOperands = kCatalogue[kIndex].operands;
   static constexpr Tile kTile = kCatalogue[kIndex].tile;
   static constexpr bool kSwapped = kTile.swapped, kPromoted = kTile.promoted;
-  static constexpr bool kGrouped = kTile.grouped, kSparse = kTile.sparse;
+  static constexpr bool kGrouped = kTile.grouped, kSparse = kTile.sparse, kMixed = kTile.mixed();
+  static constexpr int kDecoderIndex = kCatalogue[kIndex].decoder,
+                       kScaleBytes = kTile.scale_bytes();
   static constexpr bool kNarrows = kTile.narrows(), kGates = kTile.gates();
   static constexpr bool kInteger = kOperands == Operands::kInt8;
   static constexpr bool kZeroPoints = kTile.has_zero_points();

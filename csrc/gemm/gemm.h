@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "epilogue/params.h"
+#include "formats/decoders.h"
 #include "formats/types.h"
 #include "plan/tile.h"
 
@@ -22,6 +23,22 @@ struct BlockScales {
   int64_t stride = 0, k_stride = 0, group_stride = 0;
 };
 
+// Records of scales [groups, rows, pitch]: a row for each span of K, a record for each channel.
+struct ScaleRecords {
+  const void* data;
+  ScaleType type;
+  int record_bytes;
+  int64_t span;
+  int rows, pitch;
+};
+
+// Weights that are not of the tokens' type.
+struct MixedWeights {
+  int decoder = kNoDecoder;
+  int row_bytes;
+  ScaleRecords scales;
+};
+
 struct Gemm {
   int m, n, k;
   Operands operands;
@@ -33,6 +50,7 @@ struct Gemm {
 
   BlockScales token_blocks, channel_blocks;
   bool fast_accum = true;
+  MixedWeights mixed;
 
   // Whether each row of `out` starts and ends on 16 bytes.
   bool aligned_output() const {

@@ -6,6 +6,7 @@
 #include "gemm/mainloop/dense_loader.cuh"
 #include "gemm/mainloop/fast_accum.cuh"
 #include "gemm/mainloop/grouped_loader.cuh"
+#include "gemm/mainloop/mixed_input.cuh"
 #include "gemm/mainloop/sparse.cuh"
 #include "gemm/scheduler/dense.cuh"
 #include "gemm/scheduler/grouped.cuh"
@@ -18,6 +19,8 @@ auto mainloop_for() {
   using Loader = std::conditional_t<Shape::kGrouped, GroupedLoader, DenseLoader>;
   if constexpr (Shape::kSparse) {
     return Sparse<Shape>{};
+  } else if constexpr (Shape::kMixed) {
+    return MixedInput<Shape, Loader>{};
   } else if constexpr (Shape::kPromoted) {
     return BlockScaled<Shape, Loader>{};
   } else {

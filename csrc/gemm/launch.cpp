@@ -11,6 +11,9 @@ namespace {
 
 using DenseParams = KernelParams<DenseSchedule, DenseLoads>;
 
+// The weights that a mixed-input CTA fetches early. On an H100, more delay its own first loads.
+constexpr int kEarlyBytes = 16384;
+
 template <Operands kOperands>
 auto cutlass_launcher(Float output) {
   return output == Float::kBF16   ? collective::launch<kOperands, Float::kBF16>
@@ -29,16 +32,40 @@ Shares describe_operand(Rows<const void> codes, int code_bytes, Box shape, Box s
   return {share.rows, shape.rows / share.rows, edge_rows, shape.rows - edge_rows};
 }
 
-void launch_dense(DenseParams& params, const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
+// Of a row, in the elements of their tensor map: a mixed-input one counts bytes.
+int weight_columns(const Gemm& gemm, const Tile& tile) {
+  return tile.mixed() ? gemm.mixed.row_bytes : gemm.k >> tile.sparse;
+}
+
+template <class Params>
+void describe_scales(Params& params, const Gemm& gemm, int groups, const Plan& plan) {
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
+  const ScaleRecords& records = gemm.mixed.scales;
+  const bool gated = gemm.epilogue.gated;
+  const Box box{int(divide_up<int64_t>(kernel.step(), records.span)),
+                kernel.tile.channels() >> gated};
+  const int row_bytes = box.columns * records.record_bytes;
+  params.maps.scales = describe_records(records.data, records.record_bytes, groups,
+                                        {records.rows, records.pitch}, box);
+  ScaleLoads& loads = params.loads.scales;
+  loads = {__builtin_ctzll(records.span), box.rows * row_bytes << gated, records.type,
+           records.record_bytes, gated ? kernel.tile.scale_bytes() / 2 : 8 * records.record_bytes};
+  for (int i = 0; i < int(std::size(loads.offsets)); ++i) {
+    loads.offsets[i] = (i * kDecoders[kernel.decoder].span >> loads.span_shift) * row_bytes;
+  }
+}
+
+template <class Params>
+void launch_dense(Params& params, const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
   const int code_bytes = bytes_of(gemm.operands);
   DenseLoads& loads = params.loads;
   loads.tokens =
       describe_operand(gemm.a, code_bytes, {gemm.m, gemm.k},
                        {tile.tokens() / plan.cluster_channels, kStep}, params.maps.tokens);
-  loads.weights = describe_operand(gemm.b, code_bytes, {gemm.n, tile.sparse ? gemm.k / 2 : gemm.k},
-                                   {tile.channels() / plan.cluster_tokens, tile.weight_bytes()},
-                                   params.maps.weights);
+  loads.weights = describe_operand(
+      gemm.b, tile.mixed() ? 1 : code_bytes, {gemm.n, weight_columns(gemm, tile)},
+      {tile.channels() / plan.cluster_tokens, tile.weight_bytes()}, params.maps.weights);
   const BlockScales& scales = gemm.token_blocks;
   // A ragged last quad would be read whole, past the end of the last column.
   loads.scales_in_quads =
@@ -50,6 +77,35 @@ void launch_dense(DenseParams& params, const Gemm& gemm, const Plan& plan, cudaS
   launch_kernel(params, gemm, 0, plan, stream);
 }
 
+template <class Params>
+void launch_grouped(Params& params, const GroupedGemm& grouped, const Plan& plan,
+                    cudaStream_t stream) {
+  constexpr int64_t kLargestPitch = int64_t(1) << 38;  // of floats, for TMA
+  const Gemm& gemm = grouped.gemm;
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  params.schedule = schedule_of(grouped, plan);
+  const int steps = params.schedule.steps, code_bytes = bytes_of(gemm.operands);
+  const BlockScales& scales = gemm.token_blocks;
+  static_cast<GroupedLoads&>(params.loads) = {
+      grouped.sources, 1 + (grouped.sources ? 32 * gathering_warps(tile.promoted) : 0),
+      scales.data && !tile.swapped && scales.k_stride == 1 && scales.stride % 4 == 0 &&
+          scales.stride >= steps && scales.stride < kLargestPitch &&
+          starts_on_16_bytes(scales.data)};
+  params.maps.weights = (gemm.epilogue.gated ? describe_zipped_stack : describe_stack)(
+      gemm.b.data, grouped.groups, grouped.weights_stride, {gemm.n, weight_columns(gemm, tile)},
+      gemm.b.pitch, {tile.channels(), tile.weight_bytes()});
+  for (int i = 0; i < tile.tokens() / tile.granule(); ++i) {
+    const Box share{(i + 1) * tile.granule() / plan.cluster_channels, kStep / code_bytes};
+    params.maps.tokens[i] =
+        describe_matrix(gemm.a.data, code_bytes, {gemm.m, gemm.k}, gemm.a.pitch, share);
+  }
+  if (params.loads.scales_in_quads) {
+    params.maps.scale_rows =
+        describe_floats(scales.data, {gemm.m, steps}, scales.stride, {tile.tokens(), 4});
+  }
+  launch_kernel(params, gemm, grouped.groups, plan, stream);
+}
+
 }  // namespace
 
 Problem problem_of(const Gemm& gemm) {
@@ -58,6 +114,7 @@ Problem problem_of(const Gemm& gemm) {
   problem.promoted = gemm.token_blocks.data || (!gemm.fast_accum && !exact);
   problem.aligned_output = gemm.aligned_output();
   problem.plain_epilogue = gemm.epilogue.is_plain(gemm.output);
+  problem.decoder = gemm.mixed.decoder;
   return problem;
 }
 
@@ -88,6 +145,14 @@ void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
                               : cutlass_launcher<Operands::kE4M3>(kernel.output);
     return launcher(gemm, plan, stream);
   }
+  if (kernel.tile.mixed()) {
+    KernelParams<DenseSchedule, MixedLoads<DenseLoads>> params;
+    describe_scales(params, gemm, 1, plan);
+    const int step_bytes = kernel.tile.channels() * kernel.tile.weight_bytes();
+    params.loads.early_steps =
+        plan.raster.token_tiles() == 1 ? divide_up(kEarlyBytes, step_bytes) : 0;
+    return launch_dense(params, gemm, plan, stream);
+  }
   DenseParams params;
   launch_dense(params, gemm, plan, stream);
 }
@@ -103,33 +168,17 @@ void launch(const SparseGemm& sparse, const Plan& plan, cudaStream_t stream) {
 }
 
 void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream) {
-  constexpr int64_t kLargestPitch = int64_t(1) << 38;  // of floats, for TMA
-  const Gemm& gemm = grouped.gemm;
-  const Tile& tile = kCatalogue[plan.kernel].tile;
   trace([&] {
     return describe(plan) + (grouped.sources ? ", gathering" : "") +
-           (gemm.epilogue.gated ? ", then silu" : "");
+           (grouped.gemm.epilogue.gated ? ", then silu" : "");
   });
+  if (kCatalogue[plan.kernel].tile.mixed()) {
+    KernelParams<GroupedSchedule, MixedLoads<GroupedLoads>> params;
+    describe_scales(params, grouped.gemm, grouped.groups, plan);
+    return launch_grouped(params, grouped, plan, stream);
+  }
   KernelParams<GroupedSchedule, GroupedLoads> params;
-  params.schedule = schedule_of(grouped, plan);
-  const int steps = params.schedule.steps;
-  const BlockScales& scales = gemm.token_blocks;
-  params.loads = {grouped.sources, 1 + (grouped.sources ? 32 * gathering_warps(tile.promoted) : 0),
-                  scales.data && !tile.swapped && scales.k_stride == 1 && scales.stride % 4 == 0 &&
-                      scales.stride >= steps && scales.stride < kLargestPitch &&
-                      starts_on_16_bytes(scales.data)};
-  params.maps.weights = (gemm.epilogue.gated ? describe_zipped_stack : describe_stack)(
-      gemm.b.data, grouped.groups, grouped.weights_stride, {gemm.n, gemm.k}, gemm.b.pitch,
-      {tile.channels(), kStep});
-  for (int i = 0; i < tile.tokens() / tile.granule(); ++i) {
-    const Box share{(i + 1) * tile.granule() / plan.cluster_channels, kStep};
-    params.maps.tokens[i] = describe_matrix(gemm.a.data, 1, {gemm.m, gemm.k}, gemm.a.pitch, share);
-  }
-  if (params.loads.scales_in_quads) {
-    params.maps.scale_rows =
-        describe_floats(scales.data, {gemm.m, steps}, scales.stride, {tile.tokens(), 4});
-  }
-  launch_kernel(params, gemm, grouped.groups, plan, stream);
+  launch_grouped(params, grouped, plan, stream);
   if (grouped.strides.a.data) launch_strided_groups(grouped, stream);
 }
 

@@ -60,6 +60,25 @@ struct GroupedLoads {
   };
 };
 
+// How a stage's records of scales lie in shared memory. Offsets count bytes.
+struct ScaleLoads {
+  int span_shift, stage_bytes;
+  ScaleType type;
+  int record_bytes;
+  int second_row;  // from a thread's first record to that of its other channel
+  int offsets[8];  // of the row of records for each of the decoder's own spans
+};
+
+template <class Plain>
+struct MixedLoads : Plain {
+  ScaleLoads scales;
+  int early_steps;  // of weights, that a dense kernel fetches into L2 before it waits
+
+  struct Maps : Plain::Maps {
+    CUtensorMap scales;
+  };
+};
+
 // The producer warps that are free to gather tokens.
 QGEMM_PORTABLE constexpr int gathering_warps(bool promoted) { return promoted ? 1 : 2; }
 

@@ -347,7 +347,7 @@ bool suits_gemv(const Layer& layer) {
   constexpr int kMostTokens = 4;
   constexpr double kSparedBytes = 18e6;  // as long to read as the other layer's extra kernels take
   const Routing& routing = layer.routing;
-  if (routing.tokens > kMostTokens) return false;
+  if (routing.tokens > kMostTokens || layer.w13.gemm.mixed.decoder != kNoDecoder) return false;
   const int hidden = layer.w13.gemm.k, inner = layer.w2.gemm.k;
   const int segments =
       std::max(divide_up(hidden, kSegment), routing.topk * divide_up(inner, kSegment));

@@ -19,44 +19,54 @@ constexpr int64_t kCacheLine = 128;  // bytes
 // Of a row's block scales, which TMA reads if they start on 16 bytes.
 int scales_pitch(int k) { return round_up(divide_up(k, kScaleBlock), 4); }
 
-// Where a GEMM's quantized tokens lie in the workspace, in bytes.
+// Where a GEMM's tokens lie in the workspace, in bytes.
 struct Input {
   int64_t scales, codes, pitch, end;
 
-  Input(int64_t start, int64_t rows, int k)
+  Input(int64_t start, const LayerShape& shape, int k)
       : scales(start),
-        codes(round_up(scales + rows * 4 * scales_pitch(k), kCacheLine)),
-        pitch(round_up(k, 16)),
-        end(round_up(codes + rows * pitch, kCacheLine)) {}
+        codes(round_up(scales + shape.choices * 4 * (shape.weight_only ? 1 : scales_pitch(k)), kCacheLine)),
+        pitch(shape.weight_only ? 2 * staged_pitch(k) : round_up(k, 16)),
+        end(round_up(codes + shape.choices * pitch, kCacheLine)) {}
 };
+
+int64_t staged_bytes(const LayerShape& shape) {
+  if (!shape.staged) return 0;
+  return round_up(std::max(staged_scale_bytes(shape.experts, 2 * shape.inner, shape.hidden),
+                           staged_scale_bytes(shape.experts, shape.hidden, shape.inner)),
+                  kCacheLine);
+}
 
 // Offsets in bytes. Both GEMMs' tokens start at one place, and their results overlap too.
 struct Workspace {
-  int64_t ends = 0, rows, sources;
+  int64_t staged = 0, ends, rows, sources;
   Input scattered, gated;
   int64_t projected, result, bytes;
 
-  Workspace(int64_t choices, int experts, int hidden, int inner, Float tokens)
-      : rows(round_up<int64_t>(4 * experts, kCacheLine)),
-        sources(rows + round_up(4 * (choices + kSpareRows), kCacheLine)),
-        scattered(sources + (sources - rows), choices, hidden),
-        gated(scattered.scales, choices, inner),
+  explicit Workspace(const LayerShape& shape)
+      : ends(staged_bytes(shape)),
+        rows(ends + round_up<int64_t>(4 * shape.experts, kCacheLine)),
+        sources(rows + round_up(4 * (shape.choices + kSpareRows), kCacheLine)),
+        scattered(sources + (sources - rows), shape, shape.hidden),
+        gated(scattered.scales, shape, shape.inner),
         projected(std::max(scattered.end, gated.end)),
-        result(gated.end),
-        bytes(std::max(projected + choices * 2 * inner * bytes_of(intermediate_of(tokens)),
-                       result + choices * hidden * bytes_of(intermediate_of(tokens)))) {}
-
-  int64_t readable_rows(const Input& input) const { return (bytes - input.codes) / input.pitch; }
+        result(gated.end) {
+    const int64_t column = shape.choices * bytes_of(intermediate_of(shape.tokens));
+    bytes = std::max(projected + column * 2 * shape.inner, result + column * shape.hidden);
+  }
 };
 
-// Points `grouped` at its tokens, and returns the quantization that writes them from `source`.
+// Points `grouped` at its tokens, and returns the pass that writes them from `source`.
 Quantization feed(GroupedGemm& grouped, char* base, const Input& input, Rows<const void> source,
                   Float type, int rows) {
   Gemm& gemm = grouped.gemm;
   const bool blocks = gemm.channel_blocks.data, integer = gemm.operands == Operands::kInt8;
-  auto* const scales = reinterpret_cast<float*>(base + input.scales);
+  const int code_bytes = bytes_of(gemm.operands);
+  // Only float32 values can be too large for the 16 bits that they are rounded to.
+  const bool scaled = code_bytes == 1 || type == Float::kFP32;
+  auto* const scales = scaled ? reinterpret_cast<float*>(base + input.scales) : nullptr;
   const int row_scales = blocks ? scales_pitch(gemm.k) : 1;
-  gemm.a = {base + input.codes, input.pitch};
+  gemm.a = {base + input.codes, input.pitch / code_bytes};
   if (blocks) {
     gemm.token_blocks = {scales, row_scales, 1};
   } else {
@@ -86,14 +96,20 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
-  return gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
+  return gemm.mixed.decoder == kNoDecoder && gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
+}
+
+// Whether the first GEMM's epilogue can join gate and up. TMA starts the ups' scales on 16 bytes.
+bool fuses_gate(const Layer& layer) {
+  const Gemm& gemm = layer.w13.gemm;
+  return layer.gate == activation_named(Silu::kName, true) && !gemm.channel_blocks.data &&
+         intermediate_of(gemm.output) != Float::kFP32 &&
+         (gemm.mixed.decoder == kNoDecoder || gemm.n % 32 == 0);
 }
 
 }  // namespace
 
-int64_t workspace_bytes(int choices, int experts, int hidden, int inner, Float tokens) {
-  return Workspace(choices, experts, hidden, inner, tokens).bytes;
-}
+int64_t workspace_bytes(const LayerShape& shape) { return Workspace(shape).bytes; }
 
 void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   if (suits_gemv(layer)) return run_gemv(layer, workspace, stream);
@@ -101,15 +117,25 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   GroupedGemm w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.gemm.k, inner = w2.gemm.k;
   const Float type = w13.gemm.output, intermediate = intermediate_of(type);
-  const Workspace at(choices, routing.experts, hidden, inner, type);
+  const bool weight_only = bytes_of(w13.gemm.operands) == 2;
+  const Workspace at({choices, routing.experts, hidden, inner, type, weight_only,
+                      layer.w13_stored.data != nullptr});
   char* const base = static_cast<char*>(workspace);
   routing.ends = reinterpret_cast<int*>(base + at.ends);
   routing.rows = reinterpret_cast<int*>(base + at.rows);
 
-  const auto multiply = [&](GroupedGemm& grouped, const Input& input, Rows<void> result) {
-    grouped.gemm.m = std::min<int64_t>(choices + kSpareRows, at.readable_rows(input));
-    grouped.gemm.out = result;
-    grouped.gemm.output = intermediate;
+  const auto multiply = [&](GroupedGemm& grouped, const MxScales& stored, Rows<void> result) {
+    Gemm& gemm = grouped.gemm;
+    const int64_t pitch = gemm.a.pitch * bytes_of(gemm.operands);
+    gemm.m = choices;
+    if (stored.data) {
+      const Staging staging{{gemm.a.data, pitch}, {}, {}, stored, routing.experts, routing.ends};
+      stage(staging, gemm, base + at.staged, stream);
+    }
+    const int64_t readable = (base + at.bytes - static_cast<const char*>(gemm.a.data)) / pitch;
+    gemm.m = std::min<int64_t>(choices + kSpareRows, readable);
+    gemm.out = result;
+    gemm.output = intermediate;
     grouped.bounds = {routing.ends, 1};
     grouped.clears_rest = false;
     grouped.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
@@ -118,19 +144,21 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   int* const sources =
       gathers(routing, w13.gemm) ? reinterpret_cast<int*>(base + at.sources) : nullptr;
   w13.sources = sources;
-  const bool gated = w13.gemm.epilogue.gated = layer.gate == activation_named(Silu::kName, true) &&
-                                               !w13.gemm.channel_blocks.data &&
-                                               intermediate != Float::kFP32;
-  const int64_t projected_pitch = gated ? inner : 2 * inner;
+  const bool gated = w13.gemm.epilogue.gated = fuses_gate(layer);
+  // Gated 16-bit values are the second GEMM's tokens as they are.
+  const bool is_ready = gated && weight_only;
+  const Rows<void> projected{base + at.projected, is_ready ? staged_pitch(inner) : inner << !gated};
+  const Rows<void> result{base + (is_ready ? at.scattered.codes : at.result), hidden};
 
-  scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), sources, stream);
-  multiply(w13, at.scattered, {base + at.projected, projected_pitch});
-  activate_rows(
-      routing, gated ? Activation::kNone : layer.gate,
-      feed(w2, base, at.gated, {base + at.projected, projected_pitch}, intermediate, choices),
-      stream);
-  multiply(w2, at.gated, {base + at.result, hidden});
-  combine(routing, {base + at.result, hidden}, layer.out, hidden, type, stream);
+  scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), weight_only, sources, stream);
+  multiply(w13, layer.w13_stored, projected);
+  w2.gemm.a = {projected.data, projected.pitch};
+  if (!is_ready) {
+    activate_rows(routing, gated ? Activation::kNone : layer.gate,
+                  feed(w2, base, at.gated, w2.gemm.a, intermediate, choices), weight_only, stream);
+  }
+  multiply(w2, layer.w2_stored, result);
+  combine(routing, {result.data, hidden}, layer.out, hidden, type, stream);
 }
 
 }  // namespace qgemm::moe

@@ -18,6 +18,7 @@ static_assert(kLongestRow == kMostThreads * kHeld * kPacket);
 struct RowJob {
   Routing routing;
   Quantization job;
+  bool weight_only;
   int* sources;
 };
 
@@ -63,6 +64,39 @@ __device__ __forceinline__ void quantize_row(const Quantization& job,
   }
 }
 
+// The same, but in T's 16 bits.
+template <class T, class Held, class RowAt>
+__device__ __forceinline__ void copy_row(const Quantization& job, const Packet<Held> (&held)[kHeld],
+                                         int count, RowAt row_at) {
+  constexpr bool kScaled = std::is_same_v<T, __half> && std::is_same_v<Held, float>;
+  int excess = 0;  // of the largest value's exponent over 14
+  if constexpr (kScaled) {
+    Range<false> whole;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (column_of(i) < job.k) whole.include(held[i]);
+    }
+    whole.join_cta();
+    excess = max(int(__float_as_uint(whole.high) >> 23 & 0xFF) - 127 - 14, 0);
+    if (threadIdx.x == 0) at_tile(job.scales, row_at(0), 0) = __int_as_float(127 + excess << 23);
+  }
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    if (column_of(i) >= job.k) break;
+    Packet<T> values;
+#pragma unroll
+    for (int at = 0; at < kPacket; ++at) {
+      values.at[at] = kScaled ? T(float(held[i].at[at]) * __int_as_float(127 - excess << 23)) : T(held[i].at[at]);
+    }
+#pragma unroll 1
+    for (int j = 0; j < count; ++j) {
+      const int row = row_at(j);
+      store_if(row >= 0, static_cast<char*>(job.codes) + row * job.codes_pitch + 2 * column_of(i),
+               reinterpret_cast<const uint4&>(values));
+    }
+  }
+}
+
 // A CTA for each token. With few choices, more CTAs follow, with a warp for each expert's end.
 template <class T>
 __global__ void __launch_bounds__(kMostThreads)
@@ -91,8 +125,9 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int j = threadIdx.x; params.sources && j < routing.topk; j += blockDim.x) {
     if (rows[j] >= 0) params.sources[rows[j]] = token;
   }
-  quantize_row(
-      job, held, routing.topk, [&](int j) { return rows[j]; }, params.sources ? token : -1);
+  const auto row_at = [&](int j) { return rows[j]; };
+  if (params.weight_only) return copy_row<T>(job, held, routing.topk, row_at);
+  quantize_row(job, held, routing.topk, row_at, params.sources ? token : -1);
 }
 
 struct AlreadyGated {
@@ -131,7 +166,9 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
         held[first + i].at[at] = Formula::gate(gates[i][at], ups[i][at]);
     }
   }
-  quantize_row(job, held, 1, [&](int) { return row; });
+  const auto row_at = [&](int) { return row; };
+  using Token = std::conditional_t<std::is_same_v<T, float>, __half, T>;
+  params.weight_only ? copy_row<Token>(job, held, 1, row_at) : quantize_row(job, held, 1, row_at);
 }
 
 struct Combination {
@@ -213,9 +250,9 @@ auto combine_kernel(int choices) {
 
 }  // namespace
 
-void scatter(const Routing& routing, const Quantization& job, int* sources, cudaStream_t stream) {
+void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources, cudaStream_t stream) {
   trace([&] {
-    return std::string("scatter: sort the choices, and quantize each token") +
+    return std::string("scatter: sort the choices, and ") + (weight_only ? "copy" : "quantize") + " each token" +
            (sources ? "" : " into its experts' rows");
   });
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
@@ -228,19 +265,20 @@ void scatter(const Routing& routing, const Quantization& job, int* sources, cuda
     start(rank_choices, {cluster, kRankThreads, stream, cluster}, routing);
   }
   start(job.x_type == Float::kBF16 ? scatter_tokens<__nv_bfloat16> : scatter_tokens<__half>,
-        {ctas, threads, stream}, {routing, job, sources});
+        {ctas, threads, stream}, {routing, job, weight_only, sources});
 }
 
-void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
-                   cudaStream_t stream) {
+void activate_rows(const Routing& routing, Activation gate, const Quantization& job, bool weight_only,
+ cudaStream_t stream) {
   trace([&] {
+    if (weight_only) return "gate: " + name_of(gate);
     return "gate: " + (gate == Activation::kNone ? "" : name_of(gate) + ", then ") + "quantize";
   });
   // A card starts about one CTA a nanosecond, however little each does.
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const dim3 cta(threads, threads == 32 && job.m > kFillingCtas ? 8 : 1);
   start(job.x_type == Float::kBF16 ? gate_kernel<__nv_bfloat16>(gate) : gate_kernel<float>(gate),
-        {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job});
+        {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job, weight_only});
 }
 
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,

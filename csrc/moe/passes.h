@@ -35,15 +35,17 @@ constexpr Float intermediate_of(Float tokens) {
 
 // In all of these, tokens and `out` are 16-bit, and other values are their intermediate. Rows start
 // on 16 bytes and are a multiple of 8 long. A row has one scale, or one for each 128 values.
+// With `weight_only`, its codes are its values in the tokens' type. They have a scale only if they
+// were float32: a power of two, which is 1 unless they are too large for float16.
 
 // Writes `ends` and `rows`, and quantizes each token once into the rows of all its choices. Given
 // `sources`, those rows get only its scales and, there, its index: the codes go to its own row.
-void scatter(const Routing& routing, const Quantization& job, int* sources, cudaStream_t stream);
+void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources, cudaStream_t stream);
 
 // Quantizes gate(first half) * (second half) of each row of `x`, which has 2 * k columns.
 // With no activation it has k, which are quantized as they are.
-void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
-                   cudaStream_t stream);
+void activate_rows(const Routing& routing, Activation gate, const Quantization& job, bool weight_only,
+ cudaStream_t stream);
 
 // Sums each token's rows of `y` by their weights, in float32 and in the order of its choices.
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,

@@ -60,14 +60,21 @@ PYBIND11_MODULE(_plan, module) {
           "cutlass", [](const KernelSpec& kernel) { return kernel.family == Family::kCutlass; })
       .def_readonly("operands", &KernelSpec::operands)
       .def_readonly("tile", &KernelSpec::tile)
-      .def_readonly("output", &KernelSpec::output);
+      .def_readonly("output", &KernelSpec::output)
+      .def_readonly("decoder", &KernelSpec::decoder);
   module.attr("CATALOGUE") = kCatalogue;
+  module.def(
+      "decoder_for",
+      [](std::string_view element, bool fp8_tokens, int group) {
+        return decoder_for(element_named(element).value(), fp8_tokens, group);
+      },
+      "element"_a, "fp8_tokens"_a, "group"_a, "A Problem's decoder, for a prepacked layout.");
 
   py::class_<Problem>(module, "Problem")
-      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool>(), "m"_a,
+      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int>(), "m"_a,
            "n"_a, "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16,
            "promoted"_a = false, "aligned_output"_a = true, "plain_epilogue"_a = true,
-           "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false);
+           "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false, "decoder"_a = kNoDecoder);
   py::class_<Device>(module, "Device")
       .def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
   py::class_<Pin>(module, "Pin")

@@ -4,6 +4,7 @@
 #include <array>
 #include <initializer_list>
 
+#include "formats/decoders.h"
 #include "formats/types.h"
 #include "plan/tile.h"
 
@@ -20,7 +21,8 @@ struct KernelSpec {
   Family family;
   Operands operands;
   Tile tile;
-  Float output;  // of a CUTLASS kernel
+  Float output;              // of a CUTLASS kernel
+  int decoder = kNoDecoder;  // of a mixed-input one, whose `operands` are those of the tokens
 
   // How much of K a stage holds.
   constexpr int step() const { return tile.token_bytes() / bytes_of(operands); }
@@ -30,7 +32,7 @@ struct KernelSpec {
   constexpr bool has_high_part() const { return is_fp8(operands) && !tile.promoted; }
   constexpr int float_high_registers() const {
     constexpr int kLoop = 24;  // ptxas spills below this
-    return has_high_part() ? 2 * tile.accumulators() + kLoop : 0;
+    return has_high_part() ? 2 * tile.accumulators() + tile.decoding() + kLoop : 0;
   }
   constexpr bool packs_high_part() const { return float_high_registers() > tile.most_registers(); }
   constexpr int registers() const {
@@ -39,6 +41,41 @@ struct KernelSpec {
 };
 
 namespace detail {
+
+// Rare formats get fewer tiles, to keep the build short.
+template <class Add>
+constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
+  const DecoderSpec& spec = kDecoders[decoder];
+  const int panel_k = kStep / bytes_of(tokens), panel_bytes = panel_k * bits_of(spec.element) / 8;
+  const auto tiles = [&](Family family, int warpgroups, std::initializer_list<int> widths) {
+    for (int width : widths) {
+      Tile tile{true, warpgroups, 1, width, false, 1, family == Family::kGrouped};
+      // As deep as a swizzled row of weights, unless too few stages would fit.
+      const int most = spec.fp8_tokens ? (width > 128 ? 1 : 2)
+                       : width > 128   ? 1
+                       : width > 64    ? 2
+                                       : 4;
+      tile.depth = std::min(kStep / panel_bytes, most);
+      tile.panel_bytes = panel_bytes;
+      tile.record_bytes = divide_up(tile.depth * panel_k, spec.span) * spec.record_bytes;
+      add(KernelSpec{family, tokens, tile, {}, decoder});
+    }
+  };
+  const int widest = spec.fp8_tokens ? 208 : 256;  // a high part takes the other registers
+  tiles(Family::kDense, 1, {16, 64});
+  tiles(Family::kDense, 2, {128, widest});
+  tiles(Family::kGrouped, 1, {16});
+  tiles(Family::kGrouped, 2, {128});
+  if (spec.element == Element::kE5M2) return;
+  tiles(Family::kDense, 1, {32, 128});
+  tiles(Family::kDense, 2, {64});
+  tiles(Family::kGrouped, 1, {32});
+  tiles(Family::kGrouped, 2, {spec.fp8_tokens ? 192 : 256});
+  if (bits_of(spec.element) == 8 || (spec.fp8_tokens && spec.span < 128)) return;
+  tiles(Family::kDense, 2, {96});
+  spec.fp8_tokens ? tiles(Family::kDense, 2, {176}) : tiles(Family::kDense, 3, {128});
+  tiles(Family::kGrouped, 2, {64});
+}
 
 template <class Add>
 constexpr void list_kernels(Add add) {
@@ -123,6 +160,12 @@ constexpr void list_kernels(Add add) {
     sparse_tiles(kDeep, 1, {32});
     sparse_tiles(kDeep, 2, {128});
     sparse_tiles(kShallow, 2, {256});
+  }
+
+  for (int decoder = 0; decoder < kDecoderCount; ++decoder) {
+    const bool fp8 = kDecoders[decoder].fp8_tokens;
+    list_mixed_kernels(decoder, fp8 ? Operands::kE4M3 : Operands::kBF16, add);
+    if (!fp8) list_mixed_kernels(decoder, Operands::kFP16, add);
   }
 }
 

@@ -29,6 +29,23 @@ Costs for_sparse(Costs costs) {
   return costs;
 }
 
+Costs for_mixed(Costs costs) {
+  costs.fp8_power = costs.mixed_power;
+  costs.traffic_power = costs.mixed_traffic;
+  costs.l2_megabyte = costs.mixed_l2;
+  costs.sm_kilobyte = costs.mixed_ingest;
+  costs.load_latency = costs.mixed_latency;
+  costs.dram_megabyte = costs.mixed_dram;
+  costs.rival_reads = costs.mixed_rival;
+  costs.late_start = costs.mixed_late_start;
+  costs.tile_kilovalue = costs.mixed_tile;
+  costs.split = costs.mixed_split;
+  costs.split_kilovalue = costs.mixed_split_kilovalue;
+  costs.grouped_shallow = costs.mixed_shallow;
+  costs.overlap = costs.mixed_overlap;
+  return costs;
+}
+
 class Estimate {
  public:
   Estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs)
@@ -109,6 +126,9 @@ class Estimate {
     return promotions() * (costs_.high_wait + columns * costs_.high_column) * exposed;
   }
 
+  // The instructions that decode one wgmma's weights.
+  int decoding() const { return tile_.mixed() ? kDecoders[kernel_.decoder].instructions : 0; }
+
   // One step of K on every CTA at once.
   double step() const {
     const double tokens = work_.tokens, channels = work_.channels, busy = work_.busy;
@@ -125,6 +145,7 @@ class Estimate {
         (tile_.depth * tokens * channels / kMmaRows *
              (column_power + costs_.rows_power / work_.width) +
          tokens * channels / kMmaRows * promotions() * promotion_work() * costs_.high_power +
+         tile_.depth * channels / kMmaRows * decoding() * costs_.mixed_decode_power +
          loaded / 1e3 * costs_.traffic_power);
     const double l2 = busy * loaded / 1e6 * costs_.l2_megabyte;
     const double ingest = residents_ * work_.stage_bytes / 1e3 * costs_.sm_kilobyte;
@@ -140,6 +161,11 @@ class Estimate {
   // One warpgroup's use of the tensor cores. A narrow MMA tile is bound by shared memory, and so is
   // a sparse one of any width.
   double mma_tiles() const {
+    if (tile_.mixed()) {
+      const double columns = work_.width * costs_.mixed_column;
+      const double issuing = costs_.mixed_issue + decoding() * costs_.mixed_instruction;
+      return tile_.depth * std::max(columns, issuing + columns * costs_.mixed_exposed);
+    }
     const double columns = work_.width * costs_.mma_column;
     if (tile_.sparse) return tile_.depth * (costs_.mma_rows + columns);
     return tile_.mma_tiles * std::max(columns, costs_.mma_rows + columns / 2);
@@ -147,6 +173,11 @@ class Estimate {
 
   // One warpgroup's own chain of work.
   double consumer() const {
+    if (tile_.mixed()) {
+      return costs_.mixed_step +
+             tile_.depth * (costs_.mixed_wait + decoding() * costs_.mixed_own_instruction +
+                            work_.width * costs_.mixed_own_column);
+    }
     if (!tile_.promoted) return costs_.least_step;
     const double wait = mma_tiles() + tile_.mma_tiles * costs_.promote_wait;
     const double adding =
@@ -204,6 +235,8 @@ const Costs& fitted_costs() {
 
 double estimate(const Plan& plan, const Problem& problem, const Device& device,
                 const Costs& costs) {
+  if (problem.decoder != kNoDecoder)
+    return Estimate(plan, problem, device, for_mixed(costs)).total();
   if (problem.sparse) return Estimate(plan, problem, device, for_sparse(costs)).total();
   return Estimate(plan, problem, device, costs).total();
 }

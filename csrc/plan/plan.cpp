@@ -20,6 +20,8 @@ constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4,
                                  {1, 1, 2}, {1, 1, 3}, {1, 1, 4}, {1, 1, 8}, {2, 1, 2}};
 // Beside 2:4 weights, tokens are more of the traffic, so this one shares them more widely.
 constexpr Cluster kSparseCluster = {1, 4, 1};
+constexpr Cluster kMixedClusters[] = {{1, 1, 1}, {1, 2, 1}, {1, 4, 1}, {1, 1, 2},
+                                      {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 2, 2}};
 constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
 constexpr Cluster kCutlassCluster = {2, 1, 1};
 constexpr int kCutlassStages = 6;
@@ -45,6 +47,7 @@ bool serves(const KernelSpec& kernel, const Problem& problem) {
   if (kernel.packs_high_part() && terms_in(problem.k, kernel) > kMostPackedTerms) return false;
   if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
     return false;
+  if (kernel.decoder != problem.decoder) return false;
   if (kernel.tile.sparse || problem.sparse) return kernel.tile.sparse == problem.sparse;
   if (kernel.family == Family::kCutlass) {
     return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
@@ -72,13 +75,18 @@ std::optional<Plan> with_stages(Plan plan, const Problem& problem) {
   return plan;
 }
 
+// The clusters that run at once.
+int room_for(const Cluster& cluster, Occupancy occupancy, const Device& device) {
+  const int size = cluster.tokens * cluster.channels * cluster.split;
+  return device.clusters[size - 1] * (occupancy == Occupancy::kPaired ? 2 : 1);
+}
+
 std::optional<Plan> lay_out_groups(int index, const Cluster& cluster, Occupancy occupancy,
                                    const Problem& problem, const Device& device) {
   const Tile& tile = kCatalogue[index].tile;
   const Raster raster(1, divide_up(problem.n, tile.channels() * cluster.channels));
   const int64_t most_tiles = std::min(problem.m, problem.m / tile.tokens() + problem.groups);
-  const int room =
-      device.clusters[cluster.channels - 1] * (occupancy == Occupancy::kPaired ? 2 : 1);
+  const int room = room_for(cluster, occupancy, device);
   const int clusters = std::min<int64_t>(room, most_tiles * raster.cluster_tiles());
   if (clusters == 0) return {};
   return with_stages({index, 1, cluster.channels, 1, occupancy, 0, clusters, raster}, problem);
@@ -99,8 +107,9 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
   const Raster raster(token_tiles, channel_tiles, divide_up(token_tiles, bands));
   Plan plan{index, cluster.tokens, cluster.channels, cluster.split, occupancy, 0, 0, raster};
 
-  const int room = device.clusters[plan.cluster_size() - 1];
-  if (room == 0) return {};
+  const int room = room_for(cluster, occupancy, device);
+  if (room == 0 || (occupancy == Occupancy::kPaired && raster.cluster_tiles() <= room / 2))
+    return {};
   const int waves = divide_up(raster.cluster_tiles(), room);
   if (cluster.split > 1 && waves > 1) return {};  // a CTA receives split-K partials only once
   plan.clusters = divide_up(raster.cluster_tiles(), waves);
@@ -132,12 +141,15 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
       consider(index, kCutlassCluster, Occupancy::kAlone);
       continue;
     }
-    if (problem.groups) {
-      for (const Cluster& cluster : kGroupedClusters) {
+    const auto under_any_occupancy = [&](const auto& clusters) {
+      for (const Cluster& cluster : clusters) {
         for (auto occupancy : {Occupancy::kAlone, Occupancy::kRoomForNext, Occupancy::kPaired}) {
           consider(index, cluster, occupancy);
         }
       }
+    };
+    if (problem.groups || problem.decoder != kNoDecoder) {
+      problem.groups ? under_any_occupancy(kGroupedClusters) : under_any_occupancy(kMixedClusters);
       continue;
     }
     for (const Cluster& cluster : kClusters) {
@@ -169,9 +181,11 @@ std::string describe(const Plan& plan) {
   const Tile& tile = kernel.tile;
   std::ostringstream text;
   text << kFamilies[int(kernel.family)] << " #" << plan.kernel << ": "
-       << kOperands[int(kernel.operands)] << ", " << tile.tokens() << " tokens x "
-       << tile.channels() << " channels" << (tile.swapped ? ", swapped" : "")
-       << (tile.promoted ? ", promoted" : "") << (tile.consumers > 1 ? ", ping-pong" : "");
+       << kOperands[int(kernel.operands)];
+  if (tile.mixed()) text << " x " << kElementNames[int(kDecoders[kernel.decoder].element)];
+  text << ", " << tile.tokens() << " tokens x " << tile.channels() << " channels"
+       << (tile.swapped ? ", swapped" : "") << (tile.promoted ? ", promoted" : "")
+       << (tile.consumers > 1 ? ", ping-pong" : "");
   if (plan.cluster_tokens * plan.cluster_channels > 1) {
     text << ", multicast " << plan.cluster_tokens << "x" << plan.cluster_channels;
   }

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <vector>
 
+#include "formats/decoders.h"
 #include "formats/types.h"
 #include "plan/raster.h"
 
@@ -21,11 +22,14 @@ struct Problem {
   // A grouped GEMM has these. Only the device knows how many of its m rows each group has.
   int groups = 0, expected_rows = 0;
   bool sparse = false;  // whether the weights are 2:4
+  int decoder = kNoDecoder;
 
   // The binding makes a new field an error here, until it joins the key.
   auto key() const {
-    const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse] = *this;
-    return std::tuple{m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse};
+    const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse, decoder] =
+        *this;
+    return std::tuple{m,       n,     k,      codes, output, promoted,
+                      aligned, plain, groups, rows,  sparse, decoder};
   }
 };
 
@@ -45,7 +49,7 @@ struct Device {
 enum class Occupancy {
   kAlone,        // a CTA takes all of its SM's shared memory
   kRoomForNext,  // it takes half, so that the next kernel's CTA can start beside it
-  kPaired,       // it takes half, and another CTA of the same grouped kernel takes the rest
+  kPaired,       // it takes half, and another CTA of the same kernel takes the rest
 };
 
 // When a kernel with a high part promotes, in steps of K.

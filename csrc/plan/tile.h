@@ -40,8 +40,11 @@ struct Tile {
   int consumers = 1;  // two take turns at tiles (ping-pong), and hide each other's epilogue
   bool grouped = false;
   bool sparse = false;  // the weights are 2:4, which wgmma takes only of a swapped tile
-  int depth = 1;        // a sparse tile's stage may hold two swizzled rows of each token
+  int depth = 1;        // panels in a stage: each is one swizzled row of every token
+  // For a mixed-input tile, each channel's bytes of codes in a panel, and of scales in a stage.
+  int panel_bytes = 0, record_bytes = 0;
 
+  constexpr bool mixed() const { return panel_bytes > 0; }
   constexpr int rows() const { return kMmaRows * warpgroups * mma_tiles; }
   constexpr int tokens() const { return swapped ? width : rows(); }
   constexpr int channels() const { return swapped ? rows() : width; }
@@ -50,7 +53,9 @@ struct Tile {
 
   // A group's tokens are divided among its tiles in granules, and a tile loads only those that it
   // has. A tile that `narrows` also uses the narrowest wgmma that covers them.
-  constexpr int granule() const { return round_up(divide_up(tokens(), kMostGranules), 16); }
+  constexpr int granule() const {
+    return round_up(divide_up(tokens(), mixed() ? 4 : kMostGranules), 16);
+  }
   constexpr bool narrows() const { return grouped && swapped && !promoted; }
 
   // Runs of channels that lie in one scale block, wherever the tile starts.
@@ -65,9 +70,11 @@ struct Tile {
   // Registers of a consumer thread.
   constexpr int accumulators() const { return mma_tiles * width / 2; }
   constexpr int factors() const { return swapped ? width / 4 : 2 * runs(); }
+  // Two batches of decoded weights, their codes and their scales.
+  constexpr int decoding() const { return !mixed() ? 0 : depth > 1 ? 52 : 32; }
   constexpr int least_registers() const {
     constexpr int kAddressing = 40;  // ptxas spills below this
-    return accumulators() + (promoted ? width / 2 + factors() : 0) + kAddressing;
+    return accumulators() + (promoted ? width / 2 + factors() : 0) + decoding() + kAddressing;
   }
   constexpr int registers_at_launch(int ctas) const {
     return std::min(65536 / (ctas * threads()), 255) / 8 * 8;
@@ -95,19 +102,22 @@ struct Tile {
   // What a stage holds of each token, and of each channel. 16-bit weights have only half as many
   // positions as there is room for.
   constexpr int token_bytes() const { return depth * kStep; }
-  constexpr int weight_bytes() const { return sparse ? token_bytes() / 2 : kStep; }
+  constexpr int weight_bytes() const {
+    return mixed() ? depth * panel_bytes : sparse ? token_bytes() / 2 : kStep;
+  }
   constexpr int position_bytes() const { return sparse ? token_bytes() / kSpan * kSpanBytes : 0; }
   constexpr int channel_bytes() const { return weight_bytes() + position_bytes(); }
+  constexpr int scale_bytes() const { return round_up(channels() * record_bytes, kSmemAlignment); }
 
   // Shared memory is a header, then the stages, then the warps' scratch.
   constexpr int stage_bytes() const {
-    return tokens() * token_bytes() + channels() * channel_bytes();
+    return tokens() * token_bytes() + channels() * channel_bytes() + scale_bytes();
   }
   constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
   // An expert's K may be so short that several tiles pass in the time of one load.
   constexpr int vector_sets() const { return !grouped ? 1 : tokens() > 64 ? 2 : 4; }
   constexpr bool gates() const { return narrows(); }
-  constexpr bool has_zero_points() const { return !promoted && !grouped && !sparse; }
+  constexpr bool has_zero_points() const { return !promoted && !grouped && !sparse && !mixed(); }
   constexpr int header_bytes() const {
     const int set_bytes = vector_bytes(tokens(), channels(), has_zero_points()) + 48;
     return round_up(16 * most_stages() + vector_sets() * set_bytes + 8 * batch_scales() + 48,

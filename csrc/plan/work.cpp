@@ -33,7 +33,8 @@ Spread spread_of(double mean, const Tile& tile) {
 double dram_bytes(const Problem& problem, double rows, double matrices) {
   const double n = problem.n, k = problem.k;
   const double code = bytes_of(problem.operands);
-  const double weight = problem.sparse ? code / 2 + double(kSpanBytes) / kSpan : code;
+  double weight = problem.sparse ? code / 2 + double(kSpanBytes) / kSpan : code;
+  if (problem.decoder != kNoDecoder) weight = bits_of(kDecoders[problem.decoder].element) / 8.0;
   return rows * k * code + matrices * n * k * weight + rows * n * bytes_of(problem.output);
 }
 
@@ -55,7 +56,7 @@ Work work_of(const Plan& plan, const Problem& problem) {
     cluster_tiles *= std::max(1.0, problem.groups * spread.tiles);
     work.tokens = spread.rows / spread.tiles;
     if (tile.narrows()) work.width = work.tokens;
-    work.stage_bytes = (work.tokens + tile.channels()) * kStep;
+    work.stage_bytes = work.tokens * tile.token_bytes() + tile.channels() * tile.channel_bytes();
     work.weight_readers =
         std::min<double>(spread.tiles / spread.filled, kBandTokens / tile.tokens());
     work.token_readers =

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace qgemm {
 
@@ -107,6 +108,20 @@ struct Cursor {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 };
+
+// Reads 1, 2 or 4 bytes at a shared address. Narrow ones are widened with zeros.
+template <class T>
+__device__ __forceinline__ auto load_shared(uint32_t address) {
+  uint32_t bits;
+  if constexpr (sizeof(T) == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(address));
+  if constexpr (sizeof(T) == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
+  if constexpr (sizeof(T) == 4) asm volatile("ld.shared.b32 %0, [%1];" : "=r"(bits) : "r"(address));
+  if constexpr (std::is_same_v<T, float>) {
+    return __uint_as_float(bits);
+  } else {
+    return bits;
+  }
+}
 
 // Starts a copy of four bytes from global to shared memory.
 __device__ __forceinline__ void copy_word(void* to, const void* from) {

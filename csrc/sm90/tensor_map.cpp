@@ -20,7 +20,8 @@ struct Axis {
 CUtensorMapDataType type_of(int bytes) {
   return bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
          : bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                      : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+         : bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                      : CU_TENSOR_MAP_DATA_TYPE_UINT64;
 }
 
 CUtensorMapSwizzle swizzle_over(int bytes) {
@@ -72,6 +73,14 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
 CUtensorMap describe_floats(const float* data, Box shape, int64_t pitch, Box box) {
   return describe(data, sizeof(float),
                   {{shape.columns, box.columns}, {shape.rows, box.rows, pitch}},
+                  /*swizzled=*/false);
+}
+
+CUtensorMap describe_records(const void* data, int record_bytes, int count, Box shape, Box box) {
+  return describe(data, record_bytes,
+                  {{shape.columns, box.columns},
+                   {shape.rows, box.rows, shape.columns},
+                   {count, 1, int64_t(shape.rows) * shape.columns}},
                   /*swizzled=*/false);
 }
 

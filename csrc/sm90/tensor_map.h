@@ -22,6 +22,9 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
 // The same for floats, unswizzled.
 CUtensorMap describe_floats(const float* data, Box shape, int64_t pitch, Box box);
 
+// The same for `count` contiguous matrices, whose elements are records of 1 to 8 bytes.
+CUtensorMap describe_records(const void* data, int record_bytes, int count, Box shape, Box box);
+
 // The same for a stack of `count` matrices of bytes, `stride` apart. A box lies in one of them.
 CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
                            Box box);

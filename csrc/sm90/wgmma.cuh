@@ -64,4 +64,35 @@ __device__ __forceinline__ void pin_registers(Accumulator (&acc)[kCount]) {
   for (Accumulator& sum : acc) cute::warpgroup_fence_operand(sum);
 }
 
+// The same MMA tile, with its rows in registers: four for each instruction.
+template <class Value, int Width>
+struct RegisterWgmma {
+  using Shape =
+      cute::tuple<cute::Int<kMmaRows>, cute::Int<Width>, cute::Int<kStep / sizeof(Value)>>;
+  using Atom = decltype(cute::SM90::GMMA::rs_op_selector<Value, Value, float, Shape>());
+  static_assert(sizeof(typename Atom::CRegisters) == Width / 2 * sizeof(float),
+                "wgmma has no atom of this width");
+
+  // Starts and commits acc += rows @ columns.T.
+  template <int kCount>
+  static __device__ __forceinline__ void start(float* acc, uint32_t (&rows)[kCount][4],
+                                               uint32_t columns) {
+#pragma unroll
+    for (auto& registers : rows) pin_registers(registers);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      issue(acc, rows[i], describe_tile(columns + 2 * i), std::make_index_sequence<Width / 2>{});
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+ private:
+  template <size_t... kEach>
+  static __device__ __forceinline__ void issue(float* acc, uint32_t (&rows)[4], uint64_t columns,
+                                               std::index_sequence<kEach...>) {
+    Atom::fma(rows[0], rows[1], rows[2], rows[3], columns, acc[kEach]...);
+  }
+};
+
 }  // namespace qgemm

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "gemm/launch.h"
-#include "mx/product.h"
+#include "moe/passes.h"
 #include "sm90/device.h"
 #include "sm90/launch.h"
 #include "torch/dispatch.h"
@@ -42,11 +42,6 @@ void pin(std::vector<int64_t> fields) {
               int(fields[5]), int(fields[6])});
 }
 
-void pin_mx(std::vector<int64_t> fields) {
-  fields.resize(3, Pin::kAny);
-  mx::Plans::pin({int(fields[0]), int(fields[1]), int(fields[2])});
-}
-
 thread_local std::string launched;
 
 void start_trace() { launch_trace = &launched; }
@@ -65,7 +60,6 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def("device_clusters(int device) -> int[]");
   library.def("divert(bool to_python) -> ()");
   library.def("pin(int[] fields) -> ()");
-  library.def("pin_mx(int[] fields) -> ()");
   library.def("start_trace() -> ()");
   library.def("stop_trace() -> str");
 }
@@ -77,7 +71,6 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
   library.impl("device_clusters", TORCH_BOX(&device_clusters));
   library.impl("divert", TORCH_BOX(&divert));
   library.impl("pin", TORCH_BOX(&pin));
-  library.impl("pin_mx", TORCH_BOX(&pin_mx));
   library.impl("start_trace", TORCH_BOX(&start_trace));
   library.impl("stop_trace", TORCH_BOX(&stop_trace));
 }

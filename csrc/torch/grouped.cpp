@@ -1,24 +1,32 @@
 // The grouped GEMM and the MoE layer, for Python's Hopper backend, which has checked each call
 // and brought its tensors to the layouts that the kernels read.
+#include <stdexcept>
+
 #include "moe/layer.h"
-#include "torch/gemm.h"
+#include "torch/mixed.h"
 #include "torch/routing.h"
 
 namespace qgemm::ops {
 namespace {
 
-// `weights` is [E, N, K], `scales` [E, N] or [E, N / 128, K / 128], and `bias` [E, N].
+// Completes a GEMM whose weights [E, N, ...] it describes. `bias` is [E, N].
+GroupedGemm with_groups(const Gemm& gemm, const View& weights, const View& bias) {
+  const int groups = weights.size(0);
+  GroupedGemm grouped{gemm, groups, groups > 1 ? weights.stride(0) : gemm.n * gemm.b.pitch};
+  if (!bias.absent()) {
+    grouped.gemm.epilogue.bias = {bias.data, bias.stride(1), bias.stride(0)};
+    grouped.gemm.epilogue.bias_type = bias.float_type().value();
+  }
+  return grouped;
+}
+
+// `weights` is [E, N, K], and `scales` [E, N] or [E, N / 128, K / 128].
 GroupedGemm grouped_gemm_of(const View& weights, const View& scales, const View& bias,
                             Float output) {
-  GroupedGemm grouped{};
-  Gemm& gemm = grouped.gemm;
-  grouped.groups = weights.size(0);
-  gemm.n = weights.size(1);
-  gemm.k = weights.size(2);
+  Gemm gemm{0, int(weights.size(1)), int(weights.size(2))};
   gemm.operands = operands_of(weights.code(), weights.code()).value();
   gemm.output = output;
   gemm.b = {weights.data, pitch_of({weights.data, gemm.n, gemm.k, weights.stride(1), 1})};
-  grouped.weights_stride = grouped.groups > 1 ? weights.stride(0) : gemm.n * gemm.b.pitch;
 
   const auto* const first_scale = static_cast<const float*>(scales.data);
   if (scales.rank == 3) {
@@ -26,11 +34,17 @@ GroupedGemm grouped_gemm_of(const View& weights, const View& scales, const View&
   } else {
     gemm.epilogue.channel_scale = {first_scale, scales.stride(1), scales.stride(0)};
   }
-  if (!bias.absent()) {
-    gemm.epilogue.bias = {bias.data, bias.stride(1), bias.stride(0)};
-    gemm.epilogue.bias_type = bias.float_type().value();
+  return with_groups(gemm, weights, bias);
+}
+
+GroupedGemm grouped_gemm_of(const MixedViews& weights, const WeightLayout& layout, const View& bias,
+                            int k, Float output) {
+  Gemm gemm{0, 0, k};
+  gemm.output = output;
+  if (!accept_mixed(weights, layout, gemm)) {
+    throw std::invalid_argument("the experts' tensors are not in the layout that prepack gives");
   }
-  return grouped;
+  return with_groups(gemm, weights.data, bias);
 }
 
 void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_scales_tensor,
@@ -55,24 +69,38 @@ void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_sca
   launch(grouped, OnDevice(out.device).stream());
 }
 
-int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t inner,
-                      bool float16) {
-  return moe::workspace_bytes(choices, experts, hidden, inner,
-                              float16 ? Float::kFP16 : Float::kBF16);
+int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t inner, bool float16,
+                      bool weight_only, bool staged) {
+  return moe::workspace_bytes({choices, int(experts), int(hidden), int(inner),
+                               float16 ? Float::kFP16 : Float::kBF16, weight_only, staged});
 }
 
+// With an `element`, the weights are mixed-input ones, and their scales are MixedViews' `records`.
 void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13, Tensor w13_scales,
                MaybeTensor w13_bias, Tensor w2, Tensor w2_scales, MaybeTensor w2_bias,
                Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map,
-               StringHandle activation) {
+               StringHandle activation, MaybeTensor w13_channel_scales,
+               MaybeTensor w2_channel_scales, MaybeString element, int64_t w13_group,
+               int64_t w2_group, bool fp8_tokens) {
   const View out(out_tensor), x(x_tensor);
   const Float type = x.float_type().value();
   moe::Layer layer{};
   layer.x = {x.data, x.stride(0)};
   layer.out = {out.data, out.stride(0)};
-  layer.w13 = grouped_gemm_of(w13, w13_scales, w13_bias, type);
-  layer.w2 = grouped_gemm_of(w2, w2_scales, w2_bias, type);
   layer.gate = take_activation(activation, /*gated=*/true);
+  if (element) {
+    const std::string name = take_string(*element);
+    layer.w13 = grouped_gemm_of({w13, w13_scales, w13_channel_scales}, {name, w13_group, fp8_tokens},
+                                w13_bias, x.size(1), type);
+    layer.w2 = grouped_gemm_of({w2, w2_scales, w2_channel_scales}, {name, w2_group, fp8_tokens},
+                               w2_bias, layer.w13.gemm.n / 2, type);
+    if (!w13_channel_scales) {
+      layer.w13_stored = mx_scales_of(w13_scales), layer.w2_stored = mx_scales_of(w2_scales);
+    }
+  } else {
+    layer.w13 = grouped_gemm_of(w13, w13_scales, w13_bias, type);
+    layer.w2 = grouped_gemm_of(w2, w2_scales, w2_bias, type);
+  }
   layer.routing = routing_of(topk_ids, expert_map, topk_weights, layer.w13.groups);
 
   moe::run(layer, workspace.data_ptr(), OnDevice(out.device).stream());
@@ -86,11 +114,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
       "Tensor bounds, Tensor? problem_sizes, Tensor? bias, Tensor? a_strides=None, "
       "Tensor? b_strides=None, Tensor? c_strides=None) -> ()");
   library.def(
-      "moe_workspace(int choices, int experts, int hidden, int inner, bool float16) -> int");
+      "moe_workspace(int choices, int experts, int hidden, int inner, bool float16, "
+"bool weight_only=False, bool staged=False) -> int");
   library.def(
       "fused_moe(Tensor(a!) out, Tensor(b!) workspace, Tensor x, Tensor w13, Tensor w13_scales, "
       "Tensor? w13_bias, Tensor w2, Tensor w2_scales, Tensor? w2_bias, Tensor topk_weights, "
-      "Tensor topk_ids, Tensor? expert_map, str activation) -> ()");
+      "Tensor topk_ids, Tensor? expert_map, str activation, Tensor? w13_channel_scales=None, "
+"Tensor? w2_channel_scales=None, str? element=None, int w13_group=0, int w2_group=0, "
+"bool fp8_tokens=False) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

@@ -6,7 +6,7 @@
 
 #include "plan/tile.h"
 #include "quantize/weights.h"
-#include "torch/gemm.h"
+#include "torch/mixed.h"
 
 namespace qgemm::ops {
 namespace {
@@ -25,6 +25,18 @@ MaybeTensor allocate(const std::vector<int64_t>& sizes, int32_t dtype, int devic
                                aoti_torch_device_type_cuda(), device, &handle))
     return {};
   return Tensor(handle);
+}
+
+MaybeTensor allocate_result(const View& x, int n) {
+  std::vector<int64_t> sizes = x.sizes();
+  sizes.back() = n;
+  return allocate(sizes, x.dtype(), x.device);
+}
+
+bool accept_activation(const MaybeString& name, Gemm& gemm) {
+  const auto found = name ? activation_named(text_of(*name), /*gated=*/false) : Activation::kNone;
+  if (found) gemm.epilogue.activation = *found;
+  return found.has_value();
 }
 
 bool accept_weight_scales(const View& scales, Gemm& gemm) {
@@ -73,10 +85,8 @@ MaybeTensor run(Gemm gemm, const View& x, bool asymmetric, bool pads) {
   const int64_t words = m * (blocks ? divide_up(gemm.k, kStep) : 2);  // a scale and a zero point
   const bool sums = asymmetric && !gemm.epilogue.column_sum.data;
   const int64_t padded_bytes = pads * gemm.n * gemm.a.pitch;
-  std::vector<int64_t> sizes = x.sizes();
-  sizes.back() = gemm.n;
   const OnDevice device(x.device);
-  const MaybeTensor out = allocate(sizes, x.dtype(), x.device);
+  const MaybeTensor out = allocate_result(x, gemm.n);
   const MaybeTensor workspace = allocate({padded_bytes + code_bytes + 4 * (words + sums * gemm.n)},
                                          aoti_torch_dtype_uint8(), x.device);
   if (!out || !workspace) return {};
@@ -119,16 +129,12 @@ MaybeTensor run(Gemm gemm, const View& x, bool asymmetric, bool pads) {
   return out;
 }
 
-MaybeTensor try_linear(const Arguments& given, const MaybeString& activation_name,
+MaybeTensor try_linear(const Arguments& given, const MaybeString& activation,
                        bool asymmetric) {
   const auto& [x, weight, weight_scales, bias, column_sums] = given;
   if (!runs_here({}, {&x, &weight, &weight_scales, &bias, &column_sums})) return {};
   std::optional<Gemm> gemm = accept(given, asymmetric);
-  const auto activation = activation_name
-                              ? activation_named(text_of(*activation_name), /*gated=*/false)
-                              : Activation::kNone;
-  if (!gemm || !activation) return {};
-  gemm->epilogue.activation = *activation;
+  if (!gemm || !accept_activation(activation, *gemm)) return {};
   return run(*gemm, x, asymmetric, /*pads=*/!suits_tma(*weight.matrix()));
 }
 
@@ -147,8 +153,54 @@ Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, MaybeTensor bias,
   return declined_result();
 }
 
+MaybeTensor try_prepacked(const View& x, const MixedViews& weights, const View& bias,
+                          const MaybeString& activation, const WeightLayout& layout, int64_t k) {
+  const auto& [data, records, channel_scales] = weights;
+  if (!runs_here({}, {&x, &data, &records, &channel_scales, &bias})) return {};
+  const auto tokens = x.matrix();
+  if (x.rank < 2 || data.rank != 2 || !tokens || tokens->columns != k || !x.float_type() ||
+      !(layout.fp8_tokens ? tokens->has_dense_rows() : !x.is_float32() && suits_tma(*tokens, 2))) {
+    return {};
+  }
+  Gemm gemm{int(tokens->rows), 0, int(k)};
+  gemm.output = *x.float_type();
+  if (!accept_mixed(weights, layout, gemm) || !accept_bias(bias, gemm) ||
+      !accept_activation(activation, gemm)) {
+    return {};
+  }
+  gemm.out.pitch = gemm.n;
+  if (layout.fp8_tokens) {
+    gemm.a.pitch = round_up<int64_t>(k, 16);
+    return run(gemm, x, /*asymmetric=*/false, /*pads=*/false);
+  }
+  const OnDevice device(x.device);
+  const MaybeTensor out = allocate_result(x, gemm.n);
+  if (!out) return {};
+  gemm.a = {x.data, pitch_of(*tokens)};
+  gemm.out.data = out->data_ptr();
+  launch(gemm, device.stream());
+  return out;
+}
+
+Tensor prepacked_linear(Tensor x, Tensor data, Tensor records, Tensor channel_scales,
+                        MaybeTensor bias, MaybeString activation, StringHandle element,
+                        int64_t group, bool fp8_tokens, int64_t k) {
+  if (MaybeTensor out = try_prepacked(x, {data, records, channel_scales}, bias, activation,
+                                      {text_of(element), group, fp8_tokens}, k)) {
+    if (activation) TORCH_ERROR_CODE_CHECK(torch_delete_string(*activation));
+    TORCH_ERROR_CODE_CHECK(torch_delete_string(element));
+    return *out;
+  }
+  decline("qgemm::_declined__prepacked_linear", x, data, records, channel_scales, bias, activation,
+          element, group, fp8_tokens, k);
+  return declined_result();
+}
+
 }  // namespace
 
-STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) { library.impl("_linear", TORCH_BOX(&linear)); }
+STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
+  library.impl("_linear", TORCH_BOX(&linear));
+  library.impl("_prepacked_linear", TORCH_BOX(&prepacked_linear));
+}
 
 }  // namespace qgemm::ops

@@ -10,5 +10,5 @@ endfunction()
 find_package(Threads REQUIRED)
 add_tests(qgemm_plan cache epilogue planner)
 target_link_libraries(cache_test PRIVATE Threads::Threads)
-add_tests(qgemm_kernels mx kernels grouped sparse)
+add_tests(qgemm_kernels kernels grouped sparse)
 set_tests_properties(kernels grouped sparse PROPERTIES SKIP_RETURN_CODE 77) # where there is no Hopper card

@@ -1,6 +1,7 @@
-// The warp that loads a dense or a sparse GEMM's operands.
+// The warp that loads the operands of a GEMM without groups.
 #pragma once
 
+#include "gemm/mainloop/group_scales.cuh"
 #include "gemm/mainloop/stages.cuh"
 #include "gemm/mainloop/tiles.cuh"
 #include "gemm/params.h"
@@ -116,17 +117,18 @@ struct DenseLoader {
         const int k = (cta.first_step + step) * C::kStepK;
         Barrier& full = cta.header().full[stage];
         full.arrive_and_expect(C::kDepth * tokens.tile_bytes + weights.tile_bytes +
-                               positions.kTileBytes);
-        weights.load(weight_tile(cta, stage), C::kSparse ? k / 2 : k, full, cluster.x, same_weights,
-                     weight_hint);
+                               positions.kTileBytes + group_scale_bytes(cta));
+        const int column = C::kMixed ? (cta.first_step + step) * C::kWeightBytes : k >> C::kSparse;
+        weights.load(weight_tile(cta, stage), column, full, cluster.x, same_weights, weight_hint);
         if constexpr (C::kSparse) {
-          positions.load(&maps.positions, position_tile(cta, stage), k, full, cluster.x,
+          positions.load(&maps.positions, metadata_tile(cta, stage), k, full, cluster.x,
                          same_weights, weight_hint);
         }
+        if constexpr (C::kMixed) load_group_scales(cta, origin, k, stage, uint64_t(weight_hint));
 #pragma unroll
-        for (int half = 0; half < C::kDepth; ++half) {
-          tokens.load(token_tile(cta, stage) + half * C::kTokens * kStep,
-                      k + half * C::kStepK / C::kDepth, full, cluster.y, same_tokens,
+        for (int panel = 0; panel < C::kDepth; ++panel) {
+          tokens.load(token_tile(cta, stage) + panel * C::kTokens * kStep,
+                      k + panel * C::kStepK / C::kDepth, full, cluster.y, same_tokens,
                       Hint::EVICT_NORMAL);
         }
       }

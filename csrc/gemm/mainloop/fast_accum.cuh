@@ -3,6 +3,7 @@
 #pragma once
 
 #include "gemm/mainloop/high_part.cuh"
+#include "gemm/mainloop/narrowest.cuh"
 #include "gemm/mainloop/stages.cuh"
 #include "gemm/mainloop/tiles.cuh"
 
@@ -53,30 +54,7 @@ __device__ __forceinline__ void accumulate(const Cta<C>& cta, StageConsumer<C>& 
     pin_registers(acc);
   };
 
-  if constexpr (!C::kHasHighPart) {
-    run(cta.steps, false, true, meanwhile);
-  } else {
-    // Each warpgroup's first run is shorter than the one's before, so that the others multiply
-    // while it promotes. The tile before has left by then, and the high part takes its registers.
-    const auto [interval, stagger] = cta.params.promotion;
-    const int first = cta.steps <= interval ? cta.steps : interval - stagger * cta.warpgroup();
-    int left = cta.steps - first;
-    run(first, false, left == 0, meanwhile);
-    if (left == 0) return;
-    using HighPart = std::conditional_t<C::kPacksHighPart,
-                                        PackedHighPart<kCount, C::kOperands != Operands::kE4M3>,
-                                        FloatHighPart<kCount>>;
-    HighPart high(acc);
-#pragma unroll 1
-    for (;; high.absorb(acc)) {
-      const int steps = min(left, interval);
-      left -= steps;
-      pin_registers(acc);
-      run(steps, high.kLeavesRemainder, left == 0, [](int, int) {});
-      if (left == 0) break;
-    }
-    high.add_to(acc);
-  }
+  in_promoted_runs(cta, acc, meanwhile, run);
 }
 
 template <class TileShape, class Loader>
@@ -98,52 +76,21 @@ struct FastAccum : Loader {
     template <class Meanwhile>
     __device__ __forceinline__ void run(Accumulator (&acc)[C::kAccumulators], int cluster_tile,
                                         Meanwhile meanwhile) {
-      if constexpr (C::kNarrows && C::kWidth > C::kGranule) {
-        stages_.wait_for_next();
-        const int tokens = warp_uniform(cta_.scheduler.tokens_in(stages_.next()));
-        run_narrowest<C::kWidth>(tokens, acc, cluster_tile, meanwhile);
-      } else {
-        run_columns<C::kWidth>(acc, cluster_tile, meanwhile);
-      }
-    }
-
-   private:
-    // wgmma's width is part of its opcode, so each has a loop of its own.
-    template <int kColumns, class Meanwhile>
-    __device__ __forceinline__ void run_narrowest(int tokens, Accumulator (&acc)[C::kAccumulators],
-                                                  int cluster_tile, Meanwhile meanwhile) {
-      static_assert(C::kMmaTiles == 1);
-      if constexpr (kColumns > C::kGranule) {
-        if (tokens < kColumns)
-          return run_narrowest<kColumns - C::kGranule>(tokens, acc, cluster_tile, meanwhile);
-      }
-      // If loops of different widths share registers, even through moves, ptxas serialises every
-      // wgmma. It cannot see that this exclusive or is a move.
-      Accumulator own[kColumns / 2];
-      run_columns<kColumns>(own, cluster_tile, meanwhile);
-      const uint32_t zero = tokens - kColumns;
+      with_narrowest(cta_, stages_, acc, [&](auto& own) {
+        constexpr int kColumns = 2 * sizeof(own) / sizeof(Accumulator) / C::kMmaTiles;
+        accumulate(cta_, stages_, own, cluster_tile, meanwhile, [&](int stage, bool add) {
+          if (Loader::gathers(cta_)) fence_async_proxy();
+          cute::warpgroup_arrive();
 #pragma unroll
-      for (int i = 0; i < C::kAccumulators; ++i) acc[i] = i < kColumns / 2 ? flip(own[i], zero) : 0;
-    }
-
-    static __device__ uint32_t flip(uint32_t sum, uint32_t bits) { return sum ^ bits; }
-    static __device__ float flip(float sum, uint32_t bits) {
-      return __uint_as_float(__float_as_uint(sum) ^ bits);
-    }
-
-    template <int kColumns, class Meanwhile>
-    __device__ __forceinline__ void run_columns(Accumulator (&acc)[C::kMmaTiles * kColumns / 2],
-                                                int cluster_tile, Meanwhile meanwhile) {
-      accumulate(cta_, stages_, acc, cluster_tile, meanwhile, [&](int stage, bool add) {
-        if (Loader::gathers(cta_)) fence_async_proxy();
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int mma_tile = 0; mma_tile < C::kMmaTiles; ++mma_tile) {
-          tiles_.template multiply<kColumns>(acc + mma_tile * C::kWidth / 2, stage, mma_tile, add);
-        }
+          for (int mma_tile = 0; mma_tile < C::kMmaTiles; ++mma_tile) {
+            tiles_.template multiply<kColumns>(own + mma_tile * C::kWidth / 2, stage, mma_tile,
+                                               add);
+          }
+        });
       });
     }
 
+   private:
     const Cta<C>& cta_;
     StageConsumer<C> stages_;
     TileHandles<C> tiles_;

@@ -3,6 +3,7 @@
 // of a cluster differ in channels, and share their tokens.
 #pragma once
 
+#include "gemm/mainloop/group_scales.cuh"
 #include "gemm/mainloop/stages.cuh"
 #include "gemm/mainloop/tiles.cuh"
 #include "gemm/params.h"
@@ -77,7 +78,7 @@ struct GroupedLoader {
   // Whether cp.async brings the tokens. If so, consumers need a proxy fence before each wgmma.
   template <class C>
   static __device__ bool gathers(const Cta<C>& cta) {
-    return cta.params.loads.sources;
+    return !C::kMixed && cta.params.loads.sources;
   }
 
   template <class C>
@@ -101,27 +102,34 @@ struct GroupedLoader {
       const auto weight_hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
       const auto token_hint = uint64_t(Hint::EVICT_NORMAL);
 #pragma unroll 1
-      for (int k = 0; k < cta.steps * kStep; k += kStep, stages.advance()) {
+      for (int step = 0; step < cta.steps; ++step, stages.advance()) {
         const int stage = stages.acquire();
         if (!cute::elect_one_sync()) continue;
         Barrier& full = cta.header().full[stage];
-        if (C::kNarrows && k == 0) cta.scheduler.tokens_in(stage) = tokens;
-        full.arrive_and_expect(((gathered ? 0 : tokens) + C::kChannels) * kStep);
+        const int k = step * C::kStepK, column = step * C::kWeightBytes;
+        if (C::kNarrows && step == 0) cta.scheduler.tokens_in(stage) = tokens;
+        full.arrive_and_expect((gathered ? 0 : tokens) * C::kDepth * kStep +
+                               C::kChannels * C::kWeightBytes + group_scale_bytes(cta));
         uint8_t* const weights = weight_tile(cta, stage);
         if (cta.gated()) {
-          cute::SM90_TMA_LOAD_5D::copy(&maps.weights, &full.state, weight_hint, weights, k, 0, 0,
-                                       origin.channel / (2 * kZippedRows), origin.group);
+          cute::SM90_TMA_LOAD_5D::copy(&maps.weights, &full.state, weight_hint, weights, column, 0,
+                                       0, origin.channel / (2 * kZippedRows), origin.group);
         } else {
-          cute::SM90_TMA_LOAD_3D::copy(&maps.weights, &full.state, weight_hint, weights, k,
+          cute::SM90_TMA_LOAD_3D::copy(&maps.weights, &full.state, weight_hint, weights, column,
                                        origin.channel, origin.group);
         }
+        if constexpr (C::kMixed) load_group_scales(cta, origin, k, stage, weight_hint);
         if (gathered) continue;
-        uint8_t* const to = token_tile(cta, stage) + offset * kStep;
-        if (shared) {
-          cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, 0b11, token_hint, to, k,
-                                                 origin.token + offset);
-        } else {
-          cute::SM90_TMA_LOAD_2D::copy(map, &full.state, token_hint, to, k, origin.token);
+#pragma unroll
+        for (int panel = 0; panel < C::kDepth; ++panel) {
+          uint8_t* const to = token_tile(cta, stage) + (panel * C::kTokens + offset) * kStep;
+          const int first = k + panel * C::kStepK / C::kDepth;
+          if (shared) {
+            cute::SM90_TMA_LOAD_MULTICAST_2D::copy(map, &full.state, 0b11, token_hint, to, first,
+                                                   origin.token + offset);
+          } else {
+            cute::SM90_TMA_LOAD_2D::copy(map, &full.state, token_hint, to, first, origin.token);
+          }
         }
       }
     });

@@ -7,6 +7,9 @@
 
 #include <cstdint>
 
+#include "gemm/cta.cuh"
+#include "sm90/wgmma.cuh"
+
 namespace qgemm {
 
 // All of the sum moves, and the next run overwrites the accumulator.
@@ -84,5 +87,36 @@ class PackedHighPart {
 
   uint32_t pairs_[kCount / 2];
 };
+
+// Walks along K by `run(steps, add, last, beside)`, which returns once its sums are in `acc`, and
+// calls `beside(step, steps left)` while the tensor cores are busy.
+template <class C, class Accumulator, int kCount, class Meanwhile, class Run>
+__device__ __forceinline__ void in_promoted_runs(const Cta<C>& cta, Accumulator (&acc)[kCount],
+                                                 Meanwhile meanwhile, Run run) {
+  if constexpr (!C::kHasHighPart) {
+    run(cta.steps, false, true, meanwhile);
+  } else {
+    // Each warpgroup's first run is shorter than the one's before, so that the others multiply
+    // while it promotes. The tile before has left by then, and the high part takes its registers.
+    const auto [interval, stagger] = cta.params.promotion;
+    const int first = cta.steps <= interval ? cta.steps : interval - stagger * cta.warpgroup();
+    int left = cta.steps - first;
+    run(first, false, left == 0, meanwhile);
+    if (left == 0) return;
+    using HighPart = std::conditional_t<C::kPacksHighPart,
+                                        PackedHighPart<kCount, C::kOperands != Operands::kE4M3>,
+                                        FloatHighPart<kCount>>;
+    HighPart high(acc);
+#pragma unroll 1
+    for (;; high.absorb(acc)) {
+      const int steps = min(left, interval);
+      left -= steps;
+      pin_registers(acc);
+      run(steps, high.kLeavesRemainder, left == 0, [](int, int) {});
+      if (left == 0) break;
+    }
+    high.add_to(acc);
+  }
+}
 
 }  // namespace qgemm

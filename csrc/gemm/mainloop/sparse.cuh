@@ -17,7 +17,7 @@ struct Sparse : FastAccum<Shape, DenseLoader> {
    public:
     __device__ explicit Consumer(const Cta<C>& cta) : cta_(cta), stages_(cta), tiles_(cta) {
       const int strip = cta.strip_row(0) / kStripRows;
-      positions_ = warp_uniform(shared_address(position_tile(cta, 0)) + strip * kPositionBytes<C> +
+      positions_ = warp_uniform(shared_address(metadata_tile(cta, 0)) + strip * kPositionBytes<C> +
                                     Mma::offset_of_lane(cta.lane),
                                 cta.lane);
     }

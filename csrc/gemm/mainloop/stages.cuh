@@ -80,8 +80,8 @@ class StageConsumer {
     next_ = {next_.stage + steps - turns * cta_.params.stages, next_.parity ^ turns & 1};
   }
 
-  __device__ __forceinline__ void release(int stage) const {
-    arrive_at(partner_empty_ + stage * sizeof(Barrier), partner_empty_ != 0);
+  __device__ __forceinline__ void release(int stage, bool taken = true) const {
+    arrive_at(partner_empty_ + stage * sizeof(Barrier), taken && partner_empty_ != 0);
   }
 
  private:

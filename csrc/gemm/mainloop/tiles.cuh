@@ -1,5 +1,5 @@
-// The stage of a mainloop whose wgmmas read both operands from shared memory: the tokens' tile,
-// the weights', and then the positions of sparse weights.
+// A stage: the tokens' panels, the weights' tile, and then the positions of sparse weights or the
+// scales of mixed-input ones.
 #pragma once
 
 #include "gemm/cta.cuh"
@@ -19,7 +19,7 @@ __device__ uint8_t* weight_tile(const Cta<C>& cta, int stage) {
   return token_tile(cta, stage) + C::kDepth * C::kTokens * kStep;
 }
 template <class C>
-__device__ uint8_t* position_tile(const Cta<C>& cta, int stage) {
+__device__ uint8_t* metadata_tile(const Cta<C>& cta, int stage) {
   return weight_tile(cta, stage) + C::kChannels * C::kWeightBytes;
 }
 

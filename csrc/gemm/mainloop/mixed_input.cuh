@@ -1,0 +1,185 @@
+// The mainloop for weights that the tensor cores cannot read. They are wgmma's 64 rows, which it
+// takes from registers: a consumer decodes those of one batch of wgmmas while the batch before is
+// multiplied. formats/decoders.h gives the layout of the weights.
+#pragma once
+
+#include "formats/e2m1.cuh"
+#include "formats/fp8.cuh"
+#include "formats/integers.cuh"
+#include "formats/lookup.cuh"
+#include "gemm/mainloop/group_scales.cuh"
+#include "gemm/mainloop/high_part.cuh"
+#include "gemm/mainloop/narrowest.cuh"
+
+namespace qgemm {
+
+// A decoder has, for a thread's two rows:
+//   take(scales, record)           gets ready for the codes under one record
+//   decode(word, row, place, i)    register i of the word at `place` among those codes
+//   kRegisters, kExponent          how many a word gives, and the power of two that they are off by
+template <int kIndex, class T>
+auto decoder_at() {
+  constexpr DecoderSpec kSpec = kDecoders[kIndex];
+  if constexpr (kSpec.fp8_tokens) {
+    return std::common_type<LookupDecoder<kSpec.element>>{};
+  } else if constexpr (kSpec.element == Element::kInt4) {
+    return std::common_type<Int4Decoder<T>>{};
+  } else if constexpr (kSpec.element == Element::kUint4) {
+    return std::common_type<Uint4Decoder<T>>{};
+  } else if constexpr (kSpec.element == Element::kE2M1) {
+    return std::conditional<kSpec.span == 64, Nvfp4Decoder<T>, Mxfp4Decoder<T>>{};
+  } else if constexpr (kSpec.element == Element::kInt8) {
+    return std::common_type<Int8Decoder<T>>{};
+  } else {
+    return std::common_type<Fp8Decoder<T, kSpec.element>>{};
+  }
+}
+
+template <class TileShape, class Loader>
+struct MixedInput : Loader {
+  using Shape = TileShape;
+  using Loads = MixedLoads<typename Loader::Loads>;
+  static constexpr bool kHasIdleTime = true;
+
+  struct Storage {
+    __device__ void init() {}
+  };
+
+  template <class C>
+  static __device__ __forceinline__ void prefetch(const typename C::Params& params) {
+    Loader::template prefetch<C>(params);
+    cute::prefetch_tma_descriptor(&params.maps.scales);
+  }
+
+  // Brings the first weights to L2 while the kernel before ends. L2 is coherent, so this is safe
+  // even if that kernel writes them.
+  template <class C>
+  static __device__ __forceinline__ void assist(const Cta<C>& cta) {
+    if constexpr (!C::kGrouped) {
+      const auto& params = cta.params;
+      const Position origin = cta.scheduler.origin_of(cta, cta.first_tile());
+      if (cta.warp != kSpareWarp || origin.channel >= params.gemm.n || !cute::elect_one_sync())
+        return;
+      const int end = cta.first_step + min(cta.steps, params.loads.early_steps);
+#pragma unroll 1
+      for (int step = cta.first_step; step < end; ++step) {
+        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&params.maps.weights.whole, step * C::kWeightBytes,
+                                               origin.channel);
+        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.maps.scales, origin.channel,
+                                               step * C::kStepK >> params.loads.scales.span_shift,
+                                               0);
+      }
+    }
+  }
+
+  template <class C>
+  class Consumer {
+    static_assert(C::kMmaTiles == 1 && C::kConsumers == 1);
+    static constexpr bool kBf16 = C::kOperands == Operands::kBF16, kFp8 = is_fp8(C::kOperands);
+    using T = std::conditional_t<kBf16, __nv_bfloat16, __half>;
+    using Value =
+        std::conditional_t<kFp8, cutlass::float_e4m3_t,
+                           std::conditional_t<kBf16, cutlass::bfloat16_t, cutlass::half_t>>;
+    using Decoder = typename decltype(decoder_at<C::kDecoderIndex, T>())::type;
+
+    // A batch is a panel's four wgmmas, or two if a stage has only one panel. A thread has kWords
+    // words of each of its rows in a panel, and a quad's four span kWordK values.
+    static constexpr int kBatch = C::kDepth > 1 ? 4 : 2, kBatches = 4 * C::kDepth / kBatch;
+    static constexpr int kWords = 8 / Decoder::kRegisters, kWordK = C::kStepK / C::kDepth / kWords;
+    static constexpr int kBatchWords = kWords * kBatch / 4;
+    static constexpr int kRecordK = kDecoders[C::kDecoderIndex].span;
+    using Words = uint32_t[C::kDepth * kWords][2];
+    using Fragments = uint32_t[kBatch][4];
+
+   public:
+    __device__ explicit Consumer(const Cta<C>& cta) : cta_(cta), stages_(cta), scales_(cta) {
+      tokens_ = warp_uniform(tile_handle(token_tile(cta, 0)));
+      // Where the lane's row starts for ldmatrix, under TMA's swizzle.
+      const uint32_t at = (cta.strip_row(0) + cta.lane % 16) * C::kWeightBytes + cta.lane / 16 * 16;
+      const uint32_t swizzled = at ^ at / 128 % (C::kWeightBytes / 16) * 16;
+      weights_ = warp_uniform(shared_address(weight_tile(cta, 0)) + swizzled, cta.lane);
+    }
+
+    template <class Meanwhile>
+    __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Meanwhile meanwhile) {
+      with_narrowest(cta_, stages_, acc, [&](auto& own) {
+        in_promoted_runs(cta_, own, meanwhile, [&](int steps, bool add, bool, auto beside) {
+          run_steps(own, steps, add, beside);
+        });
+      });
+      const float restore = __int_as_float(127 - Decoder::kExponent << 23);
+#pragma unroll
+      for (float& sum : acc) sum *= restore;
+    }
+
+   private:
+    template <int kCount, class Beside>
+    __device__ __forceinline__ void run_steps(float (&acc)[kCount], int steps, bool add,
+                                              Beside beside) {
+      // Left to the first wgmma, this would keep the last tile's sums alive through its epilogue.
+#pragma unroll
+      for (float& sum : acc) sum = add ? sum : 0.0f;
+      pin_registers(acc);
+      Fragments fragments[2];  // wgmma reads them until it ends, so batches take turns
+      int running = -1, step = 0;
+#pragma unroll 1
+      do {
+        stages_.wait_for_next();
+        const int stage = stages_.take_next();
+        Words words;
+        load_words(words, stage, 0);
+        scales_.open(stage);
+#pragma unroll
+        for (int batch = 0; batch < kBatches; ++batch) {
+          if (batch + 1 < kBatches) load_words(words, stage, batch + 1);
+          decode(words, batch, fragments[batch % 2]);
+          const int first = batch * kBatch,
+                    offset = first / 4 * C::kTokens * kStep + first % 4 * 32;
+          RegisterWgmma<Value, 2 * kCount>::start(
+              acc, fragments[batch % 2], tokens_ + stage * (C::kStageBytes / 16) + offset / 16);
+          cute::warpgroup_wait<1>();
+          if (batch == 0) stages_.release(running, running >= 0);
+        }
+        running = stage;
+        beside(step, steps - 1 - step);
+      } while (++step < steps);
+      cute::warpgroup_wait<0>();
+      stages_.release(running);
+      pin_registers(acc);
+    }
+
+    // Two words of each row at a time, which may be those of two batches.
+    __device__ __forceinline__ void load_words(Words& words, int stage, int batch) const {
+      const uint32_t row = weights_ + stage * C::kStageBytes;
+#pragma unroll
+      for (int i = batch * kBatchWords; i < (batch + 1) * kBatchWords; ++i) {
+        if (i % 2) continue;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[i][0]), "=r"(words[i][1]), "=r"(words[i + 1][0]),
+                       "=r"(words[i + 1][1])
+                     : "r"(row ^ i * 16));
+      }
+    }
+
+    __device__ __forceinline__ void decode(const Words& words, int batch, Fragments& to) {
+#pragma unroll
+      for (int j = 0; j < kBatchWords; ++j) {
+        const int word = batch * kBatchWords + j, k = word * kWordK;
+        if (k % kRecordK == 0) decoder_.take(scales_, k / kRecordK);
+#pragma unroll
+        for (int i = 0; i < 2 * Decoder::kRegisters; ++i) {
+          const int row = i % 2, at = 2 * Decoder::kRegisters * j + i;
+          to[at / 4][at % 4] = decoder_.decode(words[word][row], row, k % kRecordK / kWordK, i / 2);
+        }
+      }
+    }
+
+    const Cta<C>& cta_;
+    StageConsumer<C> stages_;
+    StageScales<C, T> scales_;
+    Decoder decoder_;
+    uint32_t tokens_, weights_;  // in stage 0
+  };
+};
+
+}  // namespace qgemm
