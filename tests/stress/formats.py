@@ -10,8 +10,9 @@ from tests.support.every_op import DecodedGemm, NewMatmul, WeightOnlyLinear
 from tests.support.format_cases import BOTH, KINDS, PLAIN, Matmul, Quantizer
 from tests.support.format_oracles import MX
 from tests.support.mixed_cases import PACKED, MixedInputLinear, PackedLinear, packed_layouts
-from tests.support.operands import BF16, FP16, blocks
+from tests.support.operands import BF16, FP16
 
+_LONG_ROW = 129  # a shorter whole row could pass for a group, and want another decoder
 _DUAL = [name for name, f in FORMATS.items() if not (f.global_scale or (f.groups and f.block))]
 _MANY_TOKENS = (1024, 2048)  # M and N, from which Hopper decodes the weights in a pass of its own
 
@@ -25,9 +26,7 @@ def matmul(dice, kind):
     if not dice.native:
         return dice.trial(_case(dice, kind, KINDS, KINDS), dice.shape((600, 600, 2500)))
     case = _case(dice, kind, ["bf16", *PLAIN, *MX], MX)
-    trial = dice.trial(case, dice.shape((400, 600, 5000), least=(1, 1, 1)))
-    steps = blocks(trial.shape[2], 256 if case.b == "mxfp4" else 128)
-    return plans.forced_mx(dice, trial, steps) if plans.is_wanted(dice) else trial
+    return dice.trial(case, dice.shape((400, 600, 5000), least=(1, 1, 1)))
 
 
 def weight_only(dice):
@@ -66,8 +65,12 @@ def mixed_input(dice, kind):
     weights, activations = dice.pick(*PACKED)
     options = {"x": dice.pick(BF16, FP16), "scales": dice.pick(*FLOATS), "bias": dice.chance(0.5)}
     case = kind("mixed_input", weights, activations, **options, activation=activation(dice))
-    shape = dice.shape((700, 600, 3000), least=(1, 1, 1))
-    return dice.trial(case, shape, packed_layouts("weight") if kind is PackedLinear else None)
+    layouts = packed_layouts("weight") if kind is PackedLinear else None
+    if not plans.is_wanted(dice):
+        return dice.trial(case, dice.shape((700, 600, 3000), least=(1, 1, 1)), layouts)
+    pick = plans.pick_mixed(dice, case, _LONG_ROW)
+    shape = pick.shape((1, 1, 1), (1, 1, _LONG_ROW if weights.endswith("_row") else 1))
+    return pick.forced(dice.trial(case, shape, layouts))
 
 
 SOURCES = [

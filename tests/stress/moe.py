@@ -13,9 +13,10 @@ from tests.support.mixed_cases import (
     MxLayer,
     PackedLayer,
     layer_of,
+    packed_format,
     packed_layouts,
 )
-from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, blocks
+from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8
 
 
 def _options(dice):
@@ -65,9 +66,7 @@ def layer(dice):
 
 def mx_layer(dice):
     case = MxLayer("mxfp4", **_options(dice))
-    trial = _trial(dice, case, (1, 1, 8 if dice.native else 1), (1, 3, 1))
-    steps = blocks(min(trial.shape[1:]), 256)
-    return plans.forced_mx(dice, trial, steps) if plans.is_wanted(dice) else trial
+    return _trial(dice, case, (1, 1, 8 if dice.native else 1), (1, 3, 1))
 
 
 def scheme_layer(dice):
@@ -79,7 +78,12 @@ def packed_layer(dice):
     kind, activations = dice.pick(*PACKED)
     options = _options(dice) | {"group_scales": dice.pick(*FLOATS)}
     case = PackedLayer("packed", kind=kind, activations=activations, **options)
-    return _trial(dice, case, (1, 8, 8) if dice.native else (1, 1, 1), (1, 1, 1))
+    trial = _trial(dice, case, (1, 8, 8) if dice.native else (1, 1, 1), (1, 1, 1))
+    _, inner, hidden = trial.shape
+    alike = packed_format(case, inner).prepacked == packed_format(case, hidden).prepacked
+    if not (alike and plans.is_wanted(dice)):
+        return trial
+    return plans.pick_mixed(dice, case, hidden, groups=case.experts).forced(trial)
 
 
 SOURCES = [

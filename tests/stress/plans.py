@@ -9,23 +9,22 @@ import torch
 
 from qgemm._backends import tuning
 from tests.kernels.hopper.test_dense import CATALOGUE, CODES, _plan
-from tests.kernels.hopper.test_mx import TILES as MX_TILES
 from tests.kernels.hopper.test_sparse import CODES as SPARSE_CODES
 from tests.stress.dice import ELEMENTS
+from tests.support.mixed_cases import packed_format
+from tests.support.operands import E4M3
 
 _OPERANDS = {pair: name for name, pair in CODES.items()}
 _OPERANDS |= {(dtype, dtype): name for name, dtype in SPARSE_CODES.items()}
 _PINNED_SHARE = 0.85  # the planner chooses for the rest
 _LONG_SHARE = 0.04
 _STEP = 128  # of K
-# The two largest MX tiles lack the shared memory for other splits.
-_MX_SPLITS = {8: (1, 2, 4, 8), 9: (1,)}
 
 ran = set()  # the names of the kernels that this process has launched under a pin
 
 
 def kernel_names():
-    return [f"#{index}" for index in range(len(CATALOGUE))] + [f"mx{tile}" for tile in MX_TILES]
+    return [f"#{index}" for index in range(len(CATALOGUE))]
 
 
 @functools.cache
@@ -86,19 +85,8 @@ def _pinned(fields):
         ran.update(re.findall(r"#\d+", torch.ops.qgemm_hopper.stop_trace()))
 
 
-def forced_mx(dice, trial, steps):
-    """With a tile of the kernel for MX weights, and a split of its `steps` of K."""
-    tile = dice.pick(*MX_TILES)
-    split = dice.pick(*(each for each in _MX_SPLITS.get(tile, range(1, 9)) if each <= steps))
-    pin = functools.partial(_pinned_mx, tile, split)
-    return trial._replace(plan=f"MX tile {tile}, split {split}", pin=pin)
-
-
-@contextlib.contextmanager
-def _pinned_mx(tile, split):
-    torch.ops.qgemm_hopper.pin_mx([tile, split])
-    try:
-        yield
-    finally:
-        torch.ops.qgemm_hopper.pin_mx([])
-    ran.add(f"mx{tile}")
+def pick_mixed(dice, case, k, **options):
+    """A mixed-input kernel for the prepacked weights of `case`."""
+    element, group, fp8_tokens = packed_format(case, k).prepacked
+    tokens, decoder = E4M3 if fp8_tokens else case.x, _plan.decoder_for(element, fp8_tokens, group)
+    return Pick(dice, tokens, tokens, case.x, plain_epilogue=False, decoder=decoder, **options)

@@ -35,13 +35,13 @@ def _weight(kind, name, k, arguments):
     return assemble(kind, k, *(arguments[name + suffix] for suffix in suffixes(kind)))
 
 
-def _packed_format(case, k):
+def packed_format(case, k):
     return prepacked.PREPACKED[format_of(case.kind, k).key, _X_KEYS[case.activations]]
 
 
 def _packed(case, name, k, plain):
     """A weight's prepacked tensors, of rank 3 at most, and for the oracle its values."""
-    q, format = _weight(case.kind, name, k, plain), _packed_format(case, k)
+    q, format = _weight(case.kind, name, k, plain), packed_format(case, k)
     stored = named_parts.pack(format, q.data, q.scales, q.zero_points, q.global_scale)
     data, records, channel_scales = map(prepacked.pack_parts(format, stored).get, prepacked.NAMES)
     return {
@@ -150,7 +150,7 @@ class PackedLinear(MixedInputLinear):
 
     def call(self, x, bias=None, **parts):
         k = x.shape[1]
-        element, group, fp8_tokens = _packed_format(self, k).prepacked
+        element, group, fp8_tokens = packed_format(self, k).prepacked
         options = self.activation, element, group, fp8_tokens, k
         return (OPS._prepacked_linear(x, *_packed_tensors("weight", parts), bias, *options),)
 
@@ -226,7 +226,7 @@ class PackedLayer(MixedInputLayer):
     def call(self, **arguments):
         def fields(name, k, arguments):
             data, records, channel_scales = _packed_tensors(name, arguments)
-            return data, records, None, channel_scales, _packed_format(self, k).key
+            return data, records, None, channel_scales, packed_format(self, k).key
 
         (w13, w2), x = self._apart(arguments, fields)[0].values(), arguments["x"]
         rest = map(arguments.get, ("w13_bias", "w2_bias", "topk_weights", "topk_ids", "expert_map"))

@@ -18,9 +18,8 @@ pytestmark = pytest.mark.hopper
 
 _plan = importlib.util.find_spec("qgemm._plan") and importlib.import_module("qgemm._plan")
 CATALOGUE = _plan.CATALOGUE if _plan else []
-DENSE = [i for i, each in enumerate(CATALOGUE) if not (each.tile.grouped or each.tile.sparse)] or [
-    0
-]
+UNMIXED = {index: kernel.tile for index, kernel in enumerate(CATALOGUE) if kernel.decoder < 0}
+DENSE = [index for index, tile in UNMIXED.items() if not (tile.grouped or tile.sparse)] or [0]
 CODES = {
     "e4m3": (E4M3, E4M3),
     "int8": (INT8, INT8),

@@ -7,7 +7,7 @@ import torch
 
 import qgemm
 from qgemm._backends import tuning
-from tests.kernels.hopper.test_dense import CATALOGUE, _plan, verify_a_thousand_replays
+from tests.kernels.hopper.test_dense import CATALOGUE, UNMIXED, _plan, verify_a_thousand_replays
 from tests.support.cases import each
 from tests.support.expert_cases import (
     GROUPED_BF16,
@@ -24,7 +24,7 @@ from tests.support.operands import FP16, FP32, raw, verify_in_layout
 
 pytestmark = pytest.mark.hopper
 
-GROUPED = [index for index, kernel in enumerate(CATALOGUE) if kernel.tile.grouped] or [0]
+GROUPED = [index for index, tile in UNMIXED.items() if tile.grouped] or [0]
 
 
 class Forced:
