@@ -72,7 +72,7 @@ def fused_moe(
         w2_scales: The same for `w2`. Both hold block scales, or neither does.
         topk_weights: The router's weight for each choice, [T, topk].
         topk_ids: int32 or int64, [T, topk]. A choice that names no local expert adds nothing.
-        activation: "silu", "gelu", "gelu_tanh" or "swiglu_oai".
+        activation: a gate that docs/epilogues.md lists, such as "silu".
         expert_map: int32 or int64: each id's index in the weights, or -1 if it is not among them.
         w13_bias: [E, 2I], of any float dtype.
         w2_bias: [E, H].

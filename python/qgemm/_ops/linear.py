@@ -62,7 +62,7 @@ def linear(
         weight_scales: For codes: one element, [N] or [N, 1], and `x` is quantized per token; or
             [ceil(N/128), ceil(K/128)], and `x` is quantized per token and 128 of K.
         bias: [N], of any float dtype.
-        activation: "relu", "gelu", "gelu_tanh" or "silu", applied in float32.
+        activation: one that docs/epilogues.md lists, such as "gelu", applied in float32.
         asymmetric: INT8 only: give each token a zero point as well as a scale.
         input_scale: One static scale for all of `x`, in place of the dynamic ones.
         input_zero_point: INT8 only: the static zero point that goes with `input_scale`.

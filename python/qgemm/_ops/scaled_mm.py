@@ -48,7 +48,7 @@ def scaled_mm(
         azp_adj: INT8 only, int32 [N]: the column sums of `b`. Without `azp`, those sums times
             the one zero point of `a`.
         azp: The int32 zero point of each row of `a`.
-        activation: "relu", "gelu", "gelu_tanh" or "silu", applied in float32.
+        activation: one that docs/epilogues.md lists, such as "gelu", applied in float32.
         fast_accum: If False, FP8 accumulators move from the tensor cores to float32 every 128 of K.
         out: Where to write the result, [..., M, N].
     """
