@@ -34,6 +34,11 @@ struct Relu : Pointwise<Relu> {
   static QGEMM_PORTABLE float apply(float x) { return x < 0.0f ? 0.0f : x; }
 };
 
+struct Relu2 : Pointwise<Relu2> {
+  static constexpr auto kName = "relu2";
+  static QGEMM_PORTABLE float apply(float x) { return x < 0.0f ? 0.0f : x * x; }
+};
+
 struct Gelu : Pointwise<Gelu> {
   static constexpr auto kName = "gelu";
   static QGEMM_PORTABLE float apply(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
@@ -76,7 +81,7 @@ struct ActivationTable {
   }
 };
 
-using Activations = ActivationTable<Relu, Gelu, GeluTanh, Silu, SwigluOai>;
+using Activations = ActivationTable<Relu, Relu2, Gelu, GeluTanh, Silu, SwigluOai>;
 
 // Calls `use(formula)`, unless `kind` is kNone.
 template <class Use>

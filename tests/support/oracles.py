@@ -26,6 +26,7 @@ _EXACT_BELOW = 2.0**12  # in units of the products' last bit
 _NUMPY_FP8 = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
 FORMULAS = {
     "relu": lambda x: x.clamp(min=0),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": lambda x: x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "silu": lambda x: x / (1 + torch.exp(-x)),

@@ -37,6 +37,7 @@ ACTIVATIONS = {
     activation.name: activation
     for activation in (
         Activation("relu", functional.relu, gated=False),
+        Activation("relu2", lambda x: functional.relu(x).square()),
         Activation("silu", functional.silu),
         Activation("gelu", functional.gelu),
         Activation("gelu_tanh", lambda x: functional.gelu(x, approximate="tanh")),

@@ -21,6 +21,8 @@ def activate(x: tl.tensor, up: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     """
     if NAME == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif NAME == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
     elif NAME == "silu":
         x = x * tl.sigmoid(x)
     elif NAME == "gelu":
