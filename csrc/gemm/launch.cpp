@@ -170,7 +170,7 @@ void launch(const SparseGemm& sparse, const Plan& plan, cudaStream_t stream) {
 void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream) {
   trace([&] {
     return describe(plan) + (grouped.sources ? ", gathering" : "") +
-           (grouped.gemm.epilogue.gated ? ", then silu" : "");
+           (grouped.gemm.epilogue.gated ? ", gated" : "");
   });
   if (kCatalogue[plan.kernel].tile.mixed()) {
     KernelParams<GroupedSchedule, MixedLoads<GroupedLoads>> params;

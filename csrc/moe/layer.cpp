@@ -25,7 +25,8 @@ struct Input {
 
   Input(int64_t start, const LayerShape& shape, int k)
       : scales(start),
-        codes(round_up(scales + shape.choices * 4 * (shape.weight_only ? 1 : scales_pitch(k)), kCacheLine)),
+        codes(round_up(scales + shape.choices * 4 * (shape.weight_only ? 1 : scales_pitch(k)),
+                       kCacheLine)),
         pitch(shape.weight_only ? 2 * staged_pitch(k) : round_up(k, 16)),
         end(round_up(codes + shape.choices * pitch, kCacheLine)) {}
 };
@@ -96,7 +97,8 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
-  return gemm.mixed.decoder == kNoDecoder && gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
+  return gemm.mixed.decoder == kNoDecoder && gemm.k % kStep == 0 && saving >= kLeastSaving &&
+         rows <= warps * kRowsAWarp * (1 + saving);
 }
 
 // Whether the first GEMM's epilogue can join gate and up. TMA starts the ups' scales on 16 bytes.
@@ -150,7 +152,8 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   const Rows<void> projected{base + at.projected, is_ready ? staged_pitch(inner) : inner << !gated};
   const Rows<void> result{base + (is_ready ? at.scattered.codes : at.result), hidden};
 
-  scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), weight_only, sources, stream);
+  scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), weight_only,
+          sources, stream);
   multiply(w13, layer.w13_stored, projected);
   w2.gemm.a = {projected.data, projected.pitch};
   if (!is_ready) {

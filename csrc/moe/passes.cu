@@ -86,7 +86,8 @@ __device__ __forceinline__ void copy_row(const Quantization& job, const Packet<H
     Packet<T> values;
 #pragma unroll
     for (int at = 0; at < kPacket; ++at) {
-      values.at[at] = kScaled ? T(float(held[i].at[at]) * __int_as_float(127 - excess << 23)) : T(held[i].at[at]);
+      values.at[at] = kScaled ? T(float(held[i].at[at]) * __int_as_float(127 - excess << 23))
+                              : T(held[i].at[at]);
     }
 #pragma unroll 1
     for (int j = 0; j < count; ++j) {
@@ -250,10 +251,11 @@ auto combine_kernel(int choices) {
 
 }  // namespace
 
-void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources, cudaStream_t stream) {
+void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources,
+             cudaStream_t stream) {
   trace([&] {
-    return std::string("scatter: sort the choices, and ") + (weight_only ? "copy" : "quantize") + " each token" +
-           (sources ? "" : " into its experts' rows");
+    return std::string("scatter: sort the choices, and ") + (weight_only ? "copy" : "quantize") +
+           " each token" + (sources ? "" : " into its experts' rows");
   });
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const int choices = routing.tokens * routing.topk;
@@ -268,8 +270,8 @@ void scatter(const Routing& routing, const Quantization& job, bool weight_only, 
         {ctas, threads, stream}, {routing, job, weight_only, sources});
 }
 
-void activate_rows(const Routing& routing, Activation gate, const Quantization& job, bool weight_only,
- cudaStream_t stream) {
+void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
+                   bool weight_only, cudaStream_t stream) {
   trace([&] {
     if (weight_only) return "gate: " + name_of(gate);
     return "gate: " + (gate == Activation::kNone ? "" : name_of(gate) + ", then ") + "quantize";

@@ -40,12 +40,13 @@ constexpr Float intermediate_of(Float tokens) {
 
 // Writes `ends` and `rows`, and quantizes each token once into the rows of all its choices. Given
 // `sources`, those rows get only its scales and, there, its index: the codes go to its own row.
-void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources, cudaStream_t stream);
+void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources,
+             cudaStream_t stream);
 
 // Quantizes gate(first half) * (second half) of each row of `x`, which has 2 * k columns.
 // With no activation it has k, which are quantized as they are.
-void activate_rows(const Routing& routing, Activation gate, const Quantization& job, bool weight_only,
- cudaStream_t stream);
+void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
+                   bool weight_only, cudaStream_t stream);
 
 // Sums each token's rows of `y` by their weights, in float32 and in the order of its choices.
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,

@@ -95,8 +95,7 @@ PYBIND11_MODULE(_plan, module) {
                                   plan.split, int(plan.occupancy));
           },
           "The fields of the Pin that leaves only this plan.")
-      .def_property_readonly("name", &key_of,
-                             "A short key that outlives changes to the catalogue.")
+      .def_property_readonly("name", &key_of, "A short key that outlives changes to the catalogue.")
       .def("__str__", &describe);
 
   module.def("candidates", &candidates, "problem"_a, "device"_a, "pin"_a = Pin{});

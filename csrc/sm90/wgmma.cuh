@@ -61,7 +61,7 @@ struct Wgmma {
 template <class Accumulator, int kCount>
 __device__ __forceinline__ void pin_registers(Accumulator (&acc)[kCount]) {
 #pragma unroll
-  for (Accumulator& sum : acc) cute::warpgroup_fence_operand(sum);
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(acc[i]);
 }
 
 // The same MMA tile, with its rows in registers: four for each instruction.

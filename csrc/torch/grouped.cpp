@@ -90,8 +90,8 @@ void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13,
   layer.gate = take_activation(activation, /*gated=*/true);
   if (element) {
     const std::string name = take_string(*element);
-    layer.w13 = grouped_gemm_of({w13, w13_scales, w13_channel_scales}, {name, w13_group, fp8_tokens},
-                                w13_bias, x.size(1), type);
+    layer.w13 = grouped_gemm_of({w13, w13_scales, w13_channel_scales},
+                                {name, w13_group, fp8_tokens}, w13_bias, x.size(1), type);
     layer.w2 = grouped_gemm_of({w2, w2_scales, w2_channel_scales}, {name, w2_group, fp8_tokens},
                                w2_bias, layer.w13.gemm.n / 2, type);
     if (!w13_channel_scales) {
@@ -115,13 +115,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
       "Tensor? b_strides=None, Tensor? c_strides=None) -> ()");
   library.def(
       "moe_workspace(int choices, int experts, int hidden, int inner, bool float16, "
-"bool weight_only=False, bool staged=False) -> int");
+      "bool weight_only=False, bool staged=False) -> int");
   library.def(
       "fused_moe(Tensor(a!) out, Tensor(b!) workspace, Tensor x, Tensor w13, Tensor w13_scales, "
       "Tensor? w13_bias, Tensor w2, Tensor w2_scales, Tensor? w2_bias, Tensor topk_weights, "
       "Tensor topk_ids, Tensor? expert_map, str activation, Tensor? w13_channel_scales=None, "
-"Tensor? w2_channel_scales=None, str? element=None, int w13_group=0, int w2_group=0, "
-"bool fp8_tokens=False) -> ()");
+      "Tensor? w2_channel_scales=None, str? element=None, int w13_group=0, int w2_group=0, "
+      "bool fp8_tokens=False) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

@@ -129,8 +129,7 @@ MaybeTensor run(Gemm gemm, const View& x, bool asymmetric, bool pads) {
   return out;
 }
 
-MaybeTensor try_linear(const Arguments& given, const MaybeString& activation,
-                       bool asymmetric) {
+MaybeTensor try_linear(const Arguments& given, const MaybeString& activation, bool asymmetric) {
   const auto& [x, weight, weight_scales, bias, column_sums] = given;
   if (!runs_here({}, {&x, &weight, &weight_scales, &bias, &column_sums})) return {};
   std::optional<Gemm> gemm = accept(given, asymmetric);

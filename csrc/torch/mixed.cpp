@@ -25,7 +25,9 @@ bool accept_records(const View& records, Element element, int group, Gemm& gemm)
     return false;
   }
   gemm.mixed.scales = {records.data,
-                       type ? ScaleType(*type) : group == 16 ? ScaleType::kE4M3 : ScaleType::kE8M0,
+                       type          ? ScaleType(*type)
+                       : group == 16 ? ScaleType::kE4M3
+                                     : ScaleType::kE8M0,
                        fields * (type ? bytes_of(*type) : 1),
                        span,
                        int(rows),
@@ -85,7 +87,7 @@ bool accept_mixed(const MixedViews& weights, const WeightLayout& layout, Gemm& g
   const int row_bytes = divide_up<int64_t>(int64_t(gemm.k) * bits_of(*element), 8);
   gemm.n = data.size(last - 1);
   gemm.mixed = {decoder_for(*element, layout.fp8_tokens, group), int(data.size(last))};
-  gemm.operands = layout.fp8_tokens              ? Operands::kE4M3
+  gemm.operands = layout.fp8_tokens             ? Operands::kE4M3
                   : gemm.output == Float::kFP16 ? Operands::kFP16
                                                 : Operands::kBF16;
   gemm.b = {data.data, pitch_of({data.data, gemm.n, data.size(last), data.stride(last - 1), 1})};
@@ -105,7 +107,8 @@ bool accept_mixed(const MixedViews& weights, const WeightLayout& layout, Gemm& g
 
 MxScales mx_scales_of(const View& scales) {
   if (scales.absent()) return {};
-  return {static_cast<const uint8_t*>(scales.data), scales.stride(scales.rank - 2), scales.stride(0)};
+  return {static_cast<const uint8_t*>(scales.data), scales.stride(scales.rank - 2),
+          scales.stride(0)};
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {

@@ -109,7 +109,7 @@ struct MixedInput : Loader {
       });
       const float restore = __int_as_float(127 - Decoder::kExponent << 23);
 #pragma unroll
-      for (float& sum : acc) sum *= restore;
+      for (int i = 0; i < C::kAccumulators; ++i) acc[i] *= restore;
     }
 
    private:
@@ -118,7 +118,7 @@ struct MixedInput : Loader {
                                               Beside beside) {
       // Left to the first wgmma, this would keep the last tile's sums alive through its epilogue.
 #pragma unroll
-      for (float& sum : acc) sum = add ? sum : 0.0f;
+      for (int i = 0; i < kCount; ++i) acc[i] = add ? acc[i] : 0.0f;
       pin_registers(acc);
       Fragments fragments[2];  // wgmma reads them until it ends, so batches take turns
       int running = -1, step = 0;
