@@ -4,7 +4,10 @@ import copy
 import gc
 import io
 import shutil
+import subprocess
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import huggingface_hub
 import peft
@@ -25,6 +28,7 @@ from tests.support.checkpoints import (
     error,
     logits,
     quantization,
+    read_by_transformers,
     write_fp8,
 )
 
@@ -37,7 +41,15 @@ MAKERS = {
     "QGemmConfig": lambda folder: theirs(folder, quantization_config=qgemm.hf.QGemmConfig()),
     "copied": lambda folder: copy.deepcopy(quantize_model(theirs(folder))),
     "pickled": lambda folder: pickled(qgemm.hf.from_pretrained(folder)),
+    "inner model": lambda folder: with_quantized(theirs(folder), "model"),
+    "one block": lambda folder: with_quantized(theirs(folder), "model.layers.0.self_attn"),
+    "one layer": lambda folder: with_quantized(theirs(folder), "model.layers.0.mlp.experts"),
 }
+
+
+def with_quantized(model, name, format="fp8"):
+    model.set_submodule(name, quantize_model(model.get_submodule(name), format))
+    return model
 
 
 def pickled(model):
@@ -62,6 +74,52 @@ def test_a_models_own_save_writes_and_refuses_as_qgemms_does(tmp_path, source, m
     with pytest.raises(FileExistsError, match=r"config\.json"):
         model.save_pretrained(source)
     assert contents(source) == before
+
+
+@pytest.mark.parametrize("format", ["int8", "w4a16", "nvfp4"])
+def test_a_model_that_was_quantized_in_part_replaces_its_earlier_save(tmp_path, format):
+    quantize_model(build("llama")).save_pretrained(tmp_path)
+    model = with_quantized(build("llama", torch.bfloat16), "model.layers.0.mlp", format)
+    model.save_pretrained(tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
+    assert error(model, read_by_transformers(tmp_path)) < INT8_ERROR
+
+
+@pytest.mark.parametrize("first", ["qgemm", "transformers.modeling_utils"])
+def test_the_save_is_right_whichever_library_is_imported_first(tmp_path, first):
+    model = with_quantized(build("llama"), "model")
+    torch.save(model, tmp_path / "model.pt")
+    program = f"import {first}, torch; torch.load('model.pt', weights_only=False)"
+    command = [sys.executable, "-c", f"{program}.save_pretrained('saved')"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "saved"), model)
+
+
+def test_two_saves_to_one_folder_take_turns(tmp_path, monkeypatch):
+    first, second = (quantize_model(build("llama"), format) for format in ("fp8", "int8"))
+    save_file, started = safetensors.torch.save_file, []
+
+    def save_and_start_the_second(*args):
+        save_file(*args)
+        if not started:
+            started.append(pool.submit(second.save_pretrained, tmp_path))
+            wait(started, timeout=2)
+
+    monkeypatch.setattr(safetensors.torch, "save_file", save_and_start_the_second)
+    with ThreadPoolExecutor(1) as pool:
+        first.save_pretrained(tmp_path)
+        started[0].result()
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), second)
+
+
+def test_an_adapter_saves_its_values_after_its_model_is_quantized(tmp_path):
+    settings = peft.LoraConfig(init_lora_weights=False, modules_to_save=["down_proj"])
+    model = peft.get_peft_model(build("llama"), settings)
+    expected = copy.deepcopy(peft.get_peft_model_state_dict(model))
+    quantize_model(model).save_pretrained(tmp_path)
+    assert isinstance(model.base_model.model.model.layers[0].self_attn.q_proj.base_layer, Linear)
+    saved = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    torch.testing.assert_close(saved, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("maker", ["quantize_model", "from_pretrained"])

@@ -10,12 +10,13 @@ config can name its weights' index, and one rename swaps a config:
     swap in the config without the pointer     the new one, by the usual names
 """
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +55,45 @@ def write(
     """Make these `folder`'s checkpoint, with the files that `write_others` puts in a folder."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"path is {folder}, a file. It must be a folder, or not exist.")
-    old, is_new = _own_files(folder), not folder.exists()
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        try:
+            _replace(folder, config, tensors, shard_bytes or SHARD_BYTES, write_others)
+        except BaseException:
+            if is_new and not os.listdir(folder):
+                folder.rmdir()
+            raise
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Saves take turns, or the folder could get one's config and another's weights."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):  # not every file system has locks
+            import fcntl
+
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # a fork may share the handle
+        yield
+
+
+def _replace(
+    folder: Path,
+    config: dict[str, Any],
+    tensors: Iterable[tuple[str, Tensor]],
+    shard_bytes: int,
+    write_others: Callable[[Path], None],
+) -> None:
+    old = _own_files(folder)
     _check_free(folder, {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *_adapter_files(config)} - old)
     staging = folder / f"{_STAGING}{uuid.uuid4().hex}"
     staging.mkdir(parents=True)
     pending = f"{staging.name}/pending.safetensors.index.json"
     try:
         write_others(staging)
-        keys = _write_shards(staging, tensors, shard_bytes or SHARD_BYTES)
+        keys = _write_shards(staging, tensors, shard_bytes)
         _check_free(folder, keys.keys() - old)
         if WEIGHTS not in keys:
             _write_index(staging / INDEX, keys, "")
@@ -77,8 +109,6 @@ def write(
             _flush(path)
     except BaseException:
         shutil.rmtree(staging)
-        if is_new and not os.listdir(folder):
-            folder.rmdir()
         raise
 
     os.replace(staging / "pending.json", folder / CONFIG)

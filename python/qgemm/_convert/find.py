@@ -43,6 +43,8 @@ def find_layers(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
             return "tied to another layer"
         if any(_leads_into_router(ancestor, path) for ancestor, path in lineage):
             return "MoE router"
+        if any(_leads_into_adapter(ancestor, path) for ancestor, path in lineage):
+            return "part of a PEFT adapter"
         if _does_more_than_multiply(layer):
             return "it has a forward of its own, or a hook that computes its weight"
         if not is_float_linear(layer) and recognize(layer) is None:
@@ -86,6 +88,11 @@ def _leads_into_router(ancestor: nn.Module, path: str) -> bool:
         return True
     # A gated MLP has a `gate` too, so it counts only beside experts.
     return bool(_GATE.search(child)) and any("experts" in name for name in dir(ancestor))
+
+
+def _leads_into_adapter(ancestor: nn.Module, path: str) -> bool:
+    """PEFT saves these layers' state dicts, and would load their codes as values."""
+    return path.partition(".")[0] in getattr(ancestor, "adapter_layer_names", ())
 
 
 def _does_more_than_multiply(layer: nn.Module) -> bool:

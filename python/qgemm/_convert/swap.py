@@ -11,9 +11,6 @@ from qgemm.nn import holds_stacked_experts, is_float_linear, take_over
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# `quantize_model` calls each with its result, so that integrations can prepare it for saving.
-AFTER_QUANTIZING: list[Callable[[nn.Module], None]] = []
-
 
 def swap_layers(
     model: Model,

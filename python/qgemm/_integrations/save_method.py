@@ -1,50 +1,60 @@
 """Makes a quantized model's own `save_pretrained` the same as `qgemm.hf.save_pretrained`.
 
-transformers' method writes straight over the folder's files, and its quantizer interface is told
-neither the folder nor the names in it. So each model gets an attribute that hides the method.
-This module does not import transformers, since `quantize_model` calls it on any model.
+transformers' method writes straight over the folder's files, and calls no hook of a layer until it
+has replaced the config. A layer cannot find the models that hold it either. So the method itself is
+wrapped, once the program imports transformers, which takes seconds.
 """
 
-import copy
+import functools
 import sys
-import weakref
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
-
-from torch import nn
 
 from qgemm.nn import Experts, Linear
 
+_MODULE = "transformers.modeling_utils"
 
-class _SavePretrained:
-    """It holds its model weakly, so that `del model` frees the weights at once.
 
-    In `make_model().save_pretrained(path)` the model is gone by the time of the call. A shallow
-    copy, which shares its layers, is then saved in its place.
-    """
+def redirect_saves() -> None:
+    if _MODULE in sys.modules:
+        _wrap(sys.modules[_MODULE])
+    else:
+        sys.meta_path.insert(0, _WrappingFinder())
 
-    def __init__(self, model: nn.Module, shallow: nn.Module) -> None:
-        self._model, self._shallow = weakref.ref(model), shallow
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model() or self._shallow, self._shallow)
+def _wrap(module: ModuleType) -> None:
+    theirs = module.PreTrainedModel.save_pretrained
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        model: Any = self._model() or self._shallow
-        if not _is_quantized(model):
-            return type(model).save_pretrained(model, *args, **kwargs)
+    @functools.wraps(theirs)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(layer, Linear | Experts) for layer in self.modules()):
+            return theirs(self, *args, **kwargs)
         from qgemm._integrations.transformers import save_as_method
 
-        return save_as_method(model, *args, **kwargs)
+        return save_as_method(self, *args, **kwargs)
+
+    module.PreTrainedModel.save_pretrained = save_pretrained
+    module.PreTrainedModel._save_without_qgemm = theirs
 
 
-def redirect_saves(model: nn.Module) -> None:
-    """Do so for each transformers model within `model` that has quantized layers."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    for module in model.modules():
-        if isinstance(module, base) and _is_quantized(module):
-            vars(module).pop("save_pretrained", None)
-            vars(module)["save_pretrained"] = _SavePretrained(module, copy.copy(module))
+class _WrappingFinder:
+    """Leaves the finding to the other finders, and wraps the method once the module has run."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != _MODULE:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        if spec is not None:
+            spec.loader.exec_module = functools.partial(_run, spec.loader.exec_module)
+        return spec
 
 
-def _is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(module, Linear | Experts) for module in model.modules())
+def _run(execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+    execute(module)
+    if module.__name__ == _MODULE:  # an archive has one loader for all its modules
+        _wrap(module)

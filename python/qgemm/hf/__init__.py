@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from qgemm._convert import AFTER_QUANTIZING
 from qgemm._core import checks
 from qgemm._integrations import redirect_saves
 
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = ["QGemmConfig", "from_pretrained", "save_pretrained"]
 
-AFTER_QUANTIZING.append(redirect_saves)
+redirect_saves()
 
 
 def from_pretrained(

@@ -36,15 +36,12 @@ def quantize_model(
             `model.layers.0.mlp.down_proj`.
         progress: whether to show a progress bar.
     """
-    from qgemm._convert import AFTER_QUANTIZING, swap_layers  # which imports this package
+    from qgemm._convert import swap_layers  # which imports this package
 
     scheme_named(format)
     label = f"quantizing to {format}" if progress else None
     replacement = functools.partial(quantize_layer, format=format)
-    model = swap_layers(model, skip, replacement, check=check_weight, progress=label)
-    for callback in AFTER_QUANTIZING:
-        callback(model)
-    return model
+    return swap_layers(model, skip, replacement, check=check_weight, progress=label)
 
 
 def quantize_layer(layer: nn.Module, format: str) -> nn.Module:

@@ -22,7 +22,6 @@ from qgemm._checkpoints import (
 from qgemm._convert import skip_patterns
 from qgemm._core import checks
 from qgemm._core.formats import SCHEMES
-from qgemm._integrations import redirect_saves
 from qgemm._integrations.transformers import llama4
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.plan import Plan
@@ -77,7 +76,7 @@ class Quantizer(HfQuantizer):
         self.kept_settings: dict[str, Any] = {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
-        return False  # by transformers' own method, which `redirect_saves` hides
+        return False  # by transformers' own method, which `redirect_saves` bypasses
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if isinstance(device_map, dict) and "disk" in device_map.values():
@@ -121,7 +120,6 @@ class Quantizer(HfQuantizer):
         model.is_quantized = False
         for module in model.modules():
             getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)
-        redirect_saves(model)
 
     def build(self, key: str, missing: set[str]) -> dict[str, Tensor]:
         """Run the plan's builder for `key`, and return the tensors for transformers to set."""

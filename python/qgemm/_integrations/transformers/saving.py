@@ -69,7 +69,7 @@ def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
 
     def write_others(staging: Path) -> None:
         if has_adapter:  # transformers then writes only that
-            type(model).save_pretrained(model, staging)
+            model._save_without_qgemm(staging)
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
 
