@@ -196,7 +196,7 @@ def test_hooks_are_kept_and_their_handles_still_remove_them(format):
         model.linear.register_forward_pre_hook(
             lambda _, args, kwargs: seen.append("pre"), with_kwargs=True
         ),
-        model.conv.register_forward_hook(lambda layer, *_: seen.append(type(layer))),
+        model.conv.register_forward_hook(lambda layer, *_: seen.append(layer)),
         model.experts.register_forward_hook(lambda layer, args, result: -result),
     ]
     expected = block(format)(*inputs)
@@ -204,7 +204,7 @@ def test_hooks_are_kept_and_their_handles_still_remove_them(format):
     for handle in handles:
         handle.remove()
     assert torch.equal(model(*inputs), expected)
-    assert seen == ["pre", qgemm.nn.Linear]
+    assert seen == ["pre", model.conv]
 
 
 def test_from_float_copies_hooks():

@@ -28,6 +28,16 @@ class Stack(Weights):
     def device(self) -> torch.device:
         return self._buffers["weight"].device
 
+    def __getitem__(self, index: object) -> Tensor:
+        return self.__torch_function__()
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        raise TypeError(
+            "This projection of quantized experts is a module, and its weight has the values as "
+            "[experts, out, in]. If the model computes with the float stack, put it in skip."
+        )
+
     def forward(self) -> tuple[Mapping[str, Tensor], Tensor | None, Tensor | None]:
         """Its parts, bias and order. accelerate brings offloaded ones only to a `forward`."""
         return dict(stored(self._buffers)), self.bias, self._buffers.get(ORDER)

@@ -25,7 +25,7 @@ _TOLERANCE = 2e-5
 
 
 def is_float_linear(module: object) -> bool:
-    return (isinstance(module, nn.Linear) and not isinstance(module, Weights)) or is_conv1d(module)
+    return (isinstance(module, nn.Linear) or is_conv1d(module)) and not isinstance(module, Weights)
 
 
 def check_weight(name: str, layer: Any) -> None:

@@ -1,5 +1,6 @@
 """The quantized linear layer."""
 
+import abc
 from typing import Any
 
 import torch
@@ -15,23 +16,8 @@ from qgemm.nn._values import ORDER, quantized_parts
 from qgemm.nn._weights import Weights, check_sizes, check_width
 
 
-class Linear(Weights, nn.Linear):  # type: ignore[override]
-    """A `torch.nn.Linear` whose weight is quantized, and frozen.
-
-    It quantizes its input on each call, except under a weight-only format, which multiplies it in
-    16 bits. Gradients pass straight through that quantizing.
-
-    `from_float` makes one from a trained layer. The constructor makes one of zeros, to be filled
-    by `load_state_dict`; its `dtype` is that of the bias, and the one that `weight` reads as.
-
-    Attributes:
-        weight: the values, [out_features, in_features], decoded when an op reads them. A write
-            to it is quantized. The codes are `state_dict()["weight"]`.
-        weight_scale: the scales, as the state dict has them.
-        bias: [out_features], or None. It has a gradient after `requires_grad_()`.
-    """
-
-    _replaces_conv1d = False
+class Dense(Weights):
+    """All of `Linear` but its being a `torch.nn.Linear`."""
 
     def __init__(
         self,
@@ -48,38 +34,12 @@ class Linear(Weights, nn.Linear):  # type: ignore[override]
         self.in_features = in_features
         self.out_features = out_features
 
-    @classmethod
-    def from_float(cls, linear: nn.Module, format: str = "fp8") -> "Linear":
-        """Quantize an `nn.Linear` or a transformers `Conv1D`, which is left as it is.
-
-        Args:
-            linear: the layer, in bf16, fp16 or float32. The result is on its device, and has its
-                forward and backward hooks.
-            format: a scheme's name, such as `"fp8"`. A sparse one prunes the weight to 2:4 first.
-        """
-        if not is_float_linear(linear):
-            raise ValueError(
-                f"linear is a {type(linear).__module__}.{type(linear).__name__}. "
-                "It must be a torch.nn.Linear or a transformers Conv1D."
-            )
-        check_weight("linear", linear)
-        source: Any = linear
-        weight, bias = source.weight.t() if is_conv1d(linear) else source.weight, source.bias
-        n, k = weight.shape
-        layer = cls(k, n, False, format, device="meta", dtype=weight.dtype)
-        layer._replaces_conv1d = is_conv1d(linear)
-        layer._hold(quantized_parts(weight, layer._scheme_name))
-        if bias is not None:
-            layer.bias = nn.Parameter(bias.detach().clone(), False)
-        take_over(layer, linear)
-        return layer
-
     def forward(self, x: Tensor) -> Tensor:
         """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
         buffers = self._buffers
         parts = stored(buffers)
         if parts is buffers and buffers["weight"].dtype in FLOATS:
-            return functional.linear(x, self._float_weight(), self.bias)
+            return functional.linear(x, self._values.oriented(self._float_weight()), self.bias)
         if torch._C._is_any_autocast_enabled():
             x = _autocast(x)
         if ORDER in buffers:
@@ -89,10 +49,56 @@ class Linear(Weights, nn.Linear):  # type: ignore[override]
         return scheme_linear(x, scheme, self.in_features, parts, self.bias)
 
     def extra_repr(self) -> str:
-        return f"{nn.Linear.extra_repr(self)}, format={self.format!r}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, format={self.format!r}"
 
-    def _from_float_layout(self, weight: Tensor) -> Tensor:
-        return weight.t() if self._replaces_conv1d else weight
+
+class Linear(Dense, nn.Linear, metaclass=abc.ABCMeta):  # type: ignore[override]
+    """A `torch.nn.Linear` whose weight is quantized, and frozen.
+
+    It quantizes its input on each call, except under a weight-only format, which multiplies it in
+    16 bits. Gradients pass straight through that quantizing.
+
+    `from_float` makes one from a trained layer. The constructor makes one of zeros, to be filled
+    by `load_state_dict`; its `dtype` is that of the bias, and the one that `weight` reads as.
+
+    Attributes:
+        weight: the values, [out_features, in_features], decoded when an op reads them. A write
+            to it is quantized. The codes are `state_dict()["weight"]`.
+        weight_scale: the scales, as the state dict has them.
+        bias: [out_features], or None. It has a gradient after `requires_grad_()`.
+    """
+
+    @classmethod
+    def from_float(cls, linear: nn.Module, format: str = "fp8") -> "Linear":
+        """Quantize an `nn.Linear` or a transformers `Conv1D`, which is left as it is.
+
+        Args:
+            linear: the layer, in bf16, fp16 or float32. The result is on its device, and has its
+                forward and backward hooks. That of a `Conv1D` is a `Conv1D` too, and no
+                `torch.nn.Linear`: its `weight` is [in_features, out_features].
+            format: a scheme's name, such as `"fp8"`. A sparse one prunes the weight to 2:4 first.
+        """
+        if not is_float_linear(linear):
+            raise ValueError(
+                f"linear is a {type(linear).__module__}.{type(linear).__name__}. "
+                "It must be a torch.nn.Linear or a transformers Conv1D."
+            )
+        check_weight("linear", linear)
+        source: Any = linear
+        kind: Any = cls
+        weight, bias = source.weight, source.bias
+        if is_conv1d(linear):
+            from qgemm.nn._conv1d import Conv1D
+
+            kind, weight = Conv1D, weight.t()
+        n, k = weight.shape
+        layer: Linear = kind(k, n, False, format, device="meta", dtype=weight.dtype)
+        layer._hold(quantized_parts(weight, layer._scheme_name))
+        if bias is not None:
+            layer.bias = nn.Parameter(bias.detach().clone(), False)
+        take_over(layer, linear)
+        return layer
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ class WeightValues(LazyTensor):
     _is_param = True  # so that it is an instance of `nn.Parameter`
     _is_frozen = True  # unlike a detached view, which may become a parameter in its own right
     _is_hf_initialized = True  # or transformers would fill it with noise as it loads a model
+    is_transposed = False
 
     @staticmethod
     def __new__(
@@ -48,9 +49,36 @@ class WeightValues(LazyTensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return self._names, (self._scheme_name, *self._whole, self._view)
 
-    @staticmethod
-    def __tensor_unflatten__(tensors: Parts, context: Any, *_: Any) -> "WeightValues":
-        return WeightValues(tensors, tensors, *context)
+    @classmethod
+    def __tensor_unflatten__(cls, tensors: Parts, context: Any, *_: Any) -> "WeightValues":
+        return cls(tensors, tensors, *context)
+
+    @classmethod
+    def oriented(cls, weight: Tensor) -> Tensor:
+        """From the layout of the codes to that of the values, or back."""
+        return weight.mT if cls.is_transposed else weight
+
+    @classmethod
+    def assign(cls, buffers: Parts, name: str, shape: tuple[int, ...], values: Tensor) -> None:
+        """Give a layer of scheme `name` new parts. The old ones are left to whoever has them."""
+        checks.dtype("weight", values, checks.FLOATS)
+        if values.shape != shape:
+            raise checks.bad_shape("weight", values, f"shape {shape}")
+        k = shape[-2 if cls.is_transposed else -1]
+        if not isinstance(values, WeightValues):
+            new = quantized_parts(cls.oriented(values), name)
+        elif (type(values), values._view, values._scheme_name) != (cls, None, name):
+            new = quantized_parts(cls.oriented(values.clone()), name)
+        elif values._is_of(buffers):  # as after `+=`
+            return
+        else:
+            tensors = values._tensors()
+            new = dict(plain_parts(ALL_SCHEMES[name], k, tensors))
+            if ORDER in tensors:
+                new[ORDER] = tensors[ORDER]
+        buffers.pop(ORDER, None)
+        buffers.update(new)
+        prepack(buffers, name, k)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "requires_grad" and value and self._is_frozen:
@@ -66,10 +94,11 @@ class WeightValues(LazyTensor):
 
     def _decode(self) -> Tensor:
         shape, dtype = self._whole
-        return dequantized(self._tensors(), self._scheme_name, shape[-1], dtype)
+        k = shape[-2 if self.is_transposed else -1]
+        return self.oriented(dequantized(self._tensors(), self._scheme_name, k, dtype)).contiguous()
 
     def _alias(self, view: View | None) -> "WeightValues":
-        alias = WeightValues(self._buffers, self._tensors(), self._scheme_name, *self._whole, view)
+        alias = type(self)(self._buffers, self._tensors(), self._scheme_name, *self._whole, view)
         alias._last_write = self._last_write
         alias._is_param = alias._is_frozen = False
         return alias
@@ -90,7 +119,7 @@ class WeightValues(LazyTensor):
 
     def _set_data(self, values: Tensor) -> None:
         self._check_current()
-        assign(self._buffers, self._scheme_name, self._whole[0], values)
+        self.assign(self._buffers, self._scheme_name, self._whole[0], values)
         WeightValues.__init__(self, self._buffers, weight_tensors(self._buffers), self._scheme_name)
 
     def _begin_write(self) -> Tensor:
@@ -102,7 +131,8 @@ class WeightValues(LazyTensor):
         written, rounded = self._last_write
         return torch.where(values == rounded, written, values)
 
-    def _store(self, whole: Tensor) -> None:
+    def _store(self, written: Tensor) -> None:
+        whole = self.oriented(written)
         tensors, name, k = self._tensors(), self._scheme_name, whole.shape[-1]
         old = plain_parts(ALL_SCHEMES[name], k, tensors)
         exact = dequantized(tensors, name, k, torch.float32)
@@ -116,7 +146,13 @@ class WeightValues(LazyTensor):
             for key, part in quantized_parts(values, name, tensors.get(ORDER)).items()
         }
         fill(tensors, name, k, new)
-        self._last_write[:] = whole, self._decode()
+        self._last_write[:] = written, self._decode()
+
+
+class TransposedValues(WeightValues):
+    """[K, N], of codes that are [N, K]."""
+
+    is_transposed = True
 
 
 def weight_tensors(buffers: Parts) -> Parts:
@@ -146,27 +182,6 @@ def quantized_parts(weight: Tensor, scheme_name: str, order: Tensor | None = Non
         for name, part in quantized_parts(matrix, scheme_name).items():
             stack[name][index] = part
     return stack
-
-
-def assign(buffers: Parts, scheme_name: str, shape: tuple[int, ...], values: Tensor) -> None:
-    """Give a layer new parts that hold `values`. The old ones are left to whoever has them."""
-    checks.dtype("weight", values, checks.FLOATS)
-    if values.shape != shape:
-        raise checks.bad_shape("weight", values, f"shape {shape}")
-    if not isinstance(values, WeightValues):
-        new = quantized_parts(values, scheme_name)
-    elif values._view is not None or values._scheme_name != scheme_name:
-        new = quantized_parts(values.clone(), scheme_name)
-    elif values._is_of(buffers):  # as after `+=`
-        return
-    else:
-        tensors = values._tensors()
-        new = dict(plain_parts(ALL_SCHEMES[scheme_name], shape[-1], tensors))
-        if ORDER in tensors:
-            new[ORDER] = tensors[ORDER]
-    buffers.pop(ORDER, None)
-    buffers.update(new)
-    prepack(buffers, scheme_name, shape[-1])
 
 
 def _columns(matrices: Tensor, order: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from qgemm.nn._prepacked import Parts, PlainPart, fill, plain, prepack, prepacke
 from qgemm.nn._values import (
     ORDER,
     WeightValues,
-    assign,
     dequantized,
     quantized_parts,
     weight_tensors,
@@ -32,6 +31,7 @@ class Weights(nn.Module):
     """
 
     _buffers: Parts  # type: ignore[assignment]
+    _values = WeightValues  # the class of `weight`
     bias: nn.Parameter
 
     def __init__(
@@ -62,10 +62,10 @@ class Weights(nn.Module):
             return stored
         tensors, name = weight_tensors(self._buffers), self._scheme_name
         if torch.compiler.is_exporting():  # which cannot record the making of a subclass
-            return dequantized(tensors, name, self._shape[-1], self._dtype)
+            return self._values.oriented(dequantized(tensors, name, self._shape[-1], self._dtype))
         # A graph has no way to hold a prepacked layer's buffers, nor any need to.
         owner = tensors if torch.compiler.is_compiling() else self._buffers
-        return WeightValues(owner, tensors, name, self._shape, self._dtype)
+        return self._values(owner, tensors, name, self._weight_shape(), self._dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -75,7 +75,7 @@ class Weights(nn.Module):
         elif value.dtype == ALL_SCHEMES[self._scheme_name].weight.dtype:
             self._buffers[name] = value.detach().contiguous()
         else:
-            assign(self._buffers, self._scheme_name, self._shape, value)
+            self._values.assign(self._buffers, self._scheme_name, self._weight_shape(), value)
 
     @property
     def power_of_two_scales(self) -> bool:
@@ -91,6 +91,9 @@ class Weights(nn.Module):
             able = " or ".join(repr(name) for name, each in SCHEMES.items() if each.power_of_two)
             raise ValueError(f"format is {self.format!r}. power_of_two_scales needs {able}.")
         self._scheme_name = scheme.name
+
+    def _weight_shape(self) -> tuple[int, ...]:
+        return self._shape[::-1] if self._values.is_transposed else self._shape
 
     def _hold(self, parts: Parts) -> None:
         """Make plain `parts` the layer's own, and prepack them if their device wants that."""
@@ -177,9 +180,10 @@ class Weights(nn.Module):
         found = {name: state_dict.get(prefix + name) for name in (*self._buffers, ORDER)}
         given = {name: part for name, part in found.items() if isinstance(part, Tensor)}
         if list(given) == ["weight"] and given["weight"].dtype in checks.FLOATS:
-            values, own = self._from_float_layout(given["weight"]), self._buffers["weight"]
-            if values.shape != self._shape:
-                raise checks.bad_shape(f"{prefix}weight", values, f"shape {self._shape}")
+            values, own = given["weight"], self._buffers["weight"]
+            if values.shape != self._weight_shape():
+                raise checks.bad_shape(f"{prefix}weight", values, f"shape {self._weight_shape()}")
+            values = self._values.oriented(values)
             given = quantized_parts(
                 values if own.is_meta else values.to(own.device), self._scheme_name
             )
@@ -207,10 +211,6 @@ class Weights(nn.Module):
             part = part.clone() if isinstance(part, PlainPart) else part
             given[name] = part.to(dtype).contiguous()
         return given
-
-    def _from_float_layout(self, weight: Tensor) -> Tensor:
-        """[..., N, K], from a weight as the float layer that this replaced has it."""
-        return weight
 
 
 def scheme_named(format: str | Scheme) -> Scheme:
