@@ -1,11 +1,13 @@
 """Checkpointing gives the bits of the same passes without it, wherever backward runs."""
 
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from qgemm import training
@@ -56,6 +58,68 @@ def test_it_recomputes_under_the_forward_recipe(
         with autocast(forward):
             loss = run(model, x).square().sum()
         where(autocast(backward)(loss.backward))
+
+    assert_changes_nothing(model, reentrant, step, function)
+
+
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, x):
+        ctx.function = function
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(x).backward(grad)
+        return None, x.grad
+
+
+def another_librarys(function, x, use_reentrant):
+    """The two ways in which DeepSpeed and Megatron recompute."""
+    if use_reentrant:
+        return Recomputed.apply(function, x)
+    saved, count = [], itertools.count()
+
+    def unpack(index):
+        if not saved:
+            with torch.enable_grad(), saved_tensors_hooks(lambda t: saved.append(t.detach()), id):
+                function(x)
+        return saved[index]
+
+    with saved_tensors_hooks(lambda _: next(count), unpack):
+        return function(x)
+
+
+@each_kind
+@pytest.mark.parametrize("where", [directly, in_a_thread])
+@pytest.mark.parametrize(("forward", "backward"), [(FP8, None), (FP8, MXFP4), (None, FP8)])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_another_library_recomputes_under_it(
+    model, is_compiled, reentrant, where, forward, backward
+):
+    def step(run, x):
+        with autocast(forward):
+            loss = run(function, x).square().sum()
+        where(autocast(backward)(loss.backward))
+
+    torch.compiler.reset()
+    function = torch.compile(model, fullgraph=True, backend="aot_eager") if is_compiled else model
+    assert_changes_nothing(model, reentrant, step, another_librarys)
+
+
+@each_kind
+@pytest.mark.parametrize("function", [checkpoint, another_librarys], ids=["torch", "another"])
+def test_it_does_so_around_a_graph_break(model, reentrant, function):
+    block = torch.compiler.disable(lambda x: model(x))
+
+    def step(run, x):
+        torch.compiler.reset()
+        with autocast(FP8):
+            loss = torch.compile(lambda x: run(block, x + 1), backend="eager")(x).square().sum()
+        loss.backward()
 
     assert_changes_nothing(model, reentrant, step, function)
 

@@ -92,14 +92,14 @@ def _using(recipe: Recipe | None) -> Iterator[None]:
 def autocast(recipe: Recipe | None) -> Iterator[None]:
     """Put `recipe` in force for this thread. None restores plain precision. Blocks may nest.
 
-    A backward pass that starts inside the block runs on this thread, so that other libraries'
-    checkpointing finds the recipe too.
+    A backward pass that starts inside the block runs on this thread.
     """
     check_recipe(recipe)
     with _using(recipe):
         if torch.compiler.is_compiling():
             yield
         else:
+            _bind_functions()
             with torch.autograd.set_multithreading_enabled(False):
                 yield
 
@@ -109,20 +109,37 @@ def checkpoint(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return torch.utils.checkpoint.checkpoint(fn, *args, **{"use_reentrant": False, **kwargs})
 
 
-def _binding_recipe(start: Callable[..., Any]) -> Callable[..., Any]:
-    """`start` begins a checkpoint. The function that it keeps will run under the present recipe."""
+# Checkpoints restore the forward pass's autocast and random state, and have no hook for any other.
+# Nor can a layer record its own recipe: a compiled one runs no Python. But they all recompute to
+# unpack a saved tensor, or in a custom function's backward, so both get the recipe of the forward.
+def _bind_unpacking() -> None:
+    hooks: Any = torch.autograd.graph.saved_tensors_hooks
+    start = hooks.__init__
 
-    @functools.wraps(start)
-    def bound(owner: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return start(owner, _using(in_force.recipe)(function), *args, **kwargs)
+    def start_bound(self: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        if not isinstance(unpack_hook, torch.fx.GraphModule):  # which torch.compile inlines
+            unpack_hook = _using(in_force.recipe)(unpack_hook)
+        start(self, pack_hook, unpack_hook)
 
-    return bound
+    hooks.__init__ = start_bound
 
 
-# torch's checkpoints restore the forward pass's autocast and random state, and have no hook for any
-# other. Nor can a layer record its own recipe: a compiled one runs no Python. So wrap the one place
-# where each kind of checkpoint takes the function that it will recompute.
-_reentrant: Any = torch.utils.checkpoint.CheckpointFunction
-_non_reentrant: Any = torch.utils.checkpoint._CheckpointFrame
-_reentrant.forward = staticmethod(_binding_recipe(_reentrant.forward))
-_non_reentrant.__init__ = _binding_recipe(_non_reentrant.__init__)
+@functools.cache
+def _bind_functions() -> None:
+    """It waits for the first recipe, so that a program with none pays nothing."""
+    node: Any = torch.autograd.function.BackwardCFunction
+    backward = node.apply
+
+    def remember(self: Any) -> None:
+        self._qgemm_recipe = in_force.recipe
+
+    def apply(self: Any, *grads: Any) -> Any:
+        if self._qgemm_recipe is in_force.recipe:
+            return backward(self, *grads)
+        with _using(self._qgemm_recipe):
+            return backward(self, *grads)
+
+    node._qgemm_recipe, node.__init__, node.apply = None, remember, apply
+
+
+_bind_unpacking()
