@@ -213,3 +213,11 @@ def test_a_bad_grouped_argument_is_named(changes, message):
 def test_a_bad_dense_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_tokens_that_change_before_they_are_quantized_in_groups_are_refused():
+    x = X.clone()
+    operands = coded(x, split=None), coded(DY)
+    x += 1
+    with pytest.raises(RuntimeError, match="changed in place"):
+        general_grouped_gemm(*operands, [1, 3], layout="NT", group_type=2)

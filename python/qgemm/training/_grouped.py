@@ -22,7 +22,7 @@ class GroupedTensor:
     Args:
         tensor: Tokens [T, K], sorted by group; or weights [G, N, K], or a list of G matrices.
         group_split: The groups of tokens. Without it they are quantized along the tokens by each
-            GEMM that needs that, so `tensor` must then stay as it is.
+            GEMM that needs that, which raises an error if `tensor` has changed.
         recipe: None leaves `tensor` as it is.
         group_list_type: 1 if `group_split` holds counts, and 0 if it holds ends.
         gradient: Whether the tokens are a gradient, which some recipes give a wider range.
@@ -47,11 +47,14 @@ class GroupedTensor:
         self.shape, self.recipe = tensor.shape, recipe
         self._role = WEIGHT if tensor.dim() == 3 else GRADIENT if gradient else ACTIVATION
         self._ends: Tensor | None = None
+        self._version: int | None = None
         self._columns: Operand | Tensor = tensor  # a tensor until the groups are known
         if tensor.dim() == 3 or recipe is None:
             self._rows, self._columns = _operands.dual(tensor, recipe, self._role)
         elif group_split is None:
             self._rows = _operands.along_rows(tensor, recipe, self._role)
+            if not (torch.compiler.is_compiling() or tensor.is_inference()):
+                self._version = tensor._version
         else:
             self._ends = _splits.group_ends(group_split, group_list_type, tensor.shape[0])
             ends = _splits.on_device_of(tensor, self._ends)
@@ -78,8 +81,16 @@ class GroupedTensor:
 
     def _along_tokens(self, ends: Tensor) -> Operand:
         if isinstance(self._columns, Tensor):
+            if not torch.compiler.is_compiling() and self._is_stale(self._columns):
+                raise RuntimeError(
+                    "A GroupedTensor's tensor was changed in place before it was quantized along "
+                    "its tokens. Give the GroupedTensor a group_split, or a copy."
+                )
             return _operands.dual(self._columns, self.recipe, self._role, ends)[1]
         return self._columns
+
+    def _is_stale(self, tensor: Tensor) -> bool:
+        return self._version is not None and self._version != tensor._version
 
     def _check_groups(self, name: str, ends: Tensor) -> None:
         """Groups on a device are only counted, since reading them would wait for it."""
