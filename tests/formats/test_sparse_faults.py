@@ -25,6 +25,7 @@ from tests.support.sparse_cases import (
     SPARSE_INT8,
     compressed,
     draw_weight,
+    expanded,
 )
 
 SMALL = (5, 48, 96)
@@ -61,6 +62,17 @@ def test_one_bad_token_spoils_only_its_own_row(backend, case):
     (result,) = case.call(**arguments)
     assert result[2].isnan().all()
     oracles.assert_same(result[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
+
+
+@each([SPARSE_FP8, SPARSE_BF16])
+def test_a_nan_in_a_pruned_place_gives_nan_or_the_sum_of_the_kept_terms(backend, case):
+    arguments = case.build(SMALL, backend.device)
+    clean = case.verify(arguments)[0][2].clone()
+    is_kept = expanded(arguments["bt_nzs"], arguments["bt_meta"])[:, 41].float() != 0
+    arguments["a"][2, 41] = torch.nan
+    row = case.call(**arguments)[0][2]
+    assert row[is_kept].isnan().all()
+    assert (row.isnan() | (row == clean)).all()
 
 
 def test_an_output_that_overlaps_anything_is_refused(backend):
@@ -103,6 +115,21 @@ def test_operands_of_two_widths_or_on_two_devices_are_refused(device):
         SPARSE_BF16.call(**arguments | {"bt_meta": elsewhere})
     with pytest.raises(ValueError, match="bt_meta is on device meta"):
         qgemm.sparse.decompress(arguments["bt_nzs"], elsewhere)
+
+
+@pytest.mark.parametrize("nibble", [n for n in range(16) if n % 4 >= n // 4])
+def test_positions_that_do_not_ascend_are_named(device, nibble):
+    arguments = SPARSE_FP8.build(SMALL, "cpu")
+    layer = qgemm.nn.Linear(96, 48, format="fp8_sparse", device=device)
+    meta, cause = arguments["bt_meta"], f"meta has the nibble {nibble:#x} for group 19 of row 7"
+    meta[1, 7, 1] = nibble << 4 | 4
+    with pytest.raises(ValueError, match=cause):
+        SPARSE_FP8.call(**arguments)
+    assert is_poisoned(arguments["out"])
+    with pytest.raises(ValueError, match=cause):
+        qgemm.sparse.decompress(arguments["bt_nzs"], meta)
+    with pytest.raises(RuntimeError, match=cause):
+        layer.load_state_dict(layer.state_dict() | {"weight_meta": meta.to(device)})
 
 
 def test_an_int8_sum_that_could_overflow_is_refused(device):

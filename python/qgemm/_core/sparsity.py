@@ -43,6 +43,21 @@ def compressed_size(bt_nzs: Tensor, bt_meta: Tensor) -> tuple[int, int]:
     return n, 2 * half
 
 
+def check_positions(name: str, meta: Tensor, n: int, k: int) -> None:
+    """Check the nibbles of an [n, k] weight, if they can be read with no wait for a device."""
+    if not meta.is_cpu or torch.compiler.is_compiling():
+        return
+    for rows in strips(n if k else 0, k):
+        pairs = meta[:, rows].transpose(0, 1)
+        nibbles = torch.stack((pairs & 15, pairs >> 4), 3).flatten(1)[:, : ceil_div(k, GROUP)]
+        if (bad := nibbles & 3 >= nibbles >> 2).any():
+            row, group = bad.nonzero()[0].tolist()
+            raise ValueError(
+                f"{name} has the nibble {int(nibbles[row, group]):#x} for group {group} of row "
+                f"{rows.start + row}. Its positions must ascend, as qgemm.sparse.compress gives."
+            )
+
+
 def first_two(kept: Tensor) -> Tensor:
     """The metadata that puts the values `kept` [N, K/2] first in their groups."""
     shape = meta_shape(kept.shape[0], 2 * kept.shape[1])

@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex, TypeVar
 import torch
 from torch import Tensor, nn
 
-from qgemm._core import checks, parts
+from qgemm._core import checks, parts, sparsity
 from qgemm._core.formats import ALL_SCHEMES, SCHEMES, Scheme
 from qgemm.nn._prepacked import Parts, PlainPart, fill, plain, prepack, prepacked_in
 from qgemm.nn._values import (
@@ -208,6 +208,8 @@ class Weights(nn.Module):
                     f"size mismatch for {prefix}{name}: it has shape {tuple(part.shape)}. "
                     f"A layer of format {self.format!r} loads {tuple(shape)} there."
                 )
+            if name == "weight_meta" and not part.is_meta:
+                sparsity.check_positions(prefix + name, part.cpu(), *self._shape)
             part = part.clone() if isinstance(part, PlainPart) else part
             given[name] = part.to(dtype).contiguous()
         return given

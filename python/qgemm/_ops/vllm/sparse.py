@@ -56,11 +56,13 @@ def cutlass_scaled_sparse_mm(
         raise checks.bad_shape("out", out, f"shape {(m, n)}", a=a, bt_nzs=bt_nzs)
     given = {"a_scales": a_scales, "b_scales": b_scales, "bias": bias}
     outputs.check_writable({"out": out}, a=a, bt_nzs=bt_nzs, bt_meta=bt_meta, **given)
+    sparsity.check_positions("bt_meta", bt_meta, n, k)
 
     dispatcher = _backends.select("cutlass_scaled_sparse_mm", out.device)
     if out.numel():
-        left = Operand(arguments.BY_ROW[a.dtype], a, tokens, k)
-        format = arguments.BY_ROW[bt_nzs.dtype].with_sparsity()
+        # Here 16-bit operands have scales too, which their formats must say.
+        left = Operand(arguments.BY_ROW[a.dtype].with_whole_rows(), a, tokens, k)
+        format = arguments.BY_ROW[bt_nzs.dtype].with_whole_rows().with_sparsity()
         right = Operand(format, bt_nzs, channels, k, meta=bt_meta)
         dispatcher.run(Gemm(out, left, right, epilogue, DENSE, True))
 
