@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qgemm._core import checks, limits, sparsity
 from qgemm._core.sizes import strips
-from qgemm._ops import refusal, stored
+from qgemm._ops import marked, refusal, stored
 
 __all__ = ["compress", "decompress", "prune"]
 
@@ -41,15 +41,17 @@ def compress(weight: Tensor) -> tuple[Tensor, Tensor]:
                 "as after qgemm.sparse.prune."
             )
     bt_nzs, bt_meta = torch.ops.qgemm.cutlass_sparse_compress(stored(weight))
-    return bt_nzs, bt_meta
+    is_tracked = weight.requires_grad and torch.is_grad_enabled()
+    return marked("compress", bt_nzs) if is_tracked else bt_nzs, bt_meta
 
 
 def decompress(bt_nzs: Tensor, bt_meta: Tensor) -> Tensor:
     """The weight [N, K] that `compress` made these of."""
     checks.tensor("bt_nzs", bt_nzs)
     checks.tensor("bt_meta", bt_meta)
-    sparsity.compressed_size(bt_nzs, bt_meta)
+    size = sparsity.compressed_size(bt_nzs, bt_meta)
     checks.same_device("bt_meta", bt_meta, "bt_nzs", bt_nzs)
+    sparsity.check_positions("bt_meta", bt_meta, *size)
     weight = sparsity.decompress(bt_nzs.detach(), bt_meta)
     return _refusing(weight, refusal("decompress", {"bt_nzs": bt_nzs}))
 

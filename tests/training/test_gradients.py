@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -314,7 +315,7 @@ def test_a_prepacked_weight_fails_a_backward_pass_to_its_source(device, in_strip
     source = nn.Parameter(Draw().normal(32, 128).to(device))
     y = qgemm.linear(source.detach(), qgemm.prepack(qgemm.quantize(source, "int4")))
     with pytest.raises(NotImplementedError, match="quantize has no gradient for x"):
-        (y.sum() + source.sum()).backward()
+        torch.autograd.grad(y.sum() + source.sum(), source)
 
 
 def test_weights_may_be_inference_tensors(device):
@@ -390,10 +391,55 @@ def test_it_does_so_when_compiled(device):
         result.sum().backward()
 
 
-def test_the_codes_and_scales_of_a_parameter_are_plain_tensors(device):
-    q = qgemm.quantize(nn.Linear(32, 32, device=device).weight, "fp8")
-    assert not (q.data.requires_grad or q.scales.requires_grad)
+def test_the_codes_and_scales_of_a_parameter_can_be_copied_and_do_not_hold_it(device):
+    weight = nn.Linear(32, 32, device=device).weight
+    q, source = qgemm.quantize(weight, "fp8"), weakref.ref(weight)
     assert not copy.deepcopy(q).dequantize().requires_grad
+    parts = q.data, q.scales
+    del q, weight
+    assert source() is None
+    assert torch.equal(copy.deepcopy(parts)[1], parts[1])
+
+
+def rebuilt(q):
+    parts = q.zero_points, q.global_scale
+    return qgemm.QuantizedTensor(q.data, q.scales, q.format, q.axis, q.shape, q.block, *parts)
+
+
+BARE_USES = {
+    "linear": lambda q: qgemm.linear(torch.ones_like(q.data, dtype=FP32), q.data, q.scales),
+    "scaled_mm": lambda q: qgemm.scaled_mm(q.data, q.data.t(), q.scales, q.scales.t()),
+    "by hand": lambda q: q.data.float() * q.scales,
+    "rebuilt": lambda q: qgemm.matmul(rebuilt(q), rebuilt(q).t()),
+}
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.requires_grad_, nn.Parameter])
+@pytest.mark.parametrize("dual", [False, True])
+@pytest.mark.parametrize(
+    ("format", "use"),
+    [
+        *itertools.product(["fp8", "int8"], ["linear", "scaled_mm", "by hand"]),
+        *((name, "rebuilt") for name in FORMATS if name != "mxfp4"),  # which has no float part
+    ],
+)
+def test_bare_codes_and_scales_fail_a_backward_pass_too(device, format, use, dual, kind):
+    def result(x):
+        q = qgemm.quantize_dual(x, format)[0] if dual else qgemm.quantize(x, format)
+        return BARE_USES[use](q)
+
+    x = kind(Draw().normal(32, 32).to(device))
+    assert torch.equal(result(x), result(x.detach()))
+    with pytest.raises(NotImplementedError, match="has no gradient for"):
+        (result(x) + x).sum().backward()
+
+
+@pytest.mark.parametrize("run", [eagerly, compiled])
+def test_a_parameters_bare_parts_do_so_when_compiled(device, run):
+    x = nn.Parameter(Draw().normal(32, 32).to(device))
+    result = run(lambda x: BARE_USES["scaled_mm"](qgemm.quantize(x, "int8")) + x, x)
+    with pytest.raises(NotImplementedError, match="has no gradient for"):
+        result.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -405,8 +451,9 @@ def test_the_codes_and_scales_of_a_parameter_are_plain_tensors(device):
     ],
     ids=["prune", "compress", "decompress"],
 )
-def test_the_sparse_helpers_refuse_both_modes(device, function):
-    x = torch.eye(32, dtype=FP16, device=device, requires_grad=True)
+@pytest.mark.parametrize("kind", [torch.Tensor.requires_grad_, nn.Parameter])
+def test_the_sparse_helpers_refuse_both_modes(device, function, kind):
+    x = kind(torch.eye(32, dtype=FP16, device=device))
     result = function(x)
     with pytest.raises(NotImplementedError, match="has no gradient for"):
         (result.sum() + x.sum()).backward()

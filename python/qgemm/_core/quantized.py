@@ -103,7 +103,8 @@ class QuantizedTensor:
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a file holds no part of autograd's graph."""
         state = {name: each for name, each in vars(self).items() if name != "_refusal"}
-        return state | {name: t.detach() for name, t in self._tensors().items() if t.grad_fn}
+        parts, is_tracked = self._tensors().items(), self._refusal is not None
+        return state | {name: t.detach() for name, t in parts if is_tracked or t.grad_fn}
 
     @staticmethod
     def _trusted(*fields: Any) -> "QuantizedTensor":

@@ -7,7 +7,7 @@ from qgemm._backends import native
 from qgemm._ops import vllm
 from qgemm._ops.addmm import addmm
 from qgemm._ops.arguments import bias_vector, group_bias
-from qgemm._ops.autograd import refusal, stored
+from qgemm._ops.autograd import marked, refusal, stored
 from qgemm._ops.fused_moe import fused_moe, scheme_moe
 from qgemm._ops.gemm import (
     check_by_weight,
@@ -45,6 +45,7 @@ __all__ = [
     "group_bias",
     "grouped_mm",
     "linear",
+    "marked",
     "matmul",
     "plain_parts",
     "prepack",

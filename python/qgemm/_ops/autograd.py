@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
+from torch.utils.hooks import unserializable_hook
 
 Call = SimpleNamespace  # an op's arguments, by the names in its schema
 Wanted = Mapping[str, torch.Size]  # the inputs whose gradients are needed, and their shapes
@@ -54,16 +55,33 @@ def refusal(name: str, inputs: Mapping[str, Any]) -> Tensor | None:
     tracked = {key: each for key, each in inputs.items() if getattr(each, "requires_grad", False)}
     if not (tracked and torch.is_grad_enabled()):
         return None
-    message = (
-        f"{name} has no gradient for {' or '.join(tracked)}. Detach what requires one, or use "
+    return _Refusal.apply(_no_gradient(name, tracked), *tracked.values())
+
+
+def _no_gradient(name: str, inputs: Collection[str]) -> str:
+    return (
+        f"{name} has no gradient for {' or '.join(inputs)}. Detach what requires one, or use "
         "qgemm.linear or a layer of qgemm.training, which have first derivatives."
     )
-    return _Refusal.apply(message, *tracked.values())
 
 
 def stored(x: Tensor) -> Tensor:
     """`x`, detached if it is a parameter. Its codes are a model's state, and must not hold it."""
-    return x.detach() if isinstance(x, torch.nn.Parameter) else x
+    # A compiled graph cannot make the leaf that `marked` does.
+    is_state = isinstance(x, torch.nn.Parameter) and not torch.compiler.is_compiling()
+    return x.detach() if is_state else x
+
+
+def marked(name: str, part: Tensor) -> Tensor:
+    """`part`, which `name` made of a `stored` parameter, as a leaf that refuses its gradient.
+
+    A leaf can be copied, and does not keep the parameter alive.
+    """
+    if part.requires_grad or not part.is_floating_point():
+        return part
+    leaf, message = part.detach().requires_grad_(), _no_gradient(name, ["a parameter"])
+    leaf.register_hook(unserializable_hook(lambda grad: torch.ops.qgemm._raise(grad, message)))
+    return leaf
 
 
 def _refuse_tangents(name: str, inputs: Mapping[str, Any]) -> None:

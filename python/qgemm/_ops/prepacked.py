@@ -58,7 +58,8 @@ class PrepackedWeight:
         self.format, self.shape, self.activations = weight.format, shape, activations
         self._axis, self._block, self._refusal = weight.axis, weight.block, weight._refusal
         if (refused := refusal("prepack", weight._tensors())) is not None:
-            self._refusal = refused  # packing hides the scales from autograd
+            # Packing hides the scales from autograd.
+            self._refusal = refused if self._refusal is None else refused + self._refusal
         self._scales = weight.scales.shape, weight.scales.dtype
         self._weight: Weight = scheme, shape, prepack_parts(scheme, shape[-1], plain) or plain
 

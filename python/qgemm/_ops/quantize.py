@@ -21,7 +21,7 @@ from qgemm._core.groups import GROUP_SPLIT, GroupLayout, padded_length
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Quantize
 from qgemm._core.quantized import QuantizedTensor, checked_block
-from qgemm._ops.autograd import refusal, stored
+from qgemm._ops.autograd import marked, refusal, stored
 from qgemm._ops.library import op
 
 ROUNDINGS = ("up", "floor")
@@ -65,7 +65,8 @@ def quantize(
     quantized = QuantizedTensor._trusted(
         data, scales, format, axis, x.shape, block, zero_points, global_scale
     )
-    return quantized._refusing(refusal("quantize", {"x": x}))
+    refused = refusal("quantize", {"x": x})
+    return quantized if refused is None else _refusing(quantized, refused)
 
 
 def quantize_dual(
@@ -89,7 +90,16 @@ def quantize_dual(
     rows = QuantizedTensor._trusted(data, scales, format, -1, *rest)
     columns = QuantizedTensor._trusted(other_data.mT, other_scales.mT, format, -2, *rest)
     refused = refusal("quantize_dual", {"x": x})
-    return rows._refusing(refused), columns._refusing(refused)
+    if refused is None:
+        return rows, columns
+    return _refusing(rows, refused), _refusing(columns, refused)
+
+
+def _refusing(quantized: QuantizedTensor, refused: Tensor) -> QuantizedTensor:
+    """It refuses a gradient, and so does one part that an op cannot do without."""
+    part = "scales" if quantized.scales.is_floating_point() else "data"
+    setattr(quantized, part, marked("quantize", getattr(quantized, part)))
+    return quantized._refusing(refused)
 
 
 def quantize_rows(x: Tensor, format: Format, rounding: str, gradient: bool) -> Operand:
