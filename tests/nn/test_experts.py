@@ -95,6 +95,7 @@ def test_transposed_and_interleaved_experts_with_biases_agree_in_every_dtype(for
         ("gelu", "gelu"),
         ("gelu_pytorch_tanh", "gelu_tanh"),
         ("gelu_new", "gelu_tanh"),
+        ("relu2", "relu2"),
     ],
 )
 def test_the_activation_is_found(theirs, ours):
