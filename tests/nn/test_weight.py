@@ -156,7 +156,7 @@ def test_a_write_that_changes_nothing_keeps_a_checkpoints_scales():
         (lambda layer: layer.weight.requires_grad_(), "cannot apply"),
         (lambda layer: setattr(layer.weight, "requires_grad", True), "cannot apply"),
         (lambda layer: setattr(layer.weight[0], "data", torch.ones(K)), "cannot apply"),
-        (lambda layer: setattr(layer.weight, "data", layer.weight.to("meta")), "data is on"),
+        (lambda layer: setattr(layer.weight, "data", layer.weight.to("meta")), "or device"),
         (lambda layer: layer.weight.numpy().fill(0), "read-only"),
         (lambda layer: setattr(layer, "weight", torch.ones(K, N)), r"weight has shape \(42, 24\)"),
         (lambda layer: setattr(layer, "weight", torch.ones(N, K).long()), "weight has dtype"),

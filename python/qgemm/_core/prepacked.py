@@ -102,7 +102,9 @@ def _unpack(
     format: Format, k: int, data: Tensor, records: Tensor, channel_scales: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     def unpack(*strip: Tensor) -> Sequence[Tensor | None]:
-        return prepacking.unpack(format.prepacked, Prepacked(*strip[:2], strip[2][..., 0]), k)
+        return prepacking.unpack(
+            format.prepacked, Prepacked(strip[0], strip[1], strip[2][..., 0]), k
+        )
 
     codes, scales, zero_points = _in_strips(unpack, data, records, channel_scales[..., None])
     return codes.view(format.dtype), scales, zero_points

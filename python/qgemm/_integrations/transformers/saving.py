@@ -7,7 +7,7 @@ import operator
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from torch import nn
@@ -69,7 +69,7 @@ def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
 
     def write_others(staging: Path) -> None:
         if has_adapter:  # transformers then writes only that
-            model._save_without_qgemm(staging)
+            cast(Any, model)._save_without_qgemm(staging)
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
 
