@@ -10,7 +10,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import qgemm._plan as _plan
-from sweep import planner_problem
+from sweep import candidates, planner_problems
 
 CONSTANTS = Path(__file__).parents[1] / "csrc/plan/costs.inc"
 LEVEL_WEIGHT = 0.3  # a shape's own level hardly matters: only the order of its plans does
@@ -19,16 +19,17 @@ PRIOR_WEIGHT = 0.02  # holds a constant that the sweep says nothing about
 
 @dataclass
 class Shape:
-    """One GEMM, and the plans that were timed on it."""
+    """The GEMMs of one call, and the plans that were timed on it."""
 
     label: str
-    problem: _plan.Problem
+    problems: list[_plan.Problem]
     device: _plan.Device
-    plans: list[_plan.Plan]
+    plans: list[list[_plan.Plan]]  # for each problem
     times: np.ndarray
 
     def estimates(self, constants: np.ndarray) -> np.ndarray:
-        return np.array(_plan.estimates(self.plans, self.problem, self.device, constants.tolist()))
+        pairs, values = zip(self.plans, self.problems, strict=True), constants.tolist()
+        return np.sum([_plan.estimates(*pair, self.device, values) for pair in pairs], axis=0)
 
     def regret(self, constants: np.ndarray) -> float:
         """How much slower the pick is than the fastest plan."""
@@ -47,12 +48,12 @@ def load(path: Path) -> list[Shape]:
     sweep, shapes = json.loads(path.read_text()), []
     device = _plan.Device(sweep["clusters"])
     for row in sweep["rows"]:
-        problem = planner_problem(row["kind"], *row["shape"])
-        known = {plan.name: plan for plan in _plan.candidates(problem, device)}
+        problems = planner_problems(row["kind"], *row["shape"])
+        known = candidates(problems, device)
         timed = {name: time for name, time in row["microseconds"].items() if name in known}
         label = f"{row['kind']} {'x'.join(map(str, row['shape']))}"
-        plans, times = [known[name] for name in timed], np.array(list(timed.values()))
-        shapes.append(Shape(label, problem, device, plans, times))
+        plans = [list(each) for each in zip(*map(known.get, timed), strict=True)]
+        shapes.append(Shape(label, problems, device, plans, np.array(list(timed.values()))))
     return shapes
 
 

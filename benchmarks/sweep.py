@@ -1,6 +1,9 @@
 """Time the planner's most promising plans on a Hopper card, for `fit.py` to calibrate it with."""
 
 import argparse
+import copy
+import dataclasses
+import functools
 import itertools
 import json
 import random
@@ -12,12 +15,24 @@ from tqdm import tqdm
 
 import qgemm
 import qgemm._plan as _plan
-from problems import Gemm, least_microseconds
+from problems import Gemm, gaussian, least_microseconds
 from qgemm._backends import tuning
 from qgemm._cli import timing
+from qgemm._core.formats import FORMATS
 
 KINDS = ("fp8", "int8", "block")
 SPARSE_KINDS = ("sparse_fp8", "sparse_int8")
+# The format, the group and the activations of a prepacked weight.
+MIXED_KINDS = {
+    "w4a16": ("int4", 128, "16bit"),
+    "nvfp4": ("nvfp4", 16, "16bit"),
+    "w4a8": ("int4", 128, "fp8"),
+    "w4a16_asym_32": ("uint4", 32, "16bit"),
+    "mxfp4": ("mxfp4", 32, "16bit"),
+    "mxfp4_a8": ("mxfp4", 32, "fp8"),
+    "w8a16": ("int8", 128, "16bit"),
+    "mxfp8": ("mxfp8_e4m3", 32, "16bit"),
+}
 GRAPH_MICROSECONDS = 200
 HOT_MICROSECONDS = 20
 TOKENS = (1, 12, 16, 30, 64, 90, 128, 160, 256, 330, 512, 700, 1024, 2000, 4096)
@@ -31,24 +46,43 @@ GROUP_ROWS = (0.1, 1, 8, 30, 64, 130, 250, 500, 1000)  # on average
 EXPERTS = ((1536, 2048, 128), (2048, 768, 128), (4096, 7168, 8), (512, 7168, 64), (7168, 256, 64))
 
 
-def default_shapes(grouped: bool, sparse: bool) -> list[tuple[Any, ...]]:
-    """Each kind gets every other point of the grid."""
+# H, I and the experts of whole layers, which are the only use of mixed-input grouped kernels.
+MIXED_LAYERS = ((2048, 768, 128), (4096, 7168, 8), (7168, 256, 64), (2880, 2880, 32))
+TOPK = 4
+
+
+def default_shapes(kinds: tuple[str, ...], grouped: bool) -> list[tuple[Any, ...]]:
+    """Each kind gets every other point of the grid, or fewer if there are many kinds."""
     points: list[tuple[int, ...]] = [(m, *layer) for layer in LAYERS for m in TOKENS]
     if grouped:
-        points = [(round(rows * each[2]), *each) for each in EXPERTS for rows in GROUP_ROWS]
+        stacks = MIXED_LAYERS if kinds[0] in MIXED_KINDS else EXPERTS
+        points = [(round(rows * each[2]), *each) for each in stacks for rows in GROUP_ROWS]
     return [
         (kind, *point)
-        for index, point in enumerate(points)
-        for turn, kind in enumerate(SPARSE_KINDS if sparse else KINDS)
-        if (index + turn) % 2
+        for turn, kind in enumerate(kinds)
+        for point in points[turn % 2 :: max(2, len(kinds) // 2)]
     ]
 
 
-def planner_problem(kind: str, m: int, n: int, k: int, groups: int = 0) -> _plan.Problem:
+def planner_problems(kind: str, m: int, n: int, k: int, groups: int = 0) -> list[_plan.Problem]:
+    """One for each GEMM of the timed call."""
     operands = _plan.Operands.int8 if kind.endswith("int8") else _plan.Operands.e4m3
-    options = {"promoted": kind == "block", "aligned_output": n % 8 == 0}
-    options["sparse"] = kind in SPARSE_KINDS
-    return _plan.Problem(m, n, k, operands, **options, groups=groups, expected_rows=m)
+    options: Any = {"promoted": kind == "block", "sparse": kind in SPARSE_KINDS}
+    options |= {"aligned_output": n % 8 == 0, "groups": groups, "expected_rows": m}
+    sizes = [(n, k)]
+    if kind in MIXED_KINDS:
+        format, group, activations = MIXED_KINDS[kind]
+        element, fp8_tokens = FORMATS[format].element.name, activations == "fp8"
+        options["decoder"] = _plan.decoder_for(element, fp8_tokens, group)
+        operands = _plan.Operands.e4m3 if fp8_tokens else _plan.Operands.bf16
+        sizes = [(2 * k, n), (n, k)] if groups else sizes
+    return [_plan.Problem(m, *each, operands, **options) for each in sizes]
+
+
+def candidates(problems: list[_plan.Problem], device: _plan.Device) -> dict[str, list[_plan.Plan]]:
+    """By name, the plans that one pin gives the problems."""
+    found = [{plan.name: plan for plan in _plan.candidates(each, device)} for each in problems]
+    return {name: [each[name] for each in found] for name in found[0] if name in found[-1]}
 
 
 class Grouped:
@@ -81,9 +115,51 @@ class Sparse:
         torch.ops.qgemm.cutlass_scaled_sparse_mm(self.one.out, *operands)
 
 
-def time_plans(
-    gemm: Gemm | Grouped | Sparse, plans: list[_plan.Plan], floor: float
-) -> dict[str, float]:
+@functools.lru_cache(maxsize=2)
+def prepacked(kind: str, *shape: int) -> Any:
+    format, group, activations = MIXED_KINDS[kind]
+    block = (1, group) if FORMATS[format].groups else None
+    one = qgemm.quantize(gaussian(*shape[-2:]) * shape[-1] ** -0.5, format, block=block)
+    names = [name for name in ("data", "scales", "zero_points") if getattr(one, name) is not None]
+    parts = {name: getattr(one, name).expand(*shape[:-2], -1, -1) for name in names}
+    return qgemm.prepack(dataclasses.replace(one, **parts, shape=shape), activations=activations)
+
+
+class Mixed:
+    """`linear`. Beside many tokens, it no longer matters whether the weights are in L2."""
+
+    def __init__(self, kind: str, m: int, n: int, k: int) -> None:
+        self.x, weight = gaussian(m, k), prepacked(kind, n, k)
+        count = timing.copies_for(self.x.new_empty(n, k // 4)) if m < 512 else 2
+        self.copies = [copy.deepcopy(weight) for _ in range(count)]
+
+    def run(self, copy: int) -> None:
+        qgemm.linear(self.x, self.copies[copy])
+
+
+class MixedLayer:
+    """`fused_moe` with `m` choices, dealt as `Grouped` deals its rows."""
+
+    def __init__(self, kind: str, m: int, hidden: int, inner: int, groups: int) -> None:
+        self.w13 = prepacked(kind, groups, 2 * inner, hidden)
+        self.w2 = prepacked(kind, groups, hidden, inner)
+        self.x = gaussian(-(-m // TOPK), hidden)
+        self.weights = gaussian(len(self.x), TOPK, dtype=torch.float32)
+        draws = range(timing.copies_for(self.x.new_empty(min(m, groups), hidden, inner)))
+        self.copies = [torch.randint_like(self.weights, groups).int() for _ in draws]
+
+    def run(self, copy: int) -> None:
+        qgemm.fused_moe(self.x, self.w13, self.w2, None, None, self.weights, self.copies[copy])
+
+
+def draw(kind: str, *shape: int) -> Any:
+    grouped = len(shape) > 3
+    if kind in MIXED_KINDS:
+        return (MixedLayer if grouped else Mixed)(kind, *shape)
+    return (Grouped if grouped else Sparse if kind in SPARSE_KINDS else Gemm.draw)(kind, *shape)
+
+
+def time_plans(gemm: Any, plans: list[_plan.Plan], floor: float) -> dict[str, float]:
     """A tiny ordinary kernel follows every other call: a model has both kinds of neighbour."""
     spacer = torch.empty(1, device="cuda")
     calls = itertools.count()
@@ -112,17 +188,19 @@ def main() -> None:
     parser.add_argument("--shapes", type=Path, help="a JSON list of [kind, M, N, K, groups?]")
     parser.add_argument("--grouped", action="store_true", help="take the grouped default shapes")
     parser.add_argument("--sparse", action="store_true", help="take the 2:4 default shapes")
+    parser.add_argument("--mixed", action="store_true", help="take the prepacked default shapes")
     parser.add_argument("--plans", type=int, default=30, help="plans to time for each shape")
     args = parser.parse_args()
 
     clusters = tuning.device_clusters()
     device, rows = _plan.Device(clusters), []
-    shapes = default_shapes(args.grouped, args.sparse)
+    kinds = SPARSE_KINDS if args.sparse else tuple(MIXED_KINDS) if args.mixed else KINDS
+    shapes = default_shapes(kinds, args.grouped)
     if args.shapes:
         shapes = json.loads(args.shapes.read_text())
     for kind, m, n, k, *groups in tqdm(shapes, disable=None):
-        problem = planner_problem(kind, m, n, k, *groups)
-        plans = _plan.candidates(problem, device)
+        problems = planner_problems(kind, m, n, k, *groups)
+        problem, plans = problems[0], [each[0] for each in candidates(problems, device).values()]
         estimates = dict(zip(plans, _plan.estimates(plans, problem, device), strict=True))
         plans.sort(key=estimates.__getitem__)
         # Some come from further down, so that a fit can find out what it has wrongly dismissed.
@@ -130,7 +208,6 @@ def main() -> None:
         others = plans[sure : 4 * args.plans]
         plans = plans[:sure] + random.Random(m).sample(others, min(len(others), args.plans - sure))
         random.Random(n).shuffle(plans)  # so that the card's heat favours none
-        draw = Grouped if groups else Sparse if kind in SPARSE_KINDS else Gemm.draw
         gemm = draw(kind, m, n, k, *groups)
         matrices = min(m, *groups) if groups else 1
         floor = least_microseconds(2 * m * n * k, m * k + matrices * n * k + 2 * m * n)

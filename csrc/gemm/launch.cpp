@@ -133,7 +133,7 @@ Problem problem_of(const GroupedGemm& grouped) {
 
 const Plan& plan_for(const Problem& problem) {
   const Context& context = current_context();
-  return Plans::get(problem, context.index, context.device);
+  return PlanCache::get(problem, context.index, context.device);
 }
 
 void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {

@@ -9,8 +9,6 @@
 
 namespace qgemm {
 
-using Plans = PlanCache<Problem, Plan, Pin>;
-
 // What the planner needs to know of a GEMM.
 Problem problem_of(const Gemm& gemm);
 Problem problem_of(const SparseGemm& sparse);

@@ -1,4 +1,4 @@
-// Remembers one planner's choices. Each thread has its own, so a call takes no lock.
+// Remembers the planner's choices. Each thread has its own, so a call takes no lock.
 #pragma once
 
 #include <atomic>
@@ -10,8 +10,6 @@
 
 namespace qgemm {
 
-// `choose` is that of the Problem's namespace.
-template <class Problem, class Plan, class Pin>
 class PlanCache {
  public:
   static constexpr size_t kMostPlans = 1 << 16;  // a server meets a new M with most batches

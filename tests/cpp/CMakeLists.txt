@@ -10,5 +10,6 @@ endfunction()
 find_package(Threads REQUIRED)
 add_tests(qgemm_plan cache epilogue planner)
 target_link_libraries(cache_test PRIVATE Threads::Threads)
-add_tests(qgemm_kernels kernels grouped sparse)
-set_tests_properties(kernels grouped sparse PROPERTIES SKIP_RETURN_CODE 77) # where there is no Hopper card
+add_tests(qgemm_kernels kernels grouped mixed sparse)
+# They skip where there is no Hopper card.
+set_tests_properties(kernels grouped mixed sparse PROPERTIES SKIP_RETURN_CODE 77)

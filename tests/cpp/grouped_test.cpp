@@ -138,7 +138,7 @@ void computes_a_layer(int tokens, Operands operands, bool blocks, bool mapped) {
   const Buffer device_weights(weights);
   const Buffer out(std::vector<uint8_t>(2 * x.size(), 0xFF));
   const Buffer workspace(std::vector<uint8_t>(
-      moe::workspace_bytes(ids.size(), kExperts, kHidden, kInner, Float::kBF16), 0xFF));
+      moe::workspace_bytes({tokens * kTopk, kExperts, kHidden, kInner, Float::kBF16}), 0xFF));
   const moe::Routing routing{tokens,
                              kTopk,
                              kExperts,
@@ -191,7 +191,8 @@ int main() {
     return kSkipped;
   }
   for (int index = 0; index < kKernelCount; ++index) {
-    if (kCatalogue[index].family == Family::kGrouped) takes_every_kind_of_group(index);
+    const Tile& tile = kCatalogue[index].tile;
+    if (tile.grouped && !tile.mixed()) takes_every_kind_of_group(index);
   }
   std::string launched;
   launch_trace = &launched;
@@ -204,7 +205,7 @@ int main() {
       }
     }
   }
-  for (const char* route : {"moe_gemv", "gathering", "then silu", "gate: silu"}) {
+  for (const char* route : {"moe_gemv", "gathering", "gated", "gate: silu"}) {
     EXPECT(launched.find(route) != std::string::npos, route);
   }
   return testing::finish();

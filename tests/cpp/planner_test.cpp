@@ -140,6 +140,29 @@ void every_sparse_problem_has_plans_and_all_are_sound(const Device& device) {
   }
 }
 
+void every_mixed_input_problem_has_plans_that_fit(const Device& device) {
+  std::mt19937 random(17);
+  const auto size = [&](int bits) { return int(std::exp2(bits * (random() / 4294967296.0))); };
+  for (int i = 0; i < 50 * kDecoderCount; ++i) {
+    Problem problem{size(17), size(18), size(20), random() % 2 ? Operands::kBF16 : Operands::kFP16};
+    problem.decoder = i % kDecoderCount;
+    if (kDecoders[problem.decoder].fp8_tokens) problem.operands = Operands::kE4M3;
+    problem.groups = i % 5 > 1 ? 0 : i % 5 ? size(10) : kMostGroups;
+    problem.expected_rows = problem.m;
+    const auto plans = candidates(problem, device);
+    EXPECT(!plans.empty());
+    for (const Plan& plan : plans) {
+      const KernelSpec& kernel = kCatalogue[plan.kernel];
+      const int bytes =
+          kernel.tile.smem_bytes(plan.stages, plan.split) + table_bytes(problem.groups);
+      EXPECT(kernel.decoder == problem.decoder && kernel.operands == problem.operands);
+      EXPECT(bytes <= (plan.occupancy == Occupancy::kAlone ? 232448 : 115712), describe(plan));
+      EXPECT(plan.split == 1 || plan.clusters == plan.raster.cluster_tiles(), describe(plan));
+      EXPECT(std::isfinite(estimate(plan, problem, device)), describe(plan));
+    }
+  }
+}
+
 void no_fp8_plan_sums_more_than_1024_products_in_the_tensor_cores() {
   for (int k : {1024, 4096, 65536, 1 << 20}) {
     for (int kind = 0; kind < 3; ++kind) {
@@ -172,6 +195,7 @@ void every_kernel_can_be_pinned() {
     Problem problem{1, 8, 16, kernel.operands, kernel.output, kernel.tile.promoted};
     problem.groups = kernel.tile.grouped;
     problem.sparse = kernel.tile.sparse;
+    problem.decoder = kernel.decoder;
     EXPECT(choose(problem, kH100, {index}).kernel == index);
   }
 }
@@ -221,6 +245,8 @@ int main() {
   every_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
   every_sparse_problem_has_plans_and_all_are_sound(kH100);
   every_sparse_problem_has_plans_and_all_are_sound(kSmallestMigSlice);
+  every_mixed_input_problem_has_plans_that_fit(kH100);
+  every_mixed_input_problem_has_plans_that_fit(kSmallestMigSlice);
   no_fp8_plan_sums_more_than_1024_products_in_the_tensor_cores();
   the_largest_sizes_do_not_overflow();
   every_kernel_can_be_pinned();

@@ -165,6 +165,7 @@ class MixedInputLayer(Layer):
     kind: str = "mxfp4"
     activations: str = "16bit"
     group_scales: torch.dtype = BF16
+    prepacks: bool = True
 
     values = MixedInputLinear.values
 
@@ -202,9 +203,11 @@ class MixedInputLayer(Layer):
 
     def call(self, **arguments):
         weights, others = self._apart(arguments, functools.partial(_weight, self.kind))
-        for name, weight in weights.items():
-            others[name] = qgemm.prepack(weight, activations=self.activations)
-        return super().call(**others)
+        if self.prepacks:
+            weights = {
+                n: qgemm.prepack(w, activations=self.activations) for n, w in weights.items()
+            }
+        return super().call(**others | weights)
 
     def expected(self, arguments, **options):
         weights, others = self._apart(arguments, self.values)

@@ -109,7 +109,7 @@ def test_a_layer_runs_on_it(forced, device, shape, gathers, cluster):
     with tuning.pinned([forced.index, 1, cluster]):
         (call,) = qgemm.explain(forced.layer.verify, forced.layer.build(shape, device)).calls
     assert ("gathering" in call.kernels[1]) == gathers
-    assert ("then silu" in call.kernels[1]) != forced.tile.promoted
+    assert ("gated" in call.kernels[1]) != forced.tile.promoted
 
 
 @each([MOE_FP8, MOE_INT8, MOE_BLOCK])

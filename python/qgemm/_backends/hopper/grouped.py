@@ -7,18 +7,20 @@ from qgemm._core.formats import E4M3, INT8, Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, Kernel, Moe, is_w8a8
 
-TOO_MANY_TILES = "the native kernel might have too many tiles to count"
 
-
-def _obstacle(tokens: Format | None, weights: Operand) -> str | None:
-    """Why the kernel cannot multiply by a stack of `weights`, which is too large to copy."""
-    element = weights.format.element
-    alike = tokens is not None and tokens.element is element and is_w8a8(tokens, weights.format)
-    if not alike or element not in (E4M3, INT8):
-        return "the native grouped kernels take only E4M3 and INT8"
+def stack_obstacle(weights: Operand) -> str | None:
+    """Why the kernels cannot read a stack of `weights`, which is too large to copy."""
     if weights.data.shape[0] > native.limit("groups"):
         return f"the native kernels take at most {native.limit('groups')} groups"
     return None if weights.k and layouts.suits_tma(weights.data) else layouts.UNALIGNED_WEIGHTS
+
+
+def _obstacle(tokens: Format | None, weights: Operand) -> str | None:
+    element = weights.format.element
+    alike = tokens is not None and tokens.element is element and is_w8a8(tokens, weights.format)
+    if not alike or element not in (E4M3, INT8):
+        return "the native grouped kernels take only E4M3 and INT8, or prepacked experts"
+    return stack_obstacle(weights)
 
 
 def _unsupported(problem: Gemm) -> str | None:
@@ -29,7 +31,7 @@ def _unsupported(problem: Gemm) -> str | None:
         # Wrong sizes may give every group all the rows, and the kernel counts its tiles in an int.
         m, n = out.shape
         if b.data.shape[0] * (m // 16 + 1) * (n // 64 + 1) >= 2**31:
-            return TOO_MANY_TILES
+            return "the native kernel might have too many tiles to count"
     if groups.strides is not None and not layouts.suits_tma(a.data):
         return "the tokens' rows do not start on 16 bytes, and a copy would undo their strides"
     return _obstacle(a.format, b)
@@ -53,7 +55,8 @@ def _run(problem: Gemm) -> None:
         out.copy_(target)
 
 
-def _moe_unsupported(problem: Moe) -> str | None:
+def layer_obstacle(problem: Moe) -> str | None:
+    """Why the passes around the two GEMMs cannot run, whatever the weights' format."""
     hidden, inner, longest = problem.w13.k, problem.w2.k, native.limit("moe_row")
     if problem.topk_ids.shape[1] > native.limit("topk"):
         return f"the native kernels take at most {native.limit('topk')} experts a token"
@@ -61,24 +64,28 @@ def _moe_unsupported(problem: Moe) -> str | None:
         return "the native layer does not round its scales to powers of two"
     if hidden % 8 or inner % 8 or max(hidden, inner) > longest:
         return f"the native kernels need H and I to be multiples of 8, up to {longest}"
+    return native.lacks(problem.activation, True)
+
+
+def _moe_unsupported(problem: Moe) -> str | None:
+    tokens = problem.x_format
     return (
-        _obstacle(problem.x_format, problem.w13)
-        or _obstacle(problem.x_format, problem.w2)
-        or native.lacks(problem.activation, True)
+        layer_obstacle(problem) or _obstacle(tokens, problem.w13) or _obstacle(tokens, problem.w2)
     )
 
 
-def _run_moe(problem: Moe) -> None:
+def run_layer(problem: Moe, mixed_workspace: tuple = (), mixed_weights: tuple = ()) -> None:
+    """The tuples are the two native ops' further arguments for mixed-input experts."""
     out, x, _, w13, w2, w13_bias, w2_bias, activation, weights, ids, expert_map = problem
     sizes = ids.numel(), w13.data.shape[0], w13.k, w2.k
-    size = native.ask("moe_workspace", *sizes, x.dtype == torch.float16)
+    size = native.ask("moe_workspace", *sizes, x.dtype == torch.float16, *mixed_workspace)
     native.launch(
         "fused_moe",
         *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),
         *(w13.data, w13.scales, w13_bias, w2.data, w2.scales, w2_bias),
-        *(weights.contiguous(), ids.contiguous(), expert_map, activation),
+        *(weights.contiguous(), ids.contiguous(), expert_map, activation, *mixed_weights),
     )
 
 
 GEMM = Kernel(_run, _unsupported)
-MOE = Kernel(_run_moe, _moe_unsupported)
+MOE = Kernel(run_layer, _moe_unsupported)

@@ -1,0 +1,184 @@
+"""Every mixed-input kernel in the catalogue, forced in turn, and each route to them."""
+
+import random
+
+import pytest
+import torch
+
+import qgemm
+from qgemm._backends import tuning
+from tests.kernels.hopper.test_dense import CATALOGUE, _plan
+from tests.support import format_oracles, oracles
+from tests.support.cases import each, shapes
+from tests.support.format_cases import Matmul
+from tests.support.format_oracles import DTYPES, MX
+from tests.support.graphs import verify_replays
+from tests.support.mixed_cases import (
+    MOE_MXFP4,
+    PACKED,
+    PACKED_UINT4,
+    MixedInputLayer,
+    MixedInputLinear,
+    PackedLayer,
+    PackedLinear,
+    packed_format,
+)
+from tests.support.operands import BF16, FP16, FP32, LAYOUTS, verify_in_layout
+
+pytestmark = pytest.mark.hopper
+
+MIXED = {index: kernel for index, kernel in enumerate(CATALOGUE) if kernel.decoder >= 0}
+DENSE = [index for index, kernel in MIXED.items() if not kernel.tile.grouped] or [0]
+GROUPED = [index for index, kernel in MIXED.items() if kernel.tile.grouped] or [0]
+WEIGHTS = [Matmul(format, "bf16", format) for format in MX]
+OTHERS = [
+    Matmul("fp16", "fp16", "mxfp4", FP16, accumulate=True),
+    Matmul("mxfp4_tokens", "mxfp4", "mxfp8_e4m3", BF16, accumulate=True),
+    Matmul("mxfp8_tokens", "mxfp8_e5m2", "mxfp4", BF16),
+]
+MANY = (1100, 2001, 72)
+
+
+def decoder_of(case):
+    element, group, fp8_tokens = packed_format(case, 256).prepacked
+    return _plan.decoder_for(element, fp8_tokens, group)
+
+
+def served_by(index, kind_of_case):
+    """A kernel's cases take turns, so the kernels of one decoder cover its kinds of weight."""
+    x = FP16 if CATALOGUE[index].operands.name == "fp16" else BF16
+    cases = [kind_of_case(kind, kind=kind, activations=tokens, x=x) for kind, tokens in PACKED]
+    cases = [case for case in cases if decoder_of(case) == CATALOGUE[index].decoder]
+    return cases[index % len(cases)]
+
+
+def plans_of(index, shape, groups=0):
+    kernel = CATALOGUE[index]
+    problem = _plan.Problem(*shape, kernel.operands, groups=groups, decoder=kernel.decoder)
+    return _plan.candidates(problem, _plan.Device(tuning.device_clusters()), _plan.Pin(index))
+
+
+def kernels(run, *arguments):
+    call = qgemm.explain(run, *arguments).calls[-1]
+    assert call.backend == "hopper"
+    return call.kernels
+
+
+def names(case, arguments):
+    return [kernel.split()[0].strip(":") for kernel in kernels(case.verify, arguments)]
+
+
+def verify_every_plan(index, case, arguments, plans):
+    """The sums are exact, so each plan must give the bits of the first, which meets the oracle."""
+    with tuning.pinned(plans[0].pin):
+        (first,) = case.verify(arguments)
+        assert any(f" #{index}: " in line for line in kernels(lambda: case.call(**arguments)))
+    for plan in plans[1:]:
+        with tuning.pinned(plan.pin):
+            (result,) = case.call(**arguments)
+        if plan.split == 1 or not case.kind.startswith(("fp8", "mxfp8")):
+            oracles.assert_same(result, first)
+        else:  # E5M2 codes span too many binades for that
+            case.check(arguments, [result])
+
+
+@pytest.mark.parametrize("index", DENSE, ids="kernel{:03}".format)
+def test_every_dense_schedule_matches_the_oracle(device, index):
+    tile, case = CATALOGUE[index].tile, served_by(index, PackedLinear)
+    for shape in (tile.tokens + 3, tile.channels + 75, 1650), (3, 300 * tile.channels, 40):
+        verify_every_plan(index, case, case.build(shape, device), plans_of(index, shape))
+
+
+@pytest.mark.parametrize("index", GROUPED, ids="kernel{:03}".format)
+def test_every_grouped_schedule_matches_the_oracle(device, index):
+    case, tokens = served_by(index, PackedLayer), CATALOGUE[index].tile.tokens
+    for shape in (2 * tokens, 144, 1160), (tokens * 2 // 3, 136, 72), (tokens // 3, 32, 96):
+        plans = plans_of(index, shape, case.experts)
+        verify_every_plan(index, case, case.build(shape, device), plans)
+
+
+@pytest.mark.parametrize(("kind", "tokens"), PACKED)
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_a_prepacked_weight_stays_on_the_native_kernels(device, kind, tokens, dtype):
+    options = {"kind": kind, "activations": tokens, "x": dtype}
+    case, layer = MixedInputLinear(kind, **options), MixedInputLayer(kind, **options)
+    launched = names(case, case.build((5, 72, 384), device))
+    assert launched[-1] == "dense_gemm"
+    assert len(launched) == 1 + (tokens == "fp8")
+    assert names(layer, layer.build((5, 128, 256), device)).count("grouped_gemm") == 2
+
+
+@pytest.mark.parametrize("format", MX)
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_plain_mx_experts_are_staged(device, format, dtype):
+    case = MixedInputLayer(format, kind=format, x=dtype, prepacks=False)
+    assert names(case, case.build((110, 288, 360), device)).count("stage") == 2
+
+
+@each(WEIGHTS + OTHERS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@shapes((5, 70, 301), (70, 16, 256))
+def test_views_touch_nothing_past_their_edges(device, case, layout, shape):
+    verify_in_layout(case, case.build(shape, device), layout, device)
+
+
+@each([*WEIGHTS[:1], *OTHERS[1:], Matmul("gradient", *list(MX)[:2], accumulate=True)])
+def test_plain_mx_weights_are_staged_and_never_decoded(device, case):
+    arguments = case.build(MANY, device)
+    assert names(case, arguments) == ["stage", "dense_gemm"]
+    verify_in_layout(case, arguments, "column_slice", device)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_many_tokens_without_a_bias(device, dtype, accumulate):
+    case = Matmul("plain", out=dtype, accumulate=accumulate)
+    case.verify(case.build(MANY, device) | {"bias": None})
+
+
+@pytest.mark.parametrize("format", MX)
+@pytest.mark.parametrize(("copies", "as_tokens"), [(1, False), (1, True), (32, False)])
+def test_every_code_under_every_scale_is_exact(device, format, copies, as_tokens):
+    """Each row has one code, in a place of its own. Its value is rounded only as bfloat16's is."""
+    rows, places = torch.arange(2**16), torch.arange(2**16) // 256 % 32
+    codes = torch.zeros(2**16, 16 if format == "mxfp4" else 32, dtype=torch.uint8)
+    codes[rows, places % codes.shape[1]] = (rows % 256).to(torch.uint8)
+    scales = (rows // 256).to(torch.uint8)[:, None]
+    q = qgemm.QuantizedTensor(codes.view(DTYPES[format]), scales, format, -1, (2**16, 32))
+    eye, values = torch.eye(32, dtype=BF16), format_oracles.values(q).to(BF16)
+    # A value that is not finite meets the zeros of the identity too.
+    spoilt = (~values.isfinite()).sum(1, keepdim=True) > values.isinf().int()
+    expected = values.float().masked_fill(spoilt, torch.nan)
+    if as_tokens:
+        ones = qgemm.quantize(eye[:31].to(device), "mxfp4")
+        result, expected = qgemm.matmul(q.to(device), ones.t(), FP32), expected[:, :31]
+    else:
+        result = qgemm.matmul(eye.repeat(copies, 1).to(device), q.to(device).t(), FP32)[-32:].t()
+    torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@each([MOE_MXFP4, WEIGHTS[2], OTHERS[2], PACKED_UINT4, PackedLayer("a8", activations="fp8")])
+@shapes((7, 96, 288), (1024, 2048, 32))
+def test_a_graph_replays_with_new_values(device, case, shape):
+    verify_replays(case, shape, device)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_drawn_gemms(device, seed):
+    choose = random.Random(seed)
+    case = choose.choice(WEIGHTS + OTHERS)
+    shape = [int(2 ** choose.uniform(0, most)) for most in (9, 11, 13)]
+    case.verify(case.build(shape, device, seed))
+
+
+def test_weights_past_2_to_the_31_bytes(device, spare_memory):
+    case, times = WEIGHTS[0], 1100
+    arguments = case.build((3, 512, 4096), device)
+    (expected,) = case.verify(arguments)
+    large = {name: arguments[name].view(torch.uint8).repeat(times, 1) for name in ("b", "b_scales")}
+    large["b"], large["bias"] = (
+        large["b"].view(arguments["b"].dtype),
+        arguments["bias"].repeat(times),
+    )
+    (result,) = case.call(**arguments | large | {"out": expected.new_empty(3, 512 * times)})
+    case.check(arguments, [result[:, -512:]])
