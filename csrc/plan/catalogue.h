@@ -61,9 +61,8 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
       add(KernelSpec{family, tokens, tile, {}, decoder});
     }
   };
-  const int widest = spec.fp8_tokens ? 208 : 256;  // a high part takes the other registers
   tiles(Family::kDense, 1, {16, 64});
-  tiles(Family::kDense, 2, {128, widest});
+  tiles(Family::kDense, 2, {128, 256});
   tiles(Family::kGrouped, 1, {16});
   tiles(Family::kGrouped, 2, {128});
   if (spec.element == Element::kE5M2) return;
@@ -73,7 +72,7 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kGrouped, 2, {spec.fp8_tokens ? 192 : 256});
   if (bits_of(spec.element) == 8 || (spec.fp8_tokens && spec.span < 128)) return;
   tiles(Family::kDense, 2, {96});
-  spec.fp8_tokens ? tiles(Family::kDense, 2, {176}) : tiles(Family::kDense, 3, {128});
+  spec.fp8_tokens ? tiles(Family::kDense, 2, {192}) : tiles(Family::kDense, 3, {128});
   tiles(Family::kGrouped, 2, {64});
 }
 

@@ -28,7 +28,7 @@ constexpr int kCutlassStages = 6;
 
 // The FP8 products that the tensor cores sum between two promotions. On an H100, a sum of positive
 // ones loses 0.6% of itself at 512, 1.5% at 1024, 3.4% at 2048 and 7% at 4096.
-constexpr int kPromotionTerms = 1024, kStagger = 2;
+constexpr int kPromotionTerms = 1024, kStagger = 4;
 // A packed high part leaves up to 2^-8 of the sum in the accumulator, which must stay well below
 // what one run adds.
 constexpr int kMostPackedTerms = 64 * kPromotionTerms;

@@ -10,7 +10,7 @@ from qgemm._backends import tuning
 from tests.kernels.hopper.test_dense import CATALOGUE, _plan
 from tests.support import format_oracles, oracles
 from tests.support.cases import each, shapes
-from tests.support.format_cases import Matmul
+from tests.support.format_cases import Matmul, fields_of
 from tests.support.format_oracles import DTYPES, MX
 from tests.support.graphs import verify_replays
 from tests.support.mixed_cases import (
@@ -23,13 +23,14 @@ from tests.support.mixed_cases import (
     PackedLinear,
     packed_format,
 )
-from tests.support.operands import BF16, FP16, FP32, LAYOUTS, verify_in_layout
+from tests.support.operands import BF16, E4M3, FP16, FP32, LAYOUTS, Draw, verify_in_layout
 
 pytestmark = pytest.mark.hopper
 
 MIXED = {index: kernel for index, kernel in enumerate(CATALOGUE) if kernel.decoder >= 0}
 DENSE = [index for index, kernel in MIXED.items() if not kernel.tile.grouped] or [0]
 GROUPED = [index for index, kernel in MIXED.items() if kernel.tile.grouped] or [0]
+FP8_TOKENS = [index for index in DENSE if MIXED and MIXED[index].operands.name == "e4m3"] or [0]
 WEIGHTS = [Matmul(format, "bf16", format) for format in MX]
 OTHERS = [
     Matmul("fp16", "fp16", "mxfp4", FP16, accumulate=True),
@@ -92,9 +93,23 @@ def test_every_dense_schedule_matches_the_oracle(device, index):
 @pytest.mark.parametrize("index", GROUPED, ids="kernel{:03}".format)
 def test_every_grouped_schedule_matches_the_oracle(device, index):
     case, tokens = served_by(index, PackedLayer), CATALOGUE[index].tile.tokens
-    for shape in (2 * tokens, 144, 1160), (tokens * 2 // 3, 136, 72), (tokens // 3, 32, 96):
+    for shape in (2 * tokens, 144, 1160), (tokens * 2 // 3, 136, 72), (tokens // 3, 48, 96):
         plans = plans_of(index, shape, case.experts)
         verify_every_plan(index, case, case.build(shape, device), plans)
+
+
+@pytest.mark.parametrize("index", FP8_TOKENS, ids="kernel{:03}".format)
+@pytest.mark.parametrize("k", [4096, 65536])
+def test_a_sum_of_positive_products_loses_under_two_percent(device, index, k):
+    case, draw = served_by(index, PackedLinear), Draw(k)
+    format, _, block = fields_of(case.kind, k)
+    weight = qgemm.quantize(draw.normal(40, k).abs(), format, block=block)
+    x = draw.normal(19, k, dtype=FP32).abs().clamp(max=3.5).to(E4M3).float()
+    x[:, 0] = 3.5  # so that it is its own E4M3 codes, under a power of two
+    with tuning.pinned([index, tuning.ANY, tuning.ANY, 1]):
+        packed = qgemm.prepack(weight.to(device), activations="fp8")
+        result = qgemm.linear(x.to(device), packed).cpu()
+    assert (result / (x.double() @ format_oracles.values(weight).t()) - 1).abs().max() < 0.02
 
 
 @pytest.mark.parametrize(("kind", "tokens"), PACKED)

@@ -16,6 +16,7 @@ FAST_FP8 = [
     for index, kernel in enumerate(CATALOGUE)
     if kernel.operands.name.startswith(("e4m3", "e5m2"))
     and not kernel.tile.promoted
+    and kernel.decoder < 0
     and (not kernel.cutlass or kernel.output.name == "float32")
 ] or [0]
 
