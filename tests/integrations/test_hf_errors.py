@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
 import qgemm.hf
@@ -142,6 +143,7 @@ def test_a_config_that_does_not_fit_is_refused(folder, changes, cause):
         (f"{EXPERT}.weight", torch.ones(1, 256).to(E4M3)),
         (f"{EXPERT}.weight_scale", None),
         ("model.norm.weight", None),
+        ("model.embed_tokens.weight", torch.ones(64, 256).int()),
         ("model.norm.weight", torch.ones(3)),
     ],
 )
@@ -192,6 +194,21 @@ def test_packed_experts_that_cannot_run_are_refused(tmp_path, monkeypatch):
         qgemm.hf.from_pretrained(tmp_path)
     edit_config(tmp_path, lambda config: config.pop("quantization_config"))
     with pytest.raises(ValueError, match=rf"no {STACK}\.down_proj"):
+        qgemm.hf.from_pretrained(tmp_path)
+
+
+def test_a_tensor_that_two_files_disagree_on_is_named(tmp_path):
+    (model := build("llama")).save_pretrained(tmp_path, max_shard_size="300KB")
+
+    def put_in_each_file(values):
+        for index, file in enumerate(tmp_path.glob("*.safetensors")):
+            tensors = safetensors.torch.load(file.read_bytes())
+            safetensors.torch.save_file(tensors | {"model.norm.weight": values(index)}, file)
+
+    put_in_each_file(lambda index: model.model.norm.weight)
+    qgemm.hf.from_pretrained(tmp_path)
+    put_in_each_file(lambda index: model.model.norm.weight + index)
+    with pytest.raises(ValueError, match=r"model\.norm\.weight, which another file has"):
         qgemm.hf.from_pretrained(tmp_path)
 
 

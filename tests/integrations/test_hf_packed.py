@@ -290,6 +290,18 @@ def test_a_damaged_tensor_is_named(tmp_path, kind, key, edit):
         qgemm.hf.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_gptqmodels_zero_points_borrow_within_a_word(tmp_path, bits):
+    def make(name, *sizes):
+        tensors, values = packed.gptq(*sizes, bits=bits, group=32, sym=False, v2=True)
+        tensors["qzeros"] -= {4: 0x11111111, 8: 0x01010101}[bits]
+        return tensors, values
+
+    settings = ASYM | {"bits": bits, "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    expected = packed.write_layers(build("llama"), tmp_path, settings, make)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path, skip="*"), expected)
+
+
 def test_an_expert_whose_gate_and_up_differ_in_order_is_named(tmp_path):
     write("gptq-order", tmp_path)
     key = f"{EXPERT}.w3.g_idx"

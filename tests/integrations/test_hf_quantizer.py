@@ -10,6 +10,7 @@ import transformers
 import qgemm.hf
 from qgemm.nn import Linear, quantize_model
 from tests.support.checkpoints import assert_same_bits, build, logits, write_fp8
+from tests.support.processes import run_two
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -70,6 +71,7 @@ def test_skipped_layers_of_a_quantized_checkpoint_have_its_values(tmp_path, capl
     [
         ({"skip": [3]}, r"skip is \(3,\)"),
         ({"device": "cpu", "device_map": "auto"}, "device is 'cpu', beside a device_map"),
+        ({"config": transformers.LlamaConfig()}, "config is given"),
         ({"device_map": {"": "disk"}}, "device_map puts layers on 'disk'"),
     ],
 )
@@ -77,3 +79,36 @@ def test_bad_options_are_named(tmp_path, options, cause):
     build("llama").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=cause):
         qgemm.hf.from_pretrained(tmp_path, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_model_with_every_layer_skipped_saves_as_a_float_one(tmp_path, name):
+    expected = write_fp8(build(name), tmp_path / "a")
+    qgemm.hf.from_pretrained(tmp_path / "a", skip="*").save_pretrained(tmp_path / "b")
+    assert_same_bits(theirs(tmp_path / "b"), expected)
+
+
+def test_loaded_experts_take_float_tensors_in_the_models_own_layout(tmp_path):
+    source = build("gpt_oss", torch.bfloat16, intermediate_size=256)  # down_proj is square
+    floats = source.model.layers[0].mlp.experts.state_dict()
+    expected = quantize_model(source, "mxfp4", skip=["*_proj", "lm_head"])
+    expected.save_pretrained(tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path)
+    model.model.layers[0].mlp.experts.load_state_dict(floats)
+    assert_same_bits(model, expected)
+
+
+_SHARDED_LOAD = """
+import sys, pytest, torch, qgemm
+store = f"file://{sys.argv[1]}/store"
+torch.distributed.init_process_group("gloo", store, rank=int(sys.argv[2]), world_size=2)
+with pytest.raises(ValueError, match="tp_plan shards the model"):
+    qgemm.hf.from_pretrained(sys.argv[1], "int8", tp_plan="auto")
+"""
+
+
+def test_a_load_that_transformers_shards_is_refused(tmp_path, monkeypatch):
+    build("llama").save_pretrained(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    run_two(lambda rank: ["-c", _SHARDED_LOAD, str(tmp_path), str(rank)])

@@ -112,6 +112,15 @@ def test_two_saves_to_one_folder_take_turns(tmp_path, monkeypatch):
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), second)
 
 
+@pytest.mark.parametrize("target", ["experts.down_proj", "q_proj.weight"])
+def test_a_layer_whose_parameter_is_adapted_stays_in_floats(target):
+    settings = peft.LoraConfig(
+        target_modules=[], target_parameters=[target], init_lora_weights=False
+    )
+    model = peft.get_peft_model(build("mixtral"), settings)
+    assert error(quantize_model(copy.deepcopy(model), "int8"), model) < INT8_ERROR
+
+
 def test_an_adapter_saves_its_values_after_its_model_is_quantized(tmp_path):
     settings = peft.LoraConfig(init_lora_weights=False, modules_to_save=["down_proj"])
     model = peft.get_peft_model(build("llama"), settings)

@@ -177,6 +177,13 @@ def test_nothing_but_the_codes_is_as_large_as_two_experts():
     assert large == [source.gate_up_proj.numel(), source.down_proj.numel()]
 
 
+@pytest.mark.parametrize("path", ["down_proj.data", "down_proj_bias", "gate_up_proj_bias"])
+def test_a_write_meant_for_the_float_module_is_refused(path):
+    owner, _, name = path.rpartition(".")
+    with pytest.raises(AttributeError):
+        setattr(random_layer("fp8").get_submodule(owner), name, nn.Parameter(torch.ones(1)))
+
+
 def test_no_tokens_give_no_rows():
     assert random_layer("fp8")(*random_input(0)).shape == (0, HIDDEN)
 

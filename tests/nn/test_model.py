@@ -166,6 +166,23 @@ def test_a_bare_layer_comes_back_quantized():
     assert quantize_model(nn.Linear(16, 16), "int8").state_dict()["weight"].dtype == torch.int8
 
 
+def with_forward(kind, factor):
+    """A model's own version of a layer, under the same name."""
+    members = {"forward": lambda self, x: factor * kind.forward(self, x)}
+    return type(kind.__name__, (kind,), members)(16, 16)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+@pytest.mark.parametrize("swap", [quantize_model, qgemm.training.convert])
+def test_a_forward_that_does_more_is_never_dropped(kind, swap, caplog):
+    layer = with_forward(kind, 1.05)
+    assert swap(layer) is layer and "forward of its own" in caplog.text
+    assert swap(nn.Sequential(layer))[0] is layer
+    with pytest.raises(ValueError, match="forward does more"):
+        qgemm.nn.Linear.from_float(layer)
+    assert swap(layer := with_forward(kind, 1)) is not layer
+
+
 def test_an_unknown_format_is_refused_even_with_no_layer_to_swap():
     with pytest.raises(ValueError, match="format is 'fp4'"):
         quantize_model(nn.ReLU(), "fp4")

@@ -157,6 +157,8 @@ def test_a_write_that_changes_nothing_keeps_a_checkpoints_scales():
         (lambda layer: setattr(layer.weight, "requires_grad", True), "cannot apply"),
         (lambda layer: setattr(layer.weight[0], "data", torch.ones(K)), "cannot apply"),
         (lambda layer: setattr(layer.weight, "data", layer.weight.to("meta")), "or device"),
+        (lambda layer: layer.weight.copy_(layer.state_dict()["weight"]), "codes as values"),
+        (lambda layer: layer.weight.data[:2].copy_(torch.ones(2, K).char()), "codes as values"),
         (lambda layer: layer.weight.numpy().fill(0), "read-only"),
         (lambda layer: setattr(layer, "weight", torch.ones(K, N)), r"weight has shape \(42, 24\)"),
         (lambda layer: setattr(layer, "weight", torch.ones(N, K).long()), "weight has dtype"),
@@ -168,6 +170,23 @@ def test_a_write_that_cannot_be_kept_is_refused(write, message):
     with pytest.raises((RuntimeError, ValueError), match=message):
         write(layer)
     assert_holds(layer, random_weight())
+
+
+@pytest.mark.parametrize("is_prepacked", [False, True])
+def test_a_write_fails_a_backward_pass_that_needs_the_old_values(format, is_prepacked, monkeypatch):
+    monkeypatch.setattr("qgemm._ops.prepacked.ON_EVERY_DEVICE", is_prepacked)
+    layer = quantized(random_weight(), format)
+    result = layer(torch.ones(K, requires_grad=True))
+    layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+@pytest.mark.parametrize(("saved", "own"), [("mxfp4", "w4a16"), ("mxfp8_e4m3", "fp8")])
+def test_mx_scales_never_load_as_numbers(saved, own):
+    state = qgemm.nn.Linear(32, N, format=saved).state_dict()
+    with pytest.raises(RuntimeError, match=r"weight_scale has dtype torch\.uint8"):
+        qgemm.nn.Linear(32, N, format=own).load_state_dict(state)
 
 
 def test_a_write_to_a_weight_that_the_layer_no_longer_has_is_refused():

@@ -8,6 +8,7 @@ from typing import Any
 
 import huggingface_hub
 import safetensors.torch
+import torch
 from torch import Tensor
 
 CONFIG = "config.json"
@@ -98,12 +99,18 @@ def shards(index: Path) -> list[str]:
 
 def read_tensors(files: Iterable[Path | str]) -> dict[str, Tensor]:
     """Every tensor, mapped from its file: it takes memory only once it is read."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in files:
         try:
-            tensors.update(safetensors.torch.load_file(file))
+            more = safetensors.torch.load_file(file)
         except safetensors.SafetensorError as error:
             raise ValueError(f"{file} is cut short or damaged: {error}") from error
+        for key in sorted(more.keys() & tensors.keys()):
+            if not torch.equal(
+                *(each[key].flatten().view(torch.uint8) for each in (more, tensors))
+            ):
+                raise ValueError(f"{file} has {key}, which another file has with other values.")
+        tensors |= more
     return tensors
 
 

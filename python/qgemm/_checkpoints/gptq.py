@@ -1,6 +1,7 @@
 """`quant_method: "gptq"`: `qweight` is [K, N] packed along K, and `qzeros` is packed along N."""
 
 import dataclasses
+import re
 from typing import Any
 
 from torch import Tensor
@@ -13,10 +14,14 @@ from qgemm._core.formats import SCHEMES, Format
 
 METHODS = ("gptq",)
 
+# These take 1 from all the zero points of a word at once, so that a 0 borrows from the next.
+_BY_WORD = re.compile(r"gptqmodel:[0-6]\.")
+
 
 @dataclasses.dataclass
 class GptqReader(Reader):
     less_one: bool = False  # whether zero points are stored so, as in all but GPTQ's version 2
+    by_word: bool = False  # whether the ones were taken from whole words
 
     def is_quantized(self, stored: Stored) -> bool:
         return "qweight" in stored or "qzeros" in stored
@@ -45,8 +50,12 @@ class GptqReader(Reader):
         def decode(state: State) -> State:
             state["weight"] = self.codes(state["weight"], shape, format)
             if ZERO_POINT in state:
-                zeros = self.along_n(state[ZERO_POINT], n, format).t() + self.less_one
-                state[ZERO_POINT] = zeros & 2 * packed.middle(format) - 1
+                words, largest = state[ZERO_POINT], 2 * packed.middle(format) - 1
+                if self.less_one and self.by_word:
+                    zeros = self.along_n(words + 0xFFFFFFFF // largest, n, format)
+                else:
+                    zeros = self.along_n(words, n, format) + self.less_one
+                state[ZERO_POINT] = zeros.t() & largest
             return packed.from_unsigned(state, format)
 
         return Matrix(state, k, decode)
@@ -74,7 +83,8 @@ def read(config: dict[str, Any]) -> Reader:
         if not pattern.startswith("-:")
     }
     is_v2 = "gptq_v2" in (config.get("checkpoint_format"), config.get("format"))
-    return GptqReader(targets | {"Linear": scheme(config)}, less_one=not is_v2)
+    by_word = bool(_BY_WORD.search(str((config.get("meta") or {}).get("quantizer"))))
+    return GptqReader(targets | {"Linear": scheme(config)}, less_one=not is_v2, by_word=by_word)
 
 
 def scheme(settings: dict[str, Any], within: str = "") -> LayerScheme:

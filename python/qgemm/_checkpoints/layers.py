@@ -91,7 +91,7 @@ def build_experts(
 
     options: Any = {"activation": outline.arithmetic.activation, "dtype": outline.dtype}
     layer = Experts(count, hidden, half, outline.is_biased, scheme, device="meta", **options)
-    layer.intermediate_size = outline.inner
+    layer.intermediate_size, layer._float_layout = outline.inner, outline.arithmetic
     state = {f"{name}.{key}": t for name, stack in stacks.items() for key, t in stack.items()}
     layer.load_state_dict(state, assign=True)
     return layer

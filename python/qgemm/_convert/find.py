@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qgemm.nn import holds_stacked_experts, is_float_linear, recognize
+from qgemm.nn import holds_stacked_experts, is_float_linear, only_multiplies, recognize
 
 logger = logging.getLogger("qgemm.nn")
 
@@ -91,8 +91,11 @@ def _leads_into_router(ancestor: nn.Module, path: str) -> bool:
 
 
 def _leads_into_adapter(ancestor: nn.Module, path: str) -> bool:
-    """PEFT saves these layers' state dicts, and would load their codes as values."""
-    return path.partition(".")[0] in getattr(ancestor, "adapter_layer_names", ())
+    """PEFT saves these layers' state dicts as values, or adapts one of their parameters."""
+    adapters = getattr(ancestor, "adapter_layer_names", ())
+    return bool(adapters) and (
+        path.partition(".")[0] in adapters or hasattr(ancestor, "parameter_name")
+    )
 
 
 def _does_more_than_multiply(layer: nn.Module) -> bool:
@@ -100,4 +103,6 @@ def _does_more_than_multiply(layer: nn.Module) -> bool:
     # torch's pruning and weight_norm set these attributes before each call.
     computed = bool(layer._forward_pre_hooks and {"weight", "bias"} & vars(layer).keys())
     lazy = any(map(nn.parameter.is_lazy, layer.parameters()))
-    return overridden or computed or lazy or "forward" in vars(layer)
+    if overridden or computed or lazy or "forward" in vars(layer):
+        return True
+    return is_float_linear(layer) and not only_multiplies(layer)  # a model's own `Conv1D`

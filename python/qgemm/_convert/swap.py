@@ -5,9 +5,9 @@ from typing import TypeVar, cast
 
 from torch import nn
 
-from qgemm._convert.find import find_layers, log_exemptions
+from qgemm._convert.find import Site, find_layers, log_exemptions
 from qgemm._core import checks
-from qgemm.nn import holds_stacked_experts, is_float_linear, take_over
+from qgemm.nn import holds_stacked_experts, is_float_linear, only_multiplies, take_over
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,7 +29,12 @@ def swap_layers(
         raise checks.bad_type("model", model, "a torch.nn.Module")
     patterns = skip_patterns(skip)
     if is_float_linear(model) or holds_stacked_experts(model):
-        return model if isinstance(model, done) else cast(Model, _replaced(model, replacement))
+        if isinstance(model, done):
+            return model
+        if is_float_linear(model) and not only_multiplies(model):
+            log_exemptions([Site([type(model).__name__], "it has a forward of its own")])
+            return model
+        return cast(Model, _replaced(model, replacement))
 
     sites = find_layers(model, patterns)
     sites = [site for site in sites if not isinstance(model.get_submodule(site.names[0]), done)]

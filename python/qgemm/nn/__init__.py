@@ -7,6 +7,7 @@ from qgemm.nn._float_layers import GATE_UP as GATE_UP
 from qgemm.nn._float_layers import Arithmetic as Arithmetic
 from qgemm.nn._float_layers import holds_stacked_experts as holds_stacked_experts
 from qgemm.nn._float_layers import is_float_linear as is_float_linear
+from qgemm.nn._float_layers import only_multiplies as only_multiplies
 from qgemm.nn._float_layers import recognize as recognize
 from qgemm.nn._float_layers import take_over as take_over
 from qgemm.nn._linear import Linear

@@ -19,6 +19,8 @@ from qgemm.nn._weights import Weights, check_sizes, check_width, scheme_named
 class Stack(Weights):
     """One projection of every expert."""
 
+    data = property()  # or a write meant for the float stack's would be lost
+
     @property
     def dtype(self) -> torch.dtype:
         """A parent may ask for it, and for `device`, as of the parameter that this replaced."""
@@ -132,6 +134,11 @@ class Experts(nn.Module):
         layer._float_layout = arithmetic
         take_over(layer, experts)
         return layer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in (f"{GATE_UP}_bias", f"{DOWN}_bias"):
+            raise AttributeError(f"Quantized experts hold {name} as {name.replace('_b', '.b')}.")
+        super().__setattr__(name, value)
 
     @property
     def power_of_two_scales(self) -> bool:

@@ -22,6 +22,8 @@ GATE_UP, DOWN = "gate_up_proj", "down_proj"
 _HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
 # Of a token's norm: above float32's rounding, and below the gap between the two GELUs.
 _TOLERANCE = 2e-5
+_ROUNDING = 2**-6  # of a linear layer's result: a few roundings to bfloat16
+_USUAL_FORWARDS = ("torch.nn.modules.linear", "transformers.pytorch_utils")  # by their modules
 
 
 def is_float_linear(module: object) -> bool:
@@ -37,6 +39,20 @@ def check_weight(name: str, layer: Any) -> None:
 def is_conv1d(module: object) -> bool:
     # By name, since importing transformers takes seconds and it may not be installed.
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def only_multiplies(layer: Any) -> bool:
+    """Whether a linear layer's `forward` is the usual one, or gives that one's result."""
+    usual = getattr(layer.forward, "__module__", None) in _USUAL_FORWARDS
+    if (usual and "forward" not in vars(layer)) or layer.weight.is_meta:
+        return True
+    with torch.no_grad():
+        weight = layer.weight.t() if is_conv1d(layer) else layer.weight
+        x = torch.randn(8, weight.shape[1], generator=torch.Generator(), device="cpu").to(weight)
+        result, expected = layer.forward(x), functional.linear(x, weight, layer.bias).float()
+    if not isinstance(result, Tensor) or result.shape != expected.shape:
+        return False
+    return not (result - expected).norm() > _ROUNDING * expected.norm()
 
 
 def take_over(new: nn.Module, layer: nn.Module, *, replaces: bool = False) -> None:

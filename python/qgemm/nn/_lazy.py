@@ -69,6 +69,8 @@ class LazyTensor(Tensor):
         # Collectives write to their arguments without saying so.
         if torch.Tag.inplace_view in func.tags or func.namespace == "c10d":
             raise refusal(str(func))
+        if func is torch.ops.aten.copy_.default and _takes_codes(*args[:2]):
+            raise refusal(f"Copying {args[1].dtype} codes as values")
         # Under inference mode `to` and `reshape` arrive whole, and may or may not give views.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -129,6 +131,11 @@ def refusal(action: str) -> RuntimeError:
         f"{action} cannot apply to this tensor, which a quantized layer stores in another form. "
         "Its clone() is an ordinary tensor, and the layer's state_dict() has the codes."
     )
+
+
+def _takes_codes(target: Tensor, source: Any) -> bool:
+    is_coded = isinstance(source, Tensor) and source.itemsize == 1 and source.dtype != torch.bool
+    return is_coded and isinstance(target, LazyTensor) and target.itemsize > 1
 
 
 def _run_decoded(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,13 @@ from torch.nn import functional
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import ALL_SCHEMES, Scheme
 from qgemm._ops import scheme_linear
-from qgemm.nn._float_layers import check_weight, is_conv1d, is_float_linear, take_over
+from qgemm.nn._float_layers import (
+    check_weight,
+    is_conv1d,
+    is_float_linear,
+    only_multiplies,
+    take_over,
+)
 from qgemm.nn._prepacked import stored
 from qgemm.nn._values import ORDER, quantized_parts
 from qgemm.nn._weights import Weights, check_sizes, check_width
@@ -85,6 +91,11 @@ class Linear(Dense, nn.Linear, metaclass=abc.ABCMeta):  # type: ignore[override]
                 "It must be a torch.nn.Linear or a transformers Conv1D."
             )
         check_weight("linear", linear)
+        if not only_multiplies(linear):
+            raise ValueError(
+                f"linear is a {type(linear).__name__} whose forward does more than multiply by its "
+                "weight and add its bias. A quantized layer would do only that."
+            )
         source: Any = linear
         kind: Any = cls
         weight, bias = source.weight, source.bias

@@ -118,3 +118,5 @@ def fill(tensors: Parts, scheme_name: str, k: int, parts: Mapping[str, Tensor]) 
         parts = prepack_parts(ALL_SCHEMES[scheme_name], k, parts) or parts
     for name, part in parts.items():
         tensors[name].copy_(part)
+        # Below autograd, where a `LazyTensor` writes, `copy_` tells no backward pass of the change.
+        torch.autograd.graph.increment_version(tensors[name])

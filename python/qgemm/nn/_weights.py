@@ -197,7 +197,7 @@ class Weights(nn.Module):
                 dtype = parts.scale_dtype(format, part.dtype)
             if (part.dtype, dtype) == (torch.float8_e8m0fnu, torch.uint8):
                 part = part.view(dtype)
-            if part.dtype != dtype and dtype.itemsize == 1:
+            if part.dtype != dtype and (dtype.itemsize == 1 or part.dtype == torch.uint8):
                 # These are read as bits, and torch would cast them without a word.
                 raise ValueError(
                     f"{prefix}{name} has dtype {part.dtype}. "

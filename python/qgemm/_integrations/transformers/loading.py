@@ -22,6 +22,8 @@ def load(
     name: str, format: str | None, device: Any, skip: Iterable[str] | None, **options: Any
 ) -> Any:
     quantization = QGemmConfig("fp8" if format is None else format, () if skip is None else skip)
+    if options.get("config") is not None:
+        raise ValueError("config is given. Pass its changes to config.json as keyword arguments.")
     if options.get("device_map") is None:
         device = _present(device)  # before a download
     elif device is not None:

@@ -257,7 +257,8 @@ class Plan:
 
     def _check_floats(self, tensors: dict[str, Tensor]) -> None:
         for path, tensor in tensors.items():
-            name = self.names.destination(path)[0] if tensor.itemsize == 1 else None
+            is_packed = path.endswith(".weight") and not tensor.is_floating_point()
+            name = self.names.destination(path)[0] if tensor.itemsize == 1 or is_packed else None
             if name and self.names.state[name].is_floating_point():
                 raise ValueError(
                     f"{path} has dtype {tensor.dtype}, but it is not the weight of a linear layer "

@@ -112,6 +112,12 @@ class Quantizer(HfQuantizer):
         return _Quantize(self)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        # The new layers have none of the wrappers that sum the shards' results.
+        if (mesh := getattr(model, "_device_mesh", None)) is not None and mesh.size() > 1:
+            raise ValueError(
+                "distributed_config or tp_plan shards the model. qgemm's layers must be whole, so "
+                "spread them with device_map."
+            )
         # Of the layers that one tensor is split into, transformers asks only about the first.
         for name in list(self._plan.schemes):
             self.quantize_if_loaded(name, {})
@@ -120,6 +126,8 @@ class Quantizer(HfQuantizer):
         model.is_quantized = False
         for module in model.modules():
             getattr(getattr(module, "config", None), "__dict__", {}).pop("_is_quantized", None)
+        if not any(isinstance(module, Linear | Experts) for module in model.modules()):
+            self.remove_quantization_config(model)  # so that transformers saves it
 
     def build(self, key: str, missing: set[str]) -> dict[str, Tensor]:
         """Run the plan's builder for `key`, and return the tensors for transformers to set."""
