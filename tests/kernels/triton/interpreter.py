@@ -65,6 +65,20 @@ def enable():
     running = interpreter.interpreter_builder
     running.options = dataclasses.replace(running.options, sanitize_overflow=False)
     _patch_once_a_launch(interpreter)
+    if not hasattr(interpreter.InterpretedFunction, "run"):
+        _share_run(interpreter.InterpretedFunction)
+
+
+def _share_run(kind):
+    """Triton 3.2 gives each function a `run` of its own, which tests could not patch."""
+    initialise = kind.__init__
+
+    def without_run(function, *args, **kwargs):
+        initialise(function, *args, **kwargs)
+        function.own_run = vars(function).pop("run")
+
+    kind.__init__ = without_run
+    kind.run = lambda function, *args, **kwargs: function.own_run(*args, **kwargs)
 
 
 def _patch_once_a_launch(interpreter):

@@ -26,7 +26,7 @@ def kernels(monkeypatch, case, shape, device, **changes):
 @each([Grouped("e5m2", E5M2), MOE_BLOCK])
 def test_devices_without_fp8_decode_it(monkeypatch, device, case):
     launched = kernels(monkeypatch, case, (9, 80, 144), device, fp8=False)
-    assert all("b_decode=e" in line for line in launched if "grouped_gemm" in line)
+    assert all(":decoded" in line for line in launched if "grouped_gemm" in line)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import qgemm
 from tests import ROOT
 from tests.support.cases import each
 from tests.support.every_op import BY_TRAITS, EVERY_OP, SMALL
+from tests.support.mixed_cases import MixedInputLinear
 from tests.support.operands import E4M3, E5M2, raw
 
 pytestmark = pytest.mark.triton
@@ -33,7 +34,7 @@ def pretend(monkeypatch, traits, device):
     """Forces Triton, with a row's traits, and fails any launch that such a device would refuse."""
     from qgemm._backends.triton.gemm.dense_kernel import dense_gemm
 
-    own, bind = traits.of(device), type(dense_gemm).__getitem__
+    own, run = traits.of(device), type(dense_gemm).run
 
     def pretend(row, **changes):
         # With few processors, small problems take large tiles too.
@@ -45,20 +46,17 @@ def pretend(monkeypatch, traits, device):
             shared_memory=min(given.shared_memory, own.shared_memory),
         )
 
-        def checked(kernel, grid):
-            def run(*args, **constants):
-                assert 0 < grid[0] <= given.grid_limit
-                for argument in args:
-                    described = hasattr(argument, "block_shape")
-                    dtype = getattr(argument.base if described else argument, "dtype", None)
-                    assert given.descriptors or not described
-                    assert given.fp8 or dtype not in (E4M3, E5M2)
-                return bind(kernel, grid)(*args, **constants)
-
-            return run
+        def checked(kernel, *args, grid, **constants):
+            assert 0 < grid[0] <= given.grid_limit
+            for argument in args:
+                described = hasattr(argument, "block_shape")
+                dtype = getattr(argument.base if described else argument, "dtype", None)
+                assert given.descriptors or not described
+                assert given.fp8 or dtype not in (E4M3, E5M2)
+            return run(kernel, *args, grid=grid, **constants)
 
         monkeypatch.setattr(traits, "of", lambda device: given)
-        monkeypatch.setattr(type(dense_gemm), "__getitem__", checked)
+        monkeypatch.setattr(type(dense_gemm), "run", checked)
 
     with qgemm.backend("triton"), np.errstate(all="ignore"):
         yield pretend
@@ -84,7 +82,15 @@ def test_devices_without_fp8_decode_every_code(pretend, device, case):
     raw(every_code["a"]).zero_()[:, 0] = torch.arange(256, device=device)
     case.verify(every_code)
     (call,) = qgemm.explain(case.verify, case.build(SMALL, device, exact=False)).calls
-    assert "b_decode=e" in call.kernels[0]
+    assert ":decoded" in call.kernels[0]
+
+
+@each([MixedInputLinear(kind, kind) for kind in ("int4", "uint4", "uint4_32", "nvfp4", "mxfp4")])
+@pytest.mark.parametrize("row", ["ampere", "amd", "ascend"])
+@pytest.mark.parametrize("m", [5, 70])
+def test_devices_without_fp8_decode_nibbles(pretend, device, case, row, m):
+    pretend(row)
+    case.verify(case.build((m, 80, 656), device))
 
 
 def test_the_distinct_rows_stand_for_all(traits):

@@ -2,59 +2,72 @@
 
 An `Element` of codes or of scales has a module of its name here. Its `decode` takes a tile of what
 is stored and returns the values exactly, in any float type. Every GEMM then takes that element.
-A 4-bit one may also have `plane`, as `nibbles` describes them, which is faster for few tokens.
+It may also have a faster `decode_ptx`, which returns them in the 16-bit type that it is given.
 """
 
+import dataclasses
 import functools
 import importlib
 import importlib.util
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from qgemm._core.formats import E4M3, E5M2, INT8, PLAIN, Element, Format
+from qgemm._core.formats import E4M3, E5M2, FORMATS, INT8, PLAIN, Element, Format
 
 BFLOAT16, FLOAT16, FLOAT32 = (
     PLAIN[dtype].element for dtype in (torch.bfloat16, torch.float16, torch.float32)
 )
 FP8 = (E4M3, E5M2)
 # For `reduce`, whose tensors come without a format.
-ELEMENTS = {element.dtype: element for element in (BFLOAT16, FLOAT16, FLOAT32, *FP8)}
+BY_DTYPE = {each.dtype: each for each in (*PLAIN.values(), FORMATS["fp8"], FORMATS["fp8_e5m2"])}
 
 
-@triton.jit
-def widen(values: tl.tensor) -> tl.tensor:
-    return values.to(tl.float32)
-
-
+@dataclasses.dataclass(eq=False)
 class Decoder:
-    """A `decode` as a kernel's constant, which Triton 3.2 does not let a function itself be.
+    """All that a kernel knows of a format, as one constant. Triton 3.2 takes no function as one.
 
-    A kernel calls `DECODE.value.decode`, whether the compiler wrapped the constant or not.
+    A kernel reads `DECODER.value`, whether the compiler wrapped the constant or not.
     """
 
-    def __init__(self, name: str, decode: Any, plane: Any = None) -> None:
-        self.name, self.decode, self.plane, self.value = name, decode, plane, self
+    name: str  # for `explain`
+    decode: Any  # None if the tensor cores take the codes as they are
+    ptx: bool  # whether that is the element's `decode_ptx`
+    decode_scales: Any  # None unless block scales join the values, as `folds_scales` says
+    packing: int  # values along K for each stored element
+    # The rows, and the values along K, that share a block scale. Both are 0 for scales of whole
+    # rows, which are the epilogue's.
+    block_rows: int
+    block_k: int
+
+    def __post_init__(self) -> None:
+        # Triton's cache knows a constant by its text, so that must change with the source.
+        fields = [getattr(each, "cache_key", each) for each in vars(self).values()]
+        self.value, self._text = self, repr(fields[1:])
 
     def __repr__(self) -> str:
-        """Triton's cache knows a constant by this, so it changes with the source."""
-        keys = (getattr(each, "cache_key", "")[:12] for each in (self.decode, self.plane))
-        return "_".join((self.name, *keys))
+        return self._text
 
 
 @functools.cache
-def decoder(element: Element) -> Decoder | None:
-    """None if the element has no module."""
-    if element.bits > 8:
-        return Decoder(element.name, widen)
+def decoder(format: Format, mma: Element, ptx: bool = False) -> Decoder:
+    module = _module(format.element) if needs_decoding(format, mma) else None
+    ptx = ptx and hasattr(module, "decode_ptx")
+    return Decoder(
+        format.key + ":decoded" * bool(module),
+        module and (module.decode_ptx if ptx else module.decode),
+        ptx,
+        _module(format.scale_element).decode if folds_scales(format) else None,
+        2 if format.sparse else format.element.packing,
+        *(format.block or (0, 0)),
+    )
+
+
+def _module(element: Element) -> Any:
+    """None if the element has none."""
     name = f"{__name__}.{element.name}"
-    if importlib.util.find_spec(name) is None:
-        return None
-    module = importlib.import_module(name)
-    return Decoder(element.name, module.decode, getattr(module, "plane", None))
+    return importlib.util.find_spec(name) and importlib.import_module(name)
 
 
 def loadable(codes: Tensor, fp8: bool) -> Tensor:
@@ -91,28 +104,11 @@ def needs_decoding(format: Format, mma: Element) -> bool:
     return format.element.bits <= 8 < mma.bits
 
 
-def constants(prefix: str, format: Format, mma: Element) -> dict[str, Any]:
-    """All that a kernel knows of a format, as `gemm.mainloop` describes it.
-
-    Those that are the kernels' defaults are left out, since each costs a launch host time.
-    """
-    found: dict[str, Any] = {}
-    if needs_decoding(format, mma):
-        found["DECODE"] = decoder(format.element)
-    if folds_scales(format):
-        found["DECODE_SCALES"] = decoder(format.scale_element)
-    if format.sparse or format.element.packing > 1:
-        found["PACKING"] = 2 if format.sparse else format.element.packing
-    if format.block is not None:
-        found["BLOCK_ROWS"], found["BLOCK_K"] = format.block
-    return {prefix + name: value for name, value in found.items()}
-
-
 @functools.cache
 def unreadable(format: Format) -> str | None:
     """Why the GEMM kernels cannot read `format`, if they cannot."""
     for element in (format.element, format.scale_element):
-        if decoder(element) is None:
+        if element.bits <= 8 and _module(element) is None:
             return f"Triton has no decoder for {element.name}"
     if format.block is not None and (format.block[1].bit_count() > 1 or format.block[1] < 16):
         return f"Triton takes no blocks of {format.block[1]} along K"

@@ -3,15 +3,27 @@
 import triton
 import triton.language as tl
 
-# Of two words at once: a code's bits become a 16-bit float's sign and lowest powers.
-_PTX = (
-    "{{ .reg .b32 top, bits, unit, zero; mov.b32 unit, {1}; mov.b32 zero, 0x80008000;"
-    "shl.b32 top, $1, $3; shr.b32 bits, top, {2}; and.b32 bits, bits, {3};"
-    "lop3.b32 bits, top, zero, bits, 0xea;"
-    "fma.rn.{0}x2 bits, bits, unit, zero; fma.rn.{0}x2 $0, bits, $2, zero; }}"
-)
-_FLOAT16 = tl.constexpr(_PTX.format("f16", 0x74007400, 3, 0x0E000E00))  # the unit is 2^14
-_BFLOAT16 = tl.constexpr(_PTX.format("bf16", 0x7E807E80, 6, 0x01C001C0))  # 2^126
+from qgemm._backends.triton.formats.nibbles import unpack
+
+
+def _ptx(high: str, low: str) -> tl.constexpr:
+    """Looks up the `high` and the `low` bytes of four magnitudes at once, and adds their signs."""
+    halves = "".join(
+        f"prmt.b32 high, {high}, places; prmt.b32 low, {low}, places;"
+        f"prmt.b32 signs, first, $4, {0x5140 + 0x2222 * half};"
+        "lop3.b32 high, signs, 0x80808080, high, 0xea;"  # signs & mask | high
+        f"prmt.b32 ${2 * half}, low, high, 0x5140; prmt.b32 ${2 * half + 1}, low, high, 0x7362;"
+        "shr.b32 places, places, 16;"
+        for half in range(2)
+    )
+    return tl.constexpr(
+        "{ .reg .b32 places, first, high, low, signs;"
+        f"and.b32 places, $4, 0x77777777; shl.b32 first, $4, 4; {halves} }}"
+    )
+
+
+_FLOAT16 = _ptx("0x3e3c3800, 0x46444240", "0, 0")
+_BFLOAT16 = _ptx("0x3f3f3f00, 0x40404040", "0xc0800000, 0xc0804000")
 
 
 @triton.jit
@@ -28,16 +40,5 @@ def decode(packed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def plane(
-    words: tl.tensor, scales: tl.tensor, PLANE: tl.constexpr, HALF: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    TYPE: tl.constexpr = tl.float16 if HALF else tl.bfloat16
-    if PTX:
-        scales, shift = scales.to(TYPE), tl.full(words.shape, 12 - 4 * PLANE, tl.int32)
-        ASM: tl.constexpr = _FLOAT16 if HALF else _BFLOAT16
-        values = tl.inline_asm_elementwise(
-            ASM, "=r,r,r,r,r", [words, scales, shift], scales.dtype, True, 2
-        )
-    else:
-        values = (_value(words.to(tl.int32) << 28 - 4 * PLANE) * scales).to(TYPE)
-    return values
+def decode_ptx(packed: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return unpack(packed, _FLOAT16 if TYPE.is_fp16() else _BFLOAT16, TYPE)

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.triton.formats.nibbles import integer_plane
+from qgemm._backends.triton.formats.nibbles import integer_ptx, unpack
+
+_FLOAT16, _BFLOAT16 = (integer_ptx(signed=True, half=half) for half in (True, False))
 
 
 @triton.jit
@@ -13,12 +15,5 @@ def decode(packed: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def plane(
-    words: tl.tensor,
-    zero_points: tl.tensor,
-    PLANE: tl.constexpr,
-    HALF: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    """Flipping the sign bit adds 8."""
-    return integer_plane(words, tl.full((1, 1), 8, tl.int32), PLANE, 8, HALF, PTX)
+def decode_ptx(packed: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return unpack(packed, _FLOAT16 if TYPE.is_fp16() else _BFLOAT16, TYPE)

@@ -1,55 +1,46 @@
-"""4-bit codes as four planes: plane j has nibble j of every 16-bit word, so every fourth value.
+"""What the inline PTX of the 4-bit elements shares.
 
-A plane has the shape of the words, so the compiler loads those straight into the layout of an MMA's
-operand. Putting the values in order would send them through shared memory. With few tokens, it is
-far cheaper to take those apart in the same way.
-
-An element's `plane` takes the words, and the zero points or the scales that join its values.
+It takes four bytes in $4, and leaves the two 16-bit values of each in one of $0 to $3. It asks no
+order of the bytes, so the compiler loads them straight into the layout of an MMA's operand.
 """
 
 import triton
 import triton.language as tl
 
-# (word >> shift & 15 ^ base) * 1 + offset, for two words at once.
-_PTX = (
-    "{{ .reg .b32 bits, one; mov.b32 one, {}; shr.b32 bits, $1, $4;"
-    "lop3.b32 bits, bits, 0x000f000f, $2, 0x6a; fma.rn.{}x2 $0, bits, one, $3; }}"
-)
-_FLOAT16 = tl.constexpr(_PTX.format(0x3C003C00, "f16"))
-_BFLOAT16 = tl.constexpr(_PTX.format(0x3F803F80, "bf16"))
 
+def integer_ptx(signed: bool, half: bool) -> tl.constexpr:
+    """A code in the low bits of 1024, or of bfloat16's 128, adds its value to that.
 
-@triton.jit
-def integer_plane(
-    words: tl.tensor,
-    zero_points: tl.tensor,
-    PLANE: tl.constexpr,
-    FLIP: tl.constexpr,
-    HALF: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    """(code ^ FLIP) - zero point, exactly, in float16 if HALF and otherwise in bfloat16.
-
-    A code in the low bits of 1024, or of bfloat16's 128, adds its value to that.
+    Flipping the sign bit of a `signed` code adds 8 more.
     """
-    TYPE: tl.constexpr = tl.float16 if HALF else tl.bfloat16
-    base = tl.full(words.shape, (0x6400 if HALF else 0x4300) | FLIP, tl.int16)
-    offset = -(1024.0 if HALF else 128.0) - zero_points.to(tl.float32)
-    if PTX:
-        offset, shift = offset.to(TYPE), tl.full(words.shape, 4 * PLANE, tl.int32)
-        values = tl.inline_asm_elementwise(
-            _FLOAT16 if HALF else _BFLOAT16, "=r,r,r,r,r,r",
-            [words, base, offset, shift], offset.dtype, True, 2,
-        )  # fmt: skip
-    else:
-        biased = ((words >> 4 * PLANE) & 15 ^ base).to(tl.int16).to(TYPE, bitcast=True)
-        values = (biased.to(tl.float32) + offset).to(TYPE)
-    return values
+    type, one, base = ("f16", 0x3C00, 0x6400) if half else ("bf16", 0x3F80, 0x4300)
+    one, base = one * 0x10001, (base + 8 * signed) * 0x10001
+    pairs = "".join(
+        f"prmt.b32 pair, $4, high, {0x4400 + 0x1111 * byte};"
+        f"lop3.b32 pair, pair, 0x000f000f, {base}, 0x6a;"  # pair & mask ^ base
+        f"fma.rn.{type}x2 ${byte}, pair, one, offset;"
+        for byte in range(4)
+    )
+    return tl.constexpr(
+        "{ .reg .b32 high, pair, one, offset; shr.b32 high, $4, 4;"
+        f"mov.b32 one, {one}; mov.b32 offset, {base | 0x80008000}; {pairs} }}"
+    )
 
 
 @triton.jit
-def token_planes(tile: tl.tensor) -> tuple[tl.tensor, ...]:
-    even, odd = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 4, 2, 2)))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
+def unpack(packed: tl.tensor, PTX: tl.constexpr, TYPE: tl.constexpr) -> tl.tensor:
+    pairs = tl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [packed], tl.int32, True, 4)
+    return tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(TYPE, bitcast=True)
+
+
+@triton.jit
+def multiply(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """The compiler would take the pairs that `unpack` made apart, and multiply each half."""
+    if values.dtype.is_fp32():
+        values *= factors
+    else:
+        # Ampere has no other product of bfloat16 pairs. The addend is -0.
+        FMA: tl.constexpr = "fma.rn.f16x2" if values.dtype.is_fp16() else "fma.rn.bf16x2"
+        PTX: tl.constexpr = "{ .reg .b32 z; mov.b32 z, 0x80008000;" + FMA + " $0, $1, $2, z; }"
+        values = tl.inline_asm_elementwise(PTX, "=r,r,r", [values, factors], values.dtype, True, 2)
+    return values

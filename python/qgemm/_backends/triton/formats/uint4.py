@@ -3,21 +3,17 @@
 import triton
 import triton.language as tl
 
-from qgemm._backends.triton.formats.nibbles import integer_plane
+from qgemm._backends.triton.formats.nibbles import integer_ptx, unpack
+
+_FLOAT16, _BFLOAT16 = (integer_ptx(signed=False, half=half) for half in (True, False))
 
 
 @triton.jit
 def decode(packed: tl.tensor) -> tl.tensor:
     wide = packed.to(tl.int32)
-    return tl.interleave(wide & 15, wide >> 4).to(tl.float32)
+    return tl.interleave(wide & 15, wide >> 4 & 15).to(tl.float32)
 
 
 @triton.jit
-def plane(
-    words: tl.tensor,
-    zero_points: tl.tensor,
-    PLANE: tl.constexpr,
-    HALF: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    return integer_plane(words, zero_points, PLANE, 0, HALF, PTX)
+def decode_ptx(packed: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    return unpack(packed, _FLOAT16 if TYPE.is_fp16() else _BFLOAT16, TYPE)

@@ -7,14 +7,15 @@ import triton.language as tl
 
 from qgemm._core.epilogue import SWIGLU_OAI_LIMIT, SWIGLU_OAI_SLOPE
 
-_SQRT_HALF = tl.constexpr(math.sqrt(0.5))
-_SQRT_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
-_LIMIT = tl.constexpr(SWIGLU_OAI_LIMIT)
-_SLOPE = tl.constexpr(SWIGLU_OAI_SLOPE)
-
 
 @triton.jit
-def activate(x: tl.tensor, up: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+def activate(
+    x: tl.tensor,
+    up: tl.tensor,
+    NAME: tl.constexpr,
+    LIMIT: tl.constexpr = SWIGLU_OAI_LIMIT,
+    SLOPE: tl.constexpr = SWIGLU_OAI_SLOPE,
+) -> tl.tensor:
     """The activation of `x`, times `up` unless that is None.
 
     Bounds are written with `where`, since `maximum` and `minimum` would hide a NaN.
@@ -26,13 +27,13 @@ def activate(x: tl.tensor, up: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
     elif NAME == "silu":
         x = x * tl.sigmoid(x)
     elif NAME == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * _SQRT_HALF))
+        x = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
     elif NAME == "gelu_tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u)
-        x = x * tl.sigmoid((x + 0.044715 * x * x * x) * 2 * _SQRT_2_OVER_PI)
+        x = x * tl.sigmoid((x + 0.044715 * x * x * x) * 2 * (2 / math.pi) ** 0.5)
     elif NAME == "swiglu_oai":
-        x = tl.where(x > _LIMIT, _LIMIT, x)
-        x = x * tl.sigmoid(x * _SLOPE)
-        up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+        x = tl.where(x > LIMIT, LIMIT, x)
+        x = x * tl.sigmoid(x * SLOPE)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
     else:
         tl.static_assert(NAME is None, "this activation has no formula here")
     return x if up is None else x * up

@@ -12,7 +12,7 @@ from qgemm._backends.triton.gemm.epilogue import epilogue_inputs
 from qgemm._backends.triton.gemm.split_k import finish_split_k
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import descriptor, launch
-from qgemm._core.formats import E4M3, INT8, Element, Format
+from qgemm._core.formats import E4M3, INT8, Format
 from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.sizes import ceil_div
 
@@ -59,7 +59,7 @@ def run(problem: Gemm) -> None:
         *operands.block_scales(b, device.fp8),
         *((None, None) if b.meta is None else (b.meta.contiguous(), b.meta.shape[1])),
         *(inputs if splits == 1 else (None,) * len(inputs)),
-        **_constants(tiling, k, a.format, b.format, mma, promoted, splits, activation),
+        **_constants(tiling, device, k, a.format, b.format, promoted, splits, activation),
     )
     if splits > 1:
         finish_split_k(out, target, inputs, epilogue.activation)
@@ -68,13 +68,13 @@ def run(problem: Gemm) -> None:
 @functools.lru_cache(maxsize=4096)
 def _constants(
     tiling: tilings.Tiling,
+    device: traits.Traits,
     k: int,
     a: Format,
     b: Format,
-    mma: Element,
     promoted: bool,
     splits: int,
     activation: str | None,
 ) -> dict[str, Any]:
     own = {"STAGES": tiling.stages, "ACTIVATION": activation}
-    return tiling.constants(k, a, b, mma, promoted, splits) | own
+    return tiling.constants(device, k, a, b, promoted, splits) | own

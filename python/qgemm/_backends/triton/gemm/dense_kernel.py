@@ -18,7 +18,7 @@ _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 @triton.jit(
     do_not_specialize=[
         *("m", "k", "split_steps", "first_program", *VECTOR_STRIDES),
-        *("a_blocks_down", "a_blocks_right", "b_blocks_down", "b_blocks_right"),
+        *("a_blocks_down", "a_blocks_right", "b_blocks_down"),
     ],
     do_not_specialize_on_alignment=[*VECTORS, "a_blocks", "b_blocks", "b_zero_points"],
 )
@@ -66,18 +66,10 @@ def dense_gemm(
     RAGGED: tl.constexpr,
     MMA: tl.constexpr,
     PROMOTE: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    A_DECODE: tl.constexpr = None,
-    A_DECODE_SCALES: tl.constexpr = None,
-    A_PACKING: tl.constexpr = 1,
-    A_BLOCK_ROWS: tl.constexpr = 0,
-    A_BLOCK_K: tl.constexpr = 0,
-    B_DECODE: tl.constexpr = None,
-    B_DECODE_SCALES: tl.constexpr = None,
-    B_PACKING: tl.constexpr = 1,
-    B_BLOCK_ROWS: tl.constexpr = 0,
-    B_BLOCK_K: tl.constexpr = 0,
-    PLANES: tl.constexpr = None,
+    SLICES: tl.constexpr = 1,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
 
@@ -101,28 +93,26 @@ def dense_gemm(
         b += (b_rows if CLAMPED else columns) * b_down
 
     a_offsets, b_offsets = 0, 0
-    FOLDS: tl.constexpr = A_DECODE_SCALES is not None or B_DECODE_SCALES is not None
-    IN_ONE_BLOCK: tl.constexpr = (A_BLOCK_K != 0 and not FOLDS) and (
-        B_BLOCK_K != 0 and B_BLOCK_ROWS % COLUMNS == 0
+    FOLDS: tl.constexpr = A.value.decode_scales is not None or B.value.decode_scales is not None
+    IN_ONE_BLOCK: tl.constexpr = (A.value.block_k != 0 and not FOLDS) and (
+        B.value.block_k != 0 and B.value.block_rows % COLUMNS == 0
     )
     if a_blocks is not None:
-        a_offsets = a_rows // A_BLOCK_ROWS * a_blocks_down
+        a_offsets = a_rows // A.value.block_rows * a_blocks_down
     if IN_ONE_BLOCK:  # loaded as a vector like A's, so that both are fetched ahead with the codes
-        b_offsets = (left // B_BLOCK_ROWS).to(tl.int64) * b_blocks_down + tl.zeros_like(rows)
+        b_offsets = (left // B.value.block_rows).to(tl.int64) * b_blocks_down + tl.zeros_like(rows)
     elif b_blocks is not None:
-        b_offsets = b_rows // B_BLOCK_ROWS * b_blocks_down
+        b_offsets = b_rows // B.value.block_rows * b_blocks_down
     if meta is not None:
         meta += b_rows * CHUNK_BYTES
 
     tile = mainloop(
         a, top if a_down is None else None, None if CLAMPED else in_rows,
-        padded_width(k, A_PACKING), a_blocks, a_offsets, a_blocks_right,
+        padded_width(k, A.value.packing), a_blocks, a_offsets, a_blocks_right,
         b, left if b_down is None else None, None if CLAMPED else in_columns,
-        padded_width(k, B_PACKING), b_blocks, b_offsets, b_blocks_right,
+        padded_width(k, B.value.packing), b_blocks, b_offsets, b_blocks_right,
         begin, end, k, ROWS, COLUMNS, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
-        A_DECODE, A_DECODE_SCALES, A_PACKING, A_BLOCK_K,
-        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK, PLANES,
-        b_zero_points, meta=meta, meta_rows=meta_rows,
+        A, B, IN_ONE_BLOCK, SLICES, b_zero_points, meta=meta, meta_rows=meta_rows,
     )  # fmt: skip
     if split_steps is not None:
         rows += split * m

@@ -48,13 +48,19 @@ def _needs_small_tiles(a: Format, b: Format, k: int, device: traits.Traits) -> b
     return wide or device.shared_memory < _CRAMPED or k % operands.GRAIN != 0
 
 
+def _is_sliced(a: Format, b: Format, k: int, device: traits.Traits) -> bool:
+    return k % (operands.GRAIN * b.element.packing) == 0 and tilings.suits_slices(device, a, b)
+
+
 def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
     """The height of the tiles in which `m` rows, spread over `count` groups, meet `weights`."""
-    rows = schedule.tile_rows(m, count)
+    rows, device = schedule.tile_rows(m, count), traits.of(weights[0].data.device)
+    few = rows <= tilings.MOST_SLICED_TOKENS
+    if few and all(_is_sliced(a, b.format, b.k, device) for b in weights):
+        return tilings.sliced_rows(device, ceil_div(2 * m, count))  # few groups have twice the mean
     if rows > _FULL_ROWS:
         # Block scales need a second accumulator. With 64 rows two programs still share a
         # processor, and one scales its accumulators while the other multiplies.
-        device = traits.of(weights[0].data.device)
         for b in weights:
             if b.format.block is not None or _needs_small_tiles(a, b.format, b.k, device):
                 return _FULL_ROWS
@@ -62,21 +68,14 @@ def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
 
 
 def _tiling(
-    a: Format,
-    b: Format,
-    shape: tuple[int, ...],
-    rows: int,
-    slots: int,
-    in_words: bool,
-    device: traits.Traits,
+    a: Format, b: Format, shape: tuple[int, ...], rows: int, slots: int, device: traits.Traits
 ) -> Tiling:
-    if b.element.bits <= 8 and not is_w8a8(a, b):
-        step, planes = 128 if rows <= 32 else 64, None
-        if rows <= 32 and in_words:
-            planes = tilings.planes_for(device, a, b, formats.mma_type(a, b, device.fp8))
-        tiling = Tiling(rows, 64, 4, 3, step, swapped=not planes, clamped=True, planes=planes)
-        return tilings.within_blocks(tiling, a, b)
     (count, n, k), step = shape, _STEP_BYTES // b.dtype.itemsize
+    if rows <= 16 and _is_sliced(a, b, k, device):
+        return tilings.sliced(device, rows, slots, n, 0, b)[0]
+    if b.element.bits <= 8 and not is_w8a8(a, b):
+        tiling = Tiling(rows, 64, 4, 3, 128 if rows <= 32 else 64, swapped=True, clamped=True)
+        return tilings.within_blocks(tiling, a, b)
     steps = ceil_div(k, step)
     if _needs_small_tiles(a, b, k, device):
         columns, warps, stages = 64, 4, 3
@@ -128,10 +127,7 @@ def multiply(
         tokens, weights = formats.loadable(tokens, fp8), formats.loadable(weights, fp8)
     count, channels, width = weights.shape
     shape, strides = (count, channels, a.k), weights.stride()
-    in_words = (weights.data_ptr() | width | strides[0] | strides[1]) % 2 == 0
-    programs, constants = _plan(
-        a.format, b.format, shape, tiles.rows, slots, activation, in_words, device
-    )
+    programs, constants = _plan(a.format, b.format, shape, tiles.rows, slots, activation, device)
     launch(
         grouped_gemm,
         programs,
@@ -154,14 +150,10 @@ def _plan(
     rows: int,
     slots: int,
     activation: str | None,
-    in_words: bool,
     device: traits.Traits,
 ) -> tuple[int, dict[str, Any]]:
     """The programs and the constants of a launch."""
-    tiling, mma = (
-        _tiling(a, b, shape, rows, slots, in_words, device),
-        formats.mma_type(a, b, device.fp8),
-    )
+    tiling = _tiling(a, b, shape, rows, slots, device)
     pair = 2 if activation else 1
     n, width = shape[1] // pair, tiling.columns // pair
     in_one_block = False
@@ -169,7 +161,7 @@ def _plan(
         # A tile's up channels start at n, so they may straddle two blocks.
         in_one_block = (b.block_rows | (n if activation else 0)) % width == 0
     return slots * ceil_div(n, width), {
-        **tiling.constants(shape[2], a, b, mma),
+        **tiling.constants(device, shape[2], a, b),
         "ACTIVATION": activation,
         "IN_ONE_BLOCK": in_one_block,
     }

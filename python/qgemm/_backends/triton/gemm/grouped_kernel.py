@@ -13,7 +13,7 @@ from qgemm._backends.triton.gemm.schedule import read_slot
 @triton.jit(
     do_not_specialize=[
         *("slots", "topk", "a_blocks_down", "a_blocks_right"),
-        *("b_blocks_next", "b_blocks_down", "b_blocks_right", "a_scales_stride"),
+        *("b_blocks_next", "b_blocks_down", "a_scales_stride"),
         *("b_scales_next", "b_scales_stride", "bias_next", "bias_stride", "first_program"),
     ],
     do_not_specialize_on_alignment=[
@@ -64,17 +64,11 @@ def grouped_gemm(
     RAGGED: tl.constexpr,
     MMA: tl.constexpr,
     PROMOTE: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
     ACTIVATION: tl.constexpr,
     IN_ONE_BLOCK: tl.constexpr,
-    A_DECODE: tl.constexpr = None,
-    A_BLOCK_ROWS: tl.constexpr = 0,
-    A_BLOCK_K: tl.constexpr = 0,
-    B_DECODE: tl.constexpr = None,
-    B_DECODE_SCALES: tl.constexpr = None,
-    B_PACKING: tl.constexpr = 1,
-    B_BLOCK_ROWS: tl.constexpr = 0,
-    B_BLOCK_K: tl.constexpr = 0,
-    PLANES: tl.constexpr = None,
+    SLICES: tl.constexpr = 1,
 ) -> None:
     """A stack's `next` is its stride to the next group. The tiles of group -1 become zero.
 
@@ -109,12 +103,12 @@ def grouped_gemm(
     # Block scales never have a mask: past an edge, they are the first row's.
     a_offsets, b_offsets, up_offset = 0, 0, 0
     if a_blocks is not None:
-        a_offsets = tl.where(in_rows, a_rows, 0) // A_BLOCK_ROWS * a_blocks_down
+        a_offsets = tl.where(in_rows, a_rows, 0) // A.value.block_rows * a_blocks_down
     if IN_ONE_BLOCK:
-        b_offsets = group * b_blocks_next + left // B_BLOCK_ROWS * b_blocks_down
-        up_offset = group * b_blocks_next + (left + n) // B_BLOCK_ROWS * b_blocks_down
+        b_offsets = group * b_blocks_next + left // B.value.block_rows * b_blocks_down
+        up_offset = group * b_blocks_next + (left + n) // B.value.block_rows * b_blocks_down
     elif b_blocks is not None:
-        b_offsets = tl.where(in_channels, channels, 0) // B_BLOCK_ROWS * b_blocks_down
+        b_offsets = tl.where(in_channels, channels, 0) // B.value.block_rows * b_blocks_down
         b_offsets += group * b_blocks_next
     # The epilogue's vectors arrive while the loop runs.
     if b_scales is not None:
@@ -132,9 +126,7 @@ def grouped_gemm(
         b + group * b_next + channels * b_down, None, None if CLAMPED else in_channels,
         b_width, b_blocks, b_offsets, b_blocks_right,
         0, tl.where(real, tl.cdiv(k, STEP), 0), k,
-        ROWS, COLUMNS, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE,
-        A_DECODE, None, 1, A_BLOCK_K,
-        B_DECODE, B_DECODE_SCALES, B_PACKING, B_BLOCK_K, IN_ONE_BLOCK, PLANES,
+        ROWS, COLUMNS, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE, A, B, IN_ONE_BLOCK, SLICES,
         b_zero_points, b_right, None if ACTIVATION is None else up_offset,
     )  # fmt: skip
     tile = epilogue(

@@ -1,21 +1,12 @@
 """The loop over K of the dense and the grouped GEMM, for every pair of formats.
 
-A format reaches it as the constants that `formats.constants` makes:
-
-    DECODE         turns stored codes into values; None if the tensor cores take them as they are
-    DECODE_SCALES  the same for block scales that join the values; None if they multiply each
-                   step's product, in float32
-    PACKING        values along K for each stored element
-    BLOCK_ROWS     the rows, and the values along K, that share a block scale. Both are 0 for scales
-    BLOCK_K        of whole rows, which are the epilogue's.
-
-MMA names the element that the tensor cores multiply in.
+A format reaches it as a `formats.Decoder`. MMA names the element that the tensor cores multiply in.
 """
 
 import triton
 import triton.language as tl
 
-from qgemm._backends.triton.formats.nibbles import token_planes
+from qgemm._backends.triton.formats.nibbles import multiply
 from qgemm._backends.triton.formats.sparse import expand
 from qgemm._backends.triton.gemm.promotion import join, nothing_promoted, promote
 
@@ -58,10 +49,11 @@ def load_blocks(
     k: tl.tensor,
     step: tl.tensor,
     WANTED: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    DECODER: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """One step's scales or zero points, [rows, blocks]; or 0 if they are not WANTED."""
+    BLOCK_K: tl.constexpr = DECODER.value.block_k
     if not WANTED:
         loaded = tl.zeros((), tl.int32)
     else:
@@ -75,29 +67,32 @@ def load_blocks(
 
 
 @triton.jit
-def _in_blocks(tile: tl.tensor, blocks: tl.tensor) -> tl.tensor:
-    COUNT: tl.constexpr = blocks.shape[1]
-    return tl.reshape(tile.to(tl.float32), (tile.shape[0], COUNT, tile.shape[1] // COUNT))
+def _in_blocks(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tile, (tile.shape[0], COUNT, tile.shape[1] // COUNT))
+
+
+@triton.jit
+def _in_slices(tile: tl.tensor, SLICES: tl.constexpr) -> tl.tensor:
+    return tl.permute(_in_blocks(tile, SLICES), (1, 0, 2))
 
 
 @triton.jit
 def decode_tile(
-    tile: tl.tensor,
-    scales: tl.tensor,
-    zero_points: tl.tensor,
-    DECODE: tl.constexpr,
-    DECODE_SCALES: tl.constexpr,
-    MMA: tl.constexpr,
+    tile: tl.tensor, scales: tl.tensor, zeros: tl.tensor, DECODER: tl.constexpr, MMA: tl.constexpr
 ) -> tl.tensor:
-    if DECODE is not None:
-        tile = DECODE.value.decode(tile)
-        if zero_points is not None:
-            blocks = _in_blocks(tile, zero_points) - zero_points.to(tl.float32)[:, :, None]
-            tile = tl.reshape(blocks, tile.shape)
-        if DECODE_SCALES is not None:
-            blocks = _in_blocks(tile, scales) * DECODE_SCALES.value.decode(scales)[:, :, None]
-            tile = tl.reshape(blocks, tile.shape)
-        tile = tile.to(tl.float32).to(tl.bfloat16) if MMA == "bfloat16" else tile.to(tl.float16)
+    if DECODER.value.decode is not None:
+        TYPE: tl.constexpr = tl.bfloat16 if MMA == "bfloat16" else tl.float16
+        if DECODER.value.ptx:
+            tile = DECODER.value.decode(tile, TYPE)
+        else:
+            tile = DECODER.value.decode(tile).to(tl.float32)
+        if zeros is not None:
+            zeros = zeros.to(tl.float32).to(tile.dtype)[:, :, None]
+            tile = tl.reshape(_in_blocks(tile, zeros.shape[1]) - zeros, tile.shape)
+        if DECODER.value.decode_scales is not None:
+            scales = DECODER.value.decode_scales(scales).to(tl.float32).to(tile.dtype)[:, :, None]
+            tile = tl.reshape(multiply(_in_blocks(tile, scales.shape[1]), scales), tile.shape)
+        tile = tile.to(TYPE)
     return tile
 
 
@@ -111,16 +106,22 @@ def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _transposed(tile: tl.tensor) -> tl.tensor:
+    return tl.trans(tile) if len(tile.shape) == 2 else tl.permute(tile, (0, 2, 1))
+
+
+@triton.jit
 def mma(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`total` + `left` @ `right`.T, with no operand rounded."""
     if left.dtype.is_fp16() & right.dtype.is_bf16():  # Triton 3.2 cannot compile `and` here
         left, rest = _halves(left)
-        total = tl.dot(rest, tl.trans(right), total)
+        total = tl.dot(rest, _transposed(right), total)
     if left.dtype.is_bf16() & right.dtype.is_fp16():
         right, rest = _halves(right)
-        total = tl.dot(left, tl.trans(rest), total)
+        total = tl.dot(left, _transposed(rest), total)
     PRECISION: tl.constexpr = "ieee" if left.dtype == tl.float32 else None
-    return tl.dot(left, tl.trans(right), total, input_precision=PRECISION, out_dtype=total.dtype)
+    right = _transposed(right)
+    return tl.dot(left, right, total, input_precision=PRECISION, out_dtype=total.dtype)
 
 
 @triton.jit
@@ -150,17 +151,11 @@ def mainloop(
     RAGGED: tl.constexpr,
     MMA: tl.constexpr,
     PROMOTE: tl.constexpr,
-    A_DECODE: tl.constexpr = None,
-    A_DECODE_SCALES: tl.constexpr = None,
-    A_PACKING: tl.constexpr = 1,
-    A_BLOCK_K: tl.constexpr = 0,
-    B_DECODE: tl.constexpr = None,
-    B_DECODE_SCALES: tl.constexpr = None,
-    B_PACKING: tl.constexpr = 1,
-    B_BLOCK_K: tl.constexpr = 0,
+    A: tl.constexpr,
+    B: tl.constexpr,
     B_IN_ONE_BLOCK: tl.constexpr = False,
-    PLANES: tl.constexpr = None,
-    b_zero_points: tl.tensor = None,
+    SLICES: tl.constexpr = 1,
+    b_zeros: tl.tensor = None,
     b_right: tl.tensor = 1,
     up_offset: tl.tensor = None,
     meta: tl.tensor = None,
@@ -174,71 +169,56 @@ def mainloop(
 
     SWAPPED accumulates the transpose: B then fills the tensor cores' rows, so that a few tokens
     waste nothing, and it is the operand that Hopper can take from registers once it is decoded.
-    With PLANES, "ptx" or "portable", it is decoded as `formats.nibbles` says.
+    With SLICES, the warps share out each step's K, not the tile, so that none loads the tokens that
+    another does. A slice lies in one block of B, and has its own accumulators until the end.
     Every PROMOTE steps, unless that is 0, the sum leaves the tensor cores to be added in float32.
     """
     # The axes that spread a vector over the rows, and one over the columns, across the tile.
     PER_ROW: tl.constexpr = 0 if SWAPPED else 1
     PER_COLUMN: tl.constexpr = 1 - PER_ROW
-    A_AFTER: tl.constexpr = A_BLOCK_K != 0 and A_DECODE_SCALES is None
-    B_AFTER: tl.constexpr = B_BLOCK_K != 0 and B_DECODE_SCALES is None
+    # Block scales either join the values, or multiply each step's product AFTER it, in float32.
+    A_FOLDS: tl.constexpr = A.value.decode_scales is not None
+    B_FOLDS: tl.constexpr = B.value.decode_scales is not None
+    A_AFTER: tl.constexpr = A.value.block_k != 0 and not A_FOLDS
+    B_AFTER: tl.constexpr = B.value.block_k != 0 and not B_FOLDS
     TOTAL: tl.constexpr = tl.int32 if MMA == "int8" else tl.float32
     total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), TOTAL)
+    if SLICES > 1:
+        total = tl.zeros((SLICES, total.shape[0], total.shape[1]), TOTAL)
     promoted = nothing_promoted(total)
 
     # What is too narrow for the compiler's pipeline is loaded a step ahead.
-    A_AHEAD: tl.constexpr = A_DECODE_SCALES is not None
-    B_AHEAD: tl.constexpr = B_DECODE_SCALES is not None if PLANES is None else B_AFTER
-    ZEROS: tl.constexpr = b_zero_points is not None
-    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_AHEAD, A_BLOCK_K, STEP)
-    b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, begin, B_AHEAD, B_BLOCK_K, STEP)
-    if PLANES is not None:
-        b, b_width = b.to(tl.pointer_type(tl.int16)), b_width // 2
-    STORED: tl.constexpr = STEP // B_PACKING if PLANES is None else STEP // 4
-    BLOCKS: tl.constexpr = STEP // B_BLOCK_K if B_DECODE_SCALES is not None else 1
+    B_AHEAD: tl.constexpr = B_FOLDS or (SLICES > 1 and B_AFTER)
+    ZEROS: tl.constexpr = b_zeros is not None
+    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_FOLDS, A, STEP)
+    b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, begin, B_AHEAD, B, STEP)
+    z_next = load_blocks(b_zeros, b_offsets, b_blocks_right, k, begin, ZEROS, B, STEP)
     # `getattr` unwraps a STAGES of None for Triton 3.2. Then only the codes are loaded ahead.
     for step in tl.range(begin, end, num_stages=getattr(STAGES, "value", STAGES)):
-        a_now, b_now, on = a_next, b_next, step + 1
-        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_AHEAD, A_BLOCK_K, STEP)
-        b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, on, B_AHEAD, B_BLOCK_K, STEP)
-        zeros = load_blocks(
-            b_zero_points, b_offsets, b_blocks_right, k, step, ZEROS, B_BLOCK_K, STEP
-        )
-        x = load_codes(a, a_first, in_a, 1, a_width, step, STEP // A_PACKING, RAGGED)
-        y = load_codes(b, b_first, in_b, b_right, b_width, step, STORED, RAGGED)
+        a_now, b_now, zeros, on = a_next, b_next, z_next, step + 1
+        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_FOLDS, A, STEP)
+        b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, on, B_AHEAD, B, STEP)
+        z_next = load_blocks(b_zeros, b_offsets, b_blocks_right, k, on, ZEROS, B, STEP)
+        x = load_codes(a, a_first, in_a, 1, a_width, step, STEP // A.value.packing, RAGGED)
+        y = load_codes(b, b_first, in_b, b_right, b_width, step, STEP // B.value.packing, RAGGED)
         if meta is not None:
             y = expand(y, meta, meta_rows, step)
-        x = decode_tile(x, a_now, None, A_DECODE, A_DECODE_SCALES, MMA)
-        if PLANES is None:
-            y = decode_tile(y, b_now, zeros if ZEROS else None, B_DECODE, B_DECODE_SCALES, MMA)
-            if SWAPPED:
-                x, y = y, x
+        x = decode_tile(x, a_now, None, A, MMA)
+        y = decode_tile(y, b_now, zeros if ZEROS else None, B, MMA)
+        if SLICES > 1:
+            x, y = _in_slices(x, SLICES), _in_slices(y, SLICES)
+        if SWAPPED:
+            x, y = y, x
 
-        if PLANES is not None:
-            x0, x1, x2, x3 = token_planes(x)
-            joined = zeros
-            if B_DECODE_SCALES is not None:  # loaded ahead, they would spoil the planes' layout
-                joined = load_blocks(
-                    b_blocks, b_offsets, b_blocks_right, k, step, True, B_BLOCK_K, STEP
-                )
-                joined = B_DECODE_SCALES.value.decode(joined).to(tl.float32)
-                joined = tl.broadcast_to(joined[:, :, None], (COLUMNS, BLOCKS, B_BLOCK_K // 4))
-                joined = tl.reshape(joined, (COLUMNS, STORED))
-            term = tl.zeros_like(total) if B_AFTER else total
-            for j in tl.static_range(4):
-                tokens = x0 if j == 0 else x1 if j == 1 else x2 if j == 2 else x3
-                weights = B_DECODE.value.plane(y, joined, j, MMA == "float16", PLANES == "ptx")
-                term = mma(weights, tokens, term) if SWAPPED else mma(tokens, weights, term)
-            if B_AFTER:
-                total += term * (b_now if SWAPPED else tl.trans(b_now)).to(tl.float32)
-            else:
-                total = term
+        if SLICES > 1 and B_AFTER:
+            scales = tl.expand_dims(tl.trans(b_now).to(tl.float32), 1 + PER_COLUMN)
+            total += mma(x, y, tl.zeros_like(total)) * scales
         elif A_AFTER or B_AFTER:
             if A_AFTER:
-                a_column = tl.cast(step // (A_BLOCK_K // STEP), tl.int64) * a_blocks_right
+                a_column = tl.cast(step // (A.value.block_k // STEP), tl.int64) * a_blocks_right
                 a_scale = tl.load(a_blocks + a_offsets + a_column).to(tl.float32)
             if B_AFTER:
-                b_column = tl.cast(step // (B_BLOCK_K // STEP), tl.int64) * b_blocks_right
+                b_column = tl.cast(step // (B.value.block_k // STEP), tl.int64) * b_blocks_right
                 b_scale = tl.load(b_blocks + b_offsets + b_column).to(tl.float32)
             term = mma(x, y, tl.zeros_like(total))
             if B_IN_ONE_BLOCK:
@@ -264,4 +244,6 @@ def mainloop(
                 total, promoted = promote(total, promoted)
     if PROMOTE > 1:
         total = join(total, promoted)
+    if SLICES > 1:
+        total = tl.sum(total, 0)
     return tl.trans(total) if SWAPPED else total

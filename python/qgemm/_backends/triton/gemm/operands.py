@@ -92,7 +92,7 @@ def decoded(operand: Operand, mma: Element) -> Operand:
         ceil_div(len(codes), _DECODED_TILE["ROWS"]) * across,
         *(values, codes, codes.stride(0), *block_scales(matrix, fp8), len(codes), k, across),
         MMA=mma.name,
-        **formats.constants("", format, mma),
+        DECODER=formats.decoder(format, mma),
         **_DECODED_TILE,
     )
     if folds:
@@ -124,23 +124,22 @@ def decode_rows(
     MMA: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    DECODE: tl.constexpr,
-    DECODE_SCALES: tl.constexpr = None,
-    PACKING: tl.constexpr = 1,
-    BLOCK_ROWS: tl.constexpr = 0,
-    BLOCK_K: tl.constexpr = 0,
+    DECODER: tl.constexpr,
 ) -> None:
     """Writes `count` rows as the mainloop would multiply them."""
     program = first_program + tl.program_id(0)
     step, rows = program % across, (program // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    offsets = 0 if blocks is None else tl.minimum(rows, count - 1) // BLOCK_ROWS * blocks_down
-    FOLDS: tl.constexpr = DECODE_SCALES is not None
+    offsets = 0
+    if blocks is not None:
+        offsets = tl.minimum(rows, count - 1) // DECODER.value.block_rows * blocks_down
+    PACKING: tl.constexpr = DECODER.value.packing
+    FOLDS: tl.constexpr = DECODER.value.decode_scales is not None
     ZEROS: tl.constexpr = zero_points is not None
-    scales = load_blocks(blocks, offsets, blocks_right, k, step, FOLDS, BLOCK_K, STEP)
-    zeros = load_blocks(zero_points, offsets, blocks_right, k, step, ZEROS, BLOCK_K, STEP)
+    scales = load_blocks(blocks, offsets, blocks_right, k, step, FOLDS, DECODER, STEP)
+    zeros = load_blocks(zero_points, offsets, blocks_right, k, step, ZEROS, DECODER, STEP)
     codes, inside, width = codes + rows * codes_down, rows < count, padded_width(k, PACKING)
     tile = load_codes(codes, None, inside, 1, width, step, STEP // PACKING, True)
-    tile = decode_tile(tile, scales, zeros if ZEROS else None, DECODE, DECODE_SCALES, MMA)
+    tile = decode_tile(tile, scales, zeros if ZEROS else None, DECODER, MMA)
     places, length = step * STEP + tl.arange(0, STEP)[None, :], padded_width(k, 1)
     if ZEROS:  # the padding's code is 0, but its value is not
         tile = tl.where(places < k, tile, 0.0).to(tile.dtype)

@@ -1,4 +1,7 @@
-"""Moves FP8 sums out of the tensor cores, which keep few of their bits, before they lose 2%."""
+"""Moves FP8 sums out of the tensor cores, which keep few of their bits, before they lose 2%.
+
+Only NVIDIA's cards multiply FP8, so the assembly is PTX.
+"""
 
 import triton
 import triton.language as tl
@@ -10,12 +13,6 @@ INTERVAL = 1024
 # Up to this K, what a packed promotion leaves in the accumulators is small beside one interval.
 LONGEST_PACKED = 2**16
 _INTERPRETED = tl.constexpr(INTERPRETED)
-_MOST_UNPACKED = tl.constexpr(128 * 128)  # accumulators in a tile
-
-# Only NVIDIA's cards multiply FP8, so these are PTX. Outside an asm, the compiler would hoist the
-# zeros out of their branch, onto accumulators that an MMA is still writing.
-_MOVE = tl.constexpr("add.f32 $1, $2, $3; mov.b32 $0, 0;")
-_PACK = tl.constexpr("cvt.rn.satfinite.bf16x2.f32 $0, $2, $1;")  # an infinity stays behind
 
 
 @triton.jit
@@ -31,7 +28,8 @@ def _pack(low: tl.tensor, high: tl.tensor) -> tl.tensor:
         high = tl.clamp(high, -3e38, 3e38, tl.PropagateNan.ALL).to(tl.int32, bitcast=True)
         words = (low >> 16) & 0xFFFF | high & -0x10000
     else:
-        words = tl.inline_asm_elementwise(_PACK, "=r,r,r", [low, high], tl.int32, True, 1)
+        PTX: tl.constexpr = "cvt.rn.satfinite.bf16x2.f32 $0, $2, $1;"  # an infinity stays behind
+        words = tl.inline_asm_elementwise(PTX, "=r,r,r", [low, high], tl.int32, True, 1)
     return words
 
 
@@ -44,7 +42,7 @@ def _unpack(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def nothing_promoted(total: tl.tensor) -> tl.tensor:
     """The largest tile leaves no registers for a second of float32, so it gets packed bfloat16."""
-    if total.numel > _MOST_UNPACKED:
+    if total.numel > 128 * 128:
         promoted = tl.zeros((total.shape[0], total.shape[1] // 2), tl.int32)
     else:
         promoted = tl.zeros_like(total)
@@ -54,7 +52,7 @@ def nothing_promoted(total: tl.tensor) -> tl.tensor:
 @triton.jit
 def promote(total: tl.tensor, promoted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Two tiles with the same sum, which is all in the second, but for what bfloat16 drops."""
-    if total.numel > _MOST_UNPACKED:
+    if promoted.dtype == tl.int32:
         even, odd = _pairs(join(total, promoted))
         promoted = _pack(even, odd)
         low, high = _unpack(promoted)
@@ -62,15 +60,18 @@ def promote(total: tl.tensor, promoted: tl.tensor) -> tuple[tl.tensor, tl.tensor
     elif _INTERPRETED:
         total, promoted = tl.zeros_like(total), promoted + total
     else:
+        # Outside an asm, the compiler would hoist the zeros out of their branch, onto accumulators
+        # that an MMA is still writing.
+        PTX: tl.constexpr = "add.f32 $1, $2, $3; mov.b32 $0, 0;"
         total, promoted = tl.inline_asm_elementwise(
-            _MOVE, "=r,=r,r,r", [total, promoted], (tl.float32, tl.float32), True, 1
+            PTX, "=r,=r,r,r", [total, promoted], (tl.float32, tl.float32), True, 1
         )
     return total, promoted
 
 
 @triton.jit
 def join(total: tl.tensor, promoted: tl.tensor) -> tl.tensor:
-    if total.numel > _MOST_UNPACKED:
+    if promoted.dtype == tl.int32:
         low, high = _unpack(promoted)
         promoted = tl.reshape(tl.join(low, high), total.shape)
     return total + promoted

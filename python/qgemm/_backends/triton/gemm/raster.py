@@ -3,13 +3,12 @@
 import triton
 import triton.language as tl
 
-_BAND = tl.constexpr(8)  # rows of tiles that run together and share columns of b in L2
-
 
 @triton.jit
 def tile_of(program: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """This program's tile. Programs walk down _BAND rows of tiles before they move across."""
-    top = program // (_BAND * across) * _BAND
-    height = tl.minimum(down - top, _BAND)
+    """This program's tile. Programs walk down BAND rows of tiles before they move across."""
+    BAND: tl.constexpr = 8  # they run together, and share columns of b in L2
+    top = program // (BAND * across) * BAND
+    height = tl.minimum(down - top, BAND)
     within = program - top * across
     return top + within % height, within // height

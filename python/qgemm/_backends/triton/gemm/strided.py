@@ -34,8 +34,8 @@ def run(problem: Gemm) -> Tensor:
         *(rest, sizes, *sizes.stride(), *with_strides(starts, *groups.strides, a.scales)),
         *(*stacked(b.scales), count, shares),
         MMA=mma.name,
-        **formats.constants("A_", a.format, mma),
-        **formats.constants("B_", b.format, mma),
+        A=formats.decoder(a.format, mma),
+        B=formats.decoder(b.format, mma),
     )
     return rest
 
@@ -86,8 +86,8 @@ def strided_gemm(
     shares: tl.tensor,
     first_program: tl.tensor,
     MMA: tl.constexpr,
-    A_DECODE: tl.constexpr = None,
-    B_DECODE: tl.constexpr = None,
+    A: tl.constexpr,
+    B: tl.constexpr,
 ) -> None:
     """`shares` programs take turns at a group's tiles. No row leaves its tensor."""
     program = first_program + tl.program_id(0)
@@ -117,8 +117,7 @@ def strided_gemm(
         total = mainloop(
             a + start * k + rows * a_down, None, in_rows, k, None, 0, None,
             b + group * n * k + columns * b_down, None, columns < channels, k, None, 0, None,
-            0, tl.cdiv(k, _TILE), k, _TILE, _TILE, _TILE, 1, False, True, MMA, 1,
-            A_DECODE=A_DECODE, B_DECODE=B_DECODE,
+            0, tl.cdiv(k, _TILE), k, _TILE, _TILE, _TILE, 1, False, True, MMA, 1, A, B,
         )  # fmt: skip
         values = epilogue(
             total, start + rows, columns, in_rows, in_columns,

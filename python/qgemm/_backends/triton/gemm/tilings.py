@@ -8,11 +8,14 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import triton
+
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import promotion
-from qgemm._backends.triton.runtime.launch import INTERPRETED, power_of_two
+from qgemm._backends.triton.runtime.launch import INTERPRETED
 from qgemm._backends.triton.runtime.traits import Traits
 from qgemm._core.formats import BLOCK, E4M3, Element, Format
+from qgemm._core.problems import is_w8a8
 from qgemm._core.sizes import ceil_div
 
 _DRAM_BYTE = 3  # a weight comes from DRAM, at a third of the rate of L2
@@ -32,17 +35,17 @@ class Tiling(NamedTuple):
     swapped: bool = False  # the weights fill the tensor cores' rows, so few tokens waste nothing
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
     clamped: bool = False  # rows past an edge repeat the last one, so that only K needs a mask
-    planes: str | None = None  # how 4-bit weights are decoded in planes, if they are
+    slices: int = 1  # of a step, among which the warps are shared out
 
     def sizes(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
     def constants(
-        self, k: int, a: Format, b: Format, mma: Element, promoted: bool = False, splits: int = 1
+        self, device: Traits, k: int, a: Format, b: Format, promoted: bool = False, splits: int = 1
     ) -> dict[str, Any]:
         """Those of the kernels that run `mainloop`. A `promoted` sum is so after every step."""
-        interval = promotion.INTERVAL // self.step
+        mma, interval = formats.mma_type(a, b, device.fp8), promotion.INTERVAL // self.step
         long = (
             mma is E4M3
             and a.block is b.block is None
@@ -55,9 +58,9 @@ class Tiling(NamedTuple):
             "RAGGED": k % self.step != 0 and not (self.described or self.clamped),
             "MMA": mma.name,
             "PROMOTE": 1 if promoted else interval if long else 0,
-            **({"PLANES": self.planes} if self.planes else {}),
-            **formats.constants("A_", a, mma),
-            **formats.constants("B_", b, mma),
+            **({"SLICES": self.slices} if self.slices > 1 else {}),
+            "A": formats.decoder(a, mma),
+            "B": formats.decoder(b, mma, device.ptx and not INTERPRETED),
         }
 
 
@@ -77,11 +80,18 @@ _FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
 _SOME_TOKENS = Tiling(64, 64, warps=4, stages=4, step=64, swapped=True)
 _MANY_TOKENS = Tiling(128, 128, warps=8, stages=4, step=64)
 _WIDE = Tiling(128, 256, warps=8, stages=3, step=64)  # for operands that need no decoding
-_PLANES = Tiling(16, 64, warps=4, stages=4, clamped=True)
-_PLANE_PROGRAMS = 4  # on each processor
-_MOST_PLANE_TOKENS = 32
 _LEAST_SPLIT = 512  # of K: a shorter one would not pay for the launch that sums them
 _MOST_SPARSE_STAGES = 4
+
+# For decoded weights and few tokens, from a sweep on an H100 that ran Ampere's instructions. A warp
+# mostly waits for its own arithmetic, so more programs on a processor gain more than more stages.
+# The wide tile copies a quarter as many tokens, but has too few warps unless there are many tiles.
+_NARROW_SLICES = Tiling(16, 16, warps=4, stages=3, step=4 * BLOCK, swapped=True)
+_WIDE_SLICES = Tiling(16, 64, warps=2, stages=3, step=2 * BLOCK, swapped=True)
+_SLICED_PROGRAMS = 4  # that a processor has room for
+_LEAST_SLICED_SPLIT = 1536  # of K
+MOST_SLICED_TOKENS = 32
+_NARROW_DOTS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)  # of under 16 columns
 
 
 def candidates(device: Traits, promoted: bool, decoding: bool) -> Iterator[Tiling]:
@@ -172,30 +182,44 @@ def within_blocks(tiling: Tiling, a: Format, b: Format) -> Tiling:
 
 
 @functools.cache
-def planes_for(device: Traits, a: Format, b: Format, mma: Element) -> str | None:
-    """How B can be decoded in planes, each of which must be as long as one MMA."""
-    decoder = formats.decoder(b.element)
-    short = b.block is not None and b.block[1] < 64 and not formats.folds_scales(b)
-    if decoder is None or decoder.plane is None or short:
-        return None
-    if a.block is not None or (a.element.bits > 8 and a.element is not mma):
-        return None
-    return "ptx" if device.ptx and not INTERPRETED else "portable"
+def suits_slices(device: Traits, a: Format, b: Format) -> bool:
+    mma = formats.mma_type(a, b, device.fp8)
+    plain = a.block is None and (a.element is mma or a.element.bits <= 8)
+    decoded = b.element.bits <= 8 and mma.bits == 16 and not is_w8a8(a, b)
+    # A step must lie in one block, or have one for each slice.
+    uneven = b.block is not None and BLOCK < b.block[1] < _NARROW_SLICES.step
+    return device.batched_dot and plain and decoded and not uneven
 
 
-def in_planes(device: Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
-    tiling = _PLANES._replace(rows=max(power_of_two(m), _PLANES.rows))
-    splits = _PLANE_PROGRAMS * device.processors // _tiles(tiling, m, n)
-    return tiling, max(min(splits, k // _LEAST_SPLIT, MAX_SPLITS), 1)
+def sliced_rows(device: Traits, tokens: int) -> int:
+    """Copying tokens takes much of the time, even where a mask makes them zeros."""
+    return 8 if tokens <= 8 and device.ptx and _NARROW_DOTS else 16
+
+
+@functools.lru_cache(maxsize=4096)
+def sliced(device: Traits, rows: int, down: int, n: int, k: int, b: Format) -> tuple[Tiling, int]:
+    """For `down` tiles of `rows` tokens each. `k` is 0 if it cannot be split."""
+
+    def programs_and_splits(tiling: Tiling) -> tuple[int, int]:
+        tiles = down * ceil_div(n, tiling.columns)
+        splits = max(min(room // tiles, k // _LEAST_SLICED_SPLIT, MAX_SPLITS), 1)
+        return tiles * splits, splits
+
+    room = _SLICED_PROGRAMS * device.processors
+    length = BLOCK if b.block is None or formats.folds_scales(b) else min(b.block[1], BLOCK)
+    # Each slice has accumulators of its own, which short ones leave the wide tile no room for.
+    wide = length == BLOCK and programs_and_splits(_WIDE_SLICES)[0] >= 0.75 * room
+    tiling = _WIDE_SLICES if wide else _NARROW_SLICES
+    return tiling._replace(rows=rows, slices=tiling.step // length), programs_and_splits(tiling)[1]
 
 
 def for_mixed(
     device: Traits, m: int, n: int, k: int, a: Format, b: Format, mma: Element, decoded: bool
 ) -> tuple[Tiling, int]:
     """For any pair of formats, which may be those of operands that were `decoded` beforehand."""
-    if m <= _MOST_PLANE_TOKENS and (planes := planes_for(device, a, b, mma)):
-        tiling, splits = in_planes(device, m, n, k)
-        return within_blocks(tiling._replace(planes=planes), a, b), splits
+    if m <= MOST_SLICED_TOKENS and suits_slices(device, a, b):
+        rows = sliced_rows(device, m)
+        return sliced(device, rows, ceil_div(m, rows), n, k, b)
     tiling, splits = fill(device, m, n, k)
     alike = a.element is b.element and a.block is None and b.block is None
     if decoded and alike and suits_wide_tiles(device, m, n):

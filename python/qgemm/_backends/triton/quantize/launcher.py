@@ -1,11 +1,14 @@
 """Hands a matrix to the row-wise quantizers, and whatever those cannot take to the dual one."""
 
+import functools
+
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.quantize import dual, rowwise
 from qgemm._core.formats import BLOCK, INT8, Format
 from qgemm._core.problems import Quantize
 
 
+@functools.cache
 def _is_rowwise(format: Format) -> bool:
     return format.element in (*formats.FP8, INT8) and format.scale_element is formats.FLOAT32
 

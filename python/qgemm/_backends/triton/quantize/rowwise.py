@@ -18,35 +18,36 @@ _SQUARE = {"ROWS": BLOCK, "COLUMNS": 32, "num_warps": 8}
 
 
 def run(problem: Quantize) -> None:
-    x, (format, codes, scales, k, zero_points, *_), rule = problem[:3]
+    x, rows, rule, static = problem[:4]
+    format, codes, scales, k, zero_points = rows[:5]
     assert scales is not None
-    block, static = format.block or (1, k), problem.static
+    m, (height, width) = x.shape[0], format.block or (1, k)
     if format.granularity == "tensor" and not static:
         find_tensor_scale(scales, x, rule)
         static = True
-    matrices = *_matrix(x), *x.shape, *_matrix(codes.view(torch.int8)), *_matrix(scales)
+    matrices = x, *x.stride(), m, k, codes.view(torch.int8), *codes.stride(), *_matrix(scales)
     if static:
         programs, across = _grid(x, _WIDE)
         launch(
             kernels.static_codes,
             programs,
-            *(*matrices, across, *block, zero_points, rule.lowest, rule.highest),
+            *(*matrices, across, height, width, zero_points, rule.lowest, rule.highest),
             FRACTION_BITS=format.element.fraction_bits,
             TILED=scales.numel() > 1,
             **_WIDE,
         )
         return
-    tile = _SQUARE if block[0] > 1 else _NARROW if block[1] <= BLOCK else _WIDE
-    across = ceil_div(k, block[1])
+    tile = _SQUARE if height > 1 else _NARROW if width <= BLOCK else _WIDE
+    across = ceil_div(k, width)
     launch(
         kernels.dynamic_codes,
-        ceil_div(len(x), tile["ROWS"]) * across,
-        *(*matrices, across, *_matrix(zero_points), block[1], problem.scale_ub),
+        ceil_div(m, tile["ROWS"]) * across,
+        *(*matrices, across, *_matrix(zero_points), width, problem.scale_ub),
         *(rule.lowest, rule.highest, rule.least_amax, rule.least_scale),
         FRACTION_BITS=format.element.fraction_bits,
         POWER_OF_TWO=rule.power_of_two,
         SPAN_ZERO=rule.span_zero and zero_points is not None,
-        ROWS_SHARE=block[0] > 1,
+        ROWS_SHARE=height > 1,
         **tile,
     )
 
@@ -54,7 +55,7 @@ def run(problem: Quantize) -> None:
 def find_tensor_scale(scale: Tensor, x: Tensor, rule: ScaleRule) -> None:
     programs, across = _grid(x, _AMAX)
     amax = x.new_zeros(1, dtype=torch.int32)
-    launch(kernels.tensor_amax, programs, *_matrix(x), *x.shape, across, amax, **_AMAX)
+    launch(kernels.tensor_amax, programs, x, *x.stride(), *x.shape, across, amax, **_AMAX)
     arguments = amax, scale, rule.highest, rule.least_amax, rule.least_scale
     launch(kernels.tensor_scale, 1, *arguments, POWER_OF_TWO=rule.power_of_two, num_warps=1)
 

@@ -135,7 +135,7 @@ def fused_reduce(
     SATURATE: tl.constexpr,
     LIMIT: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
-    DECODE: tl.constexpr,
+    DECODER: tl.constexpr,
     CASTS: tl.constexpr,
 ) -> None:
     """`x` has a unit stride ALONG one axis, whose size and the other strides GRAIN divides.
@@ -199,7 +199,8 @@ def fused_reduce(
         # The branch keeps all the loads ahead of the arithmetic. Without one, the assembler saves
         # registers by making each load wait for the one before it. With `<`, it sees through this.
         if start <= terms:
-            values = DECODE.value.decode(codes).to(tl.float32)
+            values = codes if DECODER.value.decode is None else DECODER.value.decode(codes)
+            values = values.to(tl.float32)
             if x_mx is not None:
                 blocks = tl.reshape(values, (ROWS, LANES, COLUMNS // _BLOCK, _BLOCK, DEPTH))
                 blocks *= mx_values(exponents)[:, :, :, None, :]

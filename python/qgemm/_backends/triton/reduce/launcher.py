@@ -83,7 +83,8 @@ def reduce(problem: Reduce) -> None:
         problem = Reduce(y, *problem[1:7])
         programs, steps = programs * splits, ceil_div(steps, splits)
 
-    decode, x = formats.decoder(formats.ELEMENTS[x.dtype]), formats.loadable(x, device.fp8)
+    decoder = formats.decoder(formats.BY_DTYPE[x.dtype], formats.FLOAT32)
+    x = formats.loadable(x, device.fp8)
     x_mx, y_mx, actual_scale = problem.x_mxscale, problem.y_mxscale, problem.actual_scale
     launch(
         kernel,
@@ -107,8 +108,8 @@ def reduce(problem: Reduce) -> None:
         SCALE_IN_FULL=scale[fast] is not None,
         SATURATE=problem.saturate_inf,
         LIMIT=FLEX_LIMITS[y.dtype],
-        FRACTION_BITS=formats.ELEMENTS[y.dtype].fraction_bits,
-        DECODE=decode,
+        FRACTION_BITS=formats.BY_DTYPE[y.dtype].element.fraction_bits,
+        DECODER=decoder,
         CASTS=y.itemsize == 1 and device.fp8_casts,
         num_warps=tiling.warps,
     )

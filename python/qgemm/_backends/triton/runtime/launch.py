@@ -1,6 +1,10 @@
-"""Launches a kernel on its operands' device."""
+"""Launches a kernel on its operands' device.
 
-import contextlib
+Each launch costs host time for every parameter of the kernel, and more for every global
+`tl.constexpr` that it reaches, which Triton checks for changes. So constants are local if they can
+be.
+"""
+
 import functools
 from typing import Any
 
@@ -62,11 +66,11 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
         )
         trace.kernel(f"{kernel.__name__}: {', '.join((f'programs={programs}', *settings))}")
     device = args[0].device
-    on_cpu = device.type == "cpu"
-    with contextlib.nullcontext() if on_cpu else torch.accelerator.device_index(device.index):
-        if device.type == "cuda":
+    limit = traits.of(device).grid_limit
+    with torch.accelerator.device_index(device.index):
+        if args[0].is_cuda:
             # Triton encodes descriptors in the thread's context, which any runtime call binds.
             torch.cuda.is_current_stream_capturing()
-        limit = traits.of(device).grid_limit
         for first in range(0, programs, limit):
-            kernel[(min(limit, programs - first),)](*args, first_program=first, **constants)
+            grid = (min(limit, programs - first),)
+            kernel.run(*args, first, grid=grid, warmup=False, **constants)

@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     largest_tile: int = 128 * 256  # elements
     fp8_casts: bool = False  # a cast from float32 to FP8 is one instruction, and rounds once
     ptx: bool = False  # kernels may have inline PTX
+    batched_dot: bool = True  # `tl.dot` takes stacks, and gives each warp matrices of its own
 
 
 # A row has the least of its family: an A100 has more shared memory than the other Ampere cards.
@@ -29,9 +30,17 @@ TABLE = {
     "blackwell_rtx": Traits(True, True, 99 * _KIB, processors=170, fp8_casts=True, ptx=True),
     # MI300's FP8 is `fnuz`, another format. HIP counts a grid's threads in 32 bits.
     "amd": Traits(False, False, 64 * _KIB, grid_limit=2**22 - 1, processors=304),
-    "musa": Traits(False, True, 72 * _KIB),
+    "musa": Traits(False, True, 72 * _KIB, batched_dot=False),
     # Every tile lies in that memory, which has room for three of 32-bit values.
-    "ascend": Traits(False, False, 96 * _KIB, grid_limit=65535, processors=24, largest_tile=8192),
+    "ascend": Traits(
+        False,
+        False,
+        96 * _KIB,
+        grid_limit=65535,
+        processors=24,
+        largest_tile=8192,
+        batched_dot=False,
+    ),
     "other": Traits(False, False, 64 * _KIB, grid_limit=65535),
 }
 
