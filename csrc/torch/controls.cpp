@@ -39,7 +39,7 @@ std::vector<int64_t> device_clusters(int64_t device) {
 void pin(std::vector<int64_t> fields) {
   fields.resize(7, Pin::kAny);
   PlanCache::pin({int(fields[0]), int(fields[1]), int(fields[2]), int(fields[3]), int(fields[4]),
-              int(fields[5]), int(fields[6])});
+                  int(fields[5]), int(fields[6])});
 }
 
 thread_local std::string launched;

@@ -180,7 +180,8 @@ def test_a_forward_that_does_more_is_never_dropped(kind, swap, caplog):
     assert swap(nn.Sequential(layer))[0] is layer
     with pytest.raises(ValueError, match="forward does more"):
         qgemm.nn.Linear.from_float(layer)
-    assert swap(layer := with_forward(kind, 1)) is not layer
+    layer = with_forward(kind, 1)
+    assert swap(layer) is not layer
 
 
 def test_an_unknown_format_is_refused_even_with_no_layer_to_swap():
