@@ -154,10 +154,11 @@ def test_inference_tensors_are_taken(backend, case):
         case.verify(case.build(SMALL, backend.device))
 
 
-def test_a_sum_of_tensors_that_require_grad_has_none(backend):
+def test_a_sum_of_tensors_that_require_grad_fails_in_backward(backend):
     arguments = COMBINE.build(SMALL, backend.device)
     arguments["x"].requires_grad_()
-    assert not COMBINE.verify(arguments)[0].requires_grad
+    with pytest.raises(NotImplementedError, match="reduce"):
+        COMBINE.verify(arguments)[0].sum().backward()
 
 
 @each(EVERY)

@@ -19,7 +19,10 @@ from qgemm.nn._weights import Weights, check_sizes, check_width, scheme_named
 class Stack(Weights):
     """One projection of every expert."""
 
-    data = property()  # or a write meant for the float stack's would be lost
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":  # meant for the float stack's, so it would be lost
+            raise AttributeError("A quantized projection has no data. Assign to its weight.")
+        super().__setattr__(name, value)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -54,8 +54,8 @@ def test_kernels_compile_fit_and_serve_every_m(module, target):
         for kernel in kernels:
             where = f"{kernel['name']} in {name}"
             assert kernel["shared"] <= device.shared_memory, where
-            # Devices without FP8 share these kernels, and Ascend is the strictest of them.
-            assert device.fp8 or not kernel["unportable"], where
+            # Devices without FP8 or PTX share these kernels, and Ascend is the strictest of them.
+            assert device.fp8 or device.ptx or not kernel["unportable"], where
             assert kernel["hash"] in seen or not name.startswith("other_"), f"{where} is new"
             seen.add(kernel["hash"])
     if module == "dense":

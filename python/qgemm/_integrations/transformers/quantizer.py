@@ -100,6 +100,7 @@ class Quantizer(HfQuantizer):
         return [_Build(self, claims), *weight_conversions]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        _check_whole(model)
         return self._plan is not None and param_name.rpartition(".")[0] in self._plan.schemes
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -112,12 +113,7 @@ class Quantizer(HfQuantizer):
         return _Quantize(self)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        # The new layers have none of the wrappers that sum the shards' results.
-        if (mesh := getattr(model, "_device_mesh", None)) is not None and mesh.size() > 1:
-            raise ValueError(
-                "distributed_config or tp_plan shards the model. qgemm's layers must be whole, so "
-                "spread them with device_map."
-            )
+        _check_whole(model)
         # Of the layers that one tensor is split into, transformers asks only about the first.
         for name in list(self._plan.schemes):
             self.quantize_if_loaded(name, {})
@@ -209,3 +205,12 @@ def _loaded(part: Any) -> Any:
     """Keep transformers from giving a module or a tensor its random initial values."""
     part._is_hf_initialized = True
     return part
+
+
+def _check_whole(model: Any) -> None:
+    """Quantized layers have none of the wrappers that sum the results of shards."""
+    if (mesh := getattr(model, "_device_mesh", None)) is not None and mesh.size() > 1:
+        raise ValueError(
+            "distributed_config or tp_plan shards the model. qgemm's layers must be whole, so "
+            "spread them with device_map."
+        )

@@ -54,8 +54,9 @@ class Decoder:
 def decoder(format: Format, mma: Element, ptx: bool = False) -> Decoder:
     module = _module(format.element) if needs_decoding(format, mma) else None
     ptx = ptx and hasattr(module, "decode_ptx")
+    block = "/{}x{}".format(*format.block) if format.block else ""
     return Decoder(
-        format.key + ":decoded" * bool(module),
+        format.element.name + block + ":decoded" * bool(module),
         module and (module.decode_ptx if ptx else module.decode),
         ptx,
         _module(format.scale_element).decode if folds_scales(format) else None,
