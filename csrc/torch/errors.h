@@ -5,7 +5,7 @@
 
 namespace qgemm::ops {
 
-// `error` is "Type:message". Python sees an exception of that type.
-[[noreturn]] void throw_python_error(const std::string& error);
+// Python sees the very exception that this thread's declined call raised. C++ sees `text`.
+[[noreturn]] void throw_python_error(const std::string& text);
 
 }  // namespace qgemm::ops

@@ -33,8 +33,15 @@ MaybeTensor allocate_result(const View& x, int n) {
   return allocate(sizes, x.dtype(), x.device);
 }
 
-bool accept_activation(const MaybeString& name, Gemm& gemm) {
-  const auto found = name ? activation_named(text_of(*name), /*gated=*/false) : Activation::kNone;
+using Name = std::optional<std::string>;
+
+Name take_name(const MaybeString& name) { return name ? Name(take_string(*name)) : std::nullopt; }
+
+// As a declined call takes it.
+int64_t address_of(const Name& name) { return name ? int64_t(name->c_str()) : 0; }
+
+bool accept_activation(const Name& name, Gemm& gemm) {
+  const auto found = name ? activation_named(*name, /*gated=*/false) : Activation::kNone;
   if (found) gemm.epilogue.activation = *found;
   return found.has_value();
 }
@@ -129,7 +136,7 @@ MaybeTensor run(Gemm gemm, const View& x, bool asymmetric, bool pads) {
   return out;
 }
 
-MaybeTensor try_linear(const Arguments& given, const MaybeString& activation, bool asymmetric) {
+MaybeTensor try_linear(const Arguments& given, const Name& activation, bool asymmetric) {
   const auto& [x, weight, weight_scales, bias, column_sums] = given;
   if (!runs_here({}, {&x, &weight, &weight_scales, &bias, &column_sums})) return {};
   std::optional<Gemm> gemm = accept(given, asymmetric);
@@ -138,22 +145,22 @@ MaybeTensor try_linear(const Arguments& given, const MaybeString& activation, bo
 }
 
 Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, MaybeTensor bias,
-              MaybeString activation, bool asymmetric, MaybeTensor input_scale,
+              MaybeString activation_name, bool asymmetric, MaybeTensor input_scale,
               MaybeTensor input_zero_point, MaybeTensor column_sums) {
+  const Name activation = take_name(activation_name);
   if (!input_scale && !input_zero_point) {
     if (MaybeTensor out =
             try_linear({x, weight, weight_scales, bias, column_sums}, activation, asymmetric)) {
-      if (activation) TORCH_ERROR_CODE_CHECK(torch_delete_string(*activation));
       return *out;
     }
   }
-  decline("qgemm::_declined__linear", x, weight, weight_scales, bias, activation, asymmetric,
-          input_scale, input_zero_point, column_sums);
+  decline("qgemm::_declined__linear", x, weight, weight_scales, bias, address_of(activation),
+          asymmetric, input_scale, input_zero_point, column_sums);
   return declined_result();
 }
 
 MaybeTensor try_prepacked(const View& x, const MixedViews& weights, const View& bias,
-                          const MaybeString& activation, const WeightLayout& layout, int64_t k) {
+                          const Name& activation, const WeightLayout& layout, int64_t k) {
   const auto& [data, records, channel_scales] = weights;
   if (!runs_here({}, {&x, &data, &records, &channel_scales, &bias})) return {};
   const auto tokens = x.matrix();
@@ -182,16 +189,15 @@ MaybeTensor try_prepacked(const View& x, const MixedViews& weights, const View& 
 }
 
 Tensor prepacked_linear(Tensor x, Tensor data, Tensor records, Tensor channel_scales,
-                        MaybeTensor bias, MaybeString activation, StringHandle element,
+                        MaybeTensor bias, MaybeString activation_name, StringHandle element_name,
                         int64_t group, bool fp8_tokens, int64_t k) {
+  const Name activation = take_name(activation_name), element = take_string(element_name);
   if (MaybeTensor out = try_prepacked(x, {data, records, channel_scales}, bias, activation,
-                                      {text_of(element), group, fp8_tokens}, k)) {
-    if (activation) TORCH_ERROR_CODE_CHECK(torch_delete_string(*activation));
-    TORCH_ERROR_CODE_CHECK(torch_delete_string(element));
+                                      {*element, group, fp8_tokens}, k)) {
     return *out;
   }
-  decline("qgemm::_declined__prepacked_linear", x, data, records, channel_scales, bias, activation,
-          element, group, fp8_tokens, k);
+  decline("qgemm::_declined__prepacked_linear", x, data, records, channel_scales, bias,
+          address_of(activation), address_of(element), group, fp8_tokens, k);
   return declined_result();
 }
 

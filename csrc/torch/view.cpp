@@ -98,14 +98,10 @@ void View::mark_written() const {
   if (handle_) aoti_torch_copy_(handle_, handle_, /*non_blocking=*/0);
 }
 
-std::string_view text_of(StringHandle handle) {
-  const char* text;
-  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &text));
-  return text;
-}
-
 std::string take_string(StringHandle handle) {
-  std::string text(text_of(handle));
+  const char* characters;
+  TORCH_ERROR_CODE_CHECK(torch_string_c_str(handle, &characters));
+  std::string text(characters);
   TORCH_ERROR_CODE_CHECK(torch_delete_string(handle));
   return text;
 }

@@ -75,7 +75,6 @@ class View {
 };
 
 // A string argument, whose handle the op owns. torch's own conversion to std::string leaks a copy.
-std::string_view text_of(StringHandle handle);
 std::string take_string(StringHandle handle);
 
 }  // namespace qgemm::ops

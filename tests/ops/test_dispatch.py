@@ -10,8 +10,9 @@ import torch
 
 import qgemm
 from qgemm import _backends
-from qgemm._backends import dispatch, native, reference
+from qgemm._backends import dispatch, native
 from qgemm._core.problems import Gemm, Kernel
+from qgemm._ops import library
 from tests.support.cases import BY_NAME, CORE, OPS, each
 
 SHAPE = (7, 144, 272)
@@ -122,24 +123,14 @@ def test_a_card_gets_its_best_backend_and_one_warning_if_that_is_missing(
     assert [no_native in str(warning.message) for warning in caught] == [True] * warnings_given
 
 
-def test_a_declined_call_returns_its_error_as_text(monkeypatch):
+def test_a_declined_call_returns_its_error_as_text_and_keeps_it_to_raise():
     case, declined = BY_NAME["fp8"], OPS._declined_cutlass_scaled_mm
     arguments = case.build(SHAPE, "cpu")
     assert declined(**arguments) == ""
     case.check(arguments, [arguments["out"]])
-    assert declined(**arguments | {"bias": torch.ones(3)}).startswith("ValueError:bias has shape")
-    monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(lambda problem: 1 / 0))
-    assert declined(**arguments) == "RuntimeError:division by zero"
-
-
-@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, NotImplementedError])
-def test_a_declined_call_keeps_the_type_of_its_error(monkeypatch, kind):
-    def fail(problem):
-        raise kind("no room")
-
-    monkeypatch.setitem(reference.KERNELS, Gemm, Kernel(fail))
-    arguments = BY_NAME["fp8"].build(SHAPE, "cpu")
-    assert OPS._declined_cutlass_scaled_mm(**arguments) == f"{kind.__name__}:no room"
+    assert "bias has shape" in declined(**arguments | {"bias": torch.ones(3)})
+    with pytest.raises(ValueError, match=r"^bias has shape"):
+        library.raise_declined()
 
 
 def test_importing_starts_neither_triton_nor_the_compiler_nor_cuda():

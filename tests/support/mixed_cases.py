@@ -129,9 +129,11 @@ class RoundedLinear(MixedInputLinear):
         if self.activations == "fp8":
             rounded = weight
             if is_rounded:  # to E4M3, under the power of two of the channel's largest scale
-                largest = arguments["weight_scales"].double().cpu().abs().amax(1, keepdim=True)
-                step = largest.log2().floor().exp2() / 16
-                rounded = (weight / step).float().to(E4M3).double() * step
+                scales = arguments["weight_scales"].double().cpu()
+                step = scales.abs().amax(1, keepdim=True).log2().floor().exp2() / 16
+                scales = scales.repeat_interleave(format.block[1], 1)[:, : x.shape[1]]
+                codes = (weight / scales).nan_to_num()
+                rounded = (codes * (scales / step).half()).half().to(E4M3).double() * step
             return (x @ (rounded - weight).t()).abs() + _FP8_SUM * size
         # A group's scale and then each weight may round to the tokens' type.
         unit = torch.finfo(self.x).eps / 2

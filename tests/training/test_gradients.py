@@ -507,7 +507,7 @@ def test_a_layer_passes_gradients_through_its_weights_values(device, scheme, run
     torch.manual_seed(0)
     source = nn.Linear(150, 140, bias=False, device=device)
     layer = qgemm.nn.Linear.from_float(source, scheme)
-    weight = layer(torch.eye(150, device=device)).t().double().cpu()  # ones quantize exactly
+    weight = copy.deepcopy(layer).cpu()(torch.eye(150)).t().double()  # ones quantize exactly
     x, dy = (Draw().normal(2, 3, size).to(device) for size in (150, 140))
     run(layer, x.requires_grad_()).backward(dy)
     assert_near(x.grad, dy.double().cpu() @ weight, BF16)

@@ -1,7 +1,9 @@
 """Registers a Python function as an op, with its schema, fake kernel and gradient."""
 
+import ctypes
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,8 +17,6 @@ from qgemm._ops.autograd import NO_GRADIENT, Gradient, differentiate, is_tracked
 
 _LIBRARY = torch.library.Library("qgemm", "DEF")
 _EVERY_DEVICE = "CompositeExplicitAutograd"
-# The errors that C++ throws again as what they were. Any other becomes a RuntimeError.
-_RETHROWN = (ValueError, torch.OutOfMemoryError, NotImplementedError)
 # Under these keys a dispatch mode, a tracer or torch.func would unwrap what autograd tracks.
 _UNWRAPPING = ("PythonTLSSnapshot", "FuncTorchDynamicLayerFrontMode")
 
@@ -54,8 +54,10 @@ def op(
             usual = torch.library.get_kernel(overload, key)
             _LIBRARY.impl(name, functools.partial(_either, tracked, usual), key, with_keyset=True)
         if starts_in_cpp:
-            declined = _LIBRARY.define(f"_declined_{schema.rpartition('->')[0]}-> str")
-            _LIBRARY.impl(declined, _returning_errors(guarded), _EVERY_DEVICE)
+            signature = re.sub(r"\bstr\b\??", "int", schema.rpartition("->")[0])
+            declined = _LIBRARY.define(f"_declined_{signature}-> str")
+            _LIBRARY.impl(declined, _called_from_cpp(guarded, parameters), _EVERY_DEVICE)
+            _LIBRARY.impl(declined, torch.library.fallthrough_kernel, "Autograd")
         return kernel
 
     return register
@@ -134,18 +136,30 @@ def _refuse_misplaced(arguments: dict[str, Any]) -> None:
         checks.same_device(name, tensor, *usual)
 
 
-def _returning_errors(kernel: Callable[..., Tensor | None]) -> Callable[..., str]:
-    """Exceptions cannot cross torch's stable ABI, so C++ gets them as text and throws again."""
+def _called_from_cpp(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Callable[..., str]:
+    """Exceptions cannot cross torch's stable ABI, and each string that does so leaks.
+
+    So C++ passes the address of a string, or 0 for None. It gets an error's text, and raises the
+    error itself with `raise_declined` once it is back in Python.
+    """
+    texts = [index for index, each in enumerate(parameters) if "str" in str(each.type)]
 
     def declined(*args: Any) -> str:
+        values = list(args)
+        for index in texts:
+            values[index] = ctypes.string_at(args[index]).decode() if args[index] else None
         try:
-            _declined.result = kernel(*args)
+            _declined.result = kernel(*values)
         except Exception as error:
-            kind = next((each for each in _RETHROWN if isinstance(error, each)), RuntimeError)
-            return f"{kind.__name__}:{error}"
+            _declined.error = error
+            return repr(error)
         return ""
 
     return declined
+
+
+def raise_declined() -> None:
+    raise vars(_declined).pop("error")
 
 
 # The stable ABI mixes up results of different types, so C++ fetches a tensor with a second call.

@@ -44,7 +44,7 @@ class Dense(Weights):
         """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
         buffers = self._buffers
         parts = stored(buffers)
-        if parts is buffers and buffers["weight"].dtype in FLOATS:
+        if "weight" in parts and parts["weight"].dtype in FLOATS:
             return functional.linear(x, self._values.oriented(self._float_weight()), self.bias)
         if torch._C._is_any_autocast_enabled():
             x = _autocast(x)

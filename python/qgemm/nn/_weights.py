@@ -61,7 +61,9 @@ class Weights(nn.Module):
         if not torch.compiler.is_compiling() and _is_moving_codes(sys._getframe(1)):
             return stored
         tensors, name = weight_tensors(self._buffers), self._scheme_name
-        if torch.compiler.is_exporting():  # which cannot record the making of a subclass
+        # Export cannot record the making of a subclass. To torch 2.11's compiler, `is_exporting()`
+        # is always true.
+        if torch.compiler._is_exporting_flag:
             return self._values.oriented(dequantized(tensors, name, self._shape[-1], self._dtype))
         # A graph has no way to hold a prepacked layer's buffers, nor any need to.
         owner = tensors if torch.compiler.is_compiling() else self._buffers

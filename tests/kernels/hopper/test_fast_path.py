@@ -31,9 +31,22 @@ def test_it_raises_the_version_of_what_it_writes_and_of_nothing_else(case, devic
     assert changed == set(case.writes) & set(tensors)
 
 
+def test_a_declined_call_raises_the_very_error_that_python_did(device, monkeypatch):
+    error = ArithmeticError("of a kind that C++ knows nothing of")
+
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr("qgemm._ops.library.differentiate", fail)
+    weight = qgemm.quantize(torch.ones(16, 16, device=device), "fp8")
+    with pytest.raises(ArithmeticError) as raised:
+        qgemm.linear(torch.ones(2, 16, device=device, requires_grad=True), weight)
+    assert raised.value is error
+
+
 def test_running_out_of_memory_is_torch_s_own_error(device):
-    weight = qgemm.quantize(torch.ones(2**20, 16, device=device), "fp8")
-    x = torch.ones(2**20, 16, device=device)  # the result would take 4 TB
+    weight = qgemm.quantize(torch.ones(2**17, 16, device=device), "fp8")
+    x = torch.ones(2**20, 16, device=device)  # the result would take 550 GB
     with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
         qgemm.linear(x, weight.data, weight.scales)
     assert qgemm.linear(x[:1], weight.data, weight.scales).round().eq(16).all()

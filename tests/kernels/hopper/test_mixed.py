@@ -127,7 +127,8 @@ def test_a_prepacked_weight_stays_on_the_native_kernels(device, kind, tokens, dt
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_plain_mx_experts_are_staged(device, format, dtype):
     case = MixedInputLayer(format, kind=format, x=dtype, prepacks=False)
-    assert names(case, case.build((110, 288, 360), device)).count("stage") == 2
+    k = 352 if format == "mxfp4" else 368  # rows start on 16 bytes
+    assert names(case, case.build((110, 288, k), device)).count("stage") == 2
 
 
 @each(WEIGHTS + OTHERS)
@@ -154,19 +155,21 @@ def test_many_tokens_without_a_bias(device, dtype, accumulate):
 @pytest.mark.parametrize("format", MX)
 @pytest.mark.parametrize(("copies", "as_tokens"), [(1, False), (1, True), (32, False)])
 def test_every_code_under_every_scale_is_exact(device, format, copies, as_tokens):
-    """Each row has one code, in a place of its own. Its value is rounded only as bfloat16's is."""
+    """Each row has one code, in a place of its own. Only a token's is rounded, to bfloat16."""
     rows, places = torch.arange(2**16), torch.arange(2**16) // 256 % 32
     codes = torch.zeros(2**16, 16 if format == "mxfp4" else 32, dtype=torch.uint8)
     codes[rows, places % codes.shape[1]] = (rows % 256).to(torch.uint8)
     scales = (rows // 256).to(torch.uint8)[:, None]
     q = qgemm.QuantizedTensor(codes.view(DTYPES[format]), scales, format, -1, (2**16, 32))
-    eye, values = torch.eye(32, dtype=BF16), format_oracles.values(q).to(BF16)
+    eye, values = torch.eye(32, dtype=BF16), format_oracles.values(q)
+    values = values.to(BF16) if as_tokens else values
     # A value that is not finite meets the zeros of the identity too.
     spoilt = (~values.isfinite()).sum(1, keepdim=True) > values.isinf().int()
     expected = values.float().masked_fill(spoilt, torch.nan)
     if as_tokens:
         ones = qgemm.quantize(eye[:31].to(device), "mxfp4")
-        result, expected = qgemm.matmul(q.to(device), ones.t(), FP32), expected[:, :31]
+        result = qgemm.matmul(q.to(device), ones.t(), FP32)
+        expected = expected[:, :31] * 8 / 8  # the sum, of twice a code of 4, may overflow
     else:
         result = qgemm.matmul(eye.repeat(copies, 1).to(device), q.to(device).t(), FP32)[-32:].t()
     torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
