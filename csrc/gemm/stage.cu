@@ -100,10 +100,19 @@ __device__ __forceinline__ void stage_scales(const Job& job, int cta) {
     const int channel = min(own * kChannels + row, job.n - 1);
     return scales.data[group * scales.group_stride + channel * scales.pitch + block];
   };
+  const int* const ends = job.from.ends;
+  if (!ends) {  // L2 is coherent, so this may come before the wait
+    constexpr int kSector = 32;
+    const int channel = min(own * kChannels + int(threadIdx.x) % kChannels, job.n - 1);
+    const uint8_t* const row = scales.data + channel * scales.pitch;
+    for (int at = threadIdx.x / kChannels * kSector; at < job.blocks;
+         at += kThreads / kChannels * kSector) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+    }
+  }
   if (threadIdx.x < kChannels) tops[threadIdx.x] = 0;
   __syncthreads();
   wait_for_predecessor();
-  const int* const ends = job.from.ends;
   if (ends && ends[group] == (group ? ends[group - 1] : 0)) return;
 
   uint32_t top[kChannels] = {};

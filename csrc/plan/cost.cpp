@@ -76,8 +76,12 @@ class Estimate {
   double kilovalues() const { return tile_.tokens() * tile_.channels() / 1e3; }
 
   double start() const {
-    return costs_.launch + costs_.late_start * (plan_.occupancy != Occupancy::kRoomForNext) +
-           costs_.cluster_start * (partners() > 0) +
+    // A quantizer comes between two such GEMMs, so neither starts beside the other.
+    const bool quantized = tile_.mixed() && !tile_.grouped && is_fp8(problem_.operands);
+    const double late = quantized
+                            ? costs_.mixed_crowded * (plan_.occupancy != Occupancy::kAlone)
+                            : costs_.late_start * (plan_.occupancy != Occupancy::kRoomForNext);
+    return costs_.launch + late + costs_.cluster_start * (partners() > 0) +
            costs_.cutlass * (kernel_.family == Family::kCutlass);
   }
 
