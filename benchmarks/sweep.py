@@ -122,7 +122,9 @@ def prepacked(kind: str, *shape: int) -> Any:
     one = qgemm.quantize(gaussian(*shape[-2:]) * shape[-1] ** -0.5, format, block=block)
     names = [name for name in ("data", "scales", "zero_points") if getattr(one, name) is not None]
     parts = {name: getattr(one, name).expand(*shape[:-2], -1, -1) for name in names}
-    return qgemm.prepack(dataclasses.replace(one, **parts, shape=shape), activations=activations)
+    return qgemm.prepack(
+        dataclasses.replace(one, **parts, shape=torch.Size(shape)), activations=activations
+    )
 
 
 class Mixed:
