@@ -27,6 +27,35 @@ def test_transformers_quantizes_as_it_loads(tmp_path, device, name):
         assert torch.equal(logits(each), logits(expected))
 
 
+def test_a_mapping_gives_each_layer_the_format_of_its_first_pattern(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    formats = {"*": "fp8", "q_proj": None, "experts": "w4a16", "self_attn.[qkv]*": "int8"}
+    expected = theirs(tmp_path)
+    quantize_model(expected, "w4a16", skip=["*_proj", "lm_head"])
+    quantize_model(expected, "int8", skip=["[qo]_proj", "lm_head"])
+    quantize_model(expected, "fp8", skip=["q_proj", "lm_head"])
+    config = qgemm.hf.QGemmConfig(formats)
+    assert_same_bits(theirs(tmp_path, quantization_config=config), expected)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path, formats), expected)
+    qgemm.hf.save_pretrained(expected, tmp_path / "saved")
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "saved", formats), expected)
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "w4a16", "int8_sparse"])
+def test_num_parameters_is_the_float_models(tmp_path, format):
+    (floats := build("mixtral", intermediate_size=96)).save_pretrained(tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path, format)
+    torch.save(model, tmp_path / "whole.pt")
+    copies = copy.deepcopy(model), torch.load(tmp_path / "whole.pt", weights_only=False)
+    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    assert model.num_parameters(only_trainable=True) == trainable
+    assert model.model.num_parameters() == floats.model.num_parameters()
+    del model
+    for each in copies:
+        for options in ({}, {"exclude_embeddings": True}):
+            assert each.num_parameters(**options) == floats.num_parameters(**options)
+
+
 def test_layers_that_their_parents_initialize_keep_their_weights(tmp_path):
     sizes = {"vocab_size": 64, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1}
     source = transformers.T5EncoderModel(transformers.T5Config(**sizes, num_heads=2))
@@ -69,6 +98,8 @@ def test_skipped_layers_of_a_quantized_checkpoint_have_its_values(tmp_path, capl
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"format": {"mlp.*": "int4"}}, r"format\['mlp.\*'\] is 'int4'"),
+        ({"format": {}}, "format is {}"),
         ({"skip": [3]}, r"skip is \(3,\)"),
         ({"device": "cpu", "device_map": "auto"}, "device is 'cpu', beside a device_map"),
         ({"config": transformers.LlamaConfig()}, "config is given"),

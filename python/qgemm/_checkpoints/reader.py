@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qgemm._checkpoints import blocks
 from qgemm._checkpoints.tensors import GLOBAL_SCALE, Matrix, Shape, State, Stored
+from qgemm._convert import Formats, format_patterns
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import ALL_SCHEMES, BLOCK, MX_SCALES, SCHEMES, SQUARE_BLOCK, Format, Scheme
 from qgemm._core.sizes import ceil_div
@@ -63,15 +64,16 @@ class Reader:
             f"{stored.name} is quantized, but config.json ignores it or has no scheme."
         )
 
-    def loaded_as(self, format: str, name: str) -> "Reader":
+    def loaded_as(self, format: Formats, name: str) -> "Reader":
         """This reader, if `format` is among its own, or differs from one only in sparsity."""
         own = sorted({layer.scheme.base for layer in self.targets.values()})
-        if format in own:
+        if set(format_patterns(format).values()) <= {*own, None}:
             return self
         twins = {
             target: layer._replace(format=format)
             for target, layer in self.targets.items()
-            if layer.scheme.weight.name == SCHEMES[format].weight.name
+            if isinstance(format, str)
+            and layer.scheme.weight.name == SCHEMES[format].weight.name
             and layer.scheme.activation is SCHEMES[format].activation
         }
         if not twins:

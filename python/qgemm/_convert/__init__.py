@@ -1,13 +1,19 @@
 """Finds a model's linear layers and stacked experts, and swaps them for others."""
 
+from qgemm._convert.counting import count_quantized_weights
 from qgemm._convert.find import SKIPPED, Site, find_layers, log_exemptions
+from qgemm._convert.formats import Formats, format_of, format_patterns
 from qgemm._convert.swap import Model, skip_patterns, swap_layers
 
 __all__ = [
     "SKIPPED",
+    "Formats",
     "Model",
     "Site",
+    "count_quantized_weights",
     "find_layers",
+    "format_of",
+    "format_patterns",
     "log_exemptions",
     "skip_patterns",
     "swap_layers",

@@ -1,7 +1,7 @@
 """Loads and saves transformers' models with quantized layers. It needs the `models` extra."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,7 +21,7 @@ redirect_saves()
 
 def from_pretrained(
     name_or_path: str | os.PathLike[str],
-    format: str | None = None,
+    format: str | Mapping[str, str | None] | None = None,
     device: torch.device | str | int | None = None,
     *,
     skip: Iterable[str] | None = None,

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from qgemm._checkpoints import ADAPTER_FILES, CONFIG, HUB_OPTIONS, Source, read_tensors, take_reader
+from qgemm._convert import Formats
 from qgemm._core.checks import FLOATS
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.quantizer import QGemmConfig, Request
@@ -19,7 +20,7 @@ _SHARED_LAYERS = 1000  # so many may be built, in seconds, even if the files hav
 
 
 def load(
-    name: str, format: str | None, device: Any, skip: Iterable[str] | None, **options: Any
+    name: str, format: Formats | None, device: Any, skip: Iterable[str] | None, **options: Any
 ) -> Any:
     quantization = QGemmConfig("fp8" if format is None else format, () if skip is None else skip)
     if options.get("config") is not None:

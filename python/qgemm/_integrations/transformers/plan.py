@@ -25,7 +25,7 @@ from qgemm._checkpoints import (
     float_experts,
     values,
 )
-from qgemm._convert import SKIPPED, find_layers, log_exemptions
+from qgemm._convert import SKIPPED, Formats, find_layers, format_of, format_patterns, log_exemptions
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import SCHEMES, Format, Scheme
 from qgemm._integrations.transformers.names import Names, each_projection
@@ -58,7 +58,7 @@ class Plan:
         names: Names,
         tensors: dict[str, Tensor],
         reader: Reader | None,
-        format: str,
+        format: Formats,
         skip: tuple[str, ...],
     ) -> None:
         self.names, self.model, self._tensors = names, names.model, tensors
@@ -77,12 +77,18 @@ class Plan:
             else site
             for site in find_layers(self.model, skip)
         ]
+        patterns = format_patterns(format)
+        formats = {site.names[0]: format_of(patterns, site.names) for site in sites}
+        sites = [
+            site if reader or formats[site.names[0]] else site._replace(exemption=SKIPPED)
+            for site in sites
+        ]
         self._exemptions = {name: site.exemption for site in sites for name in site.names}
         if reader is not None:
             self._keep_codes(reader, quantized)
         else:
             log_exemptions(sites)
-            self._quantize(SCHEMES[format])
+            self._quantize({name: SCHEMES[each] for name, each in formats.items() if each})
         self.cache_scales = self._take_cache_scales()
         rest = {key: t.to("meta") for key, t in tensors.items() if key not in self.claims}
         self._check_floats(rest)
@@ -137,14 +143,14 @@ class Plan:
         self.claims |= dict.fromkeys(scales, next(iter(self.builders))) if self.builders else {}
         return scales
 
-    def _quantize(self, scheme: Scheme) -> None:
-        self.schemes = {name: scheme for name, why in self._exemptions.items() if why is None}
+    def _quantize(self, schemes: dict[str, Scheme]) -> None:
+        self.schemes = {name: each for name, each in schemes.items() if not self._exemptions[name]}
         # transformers would stack a layer's experts in 16 bits first.
         for name, stack, spelling in dict.fromkeys(
             filter(None, map(self.names.experts_of, self._layers))
         ):
             if spelling and name in self.schemes:
-                self._take_experts(name, stack, spelling, LayerScheme(scheme.name))
+                self._take_experts(name, stack, spelling, LayerScheme(schemes[name].name))
 
     def _keep_codes(self, reader: Reader, quantized: list[Stored]) -> None:
         widened: dict[str, dict[str, tuple[Matrix, Format]]] = defaultdict(dict)

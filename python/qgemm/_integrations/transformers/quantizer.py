@@ -19,8 +19,7 @@ from qgemm._checkpoints import (
     Reader,
     read_tensors,
 )
-from qgemm._convert import skip_patterns
-from qgemm._core import checks
+from qgemm._convert import Formats, count_quantized_weights, format_patterns, skip_patterns
 from qgemm._core.formats import SCHEMES
 from qgemm._integrations.transformers import llama4
 from qgemm._integrations.transformers.names import Names
@@ -42,14 +41,15 @@ class QGemmConfig(QuantizationConfigMixin):
     """As the `quantization_config` of transformers' `from_pretrained`, it quantizes as it loads.
 
     Args:
-        format: any that `qgemm.nn.quantize_model` takes.
+        format: any that `qgemm.nn.quantize_model` takes, or a mapping from patterns to formats.
         skip: patterns for layers to leave in floats, as that function takes them.
     """
 
-    def __init__(self, format: str = "fp8", skip: Iterable[str] = ("lm_head",)) -> None:
-        checks.one_of("format", format, tuple(SCHEMES))
+    def __init__(self, format: Formats = "fp8", skip: Iterable[str] = ("lm_head",)) -> None:
+        patterns = format_patterns(format)
         self.quant_method: Any = METHOD
-        self.format, self.skip = format, skip_patterns(skip)
+        self.format = format if isinstance(format, str) else patterns
+        self.skip = skip_patterns(skip)
         self._request: Request | None = None
 
     @classmethod
@@ -118,6 +118,7 @@ class Quantizer(HfQuantizer):
         for name in list(self._plan.schemes):
             self.quantize_if_loaded(name, {})
         self._plan = self._request = None
+        count_quantized_weights(model)
         # With these set, transformers refuses `.half()`, and some models take another path.
         model.is_quantized = False
         for module in model.modules():
