@@ -53,10 +53,10 @@ def gemm(dice, zero_points=False, writes=None):
     return pick.forced(dice.trial(case, shape, _CUTLASS_LAYOUTS if pick.cutlass else None))
 
 
-def linear(dice):
+def linear_case(dice):
     weight = dice.pick(E4M3, E4M3, E4M3, INT8, INT8, E5M2)
     blocks = weight != INT8 and dice.chance(0.4)
-    case = Linear(
+    return Linear(
         "linear",
         weight,
         "block" if blocks else dice.pick("channel", "tensor"),
@@ -66,6 +66,11 @@ def linear(dice):
         static=dice.chance(0.2),
         activation=activation(dice),
     )
+
+
+def linear(dice):
+    case = linear_case(dice)
+    weight, blocks = case.weight, case.weight_scales == "block"
     if not plans.is_wanted(dice):
         return dice.trial(case, dice.shape(MOST))
     codes = INT8 if weight == INT8 else E4M3

@@ -4,12 +4,26 @@ import random
 from typing import NamedTuple
 
 from qgemm._backends import NAMES as BACKENDS
-from tests.stress import dense, formats, grouped, moe, quantizers, queries, reduce, sparse, training
+from tests.stress import (
+    dense,
+    formats,
+    fused,
+    grouped,
+    moe,
+    quantizers,
+    queries,
+    reduce,
+    sparse,
+    training,
+)
 from tests.stress.dice import Dice, Source
 
 FAMILIES = {
     module.__name__.rpartition(".")[2]: module.SOURCES
-    for module in (dense, quantizers, grouped, moe, sparse, formats, reduce, training, queries)
+    for module in (
+        *(dense, quantizers, fused, grouped, moe),
+        *(sparse, formats, reduce, training, queries),
+    )
 }
 ERA = 1_000_000  # seeds, over which a lane of Triton's keeps its form
 

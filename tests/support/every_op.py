@@ -29,6 +29,7 @@ from tests.support.format_cases import (
     MXFP8_GRADIENT,
     Matmul,
 )
+from tests.support.fused_cases import GATE, MLP, NORM, QUANTIZED_LINEAR
 from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
 from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
@@ -199,6 +200,10 @@ BY_OP = {
     "_linear": BY_NAME["linear_fp8"],
     "_scheme_linear": WeightOnlyLinear("weight_only_linear"),
     "_prepacked_linear": PACKED_UINT4,
+    "_quantized_linear": QUANTIZED_LINEAR,
+    "_rms_norm_quantize": NORM,
+    "_gate_quantize": GATE,
+    "_fused_mlp": MLP,
     "static_scaled_fp8_quant": BY_NAME["static_fp8"],
     "static_scaled_int8_quant": BY_NAME["static_int8_azp"],
     "dynamic_scaled_fp8_quant": BY_NAME["tensor_fp8"],

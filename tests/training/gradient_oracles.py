@@ -13,6 +13,7 @@ from tests.support.cases import Linear
 from tests.support.every_op import NewAddmm, NewGrouped, NewMatmul
 from tests.support.expert_cases import Layer
 from tests.support.format_cases import PLAIN
+from tests.support.fused_cases import EPS, Mlp, QuantizedLinear
 from tests.support.mixed_cases import MixedInputLayer, MixedInputLinear
 from tests.support.operands import E4M3
 
@@ -39,6 +40,24 @@ def _linear(case, x, weight, weight_scales, bias=0, **static):
     rounded = _values(*case._quantized(x.detach().to(case.x), static).values())
     y = _straight_through(x, rounded) @ _values(weight, weight_scales).T + bias
     return _activated(case.activation, y)
+
+
+def _quantized_linear(case, x, x_scales, weight, weight_scales, bias=0):
+    y = _values(x, x_scales) @ _values(weight, weight_scales).T + bias
+    return _activated(case.activation, y)
+
+
+def _mlp(case, x, start, norm_weight, residual, **weights):
+    def project(name, rows):
+        rounded = _values(*oracles.tile_codes(rows.detach().float(), case.weight))
+        return (
+            _straight_through(rows, rounded) @ _values(weights[name], weights[f"{name}_scales"]).T
+        )
+
+    total = x + start
+    both = project("w13", total * (total.square().mean(1, True) + EPS).rsqrt() * norm_weight)
+    gate, up = _straight_through(both, both.to(case.x).double()).chunk(2, 1)
+    return project("w2", _activated(case.activation, gate) * up)
 
 
 def _mixed_input(case, x, bias=0, **parts):
@@ -86,6 +105,10 @@ def _addmm(case, bias, mat1, mat2):
 
 def formula(case):
     """The case's formula and the arguments that have a gradient, which most cases lack."""
+    if isinstance(case, QuantizedLinear):
+        return _quantized_linear, {"bias"}
+    if isinstance(case, Mlp):
+        return _mlp, {"x", "start", "norm_weight"}
     if isinstance(case, Linear):
         return _linear, {"x", "bias"}
     if isinstance(case, MixedInputLinear):

@@ -55,11 +55,36 @@ def is_w8a8(a: Format, b: Format) -> bool:
     return elements == {INT8} and blocks == (None, None) and not b.zero_points
 
 
+class Norm(NamedTuple):
+    """sum * rsqrt(mean(sum ** 2) + eps) * weight, in float32, where sum = x + residual.
+
+    The last three say what is rounded on the way, in which vLLM's ops differ.
+    """
+
+    weight: Tensor  # [K], of any float dtype
+    eps: float
+    residual: Tensor | None = None  # [M, K], of any float dtype; gets the sum
+    rounds_sum: bool = True  # to the dtype of `residual`
+    rounds_normal: bool = False  # to that of x, before the weight multiplies it
+    rounds_result: bool = False  # to that of x
+
+
+class Gate(NamedTuple):
+    """activation(gate) * up, in float32, where x is [M, 2K]: the gate, and then up."""
+
+    activation: str
+    rounds: bool = False  # "silu" only: it, and then the product, round to the dtype of x
+
+
 class Quantize(NamedTuple):
     """Write `x` to `rows`, and `x.mT` to `columns`, in the format of those operands.
 
     `x` is a matrix [M, K], or a stack [B, M, K] whose outputs have contiguous codes. It is a stack
     if there are `columns`, and a matrix if it is `static` or has zero points or a `scale_ub`.
+
+    With a `prologue`, its values are what is quantized, and `x` is a matrix. `rows` then has the
+    dtype of `x` and no scales, or it is E4M3 or INT8 over its whole range, with one static scale
+    or with a dynamic one for each row, or each 64 or 128 of it.
 
     A `global_scale` is given, and divides `x` first.
     In an MX block that is not finite, each code is NaN, or 6 in E2M1.
@@ -75,6 +100,7 @@ class Quantize(NamedTuple):
     # "along_k", for a stack of one: how `columns` is grouped. Rows in no group are coded as zeros.
     groups: GroupLayout = DENSE
     hadamard: bool = False  # whether grouped MX `columns` are transformed first
+    prologue: Norm | Gate | None = None
 
 
 class Moe(NamedTuple):

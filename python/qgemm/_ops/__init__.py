@@ -8,7 +8,9 @@ from qgemm._ops import vllm
 from qgemm._ops.addmm import addmm
 from qgemm._ops.arguments import bias_vector, group_bias
 from qgemm._ops.autograd import marked, refusal, stored
+from qgemm._ops.fused_mlp import fused_mlp
 from qgemm._ops.fused_moe import fused_moe, scheme_moe
+from qgemm._ops.fused_quantize import gate_quantize, rms_norm_quantize
 from qgemm._ops.gemm import (
     check_by_weight,
     check_over_tokens,
@@ -40,7 +42,9 @@ __all__ = [
     "check_by_weight",
     "check_over_tokens",
     "fields",
+    "fused_mlp",
     "fused_moe",
+    "gate_quantize",
     "gemm",
     "group_bias",
     "grouped_mm",
@@ -57,6 +61,7 @@ __all__ = [
     "quantize_weight",
     "reduce",
     "refusal",
+    "rms_norm_quantize",
     "scaled_mm",
     "scheme_linear",
     "scheme_moe",

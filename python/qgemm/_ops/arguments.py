@@ -1,5 +1,6 @@
 """Checks the tensors that several ops take, and brings them to the forms that problems have."""
 
+import math
 from typing import Any
 
 import torch
@@ -51,6 +52,25 @@ def _per_column(name: str, tensor: Tensor, n: int) -> Tensor:
     if tensor.shape not in ((n,), (1, n)):
         raise checks.bad_shape(name, tensor, f"shape ({n},) or (1, {n}): one for each channel")
     return vector(tensor)
+
+
+def norm(
+    x_name: str, x: Tensor, name: str, weight: Tensor | None, eps: float, residual: Tensor | None
+) -> None:
+    """Check what an RMSNorm of `x` takes."""
+    for key, tensor, shape in ((name, weight, x.shape[-1:]), ("residual", residual, x.shape)):
+        if tensor is not None:
+            checks.tensor(key, tensor)
+            checks.same_device(key, tensor, x_name, x)
+            checks.dtype(key, tensor, checks.FLOATS)
+            if tensor.shape != shape:
+                raise checks.bad_shape(key, tensor, f"shape {tuple(shape)}", **{x_name: x})
+    epsilon("eps" if x_name == "x" else "epsilon", eps)
+
+
+def epsilon(name: str, value: float) -> None:
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} is {value}. It must be finite, and 0 or more.")
 
 
 def stack_sizes(name: str, stack: Tensor, axes: str) -> tuple[int, int, int]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import unserializable_hook
 
 Call = SimpleNamespace  # an op's arguments, by the names in its schema
@@ -106,15 +106,20 @@ def differentiate(
 
 
 def overwrite(
-    name: str, run: Callable[[], object], arguments: Mapping[str, Any], writes: Collection[str]
-) -> None:
-    """Call `run`, which fills the arguments named in `writes`. Those then refuse a gradient."""
+    name: str, run: Callable[[], Any], arguments: Mapping[str, Any], writes: Collection[str]
+) -> Any:
+    """Call `run`, which fills the arguments in `writes`. They and its results refuse a gradient."""
     outs = {key: arguments[key] for key in writes if arguments[key] is not None}
     for out in outs.values():
         if out._base is not None:  # or torch would let a chunk of a buffer gain no history
             torch._C._autograd._set_creation_meta(out, torch._C._autograd.CreationMeta.DEFAULT)
     # A leaf has no history to lose, and can be given none.
     leaves = [key for key, out in outs.items() if out.requires_grad and _base(out).is_leaf]
+    if "residual" in leaves:  # which is read too
+        raise ValueError(
+            f"residual is a leaf that requires grad, and {name} adds to it in place. Pass a clone, "
+            "or call it under torch.no_grad()."
+        )
     refused = refusal(name, {key: each for key, each in arguments.items() if key not in leaves})
     if leaves and refused is not None:
         raise ValueError(
@@ -122,10 +127,11 @@ def overwrite(
             "under torch.no_grad()."
         )
     with torch.no_grad():
-        run()
-    for out in outs.values():
-        if refused is not None and out.is_floating_point():
+        results = run()
+    for out in (*outs.values(), *tree_leaves(results)):
+        if refused is not None and out is not None and out.is_floating_point():
             _Overwritten.apply(out, refused)
+    return results
 
 
 def _base(tensor: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ def _tracked(overload: Any, name: str, gradient: Gradient) -> Callable[..., Any]
 
     def tracked(*args: Any) -> Any:
         arguments = defaults | dict(zip(defaults, args, strict=False))
-        if writes:
+        if any(arguments[key] is not None for key in writes):
             return overwrite(title, functools.partial(overload, *args), arguments, writes)
         return differentiate(title, overload, arguments, gradient)
 
@@ -149,10 +149,11 @@ def _called_from_cpp(kernel: Callable[..., Any], parameters: Sequence[Any]) -> C
         for index in texts:
             values[index] = ctypes.string_at(args[index]).decode() if args[index] else None
         try:
-            _declined.result = kernel(*values)
+            result = kernel(*values)
         except Exception as error:
             _declined.error = error
             return repr(error)
+        _declined.results = list(result) if isinstance(result, tuple) else [result]
         return ""
 
     return declined
@@ -162,10 +163,10 @@ def raise_declined() -> None:
     raise vars(_declined).pop("error")
 
 
-# The stable ABI mixes up results of different types, so C++ fetches a tensor with a second call.
+# The stable ABI mixes up results of different types, so C++ fetches each with a further call.
 _declined = threading.local()
 _LIBRARY.define("_declined_result() -> Tensor")
-_LIBRARY.impl("_declined_result", lambda: vars(_declined).pop("result"), _EVERY_DEVICE)
+_LIBRARY.impl("_declined_result", lambda: _declined.results.pop(0), _EVERY_DEVICE)
 
 
 @op("_raise(Tensor grad, str message) -> Tensor", fake=lambda grad, _: grad.new_empty(()))

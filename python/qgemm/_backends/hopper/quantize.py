@@ -11,6 +11,8 @@ _SATURATE = ScaleRule(-math.inf, math.inf)  # the conversion itself stops at the
 
 def _unsupported(problem: Quantize) -> str | None:
     format = problem.rows.format
+    if problem.prologue is not None:
+        return "the native quantizers have no prologue"
     if problem.x.dim() != 2 or format.is_mx or format.element not in (E4M3, E5M2, INT8):
         return "the native quantizers take one matrix to FP8 or INT8, with float32 scales"
     return None

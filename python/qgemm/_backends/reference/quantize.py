@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from qgemm._backends.reference import groups
+from qgemm._backends.reference import groups, prologues
 from qgemm._core import trace
 from qgemm._core.groups import HADAMARD, HADAMARD_SIGNS, block_length
 from qgemm._core.operand import Operand
@@ -16,6 +16,11 @@ from qgemm._core.sizes import ceil_div, strips
 def quantize(problem: Quantize) -> None:
     x, rows, columns = problem.x, problem.rows, problem.columns
     trace.kernel("torch ops: each scale, then divide and round")
+    if problem.prologue is not None:
+        for each in strips(len(x), 2 * x.shape[1]):
+            values, strip = prologues.values(problem.prologue, x, each), rows.rows(each)
+            strip.data.copy_(values) if rows.scales is None else _write(values, strip, problem)
+        return
     if rows.format.granularity == "tensor" and not problem.static:
         matrix = x.flatten(0, -2)
         # Under autocast, `stack` refuses the other 16-bit dtype.

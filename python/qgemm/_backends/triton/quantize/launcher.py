@@ -1,9 +1,9 @@
-"""Hands a matrix to the row-wise quantizers, and whatever those cannot take to the dual one."""
+"""Hands a matrix to the fused or the row-wise quantizers, and the rest to the dual one."""
 
 import functools
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.quantize import dual, rowwise
+from qgemm._backends.triton.quantize import dual, fused, rowwise
 from qgemm._core.formats import BLOCK, INT8, Format
 from qgemm._core.problems import Quantize
 
@@ -15,11 +15,13 @@ def _is_rowwise(format: Format) -> bool:
 
 def quantize(problem: Quantize) -> None:
     by_rows = problem.x.dim() == 2 and _is_rowwise(problem.rows.format)
-    (rowwise.run if by_rows else dual.run)(problem)
+    (fused if problem.prologue else rowwise if by_rows else dual).run(problem)
 
 
 def unsupported(problem: Quantize) -> str | None:
     format = problem.rows.format
+    if problem.prologue is not None:
+        return None
     if problem.x.dim() == 2 and _is_rowwise(format):
         takes = problem.static or format.block is None or format.block[0] in (1, BLOCK)
     else:

@@ -1,0 +1,21 @@
+"""The quantizers with a norm or a gate, under each kind of scale."""
+
+import torch
+
+import qgemm
+from tests.support.operands import BF16
+
+
+def calls():
+    x, scale = torch.empty(16, 8192, dtype=BF16), torch.ones(1)
+
+    def norm(m):
+        qgemm.rms_norm_quantize(x[:m], x[0], "fp8", residual=x[:m].clone())
+
+    return {
+        "norm": lambda: norm(16),
+        "norm_static": lambda: qgemm.rms_norm_quantize(x[:, :1], x[0, :1], "int8", scale=scale),
+        "gate_block": lambda: qgemm.gate_quantize(x, "fp8_block"),
+        "gate_plain": lambda: torch.ops.qgemm._gate_quantize(x.half(), None, "gelu", None),
+        "other_m": lambda: [norm(m) for m in (1, 2, 15)],
+    }

@@ -1,0 +1,57 @@
+"""The ops with a norm or a gate in them."""
+
+from dataclasses import asdict
+
+from qgemm._core.epilogue import GATED_ACTIVATIONS
+from tests.stress import dense
+from tests.stress.dice import FLOATS, Source
+from tests.support.fused_cases import Gate, Mlp, Norm, QuantizedLinear
+from tests.support.operands import BF16, E4M3, FP16, FP32, INT8
+
+
+def _dtype(dice):
+    return dice.pick(BF16, BF16, FP16, FP16, FP32)
+
+
+def _rows(dice):
+    """The native kernels take rows of whole packets."""
+    most = dice.pick((600, 1, 1200), (12, 1, 40000))
+    return dice.shape(most, multiples=(1, 1, dice.pick(1, 8, 8, 8)))
+
+
+def _target(dice):
+    format = dice.pick("fp8", "int8", "fp8_block", None)
+    return format, _dtype(dice), format in ("fp8", "int8") and dice.chance(0.3)
+
+
+def norm(dice):
+    format, x, static = _target(dice)
+    residual, weight = dice.pick(None, None, x, x, x, FP32), dice.pick(x, x, x, *FLOATS)
+    return dice.trial(Norm("norm", format, x, static, residual, weight), _rows(dice))
+
+
+def gate(dice):
+    case = Gate("gate", *_target(dice), dice.pick("silu", "silu", *GATED_ACTIVATIONS))
+    return dice.trial(case, _rows(dice))
+
+
+def quantized_linear(dice):
+    case = QuantizedLinear(**asdict(dense.linear_case(dice)) | {"asymmetric": False})
+    return dice.trial(case, dice.shape(dense.MOST))
+
+
+def mlp(dice):
+    weight = dice.pick(E4M3, E4M3, INT8)
+    scales = dice.pick("channel", "tensor", *["block"][: weight != INT8])
+    activation, norms = dice.pick("silu", "silu", *GATED_ACTIVATIONS), dice.chance(0.8)
+    case = Mlp("mlp", weight, scales, _dtype(dice), activation, norms, dice.chance(0.6))
+    step = dice.pick(1, 16, 16, 16)
+    return dice.trial(case, dice.shape((300, 400, 600), multiples=(1, step, step)))
+
+
+SOURCES = [
+    Source("_rms_norm_quantize", norm, hopper=25),
+    Source("_gate_quantize", gate, hopper=25),
+    Source("_quantized_linear", quantized_linear, hopper=20),
+    Source("_fused_mlp", mlp, hopper=20),
+]
