@@ -16,6 +16,7 @@ from qgemm._core.sizes import strips
 
 # This many INT8 terms sum to at most 2^24, so float32 holds every partial sum exactly.
 _EXACT_INT8_TERMS = 1024
+_LEAST_POWER = -48  # under it, no sum of codes times floats can overflow
 
 
 def gemm(problem: Gemm) -> None:
@@ -86,19 +87,24 @@ def _dense(out: Tensor, a: Operand, b: Operand, epilogue: Epilogue) -> None:
     (m, n), k = out.shape, a.k
     as_codes = is_w8a8(a.format, b.format)
     for columns in strips(n, k, b.format.block_rows):
-        b_strip = b.rows(columns)
-        right = _multiplicand(b_strip, as_codes)
+        b_strip, right = _multiplicand(b.rows(columns), as_codes)
         for rows in strips(m, max(right.shape), a.format.block_rows):
-            a_strip = a.rows(rows)
-            total = _accumulators(a_strip, _multiplicand(a_strip, as_codes), b_strip, right)
+            a_strip, left = _multiplicand(a.rows(rows), as_codes)
+            total = _accumulators(a_strip, left, b_strip, right)
             out[rows, columns] = _finish(total, a_strip, b_strip, epilogue, rows, columns)
 
 
-def _multiplicand(operand: Operand, as_codes: bool) -> Tensor:
-    """Float32 codes, or values if nothing later would apply their scales."""
-    if as_codes or _scaled_last(operand, False):
-        return operand.format.element.decode(operand.codes(), operand.k)
-    return operand.dequantize()
+def _multiplicand(operand: Operand, as_codes: bool) -> tuple[Operand, Tensor]:
+    """The operand with the scales that are left to apply, and its float32 codes or values."""
+    if not (as_codes or _scaled_last(operand, False)):
+        return operand, operand.dequantize()
+    codes = operand.format.element.decode(operand.codes(), operand.k)
+    if as_codes or operand.scales is None:
+        return operand, codes
+    # A small scale's power of two joins the codes, so that no sum overflows before it applies.
+    scales = operand.scales.float()
+    power = (scales.frexp().exponent - 1).clamp(_LEAST_POWER, 0).float().exp2()
+    return operand._replace(scales=scales / power), codes * power[:, None]
 
 
 def _scaled_last(operand: Operand, as_codes: bool) -> bool:

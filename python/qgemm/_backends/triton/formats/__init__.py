@@ -3,12 +3,14 @@
 An `Element` of codes or of scales has a module of its name here. Its `decode` takes a tile of what
 is stored and returns the values exactly, in any float type. Every GEMM then takes that element.
 It may also have a faster `decode_ptx`, which returns them in the 16-bit type that it is given.
+In bfloat16, that of 4-bit integers has already divided them by their `headroom`.
 """
 
 import dataclasses
 import functools
 import importlib
 import importlib.util
+import math
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ BFLOAT16, FLOAT16, FLOAT32 = (
     PLAIN[dtype].element for dtype in (torch.bfloat16, torch.float16, torch.float32)
 )
 FP8 = (E4M3, E5M2)
+NIBBLE_HEADROOM = 2.0**20
 # For `reduce`, whose tensors come without a format.
 BY_DTYPE = {each.dtype: each for each in (*PLAIN.values(), FORMATS["fp8"], FORMATS["fp8_e5m2"])}
 
@@ -40,6 +43,7 @@ class Decoder:
     # rows, which are the epilogue's.
     block_rows: int
     block_k: int
+    headroom: float = 1.0
 
     def __post_init__(self) -> None:
         # Triton's cache knows a constant by its text, so that must change with the source.
@@ -51,7 +55,7 @@ class Decoder:
 
 
 @functools.cache
-def decoder(format: Format, mma: Element, ptx: bool = False) -> Decoder:
+def decoder(format: Format, mma: Element, ptx: bool = False, roomy: bool = True) -> Decoder:
     module = _module(format.element) if needs_decoding(format, mma) else None
     ptx = ptx and hasattr(module, "decode_ptx")
     block = "/{}x{}".format(*format.block) if format.block else ""
@@ -62,7 +66,22 @@ def decoder(format: Format, mma: Element, ptx: bool = False) -> Decoder:
         _module(format.scale_element).decode if folds_scales(format) else None,
         2 if format.sparse else format.element.packing,
         *(format.block or (0, 0)),
+        headroom(format, mma) if roomy else 1.0,
     )
+
+
+def headroom(format: Format, mma: Element) -> float:
+    """What decoded values are divided by, and the epilogue multiplies by once it has scaled them.
+
+    bfloat16 has float32's range, so a sum could overflow before a small scale brings it back. This
+    keeps finite one of 2^16 terms, each the largest code times the largest bfloat16.
+    """
+    if mma is not BFLOAT16 or format.is_mx or not needs_decoding(format, mma):
+        return 1.0
+    if format.element.packing > 1 and not format.global_scale:
+        return NIBBLE_HEADROOM
+    largest = format.rule.highest * (448 if format.global_scale else 2)  # less a zero point
+    return 2.0 ** (16 + math.ceil(math.log2(largest)))
 
 
 def _module(element: Element) -> Any:

@@ -4,8 +4,12 @@ It takes four bytes in $4, and leaves the two 16-bit values of each in one of $0
 order of the bytes, so the compiler loads them straight into the layout of an MMA's operand.
 """
 
+import math
+
 import triton
 import triton.language as tl
+
+from qgemm._backends.triton.formats import NIBBLE_HEADROOM
 
 
 def integer_ptx(signed: bool, half: bool) -> tl.constexpr:
@@ -14,7 +18,8 @@ def integer_ptx(signed: bool, half: bool) -> tl.constexpr:
     Flipping the sign bit of a `signed` code adds 8 more.
     """
     type, one, base = ("f16", 0x3C00, 0x6400) if half else ("bf16", 0x3F80, 0x4300)
-    one, base = one * 0x10001, (base + 8 * signed) * 0x10001
+    smaller = 0 if half else int(math.log2(NIBBLE_HEADROOM)) * 0x00800080  # off both exponents
+    one, base = one * 0x10001 - smaller, (base + 8 * signed) * 0x10001
     pairs = "".join(
         f"prmt.b32 pair, $4, high, {0x4400 + 0x1111 * byte};"
         f"lop3.b32 pair, pair, 0x000f000f, {base}, 0x6a;"  # pair & mask ^ base
@@ -23,7 +28,7 @@ def integer_ptx(signed: bool, half: bool) -> tl.constexpr:
     )
     return tl.constexpr(
         "{ .reg .b32 high, pair, one, offset; shr.b32 high, $4, 4;"
-        f"mov.b32 one, {one}; mov.b32 offset, {base | 0x80008000}; {pairs} }}"
+        f"mov.b32 one, {one}; mov.b32 offset, {(base - smaller) | 0x80008000}; {pairs} }}"
     )
 
 

@@ -25,6 +25,7 @@ def run(problem: Gemm) -> None:
     mma, residual = formats.mma_type(a.format, b.format, device.fp8), epilogue.residual
     # The tensor cores keep few bits of an FP8 sum.
     promoted = mma is E4M3
+    headroom = formats.headroom(a.format, mma) * formats.headroom(b.format, mma)
     if b.meta is not None:
         tiling, splits = tilings.for_sparse(device, m, n, k, a.format, mma)
         promoted = promoted and not fast_accum
@@ -34,9 +35,9 @@ def run(problem: Gemm) -> None:
     else:
         b = operands.zero_points_in_blocks(b)
         if a.zero_points is not None and epilogue.column_sums is None:
-            a = operands.decoded(a, mma)
+            a = operands.decoded(a, mma, roomy=True)
         if predecoded := mma.bits == 16 and k > 0 and min(m, n) >= _MANY_ROWS:
-            a, b = operands.decoded(a, mma), operands.decoded(b, mma)
+            a, b = (operands.decoded(each, mma, roomy=True) for each in (a, b))
         tiling, splits = tilings.for_mixed(device, m, n, k, a.format, b.format, mma, predecoded)
 
     described = tiling.described and k > 0
@@ -60,9 +61,10 @@ def run(problem: Gemm) -> None:
         *((None, None) if b.meta is None else (b.meta.contiguous(), b.meta.shape[1])),
         *(inputs if splits == 1 else (None,) * len(inputs)),
         **_constants(tiling, device, k, a.format, b.format, promoted, splits, activation),
+        HEADROOM=headroom,
     )
     if splits > 1:
-        finish_split_k(out, target, inputs, epilogue.activation)
+        finish_split_k(out, target, inputs, epilogue.activation, headroom)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -69,6 +69,7 @@ def dense_gemm(
     A: tl.constexpr,
     B: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    HEADROOM: tl.constexpr,
     SLICES: tl.constexpr = 1,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
@@ -121,7 +122,7 @@ def dense_gemm(
             tile, rows, columns, in_rows, in_columns,
             a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
             column_sums, column_sums_stride, zero_points, zero_points_stride,
-            residual, residual_down, residual_right, ACTIVATION=ACTIVATION,
+            residual, residual_down, residual_right, ACTIVATION=ACTIVATION, HEADROOM=HEADROOM,
         )  # fmt: skip
     store_tile(tile, rows, columns, in_rows, in_columns, out, out_down, out_right)
 
@@ -154,6 +155,7 @@ def reduce_splits(
     residual_right: tl.tensor,
     first_program: tl.tensor,
     ACTIVATION: tl.constexpr,
+    HEADROOM: tl.constexpr,
 ) -> None:
     """Adds the splits' accumulators in order, then runs the epilogue."""
     program = first_program + tl.program_id(0)
@@ -168,6 +170,6 @@ def reduce_splits(
         total, rows, columns, in_rows, in_columns,
         a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
         column_sums, column_sums_stride, zero_points, zero_points_stride,
-        residual, residual_down, residual_right, ACTIVATION=ACTIVATION,
+        residual, residual_down, residual_right, ACTIVATION=ACTIVATION, HEADROOM=HEADROOM,
     )  # fmt: skip
     store_tile(values, rows, columns, in_rows, in_columns, out, out_down, out_right)

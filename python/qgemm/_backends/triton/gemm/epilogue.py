@@ -81,6 +81,7 @@ def epilogue(
     beta: tl.tensor = None,
     ACTIVATION: tl.constexpr = None,
     GATED: tl.constexpr = False,
+    HEADROOM: tl.constexpr = 1.0,
 ) -> tl.tensor:
     """The float32 results of a tile, whose int64 `rows` and `columns` have the masks `in_`.
 
@@ -97,6 +98,8 @@ def epilogue(
         values *= _vector(b_scales, b_scales_stride, columns, in_columns)[None, :]
     if a_scales is not None:
         values *= _vector(a_scales, a_scales_stride, rows, in_rows)[:, None]
+    if HEADROOM != 1.0:  # of the decoders
+        values *= HEADROOM
     if alpha is not None:
         values *= alpha
     if bias is not None:

@@ -132,6 +132,7 @@ def grouped_gemm(
     tile = epilogue(
         tile, a_rows, channels, in_rows, in_channels, a_scales=a_scales, b_scales=b_scales,
         bias=bias, ACTIVATION=ACTIVATION, GATED=ACTIVATION is not None,
+        HEADROOM=A.value.headroom * B.value.headroom,
     )  # fmt: skip
     columns = left + tl.arange(0, WIDTH)
     store_tile(tile, out_rows, columns, in_rows, columns < n, out, out_down, out_right)

@@ -82,16 +82,21 @@ def decode_tile(
 ) -> tl.tensor:
     if DECODER.value.decode is not None:
         TYPE: tl.constexpr = tl.bfloat16 if MMA == "bfloat16" else tl.float16
+        SHRINK: tl.constexpr = 1.0 / DECODER.value.headroom
         if DECODER.value.ptx:
             tile = DECODER.value.decode(tile, TYPE)
         else:
             tile = DECODER.value.decode(tile).to(tl.float32)
         if zeros is not None:
-            zeros = zeros.to(tl.float32).to(tile.dtype)[:, :, None]
+            zeros = zeros.to(tl.float32) * (SHRINK if DECODER.value.ptx else 1.0)
+            zeros = zeros.to(tile.dtype)[:, :, None]
             tile = tl.reshape(_in_blocks(tile, zeros.shape[1]) - zeros, tile.shape)
         if DECODER.value.decode_scales is not None:
-            scales = DECODER.value.decode_scales(scales).to(tl.float32).to(tile.dtype)[:, :, None]
+            scales = DECODER.value.decode_scales(scales).to(tl.float32) * SHRINK
+            scales = scales.to(tile.dtype)[:, :, None]
             tile = tl.reshape(multiply(_in_blocks(tile, scales.shape[1]), scales), tile.shape)
+        elif not DECODER.value.ptx:
+            tile *= SHRINK
         tile = tile.to(TYPE)
     return tile
 

@@ -73,8 +73,11 @@ def zero_points_in_blocks(operand: Operand) -> Operand:
     return operand._replace(format=format, scales=scales, zero_points=zero_points)
 
 
-def decoded(operand: Operand, mma: Element) -> Operand:
-    """`operand` in the 16-bit type `mma`. Scales that do not join its values stay as they are."""
+def decoded(operand: Operand, mma: Element, roomy: bool = False) -> Operand:
+    """`operand` in the 16-bit type `mma`, and if `roomy` divided by its `formats.headroom`.
+
+    Scales that do not join its values stay as they are.
+    """
     if not formats.needs_decoding(operand.format, mma):
         return operand
     operand = zero_points_in_blocks(operand)
@@ -92,7 +95,7 @@ def decoded(operand: Operand, mma: Element) -> Operand:
         ceil_div(len(codes), _DECODED_TILE["ROWS"]) * across,
         *(values, codes, codes.stride(0), *block_scales(matrix, fp8), len(codes), k, across),
         MMA=mma.name,
-        DECODER=formats.decoder(format, mma),
+        DECODER=formats.decoder(format, mma, roomy=roomy),
         **_DECODED_TILE,
     )
     if folds:

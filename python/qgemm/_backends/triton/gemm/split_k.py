@@ -11,12 +11,14 @@ from qgemm._core.problems import Reduce
 from qgemm._core.sizes import ceil_div
 
 
-def finish_split_k(out: Tensor, totals: Tensor, inputs: list[Any], activation: str | None) -> None:
+def finish_split_k(
+    out: Tensor, totals: Tensor, inputs: list[Any], activation: str | None, headroom: float
+) -> None:
     """`totals` is [splits * M, N], and `inputs` are what `epilogue_inputs` gives."""
     m, n = out.shape
     splits, across = len(totals) // m, ceil_div(n, SPLIT_COLUMNS.value)
-    if activation is None and all(each is None for each in inputs):
+    if activation is None and headroom == 1 and all(each is None for each in inputs):
         reduce(Reduce(out, totals.view(splits, m, n), 0))
         return
     arguments = out, *out.stride(), totals, splits, m, n, across, *inputs
-    launch(reduce_splits, m * across, *arguments, ACTIVATION=activation)
+    launch(reduce_splits, m * across, *arguments, ACTIVATION=activation, HEADROOM=headroom)
