@@ -11,7 +11,8 @@ target_link_libraries(_plan PRIVATE qgemm_plan)
 set(shards 24)
 add_library(qgemm_kernels STATIC
   gemm/instances.cpp gemm/launch.cpp gemm/stage.cu gemm/strided.cu
-  moe/gemv.cu moe/layer.cpp moe/passes.cu quantize/quantize.cu quantize/weights.cu
+  moe/gemv.cu moe/layer.cpp moe/mixed_gemv.cu moe/passes.cu
+  quantize/quantize.cu quantize/weights.cu
   sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 target_compile_options(qgemm_kernels PRIVATE

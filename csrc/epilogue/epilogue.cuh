@@ -47,6 +47,13 @@ struct ScaledEpilogue {
       if (kWritesLater) writer_.keep_pace(step, left);
     }
 
+    // Of the coming tile, from that of the thread's first accumulator on. They may be changed.
+    __device__ __forceinline__ float* channel_scales() const {
+      Storage<C>& storage = cta_.header().epilogue;
+      storage.vectors_full[cta_.consumer + set_.stage].wait(set_.parity);
+      return storage.vectors[set_.stage].channel_scale + cta_.first_accumulator().channel;
+    }
+
     // Returns false if the warp has nothing more to do, not even `finish`.
     __device__ __forceinline__ bool run(typename C::Accumulator (&acc)[C::kAccumulators],
                                         bool more_tiles) {

@@ -56,6 +56,7 @@ inline constexpr DecoderSpec kDecoders[] = {
     {Element::kInt8, false, 32, 4, 11},  {Element::kE4M3, false, 32, 4, 22},
     {Element::kE5M2, false, 32, 4, 22},  {Element::kInt4, true, 128, 4, 26},
     {Element::kInt4, true, 32, 4, 46},   {Element::kE2M1, true, 32, 1, 46},
+    {Element::kUint4, true, 128, 8, 29}, {Element::kUint4, true, 32, 8, 58},
 };
 constexpr int kDecoderCount = std::size(kDecoders), kNoDecoder = -1;
 

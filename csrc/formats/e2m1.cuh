@@ -54,7 +54,7 @@ struct Nvfp4Decoder {
         Pair<T>& pair = scales[row][i];
         pair = {(i ? bytes >> (8 - kPlace) : bytes << kPlace) & 0x007F007F << kPlace};
         pair = pair * Pair<T>::power_of_two(Pair<T>::kTop);
-        if constexpr (!kHalf) pair = pair * Pair<T>::power_of_two(110);
+        if constexpr (!kHalf) pair = pair * (from.factors() * Pair<T>::power_of_two(110))[row];
       }
     }
   }

@@ -42,7 +42,7 @@ struct Uint4Decoder {
     scales[0] = from.pair(record);
     scales[1] = scales[0] * Pair<T>::power_of_two(-4);
     zero_points[0] = {from.zero_points(record)};
-    zero_points[1] = {zero_points[0].bits << 4};
+    zero_points[1] = zero_points[0] * Pair<T>::power_of_two(4);
   }
 
   __device__ __forceinline__ uint32_t decode(uint32_t word, int row, int, int i) const {

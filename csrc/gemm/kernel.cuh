@@ -31,7 +31,8 @@ namespace qgemm {
 //   prefetch<C>(params), prefetch_rest(cta)   its TMA descriptors: the first load's, and any others
 //   stage_arrivals(cta)     how many arrivals fill a stage
 //   load(cta), assist(cta)  the loop of the operands' warp, and those of the two helpers
-//   Consumer<C>             run(acc, cluster_tile, meanwhile) leaves one tile's accumulators
+//   Consumer<C>             run(acc, cluster_tile, meanwhile) leaves one tile's accumulators. With
+//                           kSharesScales, share(channel_scales) comes first
 //
 // A Scheduler says which tiles there are:
 //   Schedule, Origin        its part of the KernelParams, and a tile's place, which is a Position
@@ -111,6 +112,7 @@ __device__ __forceinline__ void consume(const Cta<C>& cta) {
   for (int cluster_tile = cta.next_tile(cta.first_tile(), cta.consumer);
        cta.exists(cluster_tile);) {
     typename C::Accumulator acc[C::kAccumulators];
+    if constexpr (C::kSharesScales) mainloop.share(epilogue.channel_scales());
     mainloop.run(acc, cluster_tile, [&](int step, int left) { epilogue.keep_pace(step, left); });
     cluster_tile = cta.next_tile(cluster_tile, C::kConsumers);
     if (kSplits && cta.cluster.z > 1 && !reduce_splits(cta, owner, acc)) return;

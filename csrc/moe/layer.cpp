@@ -6,6 +6,7 @@
 #include "gemm/launch.h"
 #include "gemm/params.h"
 #include "moe/gemv.h"
+#include "moe/mixed_gemv.h"
 #include "plan/tile.h"
 
 namespace qgemm::moe {
@@ -97,7 +98,8 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
-  return gemm.mixed.decoder == kNoDecoder && gemm.k % kStep == 0 && saving >= kLeastSaving &&
+  if (gemm.mixed.decoder != kNoDecoder) return gemm.k % 256 == 0 && knob("GATHER", 0);
+  return gemm.k % kStep == 0 && saving >= kLeastSaving &&
          rows <= warps * kRowsAWarp * (1 + saving);
 }
 
@@ -115,6 +117,7 @@ int64_t workspace_bytes(const LayerShape& shape) { return Workspace(shape).bytes
 
 void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   if (suits_gemv(layer)) return run_gemv(layer, workspace, stream);
+  if (suits_mixed_gemv(layer)) return run_mixed_gemv(layer, workspace, stream);
   Routing routing = layer.routing;
   GroupedGemm w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.gemm.k, inner = w2.gemm.k;
@@ -136,6 +139,7 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
     }
     const int64_t readable = (base + at.bytes - static_cast<const char*>(gemm.a.data)) / pitch;
     gemm.m = std::min<int64_t>(choices + kSpareRows, readable);
+    if (grouped.sources && weight_only) gemm.a = layer.x;
     gemm.out = result;
     gemm.output = intermediate;
     grouped.bounds = {routing.ends, 1};
@@ -143,8 +147,11 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
     grouped.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
     launch(grouped, stream);
   };
-  int* const sources =
-      gathers(routing, w13.gemm) ? reinterpret_cast<int*>(base + at.sources) : nullptr;
+  // A gather takes 32 bits for the pitch of its rows. Stored MX weights need their tokens permuted.
+  const bool may_gather = !layer.w13_stored.data && layer.x.pitch < INT32_MAX;
+  int* const sources = may_gather && gathers(routing, w13.gemm)
+                           ? reinterpret_cast<int*>(base + at.sources)
+                           : nullptr;
   w13.sources = sources;
   const bool gated = w13.gemm.epilogue.gated = fuses_gate(layer);
   // Gated 16-bit values are the second GEMM's tokens as they are.

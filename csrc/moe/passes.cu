@@ -117,15 +117,17 @@ __global__ void __launch_bounds__(kMostThreads)
     return;
   }
 
+  const bool only_sorts = params.weight_only && params.sources;
   Packet<T> held[kHeld] = {};
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (column_of(i) < job.k) held[i] = load<T, true>(job, token, column_of(i), kPacket);
+    if (column_of(i) < job.k && !only_sorts) held[i] = load<T, true>(job, token, column_of(i), kPacket);
   }
   place_choices(routing, token, few, rows);
   for (int j = threadIdx.x; params.sources && j < routing.topk; j += blockDim.x) {
     if (rows[j] >= 0) params.sources[rows[j]] = token;
   }
+  if (only_sorts) return;
   const auto row_at = [&](int j) { return rows[j]; };
   if (params.weight_only) return copy_row<T>(job, held, routing.topk, row_at);
   quantize_row(job, held, routing.topk, row_at, params.sources ? token : -1);
@@ -254,10 +256,12 @@ auto combine_kernel(int choices) {
 void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources,
              cudaStream_t stream) {
   trace([&] {
-    return std::string("scatter: sort the choices, and ") + (weight_only ? "copy" : "quantize") +
+    const std::string sorts = "scatter: sort the choices";
+    if (weight_only && sources) return sorts;
+    return sorts + ", and " + (weight_only ? "copy" : "quantize") +
            " each token" + (sources ? "" : " into its experts' rows");
   });
-  const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
+  const int threads = weight_only && sources ? 256 : cta_threads(job.m, job.k / kPacket, kHeld);
   const int choices = routing.tokens * routing.topk;
   int ctas = routing.tokens;
   if (choices <= kFewChoices) {

@@ -39,7 +39,8 @@ constexpr Float intermediate_of(Float tokens) {
 // were float32: a power of two, which is 1 unless they are too large for float16.
 
 // Writes `ends` and `rows`, and quantizes each token once into the rows of all its choices. Given
-// `sources`, those rows get only its scales and, there, its index: the codes go to its own row.
+// `sources`, those rows get only its scales and, there, its index: the codes go to its own row,
+// or with `weight_only` nowhere.
 void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources,
              cudaStream_t stream);
 

@@ -57,6 +57,7 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
                                        : 4;
       tile.depth = std::min(kStep / panel_bytes, most);
       tile.panel_bytes = panel_bytes;
+      tile.shares_scales = tokens == Operands::kBF16;
       tile.record_bytes = divide_up(tile.depth * panel_k, spec.span) * spec.record_bytes;
       add(KernelSpec{family, tokens, tile, {}, decoder});
     }
@@ -74,6 +75,12 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kDense, 2, {96});
   spec.fp8_tokens ? tiles(Family::kDense, 2, {192}) : tiles(Family::kDense, 3, {128});
   tiles(Family::kGrouped, 2, {64});
+  if (spec.element != Element::kInt4 || spec.span < 64 || tokens == Operands::kFP16) return;  // TRIAL
+  tiles(Family::kDense, 2, {16, 32});
+  tiles(Family::kDense, 3, {16, 64});
+  if (spec.fp8_tokens) return tiles(Family::kDense, 2, {160, 176});
+  tiles(Family::kGrouped, 2, {16, 32});
+  tiles(Family::kGrouped, 3, {16, 32, 64, 128});
 }
 
 template <class Add>

@@ -43,6 +43,7 @@ struct Tile {
   int depth = 1;        // panels in a stage: each is one swizzled row of every token
   // For a mixed-input tile, each channel's bytes of codes in a panel, and of scales in a stage.
   int panel_bytes = 0, record_bytes = 0;
+  bool shares_scales = false;  // its mainloop takes a part of the channels' scales, at its start
 
   constexpr bool mixed() const { return panel_bytes > 0; }
   constexpr int rows() const { return kMmaRows * warpgroups * mma_tiles; }
@@ -115,7 +116,7 @@ struct Tile {
   }
   constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
   // An expert's K may be so short that several tiles pass in the time of one load.
-  constexpr int vector_sets() const { return !grouped ? 1 : tokens() > 64 ? 2 : 4; }
+  constexpr int vector_sets() const { return !grouped ? 1 + shares_scales : tokens() > 64 ? 2 : 4; }
   constexpr bool gates() const { return narrows(); }
   constexpr bool has_zero_points() const { return !promoted && !grouped && !sparse && !mixed(); }
   constexpr int header_bytes() const {

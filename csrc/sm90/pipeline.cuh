@@ -111,16 +111,12 @@ struct Cursor {
 
 // Reads 1, 2 or 4 bytes at a shared address. Narrow ones are widened with zeros.
 template <class T>
-__device__ __forceinline__ auto load_shared(uint32_t address) {
+__device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   uint32_t bits;
   if constexpr (sizeof(T) == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(bits) : "r"(address));
   if constexpr (sizeof(T) == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(bits) : "r"(address));
   if constexpr (sizeof(T) == 4) asm volatile("ld.shared.b32 %0, [%1];" : "=r"(bits) : "r"(address));
-  if constexpr (std::is_same_v<T, float>) {
-    return __uint_as_float(bits);
-  } else {
-    return bits;
-  }
+  return bits;
 }
 
 // Starts a copy of four bytes from global to shared memory.
@@ -136,6 +132,10 @@ __device__ __forceinline__ void stream_words(bool needed, uint32_t to, const voi
       "@p cp.async.cg.shared.global.L2::256B [%1], [%2], 16;\n}" ::"r"(int(needed)),
       "r"(to), "l"(from)
       : "memory");
+}
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 __device__ __forceinline__ void wait_for_copies() {

@@ -20,7 +20,7 @@ constexpr int kRun = 32;
 uint8_t code_of(int value, const DecoderSpec& spec) {
   constexpr uint8_t kDecoded[][3] = {{0x77, 0x88, 0x99}, {0x77, 0x88, 0x99}, {0xAA, 0, 0x22},
                                      {0x7F, 0x80, 0x81}, {0xB8, 0, 0x38},    {0xBC, 0, 0x3C}};
-  constexpr uint8_t kLookedUp[][3] = {{0x77, 0, 0x11}, {}, {0x66, 0, 0x22}};
+  constexpr uint8_t kLookedUp[][3] = {{0x77, 0, 0x11}, {0xBB, 0x44, 0xCC}, {0x66, 0, 0x22}};
   return (spec.fp8_tokens ? kLookedUp : kDecoded)[int(spec.element)][value + 1];
 }
 

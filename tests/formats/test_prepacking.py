@@ -14,6 +14,7 @@ LAYOUTS = [
         for dtype in FLOATS
     ),
     (Layout("int4", 128, True), torch.bfloat16),
+    *((Layout("uint4", group, True), torch.float16) for group in (32, WHOLE_ROW)),
     *((Layout("e2m1", 32, fp8_tokens), torch.uint8) for fp8_tokens in (False, True)),
     (Layout("e5m2", 32, False), torch.uint8),
     (Layout("e2m1", 16, False), torch.float8_e4m3fn),

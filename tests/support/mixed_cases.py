@@ -130,7 +130,8 @@ class RoundedLinear(MixedInputLinear):
             rounded = weight
             if is_rounded:  # to E4M3, under the power of two of the channel's largest scale
                 scales = arguments["weight_scales"].double().cpu()
-                step = scales.abs().amax(1, keepdim=True).log2().floor().exp2() / 16
+                step = scales.abs().amax(1, keepdim=True).log2().floor().exp2()
+                step /= 8 if format.zero_points else 16
                 scales = scales.repeat_interleave(format.block[1], 1)[:, : x.shape[1]]
                 codes = (weight / scales).nan_to_num()
                 rounded = (codes * (scales / step).half()).half().to(E4M3).double() * step

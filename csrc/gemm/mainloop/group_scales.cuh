@@ -3,7 +3,7 @@
 // second.
 #pragma once
 
-#include "formats/pair.cuh"
+#include "formats/scales.cuh"
 #include "gemm/mainloop/tiles.cuh"
 #include "gemm/params.h"
 
@@ -36,8 +36,6 @@ class StageScales {
   static constexpr Element kElement = kSpec.element;
   static constexpr int kRecords = divide_up(C::kStepK, kSpec.span);
   static constexpr bool kNvfp4 = kElement == Element::kE2M1 && kSpec.span == 64;
-  static constexpr bool kAlwaysMx = kElement == Element::kE2M1,
-                        kMayBeMx = kElement >= Element::kE4M3;
   static constexpr int kFields = kElement == Element::kUint4 ? 2 : 1;
 
  public:
@@ -47,23 +45,24 @@ class StageScales {
         warp_uniform(shared_address(metadata_tile(cta, 0)) + row * loads_.record_bytes, cta.lane);
   }
 
+  // For bfloat16, a factor for each row, from now on.
+  __device__ __forceinline__ void multiply_by(Pair<T> factors) { factors_ = factors; }
+  __device__ __forceinline__ Pair<T> factors() const { return factors_; }
+
   // One branch on the scales' type serves the whole stage, and none stands among its wgmmas.
   __device__ __forceinline__ void open(int stage) {
     base_ = first_ + stage * C::kStageBytes;
     if constexpr (kNvfp4) return;
-    if (kAlwaysMx || (kMayBeMx && loads_.type == ScaleType::kE8M0)) {
-      each([&](int i) { return converted(Pair<__nv_bfloat16>{both<uint8_t>(i) << 7}); });
-    } else if (loads_.type == (Pair<T>::kHalf ? ScaleType::kFP16 : ScaleType::kBF16)) {
-      each([&](int i) { return Pair<T>{both<uint16_t>(i)}; });
-    } else if (loads_.type == ScaleType::kFP32) {
-      each([&](int i) { return narrowed<__nv_bfloat16>(read<float>(i, 0), read<float>(i, 1)); });
-    } else {
-      using Other = std::conditional_t<Pair<T>::kHalf, __nv_bfloat16, __half>;
-      each([&](int i) { return converted(Pair<Other>{both<uint16_t>(i)}); });
-    }
+    with_scale_type<T, kElement>(loads_.type, [&](auto field, auto pair) {
+      using Field = decltype(field);
+#pragma unroll
+      for (int i = 0; i < kRecords; ++i) pairs_[i] = pair(read<Field>(i, 0), read<Field>(i, 1));
+    });
   }
 
-  __device__ __forceinline__ Pair<T> pair(int record) const { return pairs_[record]; }
+  __device__ __forceinline__ Pair<T> pair(int record) const {
+    return Pair<T>::kHalf ? pairs_[record] : pairs_[record] * factors_;
+  }
 
   __device__ __forceinline__ uint32_t word(int record, int row) const {
     return read<uint32_t>(record, row);
@@ -75,40 +74,15 @@ class StageScales {
   }
 
  private:
-  template <class Read>
-  __device__ __forceinline__ void each(Read read) {
-#pragma unroll
-    for (int i = 0; i < kRecords; ++i) pairs_[i] = read(i);
-  }
-
   template <class Field>
   __device__ __forceinline__ auto read(int record, int row) const {
     const int second_row = C::kGates ? loads_.second_row : 8 * kFields * sizeof(Field);
     return load_shared<Field>(base_ + loads_.offsets[record] + row * second_row);
   }
 
-  template <class Field>
-  __device__ __forceinline__ uint32_t both(int record) const {
-    return lows(read<Field>(record, 0), read<Field>(record, 1));
-  }
-
-  // From the top binade of From to that of T.
-  template <class From>
-  static __device__ __forceinline__ Pair<T> narrowed(float low, float high) {
-    constexpr int kShift = Pair<T>::kTop - Pair<From>::kTop;
-    const float factor = __int_as_float(127 + kShift << 23);
-    return Pair<T>::saturated(low * factor, high * factor);
-  }
-
-  template <class From>
-  static __device__ __forceinline__ Pair<T> converted(Pair<From> pair) {
-    if constexpr (std::is_same_v<From, T>) return pair;
-    return narrowed<From>(pair.native().x, pair.native().y);
-  }
-
   const ScaleLoads& loads_;
   uint32_t first_, base_;  // of the thread's first record, in stage 0 and in the open one
-  Pair<T> pairs_[kRecords];
+  Pair<T> pairs_[kRecords], factors_{};
 };
 
 }  // namespace qgemm

@@ -20,6 +20,8 @@ __device__ __forceinline__ void gather_tokens(const Cta<C>& cta) {
   const int thread = 32 * (kSpareWarp - cta.warp) + cta.lane;
   const int my_row = thread / kLanes * kLanes, my_unit = thread % kLanes;
 
+  const uint32_t pitch = params.gemm.a.pitch * (C::kDepth * kStep / C::kStepK);  // in bytes
+
   Cursor cursor{0, 1};
   cta.for_each_tile([&](typename C::Origin origin) {
     const int tokens = origin.token_end - origin.token;
@@ -30,7 +32,7 @@ __device__ __forceinline__ void gather_tokens(const Cta<C>& cta) {
     }
     const uint8_t* from = static_cast<const uint8_t*>(params.gemm.a.data) + my_unit * kUnit;
 #pragma unroll 1
-    for (int step = 0; step < cta.steps; ++step, from += kStep, cursor.advance(params.stages)) {
+    for (int step = 0; step < cta.steps; ++step, from += C::kDepth * kStep, cursor.advance(params.stages)) {
       uint32_t to =
           shared_address(token_tile(cta, cursor.stage)) + my_row * kStep + my_unit * kUnit;
       header.empty[cursor.stage].wait(cursor.parity);
@@ -44,8 +46,12 @@ __device__ __forceinline__ void gather_tokens(const Cta<C>& cta) {
 #pragma unroll
         for (int row = 0; row < kLanes; ++row) {
           const uint64_t source = __shfl_sync(~0u, own, row, kLanes);
-          stream_words(first + my_row < tokens, (to ^ row * kUnit) + row * kStep,
-                       from + source * uint32_t(params.gemm.a.pitch));
+#pragma unroll
+          for (int panel = 0; panel < C::kDepth; ++panel) {
+            stream_words(first + my_row < tokens,
+                         (to ^ row * kUnit) + (panel * C::kTokens + row) * kStep,
+                         from + source * pitch + panel * kStep);
+          }
         }
       }
       header.full[cursor.stage].arrive_after_copies();
@@ -78,7 +84,7 @@ struct GroupedLoader {
   // Whether cp.async brings the tokens. If so, consumers need a proxy fence before each wgmma.
   template <class C>
   static __device__ bool gathers(const Cta<C>& cta) {
-    return !C::kMixed && cta.params.loads.sources;
+    return cta.params.loads.sources;
   }
 
   template <class C>

@@ -3,37 +3,12 @@
 // multiplied. formats/decoders.h gives the layout of the weights.
 #pragma once
 
-#include "formats/e2m1.cuh"
-#include "formats/fp8.cuh"
-#include "formats/integers.cuh"
-#include "formats/lookup.cuh"
+#include "formats/select.cuh"
 #include "gemm/mainloop/group_scales.cuh"
 #include "gemm/mainloop/high_part.cuh"
 #include "gemm/mainloop/narrowest.cuh"
 
 namespace qgemm {
-
-// A decoder has, for a thread's two rows:
-//   take(scales, record)           gets ready for the codes under one record
-//   decode(word, row, place, i)    register i of the word at `place` among those codes
-//   kRegisters, kExponent          how many a word gives, and the power of two that they are off by
-template <int kIndex, class T>
-auto decoder_at() {
-  constexpr DecoderSpec kSpec = kDecoders[kIndex];
-  if constexpr (kSpec.fp8_tokens) {
-    return std::common_type<LookupDecoder<kSpec.element>>{};
-  } else if constexpr (kSpec.element == Element::kInt4) {
-    return std::common_type<Int4Decoder<T>>{};
-  } else if constexpr (kSpec.element == Element::kUint4) {
-    return std::common_type<Uint4Decoder<T>>{};
-  } else if constexpr (kSpec.element == Element::kE2M1) {
-    return std::conditional<kSpec.span == 64, Nvfp4Decoder<T>, Mxfp4Decoder<T>>{};
-  } else if constexpr (kSpec.element == Element::kInt8) {
-    return std::common_type<Int8Decoder<T>>{};
-  } else {
-    return std::common_type<Fp8Decoder<T, kSpec.element>>{};
-  }
-}
 
 template <class TileShape, class Loader>
 struct MixedInput : Loader {
@@ -55,11 +30,18 @@ struct MixedInput : Loader {
   // even if that kernel writes them.
   template <class C>
   static __device__ __forceinline__ void assist(const Cta<C>& cta) {
-    if constexpr (!C::kGrouped) {
+    if constexpr (C::kGrouped) {
+      Loader::assist(cta);
+    } else {
       const auto& params = cta.params;
       const Position origin = cta.scheduler.origin_of(cta, cta.first_tile());
-      if (cta.warp != kSpareWarp || origin.channel >= params.gemm.n || !cute::elect_one_sync())
-        return;
+      if (origin.channel >= params.gemm.n) return;
+      if (cta.warp != kSpareWarp) {
+        const Vector<float>& scales = params.gemm.epilogue.channel_scale;
+        const int channel = min(origin.channel + cta.lane * C::kChannels / 32, params.gemm.n - 1);
+        return prefetch_to_l2(scales.data + channel * scales.stride);
+      }
+      if (!cute::elect_one_sync()) return;
       const int end = cta.first_step + min(cta.steps, params.loads.early_steps);
 #pragma unroll 1
       for (int step = cta.first_step; step < end; ++step) {
@@ -80,7 +62,7 @@ struct MixedInput : Loader {
     using Value =
         std::conditional_t<kFp8, cutlass::float_e4m3_t,
                            std::conditional_t<kBf16, cutlass::bfloat16_t, cutlass::half_t>>;
-    using Decoder = typename decltype(decoder_at<C::kDecoderIndex, T>())::type;
+    using Decoder = DecoderAt<C::kDecoderIndex, T>;
 
     // A batch is a panel's four wgmmas, or two if a stage has only one panel. A thread has kWords
     // words of each of its rows in a panel, and a quad's four span kWordK values.
@@ -100,6 +82,16 @@ struct MixedInput : Loader {
       weights_ = warp_uniform(shared_address(weight_tile(cta, 0)) + swizzled, cta.lane);
     }
 
+    // Takes what it can of the scale at `channel_scales[0]`, and of that 8 on, and leaves the rest.
+    __device__ __forceinline__ void share(float* channel_scales) {
+      const ChannelFactors<Decoder::kExponent> first(channel_scales[0]), second(channel_scales[8]);
+      scales_.multiply_by({highs(__float_as_uint(first.of_weights), __float_as_uint(second.of_weights))});
+      of_sums_ = {highs(__float_as_uint(first.of_sum), __float_as_uint(second.of_sum))};
+      __syncwarp();
+      if (cta_.lane % 4 == 0) channel_scales[0] = first.last, channel_scales[8] = second.last;
+      __syncwarp();
+    }
+
     template <class Meanwhile>
     __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Meanwhile meanwhile) {
       with_narrowest(cta_, stages_, acc, [&](auto& own) {
@@ -107,9 +99,13 @@ struct MixedInput : Loader {
           run_steps(own, steps, add, beside);
         });
       });
-      const float restore = __int_as_float(127 - Decoder::kExponent << 23);
+      if constexpr (!kBf16 || Decoder::kExponent < 0) {
+        const float whole = __int_as_float(127 - Decoder::kExponent << 23);
+        const float factors[2] = {kBf16 ? __uint_as_float(of_sums_.bits << 16) : whole,
+                                  kBf16 ? __uint_as_float(of_sums_.bits & 0xFFFF0000) : whole};
 #pragma unroll
-      for (int i = 0; i < C::kAccumulators; ++i) acc[i] *= restore;
+        for (int i = 0; i < C::kAccumulators; ++i) acc[i] *= factors[i / 2 % 2];
+      }
     }
 
    private:
@@ -126,6 +122,7 @@ struct MixedInput : Loader {
       do {
         stages_.wait_for_next();
         const int stage = stages_.take_next();
+        if (Loader::gathers(cta_)) fence_async_proxy();
         Words words;
         load_words(words, stage, 0);
         scales_.open(stage);
@@ -178,6 +175,7 @@ struct MixedInput : Loader {
     StageConsumer<C> stages_;
     StageScales<C, T> scales_;
     Decoder decoder_;
+    Pair<T> of_sums_{};
     uint32_t tokens_, weights_;  // in stage 0
   };
 };

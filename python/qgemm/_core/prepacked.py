@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qgemm._core import parts, prepacking
-from qgemm._core.formats import E2M1, FORMATS, HIFLOAT8, INT4, KEYED, Format
+from qgemm._core.formats import FORMATS, HIFLOAT8, KEYED, Format
 from qgemm._core.operand import Operand, for_each_row
 from qgemm._core.prepacking import WHOLE_ROW, Layout, Prepacked
 from qgemm._core.sizes import ALIGNMENT, strips
@@ -27,7 +27,7 @@ def _layout(format: Format, fp8_tokens: bool) -> Layout | None:
         return None
     if format.zero_points and element.bits == 8:
         return None
-    if fp8_tokens and not (element is INT4 or (element is E2M1 and format.is_mx)):
+    if fp8_tokens and (element.bits != 4 or format.global_scale):
         return None
     return Layout(element.name, WHOLE_ROW if format.block is None else format.block[1], fp8_tokens)
 

@@ -55,11 +55,12 @@ def pack(
         channel_scales = global_scale.expand(is_nan.shape).masked_fill(is_nan, torch.nan)
         records = _interleaved(functional.pad(scales, (0, -scales.shape[-1] % 4)))
     else:
+        room = _room(layout, zero_points)
         if layout.group == WHOLE_ROW:  # the epilogue multiplies by these in float32
-            channel_scales = scales[..., 0].float()
-            scales = torch.full_like(scales, 2.0**127, dtype=torch.bfloat16)
+            channel_scales = scales[..., 0].float() * room
+            scales = (torch.full_like(channel_scales, 2.0**127) / room).bfloat16()[..., None]
         else:
-            channel_scales = _top_powers(scales)
+            channel_scales = _top_powers(scales) * room
             scales = _shifted(scales, channel_scales, +1)
         records = scales[..., None]
         if zero_points is not None:
@@ -81,12 +82,19 @@ def unpack(layout: Layout, prepacked: Prepacked, k: int) -> tuple[Tensor, Tensor
     else:
         if records.shape[-1] == 2:
             zero_points = records[..., 1].view(_INTEGERS[records.itemsize]).byte().contiguous()
-        whole = layout.group == WHOLE_ROW
-        scales = (
-            channel_scales[..., None] if whole else _shifted(records[..., 0], channel_scales, -1)
-        )
+        if layout.group == WHOLE_ROW:
+            scales = (channel_scales / _room(layout, zero_points))[..., None]
+        else:
+            scales = _shifted(records[..., 0], channel_scales, -1)
     width = ceil_div(k, 2) if layout.is_4_bit else k
     return codes[..., :width].contiguous(), scales.contiguous(), zero_points
+
+
+def _room(layout: Layout, zero_points: Tensor | None) -> Tensor | int:
+    """How much smaller each row's scales are kept, so that E4M3 holds codes less zero points."""
+    if zero_points is None or not layout.fp8_tokens:
+        return 1
+    return torch.where(zero_points.amax(-1) > 16, 16, 1)
 
 
 def _permuted(layout: Layout, codes: Tensor, forward: bool) -> Tensor:
@@ -104,7 +112,13 @@ def _permuted(layout: Layout, codes: Tensor, forward: bool) -> Tensor:
 def _recoded(layout: Layout, codes: Tensor, forward: bool) -> Tensor:
     if not layout.fp8_tokens:
         return codes ^ {"int4": 0x88, "int8": 0x80}.get(layout.element, 0)
-    # The table of csrc/formats/lookup.cuh has the sign in bit 2, and the larger half from code 8.
+    if (
+        layout.element == "uint4"
+    ):  # csrc/formats/lookup.cuh has even codes first, and odd ones from 8
+        if forward:
+            return ((codes >> 1) & 0x77) | ((codes & 0x11) << 3)
+        return ((codes & 0x77) << 1) | ((codes >> 3) & 0x11)
+    # Its other tables have the sign in bit 2, and the larger half from code 8.
     swapped = (codes & 0x33) | ((codes & 0x44) << 1) | ((codes & 0x88) >> 1)
     if layout.element != "int4":
         return swapped

@@ -1,6 +1,7 @@
 """Every mixed-input kernel in the catalogue, forced in turn, and each route to them."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -120,7 +121,51 @@ def test_a_prepacked_weight_stays_on_the_native_kernels(device, kind, tokens, dt
     launched = names(case, case.build((5, 72, 384), device))
     assert launched[-1] == "dense_gemm"
     assert len(launched) == 1 + (tokens == "fp8")
-    assert names(layer, layer.build((5, 128, 256), device)).count("grouped_gemm") == 2
+    assert names(layer, layer.build((20, 128, 256), device)).count("grouped_gemm") == 2
+
+
+@pytest.mark.parametrize("kind", [kind for kind, tokens in PACKED if tokens == "16bit"])
+@pytest.mark.parametrize(
+    ("changes", "shape"),
+    [
+        ({"group_scales": FP32}, (1, 8, 8)),
+        ({"experts": 40, "topk": 33, "x": FP16, "activation": "gelu"}, (1, 136, 264)),
+        ({"experts": 16, "topk": 3, "activation": "swiglu_oai"}, (2, 784, 2088)),
+        ({"topk": 1, "bias": False, "x": FP16, "group_scales": FP16}, (1, 64, 16384)),
+    ],
+    ids=["least", "many_choices", "two_tokens", "long_row"],
+)
+def test_few_tokens_take_the_gemv(device, kind, changes, shape):
+    case = MixedInputLayer(kind, kind=kind, **changes)
+    arguments = case.build(shape, device)
+    if case.topk > 1:
+        arguments["topk_ids"][0, 1] = -1
+    assert names(case, arguments) == ["moe_gemv,"] * 2
+
+
+@pytest.mark.parametrize("index", GROUPED, ids="kernel{:03}".format)
+@pytest.mark.parametrize("cluster", [1, 2])
+def test_every_grouped_kernel_gathers_tokens(device, index, cluster):
+    case = replace(served_by(index, PackedLayer), experts=16, topk=4)
+    with tuning.pinned([index, 1, cluster]):
+        assert "gathering" in kernels(case.verify, case.build((90, 48, 1280), device))[1]
+
+
+@pytest.mark.parametrize("tokens", ["16bit", "fp8"])
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("group", [32, 128, 256])
+def test_every_code_meets_every_zero_point(device, tokens, dtype, group):
+    codes = torch.arange(256).remainder(16).expand(256, -1)
+    zero_points = torch.arange(256)[:, None].expand(-1, 256 // group)
+    scales = torch.tensor([[0.25], [0.25], [-0.5]]).repeat(86, 256 // group)[:256]
+    parts = (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), scales, "uint4", -1, (256, 256)
+    weight = qgemm.QuantizedTensor(*parts, (1, group), zero_points.byte())
+    packed = qgemm.prepack(weight.to(device), activations=tokens)
+    result = qgemm.linear(448 * torch.eye(16, 256, dtype=dtype, device=device), packed)
+    levels = (codes - zero_points)[:, :16].float()
+    levels = levels.to(E4M3).float() if tokens == "fp8" else levels
+    oracles.assert_same(result.cpu().t() + 0, (448 * levels * scales[:, :1]).to(dtype) + 0)
+    assert torch.equal(packed.unpack().scales.cpu(), scales)
 
 
 @pytest.mark.parametrize("format", MX)
@@ -169,7 +214,7 @@ def test_every_code_under_every_scale_is_exact(device, format, copies, as_tokens
     if as_tokens:
         ones = qgemm.quantize(eye[:31].to(device), "mxfp4")
         result = qgemm.matmul(q.to(device), ones.t(), FP32)
-        expected = expected[:, :31] * 8 / 8  # the sum, of twice a code of 4, may overflow
+        expected = expected[:, :31]
     else:
         result = qgemm.matmul(eye.repeat(copies, 1).to(device), q.to(device).t(), FP32)[-32:].t()
     torch.testing.assert_close(result.cpu(), expected, rtol=0, atol=0, equal_nan=True)
