@@ -7,7 +7,7 @@
 //   down    two neighbouring outputs  all choices' units  the biases
 //
 // A row is cut into segments of 128 codes. Each has its own factor, which holds both scales and, on
-// the way down, the router's weight.
+// the way down, the router's weight. Experts that have no gate pair two units on the way up.
 #include <cfloat>
 #include <cmath>
 
@@ -38,7 +38,7 @@ constexpr int kMostBatches = 512;  // of a CTA
 struct Job {
   Routing routing;
   GroupedGemm grouped;  // on the way up `a` has a row for each token, and else for each choice
-  Activation gate;
+  Gate gate;
   Divisor row_segments, pair_batches, choice_pairs;
   int early_bytes;  // of each expert, that a CTA fetches into L2 before it waits
 };
@@ -146,6 +146,11 @@ class Pass {
   }
 
   __device__ bool served(int choice) const { return experts_[choice] < job_.routing.experts; }
+  // The router's, if this is the pass that it applies to.
+  __device__ float weight_of(int choice) const {
+    const float weight = job_.routing.weights[first_choice_ + choice];
+    return job_.routing.weighted_inputs == kDown ? 1 : weight;
+  }
   __device__ float* factors() const {
     return reinterpret_cast<float*>(codes_ + segments_ * kSegment);
   }
@@ -175,7 +180,7 @@ class Pass {
                            ? __ldcg(reinterpret_cast<const uint4*>(from + column) + j)
                            : uint4{};
         }
-        weights[i] = !kDown ? 1 : live ? job_.routing.weights[first_choice_ + choice] : 0;
+        weights[i] = !kDown ? 1 : live ? weight_of(choice) : 0;
       }
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -264,9 +269,11 @@ class Pass {
     for (int i = index * batches; i < (index + 1) * batches; ++i) {
       acc.x += batch_acc_[i].x, acc.y += batch_acc_[i].y;
     }
+    if (!kDown && job_.routing.weighted_inputs)
+      acc.x *= weight_of(choice), acc.y *= weight_of(choice);
     for (int j = choice; gemm_.epilogue.bias.data && j < (kDown ? topk_ : choice + 1); ++j) {
       if (!served(j)) continue;
-      const float weight = kDown ? job_.routing.weights[first_choice_ + j] : 1;
+      const float weight = kDown ? weight_of(j) : 1;
       acc.x = fmaf(weight, bias_of(j, row), acc.x);
       acc.y = fmaf(weight, bias_of(j, second_row(row)), acc.y);
     }
@@ -276,7 +283,10 @@ class Pass {
     if (kDown) {
       out[0] = Output(acc.x), out[1] = Output(acc.y);
     } else {
-      *out = Output(gate_value(job_.gate, acc.x, acc.y));
+#pragma unroll 1
+      for (int i = 0; i < (job_.gate.gated ? 1 : 2); ++i) {
+        out[i * second_row(0)] = Output(job_.gate(i ? acc.y : acc.x, acc.y));
+      }
     }
   }
 
@@ -357,12 +367,13 @@ bool suits_gemv(const Layer& layer) {
   const double all = routing.all_experts(), choices = routing.tokens * routing.topk;
   const double distinct =
       all * (1 - std::pow(std::max(1 - routing.topk / all, 0.0), routing.tokens));
-  return (choices - distinct) * routing.experts / all * 3 * hidden * inner <= kSparedBytes;
+  const double expert_bytes = double(hidden) * (layer.w13.gemm.n + inner);
+  return (choices - distinct) * routing.experts / all * expert_bytes <= kSparedBytes;
 }
 
 void run_gemv(const Layer& layer, void* hidden, cudaStream_t stream) {
   const int inner = layer.w2.gemm.k, sms = current_context().device.sms();
-  trace([&] { return "moe_gemv, up: quantize, multiply, then " + name_of(layer.gate); });
+  trace([&] { return "moe_gemv, up: quantize, multiply, then " + name_of(layer.gate.activation); });
   trace([] { return "moe_gemv, down: quantize, multiply, and sum by the router's weights"; });
   start<false>(layer, layer.x, {hidden, inner}, sms, stream);
   start<true>(layer, {hidden, inner}, layer.out, sms, stream);

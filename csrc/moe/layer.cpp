@@ -106,8 +106,8 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
 // Whether the first GEMM's epilogue can join gate and up. TMA starts the ups' scales on 16 bytes.
 bool fuses_gate(const Layer& layer) {
   const Gemm& gemm = layer.w13.gemm;
-  return layer.gate == activation_named(Silu::kName, true) && !gemm.channel_blocks.data &&
-         intermediate_of(gemm.output) != Float::kFP32 &&
+  return layer.gate.activation == activation_named(Silu::kName, true) && layer.gate.is_plain() &&
+         !gemm.channel_blocks.data && intermediate_of(gemm.output) != Float::kFP32 &&
          (gemm.mixed.decoder == kNoDecoder || gemm.n % 32 == 0);
 }
 
@@ -156,7 +156,8 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   const bool gated = w13.gemm.epilogue.gated = fuses_gate(layer);
   // Gated 16-bit values are the second GEMM's tokens as they are.
   const bool is_ready = gated && weight_only;
-  const Rows<void> projected{base + at.projected, is_ready ? staged_pitch(inner) : inner << !gated};
+  const int width = gated ? inner : w13.gemm.n;
+  const Rows<void> projected{base + at.projected, is_ready ? staged_pitch(inner) : width};
   const Rows<void> result{base + (is_ready ? at.scattered.codes : at.result), hidden};
 
   scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), weight_only,
@@ -164,7 +165,7 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   multiply(w13, layer.w13_stored, projected);
   w2.gemm.a = {projected.data, projected.pitch};
   if (!is_ready) {
-    activate_rows(routing, gated ? Activation::kNone : layer.gate,
+    activate_rows(routing, gated ? Gate{Activation::kNone} : layer.gate,
                   feed(w2, base, at.gated, w2.gemm.a, intermediate, choices), weight_only, stream);
   }
   multiply(w2, layer.w2_stored, result);

@@ -12,7 +12,7 @@ struct Layer {
   Rows<void> out;
   // Of each GEMM, only what describes the weights: n, k, operands, output, b, its scales, bias.
   GroupedGemm w13, w2;
-  Activation gate;
+  Gate gate;
   MxScales w13_stored, w2_stored;  // of MX weights that are not prepacked
 };
 

@@ -20,6 +20,12 @@ struct RowJob {
   Quantization job;
   bool weight_only;
   int* sources;
+  Gate gate;
+};
+
+// In place of the function that gives each of a token's choices its factor.
+struct Unweighted {
+  __device__ float operator()(int) const { return 1; }
 };
 
 // Of the packet at `i` among a thread's.
@@ -27,10 +33,11 @@ __device__ __forceinline__ int column_of(int i) { return (threadIdx.x + i * bloc
 
 // Quantizes the row that the CTA holds, into each of the `count` rows that `row_at` names. Its
 // codes go to `codes_row` instead, unless that is negative.
-template <class T, class RowAt>
+template <class T, class RowAt, class WeightAt = Unweighted>
 __device__ __forceinline__ void quantize_row(const Quantization& job,
                                              const Packet<T> (&held)[kHeld], int count,
-                                             RowAt row_at, int codes_row = -1) {
+                                             RowAt row_at, int codes_row = -1,
+                                             WeightAt weight_at = {}) {
   const bool one_scale = job.tile_columns >= job.k;
   Range<false> whole;
   if (one_scale) {
@@ -59,15 +66,15 @@ __device__ __forceinline__ void quantize_row(const Quantization& job,
       const int row = row_at(j);
       if (row < 0 || column >= job.k) continue;
       if (codes_row < 0) store_codes<true>(job, row, column, kPacket, codes);
-      if (writes_scale) at_tile(job.scales, row, column / kScaleBlock) = scale;
+      if (writes_scale) at_tile(job.scales, row, column / kScaleBlock) = scale * weight_at(j);
     }
   }
 }
 
 // The same, but in T's 16 bits.
-template <class T, class Held, class RowAt>
+template <class T, class Held, class RowAt, class WeightAt = Unweighted>
 __device__ __forceinline__ void copy_row(const Quantization& job, const Packet<Held> (&held)[kHeld],
-                                         int count, RowAt row_at) {
+                                         int count, RowAt row_at, WeightAt weight_at = {}) {
   constexpr bool kScaled = std::is_same_v<T, __half> && std::is_same_v<Held, float>;
   int excess = 0;  // of the largest value's exponent over 14
   if constexpr (kScaled) {
@@ -92,6 +99,11 @@ __device__ __forceinline__ void copy_row(const Quantization& job, const Packet<H
 #pragma unroll 1
     for (int j = 0; j < count; ++j) {
       const int row = row_at(j);
+      if constexpr (!std::is_same_v<WeightAt, Unweighted>) {
+        const float weight = weight_at(j);
+#pragma unroll
+        for (int at = 0; at < kPacket; ++at) values.at[at] = T(held[i][at] * weight);
+      }
       store_if(row >= 0, static_cast<char*>(job.codes) + row * job.codes_pitch + 2 * column_of(i),
                reinterpret_cast<const uint4&>(values));
     }
@@ -99,7 +111,7 @@ __device__ __forceinline__ void copy_row(const Quantization& job, const Packet<H
 }
 
 // A CTA for each token. With few choices, more CTAs follow, with a warp for each expert's end.
-template <class T>
+template <class T, bool kWeighted>
 __global__ void __launch_bounds__(kMostThreads)
     scatter_tokens(const __grid_constant__ RowJob params) {
   const Routing& routing = params.routing;
@@ -129,8 +141,15 @@ __global__ void __launch_bounds__(kMostThreads)
   }
   if (only_sorts) return;
   const auto row_at = [&](int j) { return rows[j]; };
-  if (params.weight_only) return copy_row<T>(job, held, routing.topk, row_at);
-  quantize_row(job, held, routing.topk, row_at, params.sources ? token : -1);
+  const auto write = [&](auto weight_at) {
+    if (params.weight_only) return copy_row<T>(job, held, routing.topk, row_at, weight_at);
+    quantize_row(job, held, routing.topk, row_at, params.sources ? token : -1, weight_at);
+  };
+  if constexpr (kWeighted) {
+    write([&](int j) { return routing.weights[token * routing.topk + j]; });
+  } else {
+    write(Unweighted{});
+  }
 }
 
 struct AlreadyGated {
@@ -139,7 +158,7 @@ struct AlreadyGated {
 
 // A CTA for each row, or a warp if that is enough. Nothing reads the results for rows that no
 // expert has. A map leaves many of those, and only then is it worth the wait to ask.
-template <class T, class Formula>
+template <class T, class Formula, bool kPlain = true>
 __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant__ RowJob params) {
   const Routing& routing = params.routing;
   const Quantization& job = params.job;
@@ -157,7 +176,7 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
       const int column = column_of(first + i);
       if (column >= job.k) break;
       gates[i].load(job.x, row * job.x_pitch + column);
-      if (!std::is_same_v<Formula, AlreadyGated>)
+      if (kPlain ? !std::is_same_v<Formula, AlreadyGated> : params.gate.gated)
         ups[i].load(job.x, row * job.x_pitch + column + job.k);
     }
 #pragma unroll
@@ -165,8 +184,11 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
       held[first + i] = {};
       if (column_of(first + i) >= job.k) continue;
 #pragma unroll
-      for (int at = 0; at < kPacket; ++at)
-        held[first + i].at[at] = Formula::gate(gates[i][at], ups[i][at]);
+      for (int at = 0; at < kPacket; ++at) {
+        const float gate = gates[i][at], up = ups[i][at];
+        held[first + i].at[at] =
+            kPlain ? Formula::gate(gate, up) : params.gate.template apply<Formula>(gate, up);
+      }
     }
   }
   const auto row_at = [&](int) { return row; };
@@ -203,6 +225,7 @@ __global__ void __launch_bounds__(kCombineThreads, sizeof(Intermediate<T>) == 2 
     for (int j = 0; j < kChoices; ++j) {
       const int choice = token * routing.topk + min(first + j, routing.topk - 1);
       rows[j] = routing.rows[choice], weights[j] = routing.weights[choice];
+      if (routing.weighted_inputs) weights[j] = 1;
       if (first + j >= routing.topk) rows[j] = -1;
     }
 #pragma unroll
@@ -238,12 +261,19 @@ void start(void (*kernel)(Params), const Launch& launch, const Params& params) {
 }
 
 template <class T>
-auto gate_kernel(Activation gate) {
+auto gate_kernel(const Gate& gate) {
   auto kernel = gate_rows<T, AlreadyGated>;
   Activations::for_each([&](auto formula, Activation kind) {
-    if (kind == gate) kernel = gate_rows<T, decltype(formula)>;
+    using Formula = decltype(formula);
+    if (kind != gate.activation) return;
+    kernel = gate.is_plain() ? gate_rows<T, Formula> : gate_rows<T, Formula, false>;
   });
   return kernel;
+}
+
+template <class T>
+auto scatter_kernel(const Routing& routing) {
+  return routing.weighted_inputs ? scatter_tokens<T, true> : scatter_tokens<T, false>;
 }
 
 template <class T>
@@ -270,21 +300,23 @@ void scatter(const Routing& routing, const Quantization& job, bool weight_only, 
     const dim3 cluster(std::min(divide_up(choices, kRankThreads * kBatch), kLargestCluster));
     start(rank_choices, {cluster, kRankThreads, stream, cluster}, routing);
   }
-  start(job.x_type == Float::kBF16 ? scatter_tokens<__nv_bfloat16> : scatter_tokens<__half>,
+  start(job.x_type == Float::kBF16 ? scatter_kernel<__nv_bfloat16>(routing)
+                                   : scatter_kernel<__half>(routing),
         {ctas, threads, stream}, {routing, job, weight_only, sources});
 }
 
-void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
+void activate_rows(const Routing& routing, const Gate& gate, const Quantization& job,
                    bool weight_only, cudaStream_t stream) {
   trace([&] {
-    if (weight_only) return "gate: " + name_of(gate);
-    return "gate: " + (gate == Activation::kNone ? "" : name_of(gate) + ", then ") + "quantize";
+    const std::string name = name_of(gate.activation);
+    if (weight_only) return "gate: " + name;
+    return "gate: " + (name.empty() ? "" : name + ", then ") + "quantize";
   });
   // A card starts about one CTA a nanosecond, however little each does.
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const dim3 cta(threads, threads == 32 && job.m > kFillingCtas ? 8 : 1);
   start(job.x_type == Float::kBF16 ? gate_kernel<__nv_bfloat16>(gate) : gate_kernel<float>(gate),
-        {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job, weight_only});
+        {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job, weight_only, nullptr, gate});
 }
 
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "gemm/gemm.h"
+#include "moe/gate.h"
 #include "quantize/quantize.h"
 
 namespace qgemm::moe {
@@ -22,6 +23,7 @@ struct Routing {
   const float* weights;  // [tokens * topk]
   int* ends;             // [experts], of each one's rows
   int* rows;             // [tokens * topk], or -1 for a choice of no expert
+  bool weighted_inputs;  // whether `weights` multiply the experts' inputs, and not their results
 
   // Those of other ranks too.
   int all_experts() const { return std::max(experts, map.data ? map_size : 0); }
@@ -45,8 +47,8 @@ void scatter(const Routing& routing, const Quantization& job, bool weight_only, 
              cudaStream_t stream);
 
 // Quantizes gate(first half) * (second half) of each row of `x`, which has 2 * k columns.
-// With no activation it has k, which are quantized as they are.
-void activate_rows(const Routing& routing, Activation gate, const Quantization& job,
+// It has k if the experts have no gate, and with no activation, which quantizes them as they are.
+void activate_rows(const Routing& routing, const Gate& gate, const Quantization& job,
                    bool weight_only, cudaStream_t stream);
 
 // Sums each token's rows of `y` by their weights, in float32 and in the order of its choices.

@@ -76,24 +76,29 @@ int64_t moe_workspace(int64_t choices, int64_t experts, int64_t hidden, int64_t 
 }
 
 // With an `element`, the weights are mixed-input ones, and their scales are MixedViews' `records`.
+// A limit of 0 is none.
 void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13, Tensor w13_scales,
                MaybeTensor w13_bias, Tensor w2, Tensor w2_scales, MaybeTensor w2_bias,
                Tensor topk_weights, Tensor topk_ids, MaybeTensor expert_map,
                StringHandle activation, MaybeTensor w13_channel_scales,
                MaybeTensor w2_channel_scales, MaybeString element, int64_t w13_group,
-               int64_t w2_group, bool fp8_tokens) {
+               int64_t w2_group, bool fp8_tokens, bool gated, double gate_limit, double up_limit,
+               int64_t clamp, bool weighted_inputs) {
   const View out(out_tensor), x(x_tensor);
   const Float type = x.float_type().value();
   moe::Layer layer{};
   layer.x = {x.data, x.stride(0)};
   layer.out = {out.data, out.stride(0)};
-  layer.gate = take_activation(activation, /*gated=*/true);
+  layer.gate = {take_activation(activation, /*gated=*/true), gated};
+  if (gate_limit > 0) layer.gate.gate_limit = gate_limit;
+  if (up_limit > 0) layer.gate.up_limit = up_limit;
+  layer.gate.clamp = moe::Clamp(clamp);
   if (element) {
     const std::string name = take_string(*element);
     layer.w13 = grouped_gemm_of({w13, w13_scales, w13_channel_scales},
                                 {name, w13_group, fp8_tokens}, w13_bias, x.size(1), type);
     layer.w2 = grouped_gemm_of({w2, w2_scales, w2_channel_scales}, {name, w2_group, fp8_tokens},
-                               w2_bias, layer.w13.gemm.n / 2, type);
+                               w2_bias, layer.w13.gemm.n / (gated ? 2 : 1), type);
     if (!w13_channel_scales) {
       layer.w13_stored = mx_scales_of(w13_scales), layer.w2_stored = mx_scales_of(w2_scales);
     }
@@ -102,6 +107,7 @@ void fused_moe(Tensor out_tensor, Tensor workspace, Tensor x_tensor, Tensor w13,
     layer.w2 = grouped_gemm_of(w2, w2_scales, w2_bias, type);
   }
   layer.routing = routing_of(topk_ids, expert_map, topk_weights, layer.w13.groups);
+  layer.routing.weighted_inputs = weighted_inputs;
 
   moe::run(layer, workspace.data_ptr(), OnDevice(out.device).stream());
 }
@@ -121,7 +127,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
       "Tensor? w13_bias, Tensor w2, Tensor w2_scales, Tensor? w2_bias, Tensor topk_weights, "
       "Tensor topk_ids, Tensor? expert_map, str activation, Tensor? w13_channel_scales=None, "
       "Tensor? w2_channel_scales=None, str? element=None, int w13_group=0, int w2_group=0, "
-      "bool fp8_tokens=False) -> ()");
+      "bool fp8_tokens=False, bool gated=True, float gate_limit=0., float up_limit=0., "
+      "int clamp=0, bool weighted_inputs=False) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

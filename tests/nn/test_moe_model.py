@@ -7,7 +7,6 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
-from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 
 from qgemm.nn import Experts, quantize_model
 
@@ -90,11 +89,6 @@ def changed(**attributes):
     return experts
 
 
-def llama4():
-    config = transformers.Llama4TextConfig(hidden_size=16, intermediate_size=8, num_local_experts=2)
-    return Llama4TextExperts(config)
-
-
 @pytest.mark.parametrize(
     ("experts", "reason"),
     [
@@ -106,7 +100,6 @@ def llama4():
         (lambda: changed(combined=lambda down, weights: down * weights), NOT_FUSED_MOE),
         (lambda: changed(norm=nn.RMSNorm(16)), NOT_FUSED_MOE),
         (lambda: Plain().to(torch.float8_e4m3fn), NOT_FUSED_MOE),
-        (llama4, NOT_FUSED_MOE),
     ],
 )
 def test_experts_that_compute_something_else_stay_and_are_logged(experts, reason, caplog):

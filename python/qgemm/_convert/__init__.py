@@ -3,7 +3,7 @@
 from qgemm._convert.counting import count_quantized_weights
 from qgemm._convert.find import SKIPPED, Site, find_layers, log_exemptions
 from qgemm._convert.formats import Formats, format_of, format_patterns
-from qgemm._convert.swap import Model, skip_patterns, swap_layers
+from qgemm._convert.swap import Model, replace_layer, skip_patterns, swap_layers
 
 __all__ = [
     "SKIPPED",
@@ -15,6 +15,7 @@ __all__ = [
     "format_of",
     "format_patterns",
     "log_exemptions",
+    "replace_layer",
     "skip_patterns",
     "swap_layers",
 ]

@@ -7,7 +7,13 @@ from torch import nn
 
 from qgemm._convert.find import Site, find_layers, log_exemptions
 from qgemm._core import checks
-from qgemm.nn import holds_stacked_experts, is_float_linear, only_multiplies, take_over
+from qgemm.nn import (
+    adapt_parent,
+    holds_stacked_experts,
+    is_float_linear,
+    only_multiplies,
+    take_over,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,10 +53,19 @@ def swap_layers(
 
         chosen = tqdm(chosen, desc=progress, unit="layer")
     for names in chosen:
-        layer = _replaced(model.get_submodule(names[0]), replacement)
-        for name in names:
-            model.set_submodule(name, layer)
+        layer = model.get_submodule(names[0])
+        new = replacement(layer)
+        for name in names if new is not layer else ():
+            replace_layer(model, name, new)
     return model
+
+
+def replace_layer(model: nn.Module, name: str, new: nn.Module) -> None:
+    """Put `new` in the place of the layer `name`, with that layer's hooks."""
+    parent = model.get_submodule(name.rpartition(".")[0])
+    take_over(new, model.get_submodule(name), replaces=True)
+    model.set_submodule(name, new)
+    adapt_parent(parent)
 
 
 def _replaced(layer: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -> nn.Module:

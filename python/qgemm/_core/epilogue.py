@@ -1,11 +1,14 @@
 """`Epilogue`: what a GEMM does to its accumulators, and the one table of activations."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from qgemm._core import checks
 
 SWIGLU_OAI_LIMIT = 7.0
 SWIGLU_OAI_SLOPE = 1.702
@@ -46,6 +49,50 @@ ACTIVATIONS = {
 }
 DENSE_ACTIVATIONS = tuple(name for name, each in ACTIVATIONS.items() if each.dense)
 GATED_ACTIVATIONS = tuple(name for name, each in ACTIVATIONS.items() if each.gated)
+CLAMPS = ("input", "output", "soft")
+
+
+class Gate(NamedTuple):
+    """What makes an expert's hidden units of its first projection. `fused_moe` has the formulas."""
+
+    activation: str = "silu"
+    gated: bool = True
+    gate_limit: float | None = None
+    up_limit: float | None = None
+    clamp: str = "input"
+
+    @property
+    def halves(self) -> int:
+        """The first projection's channels for each hidden unit."""
+        return 2 if self.gated else 1
+
+    def check(self) -> None:
+        checks.one_of("clamp", self.clamp, CLAMPS)
+        if self.clamp == "soft":
+            checks.one_of("activation", self.activation, ("silu",))
+        names = GATED_ACTIVATIONS if self.gated else DENSE_ACTIVATIONS
+        checks.one_of("activation", self.activation, names)
+        if self.clamp == "output":
+            checks.one_of("activation", self.activation, DENSE_ACTIVATIONS)
+        for name, limit in ("gate_limit", self.gate_limit), ("up_limit", self.up_limit):
+            if limit is not None and not (self.gated and 0 < limit < math.inf):
+                allowed = "None, or finite and over 0" if self.gated else "None if gated is False"
+                raise ValueError(f"{name} is {limit!r}. It must be {allowed}.")
+
+    def __call__(self, projected: Tensor) -> Tensor:
+        activation = ACTIVATIONS[self.activation]
+        if not self.gated:
+            return activation.function(projected)
+        gate, up = projected.tensor_split(2, -1)
+        if limit := self.up_limit:
+            up = limit * torch.tanh(up / limit) if self.clamp == "soft" else up.clamp(-limit, limit)
+        if not (limit := self.gate_limit):
+            return activation.gate(gate, up)
+        if self.clamp == "soft":
+            return limit * torch.tanh(gate / limit) * torch.sigmoid(gate) * up
+        if self.clamp == "output":
+            return activation.function(gate).clamp(max=limit) * up
+        return activation.gate(gate.clamp(max=limit), up)
 
 
 class Epilogue(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qgemm._core.epilogue import NO_EPILOGUE, Epilogue
+from qgemm._core.epilogue import NO_EPILOGUE, Epilogue, Gate
 from qgemm._core.formats import E4M3, E5M2, INT8, ROW_BLOCK, SQUARE_BLOCK, Format, ScaleRule
 from qgemm._core.groups import DENSE, GroupLayout
 from qgemm._core.operand import Operand
@@ -109,15 +109,16 @@ class Moe(NamedTuple):
     out: Tensor
     x: Tensor
     x_format: Format | None  # what each GEMM's input is quantized to; None leaves it in 16 bits
-    w13: Operand  # [E, 2I, H]
+    w13: Operand  # [E, 2I, H], or [E, I, H] if the experts have no gate
     w2: Operand  # [E, H, I], of the same element; its groups may differ
     w13_bias: Tensor | None  # [E, 2I]
     w2_bias: Tensor | None  # [E, H]
-    activation: str
+    gate: Gate
     topk_weights: Tensor  # float32
     # int32 or int64. A value that names no local expert adds nothing, whatever its weight.
     topk_ids: Tensor
     expert_map: Tensor | None
+    weighted_inputs: bool = False  # whether `topk_weights` multiply the experts' inputs instead
 
 
 class Sort(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._core import checks, limits
-from qgemm._core.epilogue import GATED_ACTIVATIONS
+from qgemm._core.epilogue import Gate
 from qgemm._core.formats import BLOCK, FORMATS, KEYED, PLAIN, SCHEMES, Format, Scheme
 from qgemm._core.operand import Operand
 from qgemm._core.prepacked import EVERY_FORMAT
@@ -25,6 +25,7 @@ _WEIGHTS = [
     for name in ("w13", "w2")
     for part in ("", "_scales", "_zero_points", "_global_scale", "_format")
 ]
+_USUAL = Gate()[1:]
 # The scheme that `fused_moe` takes bare weights of each dtype to have.
 _BY_DTYPE = {
     scheme.weight.dtype: scheme
@@ -51,6 +52,11 @@ def fused_moe(
     expert_map: Tensor | None = None,
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
+    gated: bool = True,
+    gate_limit: float | None = None,
+    up_limit: float | None = None,
+    clamp: str = "input",
+    weighted_inputs: bool = False,
 ) -> Tensor:
     """A mixture-of-experts layer after its router. With e = topk_ids[t, j]:
 
@@ -76,8 +82,16 @@ def fused_moe(
         expert_map: int32 or int64: each id's index in the weights, or -1 if it is not among them.
         w13_bias: [E, 2I], of any float dtype.
         w2_bias: [E, H].
+        gated: If False, `w13` and its bias have only the I up rows, and the hidden units are
+            act(up), for an activation that a dense GEMM takes.
+        gate_limit: The gate's upper bound.
+        up_limit: The bound on the magnitude of up.
+        clamp: "input" bounds the gate before the activation, and "output" after it. "soft" is for
+            "silu": cap(gate) * sigmoid(gate) * cap(up), with cap(v) = limit * tanh(v / limit).
+        weighted_inputs: Whether `topk_weights` multiply each expert's input, and not its result.
     """
-    rest = w13_bias, w2_bias, topk_weights, topk_ids, expert_map, activation
+    gate = Gate(activation, gated, gate_limit, up_limit, clamp)
+    rest = w13_bias, w2_bias, topk_weights, topk_ids, expert_map, *_options(gate, weighted_inputs)
     if isinstance(w13, Tensor):
         checks.tensor("w2", w2)
         if w13.dtype not in _BY_DTYPE:
@@ -91,10 +105,10 @@ def fused_moe(
     if isinstance(w2, Tensor):
         raise checks.bad_type("w2", w2, "a QuantizedTensor or a prepacked weight, as w13 is")
     other, down_shape, down = as_weight("w2", w2, w2_scales, 3)
-    if down_shape != (shape[0], shape[2], shape[1] // 2):
+    if down_shape != (shape[0], shape[2], shape[1] // gate.halves):
         raise ValueError(
             f"w2 has shape {tuple(down_shape)}. For w13 of shape {tuple(shape)} it must have shape "
-            f"{(shape[0], shape[2], shape[1] // 2)}."
+            f"{(shape[0], shape[2], shape[1] // gate.halves)}."
         )
     if (other.weight.name, other.activation) != (scheme.weight.name, scheme.activation):
         raise ValueError(f"w2 is {_describe(other)}. It must be {_describe(scheme)}, as w13 is.")
@@ -102,6 +116,11 @@ def fused_moe(
         up, down = plain_parts(scheme, shape[2], up), plain_parts(other, down_shape[2], down)
     weights = *weight_fields(scheme, up), *weight_fields(other, down)
     return refusing(_FUSED_MOE(x, *weights, _x_key(scheme), shape[2], *rest), w13, w2)
+
+
+def _options(gate: Gate, weighted_inputs: bool) -> tuple[Any, ...]:
+    """The op's last arguments. Each that is passed costs host time."""
+    return gate[:1] if gate[1:] == _USUAL and not weighted_inputs else (*gate, weighted_inputs)
 
 
 def _x_key(scheme: Scheme) -> str | None:
@@ -122,11 +141,12 @@ def scheme_moe(
     w2_bias: Tensor | None,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    activation: str,
+    gate: Gate,
+    weighted_inputs: bool = False,
 ) -> Tensor:
     """`fused_moe` for weights whose parts are those of `_core.parts`, or are both prepacked."""
     up, down = weight_fields(scheme, w13), weight_fields(scheme, w2)
-    rest = w13_bias, w2_bias, topk_weights, topk_ids, None, activation
+    rest = w13_bias, w2_bias, topk_weights, topk_ids, None, *_options(gate, weighted_inputs)
     return _FUSED_MOE(x, *up, *down, _x_key(scheme), down[0].shape[1], *rest)
 
 
@@ -141,34 +161,37 @@ def _floats(call: Call) -> tuple[str, ...]:
 
 def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
     inputs = tuple(vars(call)[name] for name in _WEIGHTS)
-    operands = _operands(
-        call.x.shape[1], call.w13.shape[1] // 2, *inputs, call.x_format, call.hidden
-    )
-    return moe_backward.gradients(call, grad, wanted, *operands)
+    gate = Gate(*(vars(call)[name] for name in Gate._fields))
+    sizes = call.x.shape[1], call.w13.shape[1] // gate.halves
+    operands = _operands(*sizes, *inputs, call.x_format, call.hidden)
+    return moe_backward.gradients(call, grad, wanted, gate, *operands)
 
 
 @op(
     f"_fused_moe(Tensor x, {arguments.WEIGHT.format('w13')}, str w13_format, "
     f"{arguments.WEIGHT.format('w2')}, str w2_format, str? x_format, int? hidden, "
     "Tensor? w13_bias, Tensor? w2_bias, Tensor topk_weights, Tensor topk_ids, "
-    "Tensor? expert_map, str activation) -> Tensor",
+    "Tensor? expert_map, str activation, bool gated=True, float? gate_limit=None, "
+    'float? up_limit=None, str clamp="input", bool weighted_inputs=False) -> Tensor',
     fake=_empty_result,
     gradient=Gradient(_floats, _backward),
 )
 def _fused_moe(x: Tensor, *inputs: Any) -> Tensor:
     """`hidden` is None for bare tensors, whose shapes tell it and the kind of their scales."""
-    *weights, w13_bias, w2_bias, topk_weights, topk_ids, expert_map, activation = inputs
-    count, hidden, inner = _checked_sizes(x, weights[0], weights[5], weights[4], weights[-1])
+    *weights, w13_bias, w2_bias, topk_weights, topk_ids, expert_map = inputs[:17]
+    gate, weighted_inputs = Gate(*inputs[17:22]), any(inputs[22:])  # torch drops trailing defaults
+    gate.check()
+    count, hidden, inner = _checked_sizes(x, weights[0], weights[5], weights[4], weights[-1], gate)
+    channels = gate.halves * inner
     choices = arguments.choices(topk_ids)
     _check_routing(x, topk_weights, topk_ids, expert_map)
-    limits.result("topk_ids", choices, "w13", 2 * inner)
+    limits.result("topk_ids", choices, "w13", channels)
     limits.result("topk_ids", choices, "w2", hidden)
-    checks.one_of("activation", activation, GATED_ACTIVATIONS)
     x_format, first, second = _operands(hidden, inner, *weights)
     if x_format is not None and x_format.element.is_integer and is_w8a8(x_format, first.format):
         limits.int8_sum("w13", hidden)
         limits.int8_sum("w2", inner)
-    w13_bias = arguments.group_bias("w13_bias", w13_bias, count, 2 * inner)
+    w13_bias = arguments.group_bias("w13_bias", w13_bias, count, channels)
     w2_bias = arguments.group_bias("w2_bias", w2_bias, count, hidden)
 
     dispatcher = _backends.select("fused_moe", x.device)
@@ -177,11 +200,11 @@ def _fused_moe(x: Tensor, *inputs: Any) -> Tensor:
     if not inner:
         # Only w2_bias is left, as it is after one hidden unit whose weights are zero.
         x_format, w13_bias = None, None
-        first = Operand.plain(x.new_zeros(count, 2, hidden))
+        first = Operand.plain(x.new_zeros(count, gate.halves, hidden))
         second = Operand.plain(x.new_zeros(count, hidden, 1))
     out = torch.empty_like(x) if x.is_contiguous() else x.new_empty(x.shape)
-    routing = arguments.float32(topk_weights), topk_ids, expert_map
-    dispatcher.run(Moe(out, x, x_format, first, second, w13_bias, w2_bias, activation, *routing))
+    routing = arguments.float32(topk_weights), topk_ids, expert_map, weighted_inputs
+    dispatcher.run(Moe(out, x, x_format, first, second, w13_bias, w2_bias, gate, *routing))
     return out
 
 
@@ -189,15 +212,17 @@ _FUSED_MOE = torch.ops.qgemm._fused_moe.default
 
 
 def _checked_sizes(
-    x: Tensor, w13: Tensor, w2: Tensor, key: str, known: int | None
+    x: Tensor, w13: Tensor, w2: Tensor, key: str, known: int | None, gate: Gate
 ) -> tuple[int, int, int]:
     """E, H and I."""
     checks.dtype("x", x, checks.HALVES)
     format = EVERY_FORMAT[key]
-    count, rows, hidden = arguments.stack_sizes("w13", w13, "(E, 2I, H)")
-    if rows % 2:
+    count, rows, hidden = arguments.stack_sizes(
+        "w13", w13, "(E, 2I, H)" if gate.gated else "(E, I, H)"
+    )
+    if rows % gate.halves:
         raise checks.bad_shape("w13", w13, "shape (E, 2I, H): as many up rows as gate rows")
-    inner = rows // 2
+    inner = rows // gate.halves
     if known is None:
         checks.dtype("w13", w13, (x.dtype if format.granularity is None else format.dtype,))
         checks.dtype("w2", w2, (w13.dtype,), ", to match w13")
@@ -240,7 +265,7 @@ def _operands(hidden: int, inner: int, *weights: Any) -> tuple[Format | None, Op
     w13, w13_scales, _, _, key, w2, w2_scales, _, _, w2_key, x_key, known = weights
     x_format, format, count = KEYED.get(x_key), EVERY_FORMAT[key], w13.shape[0]
     if known is not None or format.is_mx:
-        first = arguments.stored_weight("w13", key, (count, 2 * inner, hidden), *weights[:4])
+        first = arguments.stored_weight("w13", key, (count, w13.shape[1], hidden), *weights[:4])
         second = arguments.stored_weight("w2", w2_key, (count, hidden, inner), *weights[5:9])
         if "tensor" in (format.granularity, second.format.granularity):
             first, second = _by_channel(first), _by_channel(second)

@@ -7,7 +7,7 @@ where grouped GEMMs give zeros.
 import torch
 from torch import Tensor
 
-from qgemm._core.epilogue import ACTIVATIONS
+from qgemm._core.epilogue import Gate
 from qgemm._core.formats import Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import is_w8a8
@@ -18,7 +18,13 @@ from qgemm._ops.quantize import quantize_rows
 
 
 def gradients(
-    call: Call, grad: Tensor, wanted: Wanted, x_format: Format | None, w13: Operand, w2: Operand
+    call: Call,
+    grad: Tensor,
+    wanted: Wanted,
+    gate: Gate,
+    x_format: Format | None,
+    w13: Operand,
+    w2: Operand,
 ) -> dict[str, Tensor]:
     x, count, (tokens, topk) = call.x, w13.data.shape[0], call.topk_ids.shape
     if not (count and topk and grad.numel()):
@@ -28,9 +34,6 @@ def gradients(
     )
     offsets = torch.searchsorted(experts, torch.arange(count, device=x.device), right=True)
     token, unsort, is_local = order // topk, order.argsort(), experts < count
-
-    def gate(both: Tensor) -> Tensor:
-        return ACTIVATIONS[call.activation].gate(both[:, : w2.k], both[:, w2.k :])
 
     def quantized(rows: Tensor) -> Operand:
         return quantize_rows(rows, x_format, "up", False) if x_format else Operand.plain(rows)
@@ -48,27 +51,34 @@ def gradients(
             both = gemm(quantized(rows), w13, torch.float32, None, offsets)
         else:
             both = decoded_gemm(quantized(rows).dequantize(x.dtype), w13, offsets)
+        weights = torch.where(is_local, call.topk_weights.flatten()[order], 0).float()[:, None]
+        before, after = (weights, 1) if call.weighted_inputs else (1, weights)
+        unweighted = both if call.weighted_inputs else None
+        both = both if unweighted is None else both * before
         if call.w13_bias is not None:
             both = both + of_experts(call.w13_bias)
     hidden = gate(both)
-    weights = torch.where(is_local, call.topk_weights.flatten()[order], 0).float()[:, None]
     d_rows = grad[token]
     d_hidden = dgrad(d_rows, w2, offsets)  # before the router's weights
 
     found = {}
-    if "topk_weights" in wanted:
+    if wanted.keys() & {"x", "w13", "w13_bias"} or unweighted is not None:
+        d_both = through(gate, both, d_hidden * after)
+    if "topk_weights" in wanted and unweighted is not None:
+        found["topk_weights"] = torch.where(is_local, (d_both * unweighted).sum(1), 0)[unsort]
+    elif "topk_weights" in wanted:
         dots = (d_hidden * quantized(hidden).dequantize()).sum(1)
         if call.w2_bias is not None:
             dots = dots + (d_rows * of_experts(call.w2_bias)).sum(1)
         found["topk_weights"] = torch.where(is_local, dots, 0)[unsort]
     if "w2_bias" in wanted:
-        found["w2_bias"] = sum_each_group(d_rows * weights, offsets)
+        found["w2_bias"] = sum_each_group(d_rows.float() * after, offsets)
     if "w2" in wanted:
-        found["w2"] = by_expert(d_rows * weights, hidden)
-    if wanted.keys() & {"x", "w13", "w13_bias"}:
-        d_both = through(gate, both, d_hidden * weights)
+        found["w2"] = by_expert(d_rows * after, hidden)
     if "w13_bias" in wanted:
         found["w13_bias"] = sum_each_group(d_both, offsets)
+    if unweighted is not None:
+        d_both = d_both * before
     if "w13" in wanted:
         found["w13"] = by_expert(d_both, rows)
     if "x" in wanted:

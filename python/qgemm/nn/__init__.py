@@ -2,17 +2,21 @@
 
 # The names outside `__all__` are for qgemm's other packages.
 from qgemm.nn._experts import Experts
+from qgemm.nn._experts import adapt_parent as adapt_parent
 from qgemm.nn._float_layers import DOWN as DOWN
 from qgemm.nn._float_layers import GATE_UP as GATE_UP
+from qgemm.nn._float_layers import NORM as NORM
 from qgemm.nn._float_layers import Arithmetic as Arithmetic
-from qgemm.nn._float_layers import holds_stacked_experts as holds_stacked_experts
+from qgemm.nn._float_layers import has_own_forward as has_own_forward
 from qgemm.nn._float_layers import is_float_linear as is_float_linear
+from qgemm.nn._float_layers import is_parallel_wrapper as is_parallel_wrapper
 from qgemm.nn._float_layers import only_multiplies as only_multiplies
-from qgemm.nn._float_layers import recognize as recognize
 from qgemm.nn._float_layers import take_over as take_over
 from qgemm.nn._linear import Linear
 from qgemm.nn._model import quantize_layer as quantize_layer
 from qgemm.nn._model import quantize_model
+from qgemm.nn._recognize import holds_stacked_experts as holds_stacked_experts
+from qgemm.nn._recognize import recognize as recognize
 from qgemm.nn._static import StaticLinear as StaticLinear
 
 __all__ = ["Experts", "Linear", "quantize_model"]

@@ -1,17 +1,28 @@
 """The quantized experts of a mixture-of-experts layer."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qgemm._core import checks, parts
-from qgemm._core.epilogue import GATED_ACTIVATIONS
+from qgemm._core import parts
+from qgemm._core.epilogue import Gate
 from qgemm._core.formats import ALL_SCHEMES, Scheme
 from qgemm._ops import plain_parts, scheme_moe
-from qgemm.nn._float_layers import DOWN, GATE_UP, Arithmetic, recognize, take_over
+from qgemm.nn._float_layers import (
+    BIAS,
+    DOWN,
+    GATE_UP,
+    NORM,
+    UP,
+    Arithmetic,
+    take_over,
+    with_parameters,
+)
 from qgemm.nn._prepacked import stored
+from qgemm.nn._recognize import recognize
 from qgemm.nn._values import ORDER, quantized_parts
 from qgemm.nn._weights import Weights, check_sizes, check_width, scheme_named
 
@@ -55,14 +66,21 @@ class Experts(nn.Module):
     """A MoE layer after its router, with quantized and frozen weights. It calls `fused_moe`.
 
     `from_float` makes one from trained experts. The constructor makes one of zeros, to be filled
-    by `load_state_dict`; its `dtype` is that of the biases. A format that `fused_moe` lacks gives
-    the nearest that it has, such as `"int8"` for `"int8_azp"`.
+    by `load_state_dict`; its `dtype` is that of the biases, and its other options are those of
+    `fused_moe`. A format that `fused_moe` lacks gives the nearest that it has, such as `"int8"`
+    for `"int8_azp"`.
 
     Attributes:
         gate_up_proj: holds `weight` [experts, 2 * intermediate_size, hidden_size], the gate's rows
             first, and `weight_scale` and `bias`: those of a `Linear`, stacked.
+        up_proj: in its place, with half the rows, if the experts have no gate.
         down_proj: the same, with `weight` [experts, hidden_size, intermediate_size].
     """
+
+    # The defaults serve layers that were pickled without these.
+    gated, clamp, weighted_inputs = True, "input", False
+    gate_limit: float | None = None
+    up_limit: float | None = None
 
     def __init__(
         self,
@@ -73,6 +91,11 @@ class Experts(nn.Module):
         format: str | Scheme = "fp8",
         *,
         activation: str = "silu",
+        gated: bool = True,
+        gate_limit: float | None = None,
+        up_limit: float | None = None,
+        clamp: str = "input",
+        weighted_inputs: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -80,18 +103,56 @@ class Experts(nn.Module):
         check_sizes(
             num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size
         )
-        checks.one_of("activation", activation, GATED_ACTIVATIONS)
+        gate = Gate(activation, gated, gate_limit, up_limit, clamp)
+        gate.check()
         self.num_experts = num_experts
         self.hidden_size = hidden_size
         self.intermediate_size = intermediate_size
         scheme = scheme_named(format).experts
         self.format = scheme.base
-        self.activation = activation
-        self._float_layout = Arithmetic(activation, transposed=False, interleaved=False)
+        self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp = gate
+        self.weighted_inputs = weighted_inputs
+        first = GATE_UP if gated else UP
+        self._float_layout = Arithmetic(activation, False, False, gated, names=(first, DOWN))
 
-        options = bias, scheme, device, dtype
-        self.gate_up_proj = Stack((num_experts, 2 * intermediate_size, hidden_size), *options)
+        options, channels = (bias, scheme, device, dtype), gate.halves * intermediate_size
+        self.add_module(first, Stack((num_experts, channels, hidden_size), *options))
         self.down_proj = Stack((num_experts, hidden_size, intermediate_size), *options)
+
+    @classmethod
+    def like(
+        cls, experts: nn.Module, format: str | Scheme = "fp8", intermediate_size: int | None = None
+    ) -> "Experts":
+        """What `from_float` makes, but on the meta device, for `load_state_dict` to assign to.
+
+        A larger `intermediate_size` gives the stacks idle channels after the gate's and up's own.
+        """
+        layout = recognize(experts) if isinstance(experts, nn.Module) else None
+        if layout is None:
+            raise ValueError(
+                f"experts is a {type(experts).__module__}.{type(experts).__name__}. It must be a "
+                "module of stacked float weights, whose forward computes what fused_moe does."
+            )
+        (count, hidden, inner), tensors = layout.sizes(experts), dict(experts.named_parameters())
+        kind = {"routed": cls, "dense": DenseExperts, "shared": SharedExperts}[layout.call]
+        layer = kind(
+            count,
+            hidden,
+            intermediate_size or inner,
+            layout.names[0] + BIAS in tensors,
+            format,
+            **layout.gate._asdict(),
+            weighted_inputs=layout.weighted_inputs,
+            device="meta",
+            dtype=tensors[layout.names[-1]].dtype,
+        )
+        layer.intermediate_size, layer._float_layout = inner, layout
+        nothing = {name: torch.empty(0, device="meta") for name in tensors if NORM not in name}
+        vars(layer)["_hollow"] = with_parameters(experts, nothing)  # for `to_float`; not a child
+        if layout.norm_arguments:
+            layer.add_module(NORM, experts.get_submodule(NORM))
+        take_over(layer, experts)
+        return layer
 
     @classmethod
     def from_float(cls, experts: nn.Module, format: str = "fp8") -> "Experts":
@@ -102,94 +163,135 @@ class Experts(nn.Module):
                 result is on its device.
             format: any of `Linear`'s.
         """
-        arithmetic = recognize(experts) if isinstance(experts, nn.Module) else None
-        if arithmetic is None:
-            raise ValueError(
-                f"experts is a {type(experts).__module__}.{type(experts).__name__}. It must be a "
-                "module with the 3-D float parameters gate_up_proj and down_proj, whose "
-                "forward(hidden_states, top_k_index, top_k_weights) computes what fused_moe does."
-            )
-        down, bias = arithmetic.projection(experts, DOWN, 0)
-        layer = cls(
-            len(experts.get_parameter(DOWN)),
-            down.shape[0],
-            down.shape[1],
-            bias is not None,
-            format,
-            activation=arithmetic.activation,
-            device="meta",
-            dtype=down.dtype,
-        )
-        for name, stack in ((GATE_UP, layer.gate_up_proj), (DOWN, layer.down_proj)):
+        layer = cls.like(experts, format)
+        layout, tensors = layer._float_layout, dict(experts.named_parameters())
+        down = tensors[layout.names[-1]]
+        for name, stack in layer.stacks.items():
             scheme = ALL_SCHEMES[stack._scheme_name]
             held = parts.zeros(scheme.weight, stack._shape, down.device, down.dtype)
             for expert in range(layer.num_experts):
                 # Gate and up are one matrix, so a block of scales may hold rows of both.
-                weight, _ = arithmetic.projection(experts, name, expert)
+                weight, _ = layout.projection(experts, name, expert)
                 for key, part in quantized_parts(weight, scheme.name).items():
                     held[key][expert] = part
             stack._hold(held)
-            if bias is not None:
-                biases = arithmetic.stacked(name, getattr(experts, f"{name}_bias").detach())
+            if (biases := layout.stacked(name, tensors, BIAS)) is not None:
                 stack.bias = nn.Parameter(
                     biases.clone(memory_format=torch.contiguous_format), False
                 )
-        layer._float_layout = arithmetic
-        take_over(layer, experts)
         return layer
 
+    @property
+    def stacks(self) -> dict[str, Stack]:
+        """The two projections, by their names."""
+        return {name: getattr(self, name) for name in (GATE_UP if self.gated else UP, DOWN)}
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (f"{GATE_UP}_bias", f"{DOWN}_bias"):
+        if name in (GATE_UP + BIAS, UP + BIAS, DOWN + BIAS):
             raise AttributeError(f"Quantized experts hold {name} as {name.replace('_b', '.b')}.")
         super().__setattr__(name, value)
 
     @property
     def power_of_two_scales(self) -> bool:
         """As for `Linear`."""
-        return self.gate_up_proj.power_of_two_scales
+        return self.down_proj.power_of_two_scales
 
     @power_of_two_scales.setter
     def power_of_two_scales(self, wanted: bool) -> None:
-        self.gate_up_proj.power_of_two_scales = self.down_proj.power_of_two_scales = wanted
+        for stack in self.stacks.values():
+            stack.power_of_two_scales = wanted
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """[tokens, hidden_size] to the same shape and dtype.
+        """[..., hidden_size] to the same shape and dtype.
 
         Args:
             hidden_states: bf16 or fp16, or float32, which is computed as bf16.
             top_k_index: each token's experts, [tokens, top_k].
-            top_k_weights: what each one's result is multiplied by, [tokens, top_k].
+            top_k_weights: what each one's result or input is multiplied by, [tokens, top_k].
         """
-        gate_up = self.gate_up_proj
-        (w13, w13_bias, order), (w2, w2_bias, _) = gate_up.forward(), self.down_proj.forward()
+        if hidden_states.dim() > 2:
+            rows = Experts.forward(self, hidden_states.flatten(0, -2), top_k_index, top_k_weights)
+            return rows.view(hidden_states.shape)
+        first, down = getattr(self, GATE_UP if self.gated else UP), self.down_proj
+        (w13, w13_bias, order), (w2, w2_bias, _) = first.forward(), down.forward()
         x = hidden_states.bfloat16() if hidden_states.dtype == torch.float32 else hidden_states
-        scheme = ALL_SCHEMES[gate_up._scheme_name]
+        scheme = ALL_SCHEMES[first._scheme_name]
         if ("weight" in w13) != ("weight" in w2):  # one is prepacked, and the op needs both alike
             w13 = plain_parts(scheme, self.hidden_size, w13)
-            w2 = plain_parts(scheme, self.down_proj._shape[-1], w2)
-        weights = scheme, w13, w2, w13_bias, w2_bias
-        if order is None:
-            out = scheme_moe(x, *weights, top_k_weights, top_k_index, self.activation)
-        else:  # each expert takes the columns in its own order, so each choice becomes a token
-            check_width(x, self.hidden_size)
-            columns = order[top_k_index.clamp(0, self.num_experts - 1)].long()
-            choices = x[:, None].expand(columns.shape).gather(2, columns).flatten(0, 1)
-            routing = top_k_weights.reshape(-1, 1), top_k_index.reshape(-1, 1)
-            out = (
-                scheme_moe(choices, *weights, *routing, self.activation).view(columns.shape).sum(1)
-            )
-        return out.to(hidden_states.dtype)
+            w2 = plain_parts(scheme, down._shape[-1], w2)
+        weights, arguments = (scheme, w13, w2, w13_bias, w2_bias), self._float_layout.norm_arguments
+        gate = Gate(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
+        options = gate, self.weighted_inputs
+        if order is None and not arguments:
+            out = scheme_moe(x, *weights, top_k_weights, top_k_index, *options)
+            return out.to(hidden_states.dtype)
+
+        # Each expert orders its columns or normalizes its result, so each choice becomes a token.
+        check_width(x, self.hidden_size)
+        ids, factors = top_k_index.reshape(-1, 1), top_k_weights.reshape(-1, 1)
+        local = ids[:, 0].clamp(0, self.num_experts - 1)
+        choices = x[:, None].expand(-1, top_k_index.shape[1], -1).flatten(0, 1)
+        choices = choices if order is None else choices.gather(1, order[local].long())
+        weighs_last = arguments and not self.weighted_inputs
+        inner = torch.ones_like(factors) if weighs_last else factors
+        out = scheme_moe(choices, *weights, inner, ids, *options).to(hidden_states.dtype)
+        if arguments:
+            out = getattr(self, NORM)(*(out, local)[:arguments])
+            out = out * torch.where(ids == local[:, None], factors if weighs_last else 1, 0)
+        return out.view(*top_k_index.shape, self.hidden_size).sum(1).to(hidden_states.dtype)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """The float module's parameters go to the projections, which quantize them."""
+        layout = self._float_layout
         if f"{prefix}{DOWN}.{ORDER}" in state_dict:
-            raise ValueError(f"{prefix}{DOWN}.{ORDER} must be folded into the rows of {GATE_UP}.")
-        for name in GATE_UP, DOWN:
-            for theirs, ours in (name, f"{name}.weight"), (f"{name}_bias", f"{name}.bias"):
-                if prefix + theirs in state_dict:
-                    stack = state_dict.pop(prefix + theirs)
-                    state_dict[prefix + ours] = self._float_layout.stacked(name, stack)
+            raise ValueError(
+                f"{prefix}{DOWN}.{ORDER} must be folded into the rows of {layout.first}."
+            )
+        own = {
+            key.removeprefix(prefix): t for key, t in state_dict.items() if key.startswith(prefix)
+        }
+        for name, (suffix, key) in itertools.product(self.stacks, (("", "weight"), (BIAS, "bias"))):
+            if (stack := layout.stacked(name, own, suffix)) is not None:
+                state_dict[f"{prefix}{name}.{key}"] = stack
+                for source in layout.sources(name):
+                    del state_dict[prefix + source + suffix]
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        return f"format={self.format!r}, activation={self.activation!r}"
+        usual = Gate()._asdict() | {"activation": None, "weighted_inputs": False}
+        unusual = [name for name, value in usual.items() if getattr(self, name) != value]
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in ("format", *unusual))
+
+
+class DenseExperts(Experts):
+    """Llama 4's, which may be given every expert's weighted copy of every token, and no routing."""
+
+    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:  # type: ignore[override]
+        if routing:
+            return super().forward(hidden_states, *routing)
+        rows = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
+        ids = torch.arange(self.num_experts, device=rows.device)[:, None].expand(rows.shape[:2])
+        if self.gated and self.activation != "swiglu_oai" and self.down_proj.bias is None:
+            # A token that did not choose an expert is zeros, as are its result and its gradient.
+            ids = torch.where((rows != 0).any(2), ids, -1)
+        ids = ids.reshape(-1, 1)
+        return super().forward(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
+
+
+class SharedExperts(Experts):
+    """Inkling's, all of which take every token, with the weights `gammas` [..., experts]."""
+
+    def forward(self, hidden_states: Tensor, gammas: Tensor) -> Tensor:  # type: ignore[override]
+        weights = gammas.reshape(-1, self.num_experts)
+        ids = torch.arange(self.num_experts, device=weights.device).expand(weights.shape)
+        return super().forward(hidden_states, ids, weights)
+
+
+def adapt_parent(parent: nn.Module) -> None:
+    """Let Llama 4's block hand quantized experts its routing."""
+    kind = type(parent)
+    is_llama4 = kind.__name__ == "Llama4TextMoe" and kind.__module__.startswith("transformers.")
+    if is_llama4 and isinstance(parent.experts, Experts):
+        from qgemm.nn._llama4 import Llama4TextMoe
+
+        parent.__class__ = Llama4TextMoe

@@ -1,12 +1,7 @@
-"""Recognizes the float layers that can be quantized: linear ones, and experts stacked in 3-D.
-
-Experts of the same names and shapes serve models that clamp their gate, interleave it with the
-up rows or normalize each expert's result. So a copy of the module is run on tiny stand-in weights,
-and its result is held against each formula that `fused_moe` knows.
-"""
+"""The float layers that can be quantized: linear ones, and stacked experts."""
 
 import copy
-import itertools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._core import checks
-from qgemm._core.epilogue import ACTIVATIONS, GATED_ACTIVATIONS
+from qgemm._core.epilogue import Gate
 from qgemm.nn._weights import Weights
 
-GATE_UP, DOWN = "gate_up_proj", "down_proj"
+GATE_UP, UP, DOWN, NORM = "gate_up_proj", "up_proj", "down_proj", "post_expert_norm"
+BIAS = "_bias"  # after the name of a float stack
 
-_HIDDEN, _INNER, _TOKENS, _EXPERTS_TRIED = 24, 8, 32, 4  # the stand-ins' sizes
-# Of a token's norm: above float32's rounding, and below the gap between the two GELUs.
-_TOLERANCE = 2e-5
+_ALL = slice(None)
 _ROUNDING = 2**-6  # of a linear layer's result: a few roundings to bfloat16
 _USUAL_FORWARDS = ("torch.nn.modules.linear", "transformers.pytorch_utils")  # by their modules
 
@@ -43,8 +37,8 @@ def is_conv1d(module: object) -> bool:
 
 def only_multiplies(layer: Any) -> bool:
     """Whether a linear layer's `forward` is the usual one, or gives that one's result."""
-    usual = getattr(layer.forward, "__module__", None) in _USUAL_FORWARDS
-    if (usual and "forward" not in vars(layer)) or layer.weight.is_meta:
+    usual = type(layer).forward.__module__ in _USUAL_FORWARDS
+    if (usual and not has_own_forward(layer)) or layer.weight.is_meta:
         return True
     with torch.no_grad():
         weight = layer.weight.t() if is_conv1d(layer) else layer.weight
@@ -66,119 +60,110 @@ def take_over(new: nn.Module, layer: nn.Module, *, replaces: bool = False) -> No
             vars(new)[name] = value if replaces else copy.copy(value)
 
 
+def has_own_forward(layer: nn.Module) -> bool:
+    """Whether `forward` was replaced on the instance, other than to move or shard its tensors."""
+    if "forward" not in vars(layer):
+        return False
+    inner = vars(layer).get("_old_forward", layer.forward)  # that which accelerate wraps
+    is_usual = getattr(inner, "__func__", None) is type(layer).forward
+    return not (is_usual or is_parallel_wrapper(inner))
+
+
+def is_parallel_wrapper(forward: object) -> bool:
+    return (getattr(forward, "__module__", None) or "").startswith("transformers.distributed.")
+
+
+def with_parameters(module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
+    """A copy of `module` that has `tensors`, by their dotted names, and no hooks or wrappers."""
+    new = copy.copy(module)
+    vars(new).update({key: value for key, value in vars(nn.Module()).items() if "hook" in key})
+    if not has_own_forward(module):
+        for key in "forward", "_old_forward", "_hf_hook":
+            vars(new).pop(key, None)
+    new._parameters, new._modules = dict(module._parameters), dict(module._modules)
+    for name, tensor in tensors.items():
+        child, _, rest = name.partition(".")
+        if rest:
+            new._modules[child] = with_parameters(new.get_submodule(child), {rest: tensor})
+        else:
+            new._parameters[name] = nn.Parameter(tensor, False)
+    return new
+
+
 class Arithmetic(NamedTuple):
+    """What float experts compute, and how they hold their weights."""
+
     activation: str
-    transposed: bool  # whether an expert is stored as [in, out]
+    transposed: bool  # whether an expert's first projection is stored as [in, out]
     interleaved: bool  # whether gate and up channels alternate
+    gated: bool = True
+    gate_limit: float | None = None
+    up_limit: float | None = None
+    clamp: str = "input"
+    weighted_inputs: bool = False
+    names: tuple[str, ...] = (GATE_UP, DOWN)  # of the weights: gate's, up's and down's, or fewer
+    crossed: bool = False  # whether down is stored the other way than the first projection
+    flattened: int = 0  # the count of experts, if each weight has all their rows in one matrix
+    call: str = "routed"  # or "dense" or "shared": which class of `Experts` takes its arguments
+    norm_arguments: int = 0  # of its NORM: none if it lacks one, the results, or their experts too
+
+    @property
+    def gate(self) -> Gate:
+        return Gate(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
+
+    @property
+    def first(self) -> str:
+        """The name that `Experts` has for the first projection."""
+        return GATE_UP if self.gated else UP
+
+    def sources(self, name: str) -> tuple[str, ...]:
+        """The float weights that make up the projection `name`."""
+        return self.names[-1:] if name == DOWN else self.names[:-1]
+
+    def is_transposed(self, name: str) -> bool:
+        return self.transposed != (self.crossed and name == DOWN)
+
+    def sizes(self, module: nn.Module) -> tuple[int, int, int]:
+        """E, H and I."""
+        shape = module.get_parameter(self.names[-1]).shape
+        count, hidden, inner = self._oriented(DOWN, torch.empty(shape, device="meta")).shape
+        return count, hidden, inner
 
     def projection(self, module: nn.Module, name: str, expert: int) -> tuple[Tensor, Tensor | None]:
         """One expert's weight [out, in] and bias [out], with the gate's channels before up's."""
-        weight = getattr(module, name).detach()[expert]
-        weight = weight.t() if self.transposed else weight
-        biases = getattr(module, f"{name}_bias", None)
-        bias = None if biases is None else biases.detach()[expert]
-        return self.in_halves(name, weight), None if bias is None else self.in_halves(name, bias)
+        tensors, one = dict(module.named_parameters()), slice(expert, expert + 1)
+        weight, bias = (self.stacked(name, tensors, suffix, one) for suffix in ("", BIAS))
+        assert weight is not None
+        return weight[0], None if bias is None else bias[0]
 
-    def stacked(self, name: str, stack: Tensor) -> Tensor:
-        """All the weights or all the biases of the projection `name`, laid out likewise."""
-        stack = stack.mT if self.transposed and stack.dim() == 3 else stack
-        return self.in_halves(name, stack.transpose(0, 1)).transpose(0, 1)
-
-    def in_halves(self, name: str, channels: Tensor) -> Tensor:
-        """The rows of one expert's projection `name`, with the gate's before up's."""
-        if self.interleaved and name == GATE_UP:
-            return torch.cat([channels[0::2], channels[1::2]])
-        return channels
-
-
-def holds_stacked_experts(module: object) -> bool:
-    """Whether `module` looks like a layer's experts, whatever they compute."""
-    if not isinstance(module, nn.Module):
-        return False
-    parameters = module.named_parameters(recurse=False)
-    stacks = [name for name, p in parameters if not nn.parameter.is_lazy(p) and p.dim() == 3]
-    return GATE_UP in stacks or (bool(stacks) and "Experts" in type(module).__name__)
-
-
-def recognize(module: nn.Module) -> Arithmetic | None:
-    """How `fused_moe` gives `module(hidden_states, top_k_index, top_k_weights)`, if it can."""
-    transposed = _is_transposed(module)
-    if transposed is None:
-        return None
-    with torch.no_grad(), torch.device("cpu"):
-        generator = torch.Generator().manual_seed(0)
-        stand_in = _stand_in(module, transposed, generator)
-        inputs = _inputs(len(module.get_parameter(DOWN)), generator)
-        try:
-            result = stand_in.forward(*(tensor.clone() for tensor in inputs))
-        except Exception:  # a forward with other arguments may fail in any way
+    def stacked(
+        self, name: str, tensors: Mapping[str, Tensor], suffix: str = "", experts: slice = _ALL
+    ) -> Tensor | None:
+        """Likewise all the weights, or by their `suffix` the biases, if `tensors` has them."""
+        keys = [source + suffix for source in self.sources(name)]
+        if not all(key in tensors for key in keys):
             return None
-        if not isinstance(result, Tensor) or result.shape != inputs[0].shape:
-            return None
-        for interleaved, activation in itertools.product((False, True), GATED_ACTIVATIONS):
-            arithmetic = Arithmetic(activation, transposed, interleaved)
-            expected = _formula(arithmetic, stand_in, *inputs)
-            if ((result - expected).norm(dim=1) <= _TOLERANCE * expected.norm(dim=1)).all():
-                return arithmetic
-    return None
+        stacks = [tensors[key].detach() for key in keys]
+        stacks = [(each if suffix else self._oriented(name, each))[experts] for each in stacks]
+        if self.interleaved and name != DOWN:
+            stacks = [stacks[0][:, 0::2], stacks[0][:, 1::2]]
+        return stacks[0] if len(stacks) == 1 else torch.cat(stacks, 1)
 
+    def unstacked(self, name: str, weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
+        """The float module's parameters, from what `stacked` gives."""
+        sources, tensors = self.sources(name), {}
+        for suffix, stack in ("", weight), (BIAS, bias):
+            if stack is None:
+                continue
+            if self.interleaved and name != DOWN:
+                stack = torch.stack(stack.chunk(2, 1), 2).flatten(1, 2)
+            for source, part in zip(sources, stack.chunk(len(sources), 1), strict=True):
+                if not suffix:
+                    part = part.mT if self.is_transposed(name) else part
+                    part = part.flatten(0, 1) if self.flattened else part
+                tensors[source + suffix] = part.contiguous()
+        return tensors
 
-def _shapes(count: int, hidden: int, inner: int, transposed: bool) -> dict[str, tuple[int, ...]]:
-    """The parameters that experts may have: two weights, and then two biases."""
-    matrices = {GATE_UP: (2 * inner, hidden), DOWN: (hidden, inner)}
-    step = -1 if transposed else 1
-    weights = {name: (count, *size[::step]) for name, size in matrices.items()}
-    return weights | {f"{name}_bias": (count, size[0]) for name, size in matrices.items()}
-
-
-def _is_transposed(module: nn.Module) -> bool | None:
-    """None unless the module's state is the two weights, with both biases or neither."""
-    state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-    found = {name: tuple(tensor.shape) for name, tensor in state.items()}
-    if len(found.get(DOWN, ())) != 3 or not all(
-        isinstance(tensor, nn.Parameter) and tensor.dtype in checks.FLOATS and tensor.numel()
-        for tensor in state.values()
-    ):
-        return None
-    count, rows, columns = found[DOWN]
-    for transposed, sizes in ((False, (rows, columns)), (True, (columns, rows))):
-        shapes = _shapes(count, *sizes, transposed)
-        if found in (shapes, {name: shapes[name] for name in (GATE_UP, DOWN)}):
-            return transposed
-    return None
-
-
-def _stand_in(module: nn.Module, transposed: bool, generator: torch.Generator) -> nn.Module:
-    shapes = _shapes(len(module.get_parameter(DOWN)), _HIDDEN, _INNER, transposed)
-    stand_in: Any = copy.copy(module)
-    stand_in._parameters = dict(module._parameters)
-    for name, _ in module.named_parameters():
-        values = torch.randn(shapes[name], dtype=torch.float64, generator=generator)
-        stand_in._parameters[name] = nn.Parameter(values / _HIDDEN**0.5)
-    if hasattr(getattr(module, "config", None), "_experts_implementation"):
-        # transformers' other implementations may need a GPU.
-        stand_in.config = copy.deepcopy(module.config)
-        stand_in.config._experts_implementation = "eager"
-    return stand_in
-
-
-def _inputs(count: int, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
-    """Tokens from small ones to ones that would meet any clamp, for experts from first to last."""
-    sizes = torch.logspace(-1, 4, _TOKENS, dtype=torch.float64)[:, None]
-    x = sizes * torch.randn(_TOKENS, _HIDDEN, dtype=torch.float64, generator=generator)
-    tried = torch.linspace(0, count - 1, _EXPERTS_TRIED, dtype=torch.float64).long().unique()
-    ids = tried[(torch.arange(_TOKENS)[:, None] + torch.arange(min(2, count))) % len(tried)]
-    return x, ids, 0.5 + torch.rand(ids.shape, dtype=torch.float64, generator=generator)
-
-
-def _formula(
-    arithmetic: Arithmetic, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
-) -> Tensor:
-    out = torch.zeros_like(x)
-    for expert in ids.unique().tolist():
-        token, choice = torch.where(ids == expert)
-        gate_up = functional.linear(x[token], *arithmetic.projection(module, GATE_UP, expert))
-        hidden = ACTIVATIONS[arithmetic.activation].gate(*gate_up.chunk(2, dim=1))
-        down = functional.linear(hidden, *arithmetic.projection(module, DOWN, expert))
-        out[token] += weights[token, choice, None] * down
-    return out
+    def _oriented(self, name: str, weight: Tensor) -> Tensor:
+        weight = weight.unflatten(0, (self.flattened, -1)) if self.flattened else weight
+        return weight.mT if self.is_transposed(name) else weight

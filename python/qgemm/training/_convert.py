@@ -1,5 +1,6 @@
 """Swaps a model's linear layers and stacked experts for ones that follow the recipe in force."""
 
+import logging
 from collections.abc import Iterable
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from qgemm._convert import Model, swap_layers
-from qgemm._core.epilogue import ACTIVATIONS
-from qgemm.nn import DOWN, GATE_UP, is_float_linear, recognize
+from qgemm.nn import DOWN, Arithmetic, is_float_linear, recognize
 from qgemm.training._layers import Linear, project
+
+logger = logging.getLogger("qgemm.nn")
 
 
 def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
@@ -36,18 +38,11 @@ class TransposedLinear(nn.Module):
 
 
 class Experts(nn.Module):
-    """Stands for a layer's gated experts, with their parameters in their own layout."""
+    """Stands for a layer's experts, with their parameters in their own layout."""
 
-    def __init__(self, experts: nn.Module) -> None:
+    def __init__(self, experts: nn.Module, arithmetic: Arithmetic) -> None:
         super().__init__()
-        arithmetic = recognize(experts)
-        if arithmetic is None:
-            raise ValueError(
-                f"model is a {type(experts).__name__}, whose arithmetic is not fused_moe's. It "
-                "must be a layer's gated experts, or a module that holds layers."
-            )
-        self.activation, self.transposed, self.interleaved = arithmetic
-        self.num_experts = len(experts.get_parameter(DOWN))
+        self.arithmetic, self.num_experts = arithmetic, arithmetic.sizes(experts)[0]
         for name, parameter in experts.named_parameters():
             self.register_parameter(name, parameter)
 
@@ -56,15 +51,20 @@ class Experts(nn.Module):
         ids, order = ids.masked_fill(ids < 0, self.num_experts).sort(stable=True)
         experts = torch.arange(self.num_experts, dtype=ids.dtype, device=ids.device)
         offsets = torch.searchsorted(ids, experts, right=True)
-        both = self._project(GATE_UP, hidden_states[order // top_k_index.shape[1]], offsets)
-        gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
-        results = self._project(DOWN, ACTIVATIONS[self.activation].gate(gate, up), offsets)
+        rows = hidden_states[order // top_k_index.shape[1]]
+        both = self._project(self.arithmetic.first, rows, offsets)
+        if self.arithmetic.interleaved:
+            both = torch.cat([both[:, ::2], both[:, 1::2]], 1)
+        results = self._project(DOWN, self.arithmetic.gate(both), offsets)
         choices = results[order.argsort()].unflatten(0, top_k_index.shape)
         return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
-        weight, bias = getattr(self, name), getattr(self, f"{name}_bias", None)
-        return project(x, weight.mT if self.transposed else weight, bias, offsets)
+        (source,) = self.arithmetic.sources(name)
+        weight, bias = getattr(self, source), getattr(self, f"{source}_bias", None)
+        return project(
+            x, weight.mT if self.arithmetic.is_transposed(name) else weight, bias, offsets
+        )
 
 
 def _converted(layer: nn.Module) -> nn.Module:
@@ -76,10 +76,24 @@ def _converted(layer: nn.Module) -> nn.Module:
     elif is_float_linear(layer):
         new = TransposedLinear()
         _share_state(new, layer)
+    elif (found := recognize(layer)) is None:
+        raise ValueError(
+            f"model is a {type(layer).__name__}, whose arithmetic is not fused_moe's. It must be "
+            "a layer's experts, or a module that holds layers."
+        )
+    elif not _is_usual(found):
+        logger.warning("Not converted (these experts train as they are): %s", type(layer).__name__)
+        return layer
     else:
-        new = Experts(layer)
+        new = Experts(layer, found)
     new.training = layer.training
     return new
+
+
+def _is_usual(arithmetic: Arithmetic) -> bool:
+    """Whether it is two stacks, whose results the router weights as they are."""
+    others = arithmetic.flattened, arithmetic.weighted_inputs, arithmetic.norm_arguments
+    return len(arithmetic.names) == 2 and arithmetic.call == "routed" and not any(others)
 
 
 def _share_state(new: nn.Module, layer: nn.Module) -> None:

@@ -3,9 +3,12 @@
 import torch
 
 from qgemm._backends.hopper import layouts, native
+from qgemm._core.epilogue import CLAMPS
 from qgemm._core.formats import E4M3, INT8, Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, Kernel, Moe, is_w8a8
+
+_NOT_MIXED = None, None, None, 0, 0, False
 
 
 def stack_obstacle(weights: Operand) -> str | None:
@@ -64,7 +67,7 @@ def layer_obstacle(problem: Moe) -> str | None:
         return "the native layer does not round its scales to powers of two"
     if hidden % 8 or inner % 8 or max(hidden, inner) > longest:
         return f"the native kernels need H and I to be multiples of 8, up to {longest}"
-    return native.lacks(problem.activation, True)
+    return native.lacks(problem.gate.activation, True)
 
 
 def _moe_unsupported(problem: Moe) -> str | None:
@@ -74,16 +77,21 @@ def _moe_unsupported(problem: Moe) -> str | None:
     )
 
 
-def run_layer(problem: Moe, mixed_workspace: tuple = (), mixed_weights: tuple = ()) -> None:
+def run_layer(problem: Moe, mixed_workspace: tuple = (), mixed_weights: tuple = _NOT_MIXED) -> None:
     """The tuples are the two native ops' further arguments for mixed-input experts."""
-    out, x, _, w13, w2, w13_bias, w2_bias, activation, weights, ids, expert_map = problem
+    out, x, _, w13, w2, w13_bias, w2_bias, gate, weights, ids, expert_map, weighted = problem
     sizes = ids.numel(), w13.data.shape[0], w13.k, w2.k
     size = native.ask("moe_workspace", *sizes, x.dtype == torch.float16, *mixed_workspace)
+    options: tuple = ()
+    if weighted or not gate.gated or gate.gate_limit or gate.up_limit:
+        limits = gate.gate_limit or 0.0, gate.up_limit or 0.0
+        options = gate.gated, *limits, CLAMPS.index(gate.clamp), weighted
     native.launch(
         "fused_moe",
         *(out, x.new_empty(size, dtype=torch.uint8), layouts.for_packets(x)),
         *(w13.data, w13.scales, w13_bias, w2.data, w2.scales, w2_bias),
-        *(weights.contiguous(), ids.contiguous(), expert_map, activation, *mixed_weights),
+        *(weights.contiguous(), ids.contiguous(), expert_map, gate.activation, *mixed_weights),
+        *options,
     )
 
 

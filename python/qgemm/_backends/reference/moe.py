@@ -6,7 +6,7 @@ from torch import Tensor
 from qgemm._backends.reference.gemm import gemm
 from qgemm._backends.reference.quantize import quantize
 from qgemm._backends.reference.route import local_experts, sorted_choices
-from qgemm._core.epilogue import ACTIVATIONS, Epilogue
+from qgemm._core.epilogue import Epilogue
 from qgemm._core.groups import GroupLayout
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, Moe, Quantize
@@ -30,12 +30,15 @@ def moe(problem: Moe) -> None:
 
     total = x.new_zeros(x.shape, dtype=torch.float32)
     if len(choices):
-        gate, up = project(x[tokens], problem.w13, problem.w13_bias).chunk(2, 1)
-        hidden = ACTIVATIONS[problem.activation].gate(gate, up)
+        rows, weights = x[tokens], problem.topk_weights[tokens, places, None]
+        if problem.weighted_inputs:
+            rows = (rows * weights).to(x.dtype if format is None else torch.float32)
+        hidden = problem.gate(project(rows, problem.w13, problem.w13_bias))
         if x.dtype != torch.float16:  # whose range may hold the result, but not these
             hidden = hidden.to(x.dtype)
         down = project(hidden, problem.w2, problem.w2_bias)
-        down *= problem.topk_weights[tokens, places, None]
+        if not problem.weighted_inputs:
+            down *= weights
         for place in range(topk):
             total[tokens[places == place]] += down[places == place]
     problem.out.copy_(total)

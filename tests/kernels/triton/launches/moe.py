@@ -8,7 +8,7 @@ BF16, E4M3, INT8 = torch.bfloat16, torch.float8_e4m3fn, torch.int8
 
 
 def layer(tokens, dtype, inner=256, blocks=False, count=8, **options):
-    shapes = [(count, 2 * inner, 2048), (count, 2048, inner)]
+    shapes = [(count, inner << options.get("gated", True), 2048), (count, 2048, inner)]
     weights = [torch.empty(shape, dtype=dtype) for shape in shapes]
     scales = [
         torch.empty((count, -(-n // 128), -(-k // 128)) if blocks else (count, n))
@@ -46,6 +46,8 @@ def calls():
         "one_token": lambda: layer(1, INT8, activation="swiglu_oai", expert_map=expert_map),
         "blocks": lambda: layer(512, E4M3, blocks=True),
         "split_blocks": lambda: layer(1, E4M3, 144, blocks=True, activation="gelu"),
+        "soft_caps": lambda: layer(1, E4M3, gate_limit=7.0, up_limit=9.0, clamp="soft"),
+        "no_gate": lambda: layer(1, E4M3, blocks=True, activation="relu2", gated=False),
         "wide": lambda: grouped(8192, 2048, 2048, E4M3),
         "halves": lambda: grouped(512, 256, 256, BF16),
         "vllm_ops": vllm_ops,

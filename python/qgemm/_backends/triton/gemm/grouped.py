@@ -12,6 +12,7 @@ from qgemm._backends.triton.gemm.grouped_kernel import grouped_gemm
 from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch
+from qgemm._core.epilogue import Gate
 from qgemm._core.formats import E4M3, Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, is_w8a8
@@ -111,23 +112,23 @@ def multiply(
     gather: Tensor | None = None,
     topk: int = 1,
     scatter: Tensor | None = None,
-    activation: str | None = None,
+    gate: Gate | None = None,
 ) -> None:
     """Row r of a tile is row `gather[r] // topk` of `a`, and row `scatter[r]` of `out`.
 
-    With an `activation`, `out` is the gated product of the two halves of B's rows.
+    With a `gate`, `out` holds an expert's hidden units.
     """
     slots, n, device = tiles.table.shape[0], out.shape[1], traits.of(out.device)
     b = operands.zero_points_in_blocks(b)
     tokens, weights, fp8 = adjacent_columns(a.data), b.data, device.fp8
     # 8-bit tensor cores read along K, and gate and up rows alternate in a tile.
-    if weights.stride(2) != 1 and (weights.itemsize == 1 or activation):
+    if weights.stride(2) != 1 and (weights.itemsize == 1 or (gate and gate.gated)):
         weights = weights.contiguous()
     if not fp8:
         tokens, weights = formats.loadable(tokens, fp8), formats.loadable(weights, fp8)
     count, channels, width = weights.shape
     shape, strides = (count, channels, a.k), weights.stride()
-    programs, constants = _plan(a.format, b.format, shape, tiles.rows, slots, activation, device)
+    programs, constants = _plan(a.format, b.format, shape, tiles.rows, slots, gate, device)
     launch(
         grouped_gemm,
         programs,
@@ -149,19 +150,19 @@ def _plan(
     shape: tuple[int, int, int],
     rows: int,
     slots: int,
-    activation: str | None,
+    gate: Gate | None,
     device: traits.Traits,
 ) -> tuple[int, dict[str, Any]]:
     """The programs and the constants of a launch."""
     tiling = _tiling(a, b, shape, rows, slots, device)
-    pair = 2 if activation else 1
+    pair = gate.halves if gate else 1
     n, width = shape[1] // pair, tiling.columns // pair
     in_one_block = False
     if a.block is not None and is_w8a8(a, b):
         # A tile's up channels start at n, so they may straddle two blocks.
-        in_one_block = (b.block_rows | (n if activation else 0)) % width == 0
+        in_one_block = (b.block_rows | (n if pair == 2 else 0)) % width == 0
     return slots * ceil_div(n, width), {
         **tiling.constants(device, shape[2], a, b),
-        "ACTIVATION": activation,
+        **({name.upper(): value for name, value in gate._asdict().items()} if gate else {}),
         "IN_ONE_BLOCK": in_one_block,
     }

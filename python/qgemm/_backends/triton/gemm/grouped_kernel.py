@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from qgemm._backends.triton.gemm.epilogue import epilogue, store_tile
+from qgemm._backends.triton.gemm.gate import gate_pairs
 from qgemm._backends.triton.gemm.mainloop import mainloop
 from qgemm._backends.triton.gemm.raster import tile_of
 from qgemm._backends.triton.gemm.schedule import read_slot
@@ -66,16 +67,20 @@ def grouped_gemm(
     PROMOTE: tl.constexpr,
     A: tl.constexpr,
     B: tl.constexpr,
-    ACTIVATION: tl.constexpr,
     IN_ONE_BLOCK: tl.constexpr,
     SLICES: tl.constexpr = 1,
+    ACTIVATION: tl.constexpr = None,
+    GATED: tl.constexpr = False,
+    GATE_LIMIT: tl.constexpr = None,
+    UP_LIMIT: tl.constexpr = None,
+    CLAMP: tl.constexpr = None,
 ) -> None:
     """A stack's `next` is its stride to the next group. The tiles of group -1 become zero.
 
-    With an ACTIVATION, `b` has 2n channels. A tile's columns are gate and up channels in turn, so
+    If GATED, `b` has 2n channels. A tile's columns are gate and up channels in turn, so
     that one thread holds both of a pair.
     """
-    PAIR: tl.constexpr = 1 if ACTIVATION is None else 2
+    PAIR: tl.constexpr = 2 if GATED else 1
     WIDTH: tl.constexpr = COLUMNS // PAIR
     slot, place = tile_of(first_program + tl.program_id(0), slots, tl.cdiv(n, WIDTH))
     group, first, end = read_slot(table, slot)
@@ -97,7 +102,7 @@ def grouped_gemm(
     in_channels = channels < n
     if CLAMPED:
         channels = tl.minimum(channels, n - 1)
-    if ACTIVATION is not None:
+    if GATED:
         channels += tl.where(tl.arange(0, COLUMNS) % PAIR == 1, n, 0)
 
     # Block scales never have a mask: past an edge, they are the first row's.
@@ -127,12 +132,14 @@ def grouped_gemm(
         b_width, b_blocks, b_offsets, b_blocks_right,
         0, tl.where(real, tl.cdiv(k, STEP), 0), k,
         ROWS, COLUMNS, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE, A, B, IN_ONE_BLOCK, SLICES,
-        b_zero_points, b_right, None if ACTIVATION is None else up_offset,
+        b_zero_points, b_right, up_offset if GATED else None,
     )  # fmt: skip
     tile = epilogue(
         tile, a_rows, channels, in_rows, in_channels, a_scales=a_scales, b_scales=b_scales,
-        bias=bias, ACTIVATION=ACTIVATION, GATED=ACTIVATION is not None,
+        bias=bias, ACTIVATION=None if GATED else ACTIVATION,
         HEADROOM=A.value.headroom * B.value.headroom,
     )  # fmt: skip
+    if GATED:
+        tile = gate_pairs(tile, ACTIVATION, GATE_LIMIT, UP_LIMIT, CLAMP)
     columns = left + tl.arange(0, WIDTH)
     store_tile(tile, out_rows, columns, in_rows, columns < n, out, out_down, out_right)

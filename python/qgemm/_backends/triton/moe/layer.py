@@ -33,7 +33,7 @@ def unsupported(problem: Moe) -> str | None:
 
 
 def moe(problem: Moe) -> None:
-    out, x, format, w13, w2, w13_bias, w2_bias, activation, weights, topk_ids, expert_map = problem
+    out, x, format, w13, w2, w13_bias, w2_bias, gate, weights, topk_ids, expert_map, _ = problem
     (tokens, topk), (count, width, _) = topk_ids.shape, w2.data.shape
     choices, everyone = tokens * topk, count if expert_map is None else len(expert_map)
     rows = tile_rows(choices, everyone, format or PLAIN[x.dtype], w13, w2)
@@ -43,7 +43,11 @@ def moe(problem: Moe) -> None:
     served = x.new_empty((tokens, topk, 1), dtype=torch.int8)
     order = x.new_empty(choices, dtype=torch.int32)
     lookup = Choices(topk_ids, expert_map, count, served, order, tiles.table if tiles else None)
-    a = prepare(x, format, lookup)
+    inputs, scales, weighted = x, weights[:, :, None], problem.weighted_inputs
+    if weighted:  # so that each choice has an input of its own
+        inputs = (x[:, None] * scales).flatten(0, 1).to(torch.float32 if format else x.dtype)
+    a = prepare(inputs, format, lookup)
+    del inputs
     if tiles is None:
         experts, order, offsets = order, torch.empty_like(order), order.new_empty(count + 1)
         sort_choices(offsets, order, None, experts, topk)
@@ -52,9 +56,9 @@ def moe(problem: Moe) -> None:
     # What lies between the GEMMs, or waits for the router's weights, may pass float16's range.
     wide = torch.float32 if x.dtype == torch.float16 else x.dtype
     hidden = x.new_empty((choices, w2.k), dtype=wide)
-    multiply(hidden, a, w13, w13_bias, tiles, gather=order, topk=topk, activation=activation)
+    multiply(hidden, a, w13, w13_bias, tiles, gather=order, topk=1 if weighted else topk, gate=gate)
     a = prepare(hidden, format or (None if wide == x.dtype else _SCALED_FLOAT16))
     del hidden
     down = x.new_empty((choices, width), dtype=wide)
     multiply(down, a, w2, w2_bias, tiles, scatter=order)
-    reduce(Reduce(out, down.view(tokens, topk, width), 1, served, weights[:, :, None]))
+    reduce(Reduce(out, down.view(tokens, topk, width), 1, served, None if weighted else scales))
