@@ -29,7 +29,7 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, module: nn.Module) -> "Outline | None":
         """None unless `Experts` can take the place of `module`."""
-        if (arithmetic := recognize(module)) is None:
+        if (arithmetic := recognize(module)) is None or arithmetic != Arithmetic(*arithmetic[:3]):
             return None
         weight, bias = arithmetic.projection(module, DOWN, 0)
         sizes = len(module.get_parameter(DOWN)), weight.shape[0], weight.shape[1]

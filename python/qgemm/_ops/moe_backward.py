@@ -63,7 +63,7 @@ def gradients(
 
     found = {}
     if wanted.keys() & {"x", "w13", "w13_bias"} or unweighted is not None:
-        d_both = through(gate, both, d_hidden * after)
+        d_both = through(gate.__call__, both, d_hidden * after)
     if "topk_weights" in wanted and unweighted is not None:
         found["topk_weights"] = torch.where(is_local, (d_both * unweighted).sum(1), 0)[unsort]
     elif "topk_weights" in wanted:

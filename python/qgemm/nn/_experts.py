@@ -266,7 +266,7 @@ class Experts(nn.Module):
 class DenseExperts(Experts):
     """Llama 4's, which may be given every expert's weighted copy of every token, and no routing."""
 
-    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, *routing: Tensor) -> Tensor:
         if routing:
             return super().forward(hidden_states, *routing)
         rows = hidden_states.reshape(self.num_experts, -1, self.hidden_size)

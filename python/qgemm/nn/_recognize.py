@@ -60,7 +60,7 @@ def _flattened(module: nn.Module) -> int:
 
 
 def _shapes(layout: Arithmetic, count: int, hidden: int, inner: int, is_biased: bool) -> Shapes:
-    shapes = {}
+    shapes: Shapes = {}
     for name, n, k in (layout.first, layout.gate.halves * inner, hidden), (DOWN, hidden, inner):
         n //= len(layout.sources(name))
         rows, columns = (k, n) if layout.is_transposed(name) else (n, k)
@@ -194,7 +194,8 @@ def _formulas(
     def project(name: str, rows: Tensor) -> Tensor:
         weight, bias = (layout.stacked(name, tensors, suffix) for suffix in ("", BIAS))
         assert weight is not None
-        return (weight[ids] @ rows[..., None])[..., 0] + (0 if bias is None else bias[ids])
+        each = (functional.linear(rows, weight[e]) * (ids == e)[..., None] for e in ids.unique())
+        return sum(each, torch.zeros(()) if bias is None else bias[ids])
 
     before, after = (factors, 1) if layout.weighted_inputs else (1, factors)
     projected = project(layout.first, x[:, None] * before)
