@@ -148,7 +148,8 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
     launch(grouped, stream);
   };
   // A gather takes 32 bits for the pitch of its rows. Stored MX weights need their tokens permuted.
-  const bool may_gather = !layer.w13_stored.data && layer.x.pitch < INT32_MAX;
+  const bool may_gather = !layer.w13_stored.data && layer.x.pitch < INT32_MAX &&
+                          !(weight_only && routing.weighted_inputs);  // each choice has its own values
   int* const sources = may_gather && gathers(routing, w13.gemm)
                            ? reinterpret_cast<int*>(base + at.sources)
                            : nullptr;

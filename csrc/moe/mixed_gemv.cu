@@ -45,7 +45,7 @@ struct Early {
 struct Job {
   Routing routing;
   GroupedGemm grouped;  // on the way up `a` has a row for each token, and else for each choice
-  Activation gate;
+  Gate gate;
   Divisor row_segments, row_batches, strip_batches, choice_strips;
   int batch_segments, span_shift;
   Early early;
@@ -188,7 +188,7 @@ class Pass {
         const int column = (packet - choice * job_.row_segments.value() * kPackets) * kPacket;
         if (segment >= segments_ || column >= gemm_.k || (kDown && !served(choice))) continue;
         held[i].load(gemm_.a.data, (kDown ? first_choice_ + choice : token_) * gemm_.a.pitch + column);
-        if (kDown) factor = job_.routing.weights[first_choice_ + choice];
+        if (kDown && !job_.routing.weighted_inputs) factor = job_.routing.weights[first_choice_ + choice];
       }
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -312,17 +312,22 @@ class Pass {
     for (int i = index * batches; i < (index + 1) * batches; ++i) {
       acc.x += shared_.sums[i][place].x, acc.y += shared_.sums[i][place].y;
     }
+    const bool weighted_inputs = job_.routing.weighted_inputs;
+    if (!kDown && weighted_inputs) {
+      const float weight = job_.routing.weights[first_choice_ + strip.choice];
+      acc.x *= weight, acc.y *= weight;
+    }
     const int end = kDown ? topk_ : strip.choice + 1;
     for (int j = strip.choice; gemm_.epilogue.bias.data && j < end; ++j) {
       if (!served(j)) continue;
-      const float weight = kDown ? job_.routing.weights[first_choice_ + j] : 1;
+      const float weight = kDown && !weighted_inputs ? job_.routing.weights[first_choice_ + j] : 1;
       acc.x = fmaf(weight, bias_of(j, row), acc.x);
       acc.y = fmaf(weight, bias_of(j, second_row(row)), acc.y);
     }
     using Output = std::conditional_t<kDown, T, Intermediate<T>>;
     Output* const out = static_cast<Output*>(gemm_.out.data) +
                         (kDown ? token_ : first_choice_ + strip.choice) * gemm_.out.pitch + row;
-    *out = Output(kDown ? acc.x : gate_value(job_.gate, acc.x, acc.y));
+    *out = Output(kDown ? acc.x : job_.gate(acc.x, acc.y));
     if (kDown && row + 8 < gemm_.n) out[8] = Output(acc.y);
   }
 
@@ -414,13 +419,13 @@ bool suits_mixed_gemv(const Layer& layer) {
   const Gemm &up = layer.w13.gemm, &down = layer.w2.gemm;
   const Routing& routing = layer.routing;
   if (up.mixed.decoder == kNoDecoder || is_fp8(up.operands) || layer.w13_stored.data) return false;
-  if (!Cuts(up, 1).fit() || !Cuts(down, routing.topk).fit()) return false;
+  if (!layer.gate.gated || !Cuts(up, 1).fit() || !Cuts(down, routing.topk).fit()) return false;
   return routing.tokens <= knob("GEMV_TOKENS", 4);
 }
 
 void run_mixed_gemv(const Layer& layer, void* hidden, cudaStream_t stream) {
   const int inner = layer.w2.gemm.k, sms = current_context().device.sms();
-  trace([&] { return "moe_gemv, up: decode, multiply, then " + name_of(layer.gate); });
+  trace([&] { return "moe_gemv, up: decode, multiply, then " + name_of(layer.gate.activation); });
   trace([] { return "moe_gemv, down: decode, multiply, and sum by the router's weights"; });
   start<false>(layer, layer.x, {hidden, inner}, sms, stream);
   start<true>(layer, {hidden, inner}, layer.out, sms, stream);
