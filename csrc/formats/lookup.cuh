@@ -52,7 +52,8 @@ struct LookupDecoder {
     Halves scales = from.pair(record), offsets{};
     if constexpr (kZeroPoints) {
       constexpr int kShift = kExponent - Halves::kTop - Halves::kBottom;
-      offsets = Halves{from.zero_points(record) ^ upper & 0x80008000} * Halves::power_of_two(kShift);
+      offsets =
+          Halves{from.zero_points(record) ^ upper & 0x80008000} * Halves::power_of_two(kShift);
       scales.bits ^= upper & 0x80008000;
     }
 #pragma unroll

@@ -115,6 +115,7 @@ Problem problem_of(const Gemm& gemm) {
   problem.aligned_output = gemm.aligned_output();
   problem.plain_epilogue = gemm.epilogue.is_plain(gemm.output);
   problem.decoder = gemm.mixed.decoder;
+  problem.invariant = batch_invariant.load(std::memory_order_relaxed);
   return problem;
 }
 

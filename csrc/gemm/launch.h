@@ -3,11 +3,16 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
+
 #include "gemm/gemm.h"
 #include "plan/cache.h"
 #include "plan/plan.h"
 
 namespace qgemm {
+
+// While this is set, no launch makes a token's bits depend on the others in its batch.
+inline std::atomic<bool> batch_invariant{false};
 
 // What the planner needs to know of a GEMM.
 Problem problem_of(const Gemm& gemm);

@@ -99,8 +99,7 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
   if (gemm.mixed.decoder != kNoDecoder) return gemm.k % 256 == 0 && knob("GATHER", 0);
-  return gemm.k % kStep == 0 && saving >= kLeastSaving &&
-         rows <= warps * kRowsAWarp * (1 + saving);
+  return gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
 }
 
 // Whether the first GEMM's epilogue can join gate and up. TMA starts the ups' scales on 16 bytes.
@@ -116,8 +115,10 @@ bool fuses_gate(const Layer& layer) {
 int64_t workspace_bytes(const LayerShape& shape) { return Workspace(shape).bytes; }
 
 void run(const Layer& layer, void* workspace, cudaStream_t stream) {
-  if (suits_gemv(layer)) return run_gemv(layer, workspace, stream);
-  if (suits_mixed_gemv(layer)) return run_mixed_gemv(layer, workspace, stream);
+  if (!batch_invariant) {
+    if (suits_gemv(layer)) return run_gemv(layer, workspace, stream);
+    if (suits_mixed_gemv(layer)) return run_mixed_gemv(layer, workspace, stream);
+  }
   Routing routing = layer.routing;
   GroupedGemm w13 = layer.w13, w2 = layer.w2;
   const int choices = routing.tokens * routing.topk, hidden = w13.gemm.k, inner = w2.gemm.k;
@@ -148,8 +149,9 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
     launch(grouped, stream);
   };
   // A gather takes 32 bits for the pitch of its rows. Stored MX weights need their tokens permuted.
-  const bool may_gather = !layer.w13_stored.data && layer.x.pitch < INT32_MAX &&
-                          !(weight_only && routing.weighted_inputs);  // each choice has its own values
+  const bool may_gather =
+      !layer.w13_stored.data && layer.x.pitch < INT32_MAX &&
+      !(weight_only && routing.weighted_inputs);  // each choice has its own values
   int* const sources = may_gather && gathers(routing, w13.gemm)
                            ? reinterpret_cast<int*>(base + at.sources)
                            : nullptr;

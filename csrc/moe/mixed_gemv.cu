@@ -30,7 +30,9 @@ constexpr int kMostBatches = 160;                                         // of 
 constexpr int kMostSmem = 36 * 1024;
 
 // The segments of each row that a warp has in flight: as many as its registers hold.
-QGEMM_PORTABLE constexpr int depth_of(Element element) { return element == Element::kUint4 || element == Element::kE2M1 ? 3 : 4; }
+QGEMM_PORTABLE constexpr int depth_of(Element element) {
+  return element == Element::kUint4 || element == Element::kE2M1 ? 3 : 4;
+}
 QGEMM_PORTABLE constexpr int segment_values(Element element) {
   return 8 * kSegmentBytes / bits_of(element);
 }
@@ -169,8 +171,9 @@ class Pass {
     const Early& early = job_.early;
     if (threadIdx.x >= topk_ || !served(threadIdx.x) || !early.bytes) return;
     const uint8_t* const from = early.weights + shared_.experts[threadIdx.x] * early.expert_bytes;
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + blockIdx.x * early.bytes),
-                 "r"(early.bytes));
+    asm volatile(
+        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + blockIdx.x * early.bytes),
+        "r"(early.bytes));
   }
 
   // What lies past a row's end, or belongs to no expert, becomes zero. Packet i of a segment's four
@@ -187,8 +190,10 @@ class Pass {
         const int choice = kDown ? job_.row_segments.divide(segment) : 0;
         const int column = (packet - choice * job_.row_segments.value() * kPackets) * kPacket;
         if (segment >= segments_ || column >= gemm_.k || (kDown && !served(choice))) continue;
-        held[i].load(gemm_.a.data, (kDown ? first_choice_ + choice : token_) * gemm_.a.pitch + column);
-        if (kDown && !job_.routing.weighted_inputs) factor = job_.routing.weights[first_choice_ + choice];
+        held[i].load(gemm_.a.data,
+                     (kDown ? first_choice_ + choice : token_) * gemm_.a.pitch + column);
+        if (kDown && !job_.routing.weighted_inputs)
+          factor = job_.routing.weights[first_choice_ + choice];
       }
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
@@ -214,7 +219,8 @@ class Pass {
       factor *= __int_as_float(127 + excess << 23);
       Packet<T> values;
 #pragma unroll
-      for (int i = 0; i < kPacket; ++i) values.at[i] = T(wide[i] * __int_as_float(127 - excess << 23));
+      for (int i = 0; i < kPacket; ++i)
+        values.at[i] = T(wide[i] * __int_as_float(127 - excess << 23));
       return reinterpret_cast<const uint4&>(values);
     }
   }
@@ -254,7 +260,8 @@ class Pass {
         if (kElement == Element::kUint4) words[i][row][1] = record[records.record_bytes / 2];
       }
       if (live) {
-        channel_scales[row] = channels.data[expert * channels.group_stride + rows[row] * channels.stride];
+        channel_scales[row] =
+            channels.data[expert * channels.group_stride + rows[row] * channels.stride];
       }
     }
     meanwhile();
@@ -262,7 +269,8 @@ class Pass {
     const ChannelFactors<Decoder::kExponent> split[2] = {
         ChannelFactors<Decoder::kExponent>(channel_scales[0]),
         ChannelFactors<Decoder::kExponent>(channel_scales[1])};
-    const Pair<T> early{highs(__float_as_uint(split[0].of_weights), __float_as_uint(split[1].of_weights))};
+    const Pair<T> early{
+        highs(__float_as_uint(split[0].of_weights), __float_as_uint(split[1].of_weights))};
     float2 sums{};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
@@ -282,17 +290,20 @@ class Pass {
           return decoder.decode(codes[i][row].*word, row, 0, j);
         };
         const uint4 tokens = values_[segment * kPackets + 4 * j + quarter];
-        mma<T>(acc, {pair(0, &uint4::x), pair(1, &uint4::x), pair(0, &uint4::y), pair(1, &uint4::y)},
+        mma<T>(acc,
+               {pair(0, &uint4::x), pair(1, &uint4::x), pair(0, &uint4::y), pair(1, &uint4::y)},
                {tokens.x, tokens.y});
-        mma<T>(acc, {pair(0, &uint4::z), pair(1, &uint4::z), pair(0, &uint4::w), pair(1, &uint4::w)},
+        mma<T>(acc,
+               {pair(0, &uint4::z), pair(1, &uint4::z), pair(0, &uint4::w), pair(1, &uint4::w)},
                {tokens.z, tokens.w});
       }
       const float factor = kDown ? factors()[segment] : 1;
       sums = {fmaf(acc[0], factor, sums.x), fmaf(acc[2], factor, sums.y)};
     }
     const auto restored = [&](float sum, int row) {
-      return Pair<T>::kHalf ? sum * __int_as_float(127 - Decoder::kExponent << 23) * channel_scales[row]
-                            : sum * split[row].of_sum * split[row].last;
+      return Pair<T>::kHalf
+                 ? sum * __int_as_float(127 - Decoder::kExponent << 23) * channel_scales[row]
+                 : sum * split[row].of_sum * split[row].last;
     };
     if (exists && quarter == 0) {
       shared_.sums[batch][lane_ / 4] = {restored(sums.x, 0), restored(sums.y, 1)};
@@ -390,7 +401,8 @@ void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sm
   const Cuts cuts(gemm, kDown ? routing.topk : 1);
   const int choice_strips = divide_up(gemm.n, kRows);
   const int strips = choice_strips * (kDown ? 1 : routing.topk);
-  const int room = std::max(knob(kDown ? "GEMV_DOWN" : "GEMV_UP", kResidents) * sms / routing.tokens, 1);
+  const int room =
+      std::max(knob(kDown ? "GEMV_DOWN" : "GEMV_UP", kResidents) * sms / routing.tokens, 1);
   const int ctas =
       divide_up(strips, std::min(divide_up(strips, room), kMostBatches / cuts.strip_batches));
   const GroupedGemm& next = layer.w2;
@@ -410,7 +422,8 @@ void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sm
   const int decoder = gemm.mixed.decoder;
   launch_dependent(gemm.output == Float::kBF16 ? kernel_for<__nv_bfloat16, kDown>(decoder)
                                                : kernel_for<__half, kDown>(decoder),
-                   {dim3(ctas, routing.tokens), kThreads, stream, {1, 1, 1}, cuts.smem_bytes}, &job);
+                   {dim3(ctas, routing.tokens), kThreads, stream, {1, 1, 1}, cuts.smem_bytes},
+                   &job);
 }
 
 }  // namespace

@@ -133,7 +133,8 @@ __global__ void __launch_bounds__(kMostThreads)
   Packet<T> held[kHeld] = {};
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (column_of(i) < job.k && !only_sorts) held[i] = load<T, true>(job, token, column_of(i), kPacket);
+    if (column_of(i) < job.k && !only_sorts)
+      held[i] = load<T, true>(job, token, column_of(i), kPacket);
   }
   place_choices(routing, token, few, rows);
   for (int j = threadIdx.x; params.sources && j < routing.topk; j += blockDim.x) {
@@ -288,8 +289,8 @@ void scatter(const Routing& routing, const Quantization& job, bool weight_only, 
   trace([&] {
     const std::string sorts = "scatter: sort the choices";
     if (weight_only && sources) return sorts;
-    return sorts + ", and " + (weight_only ? "copy" : "quantize") +
-           " each token" + (sources ? "" : " into its experts' rows");
+    return sorts + ", and " + (weight_only ? "copy" : "quantize") + " each token" +
+           (sources ? "" : " into its experts' rows");
   });
   const int threads = weight_only && sources ? 256 : cta_threads(job.m, job.k / kPacket, kHeld);
   const int choices = routing.tokens * routing.topk;

@@ -71,10 +71,11 @@ PYBIND11_MODULE(_plan, module) {
       "element"_a, "fp8_tokens"_a, "group"_a, "A Problem's decoder, for a prepacked layout.");
 
   py::class_<Problem>(module, "Problem")
-      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int>(), "m"_a,
-           "n"_a, "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16,
+      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int, bool>(),
+           "m"_a, "n"_a, "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16,
            "promoted"_a = false, "aligned_output"_a = true, "plain_epilogue"_a = true,
-           "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false, "decoder"_a = kNoDecoder);
+           "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false, "decoder"_a = kNoDecoder,
+           "invariant"_a = false);
   py::class_<Device>(module, "Device")
       .def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
   py::class_<Pin>(module, "Pin")

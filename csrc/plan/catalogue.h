@@ -75,7 +75,8 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kDense, 2, {96});
   spec.fp8_tokens ? tiles(Family::kDense, 2, {192}) : tiles(Family::kDense, 3, {128});
   tiles(Family::kGrouped, 2, {64});
-  if (spec.element != Element::kInt4 || spec.span < 64 || tokens == Operands::kFP16) return;  // TRIAL
+  if (spec.element != Element::kInt4 || spec.span < 64 || tokens == Operands::kFP16)
+    return;  // TRIAL
   tiles(Family::kDense, 2, {16, 32});
   tiles(Family::kDense, 3, {16, 64});
   if (spec.fp8_tokens) return tiles(Family::kDense, 2, {160, 176});

@@ -36,14 +36,25 @@ constexpr int kMostPackedTerms = 64 * kPromotionTerms;
 // Half of a sparse row is zeros, which the tensor cores skip.
 int terms_in(int k, const KernelSpec& kernel) { return kernel.tile.sparse ? k / 2 : k; }
 
-Promotion promotion_of(const KernelSpec& kernel, const Pin& pin) {
+Promotion promotion_of(const KernelSpec& kernel, const Problem& problem, const Pin& pin) {
   const int terms = pin.promotion_terms == Pin::kAny ? kPromotionTerms : pin.promotion_terms;
   const int interval = std::max(1, terms / terms_in(kernel.step(), kernel));
-  const int stagger = pin.stagger == Pin::kAny ? kStagger : pin.stagger;
+  const int stagger = pin.stagger != Pin::kAny ? pin.stagger : problem.invariant ? 0 : kStagger;
   return {interval, std::clamp(stagger, 0, interval / kernel.tile.warpgroups)};
 }
 
+bool has_e5m2(Operands operands) { return is_fp8(operands) && operands != Operands::kE4M3; }
+
+// Tiles of any shape add the same terms in the same order, if they promote at the same steps and
+// into float32, and K is not split.
+bool sums_as_others_do(const KernelSpec& kernel, const Problem& problem) {
+  if (kernel.family == Family::kCutlass) return false;
+  if (has_e5m2(problem.operands)) return kernel.tile.promoted;
+  return !kernel.packs_high_part() || terms_in(problem.k, kernel) <= kPromotionTerms;
+}
+
 bool serves(const KernelSpec& kernel, const Problem& problem) {
+  if (problem.invariant && !sums_as_others_do(kernel, problem)) return false;
   if (kernel.packs_high_part() && terms_in(problem.k, kernel) > kMostPackedTerms) return false;
   if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
     return false;
@@ -53,8 +64,9 @@ bool serves(const KernelSpec& kernel, const Problem& problem) {
     return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
            kernel.output == problem.output;
   }
-  const bool has_e5m2 = problem.operands > Operands::kInt8;  // and so few tiles to pick from
-  return kernel.tile.promoted == problem.promoted || (has_e5m2 && kernel.tile.promoted);
+  // E5M2 has few tiles to pick from.
+  return kernel.tile.promoted == problem.promoted ||
+         (has_e5m2(problem.operands) && kernel.tile.promoted);
 }
 
 // Each CTA loads an equal share of a multicast tile, in whole swizzle atoms of 8 rows. Positions
@@ -98,6 +110,8 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
   const int steps = divide_up(problem.k, kCatalogue[index].step());
   if (!divides(tile, cluster) || cluster.split > (tile.consumers > 1 ? 1 : steps)) return {};
 
+  if (cluster.split > 1 && problem.invariant && problem.operands != Operands::kInt8) return {};
+
   const int token_tiles = divide_up(problem.m, tile.tokens() * cluster.tokens);
   const int channel_tiles = divide_up(problem.n, tile.channels() * cluster.channels);
   // L2 merges reads of a line only if many SMs make them at once, so where weights are multicast
@@ -130,7 +144,7 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
     if (auto plan = (problem.groups ? lay_out_groups : lay_out)(index, cluster, occupancy, problem,
                                                                 device)) {
       if (kCatalogue[index].family == Family::kCutlass) plan->stages = kCutlassStages;
-      plan->promotion = promotion_of(kCatalogue[index], pin);
+      plan->promotion = promotion_of(kCatalogue[index], problem, pin);
       plans.push_back(*plan);
     }
   };

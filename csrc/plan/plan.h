@@ -23,13 +23,14 @@ struct Problem {
   int groups = 0, expected_rows = 0;
   bool sparse = false;  // whether the weights are 2:4
   int decoder = kNoDecoder;
+  bool invariant = false;  // whether every plan, for any m, must give a token the same bits
 
   // The binding makes a new field an error here, until it joins the key.
   auto key() const {
-    const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse, decoder] =
-        *this;
-    return std::tuple{m,       n,     k,      codes, output, promoted,
-                      aligned, plain, groups, rows,  sparse, decoder};
+    const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse, decoder,
+                 invariant] = *this;
+    return std::tuple{m,     n,      k,    codes,  output,  promoted, aligned,
+                      plain, groups, rows, sparse, decoder, invariant};
   }
 };
 

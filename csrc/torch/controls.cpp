@@ -42,6 +42,8 @@ void pin(std::vector<int64_t> fields) {
                   int(fields[5]), int(fields[6])});
 }
 
+void set_batch_invariant(bool on) { batch_invariant = on; }
+
 thread_local std::string launched;
 
 void start_trace() { launch_trace = &launched; }
@@ -59,6 +61,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def("driver_obstacle() -> str");
   library.def("device_clusters(int device) -> int[]");
   library.def("divert(bool to_python) -> ()");
+  library.def("set_batch_invariant(bool on) -> ()");
   library.def("pin(int[] fields) -> ()");
   library.def("start_trace() -> ()");
   library.def("stop_trace() -> str");
@@ -70,6 +73,7 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
   library.impl("driver_obstacle", TORCH_BOX(&driver_obstacle));
   library.impl("device_clusters", TORCH_BOX(&device_clusters));
   library.impl("divert", TORCH_BOX(&divert));
+  library.impl("set_batch_invariant", TORCH_BOX(&set_batch_invariant));
   library.impl("pin", TORCH_BOX(&pin));
   library.impl("start_trace", TORCH_BOX(&start_trace));
   library.impl("stop_trace", TORCH_BOX(&stop_trace));

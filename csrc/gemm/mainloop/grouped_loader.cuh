@@ -32,7 +32,8 @@ __device__ __forceinline__ void gather_tokens(const Cta<C>& cta) {
     }
     const uint8_t* from = static_cast<const uint8_t*>(params.gemm.a.data) + my_unit * kUnit;
 #pragma unroll 1
-    for (int step = 0; step < cta.steps; ++step, from += C::kDepth * kStep, cursor.advance(params.stages)) {
+    for (int step = 0; step < cta.steps;
+         ++step, from += C::kDepth * kStep, cursor.advance(params.stages)) {
       uint32_t to =
           shared_address(token_tile(cta, cursor.stage)) + my_row * kStep + my_unit * kUnit;
       header.empty[cursor.stage].wait(cursor.parity);

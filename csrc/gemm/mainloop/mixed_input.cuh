@@ -85,7 +85,8 @@ struct MixedInput : Loader {
     // Takes what it can of the scale at `channel_scales[0]`, and of that 8 on, and leaves the rest.
     __device__ __forceinline__ void share(float* channel_scales) {
       const ChannelFactors<Decoder::kExponent> first(channel_scales[0]), second(channel_scales[8]);
-      scales_.multiply_by({highs(__float_as_uint(first.of_weights), __float_as_uint(second.of_weights))});
+      scales_.multiply_by(
+          {highs(__float_as_uint(first.of_weights), __float_as_uint(second.of_weights))});
       of_sums_ = {highs(__float_as_uint(first.of_sum), __float_as_uint(second.of_sum))};
       __syncwarp();
       if (cta_.lane % 4 == 0) channel_scales[0] = first.last, channel_scales[8] = second.last;
