@@ -4,7 +4,7 @@ Importing qgemm also registers its ops under `torch.ops.qgemm`.
 """
 
 from qgemm import hf, nn, sparse, training
-from qgemm._backends import backend, explain
+from qgemm._backends import backend, batch_invariant, explain
 from qgemm._core.quantized import QuantizedTensor
 from qgemm._ops import (
     FnSpecs,
@@ -39,6 +39,7 @@ __all__ = [
     "__version__",
     "addmm",
     "backend",
+    "batch_invariant",
     "explain",
     "fused_mlp",
     "fused_moe",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qgemm._backends.hopper import native
-from qgemm._core import trace
+from qgemm._core import invariance, trace
 from qgemm._core.prepacked import unpacked
 from qgemm._core.problems import Gemm, Kernel, Moe, Problem
 
@@ -112,6 +112,26 @@ def backend(name: str) -> Iterator[None]:
         finally:
             with _lock:
                 _blocks = tuple(each for each in _blocks if each is not block)
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Give each token's result the same bits, whatever else is in its batch.
+
+    It holds for the whole process while any such block is open. A CUDA graph keeps the choice that
+    held when it was captured.
+    """
+    _count_invariance(+1)
+    try:
+        yield
+    finally:
+        _count_invariance(-1)
+
+
+def _count_invariance(change: int) -> None:
+    with _lock:
+        invariance.open_blocks += change
+        native.set_batch_invariant(invariance.is_on())
 
 
 @contextlib.contextmanager

@@ -46,6 +46,11 @@ def divert(to_python: bool) -> None:
         torch.ops.qgemm_hopper.divert(to_python)
 
 
+def set_batch_invariant(on: bool) -> None:
+    if load() is None:
+        torch.ops.qgemm_hopper.set_batch_invariant(on)
+
+
 @functools.cache
 def op(name: str) -> Any:
     return getattr(torch.ops.qgemm_hopper, name).default

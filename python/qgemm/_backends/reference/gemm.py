@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qgemm._backends.reference import groups
-from qgemm._core import trace
+from qgemm._core import invariance, trace
 from qgemm._core.epilogue import ACTIVATIONS, Epilogue
 from qgemm._core.groups import block_length
 from qgemm._core.operand import Operand
@@ -115,8 +115,12 @@ def _scaled_last(operand: Operand, as_codes: bool) -> bool:
 def _accumulators(a: Operand, left: Tensor, b: Operand, right: Tensor) -> Tensor:
     def mm(start: int, length: int) -> Tensor:
         inner = slice(start, start + length)
-        # Autocast leaves a call with `out` alone; it would round this one to 16 bits.
-        return torch.mm(left[:, inner], right[:, inner].t(), out=left.new_empty(shape))
+
+        def multiply(rows: Tensor) -> Tensor:
+            # Autocast leaves a call with `out` alone; it would round this one to 16 bits.
+            return torch.mm(rows, right[:, inner].t(), out=rows.new_empty(len(rows), len(right)))
+
+        return invariance.by_token(multiply, left[:, inner])
 
     shape, as_codes = (len(left), len(right)), is_w8a8(a.format, b.format)
     if as_codes and a.format.block is not None:
@@ -124,7 +128,7 @@ def _accumulators(a: Operand, left: Tensor, b: Operand, right: Tensor) -> Tensor
         total, step = left.new_zeros(shape), a.format.block[1]
         b_scales = b.scales.repeat_interleave(b.format.block_rows, 0)[: len(right)]
         for block, start in enumerate(range(0, a.k, step)):
-            total.addcmul_(mm(start, step), a.scales[:, block, None] * b_scales[:, block])
+            total += mm(start, step).mul_(a.scales[:, block, None] * b_scales[:, block])
     elif as_codes and a.format.element.is_integer:
         total = left.new_zeros(shape, dtype=torch.int32)
         for start in range(0, a.k, _EXACT_INT8_TERMS):
@@ -150,7 +154,7 @@ def _finish(
     if epilogue.bias is not None:
         values += epilogue.bias[columns]
     if epilogue.activation is not None:
-        values = ACTIVATIONS[epilogue.activation].function(values)
+        values = invariance.by_token(ACTIVATIONS[epilogue.activation].function, values)
     if epilogue.residual is not None and epilogue.beta != 0:
         values += epilogue.residual[rows, columns].float() * epilogue.beta
     return values

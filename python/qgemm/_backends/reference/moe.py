@@ -6,6 +6,7 @@ from torch import Tensor
 from qgemm._backends.reference.gemm import gemm
 from qgemm._backends.reference.quantize import quantize
 from qgemm._backends.reference.route import local_experts, sorted_choices
+from qgemm._core import invariance
 from qgemm._core.epilogue import Epilogue
 from qgemm._core.groups import GroupLayout
 from qgemm._core.operand import Operand
@@ -33,7 +34,7 @@ def moe(problem: Moe) -> None:
         rows, weights = x[tokens], problem.topk_weights[tokens, places, None]
         if problem.weighted_inputs:
             rows = (rows * weights).to(x.dtype if format is None else torch.float32)
-        hidden = problem.gate(project(rows, problem.w13, problem.w13_bias))
+        hidden = invariance.by_token(problem.gate, project(rows, problem.w13, problem.w13_bias))
         if x.dtype != torch.float16:  # whose range may hold the result, but not these
             hidden = hidden.to(x.dtype)
         down = project(hidden, problem.w2, problem.w2_bias)

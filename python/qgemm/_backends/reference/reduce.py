@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm._core import trace
+from qgemm._core import invariance, trace
 from qgemm._core.formats import E8M0, FORMATS, MX_BLOCK, divide
 from qgemm._core.problems import FLEX_LIMITS, LEAST_ACTUAL_SCALE, Callback, Reduce
 from qgemm._core.sizes import strips
@@ -58,7 +58,7 @@ def _total(problem: Reduce) -> Tensor:
             terms *= as_terms(problem.scale).expand(x.shape)[rows]
         if problem.mask is not None:
             terms.masked_fill_(as_terms(problem.mask).expand(x.shape)[rows] == 0, 0)
-        total[rows] = terms.sum(1)
+        total[rows] = invariance.by_token(lambda each: each.sum(1), terms)
     return total.add_(0.0)  # so that no sum is -0, whose bits would show in the checksum
 
 

@@ -12,6 +12,7 @@ from qgemm._backends.triton.gemm.addmm_kernels import addmm_by_descriptors, addm
 from qgemm._backends.triton.gemm.addmm_tilings import Tiling
 from qgemm._backends.triton.runtime import autotune, sqmma, traits
 from qgemm._backends.triton.runtime.launch import descriptor, has_aligned_rows, power_of_two
+from qgemm._core import invariance
 from qgemm._core.problems import Gemm
 from qgemm._core.sizes import ALIGNMENT, ceil_div
 
@@ -42,12 +43,15 @@ def run(problem: Gemm) -> None:
     bias_bytes = 0 if None in bias_strides else 2 if _is_tidy(bias) else 4
     tilings = addmm_tilings.candidates(device, out.itemsize, described, bias_bytes)
     tiling = None
-    if os.environ.get("QGEMM_AUTOTUNE") == "1":
+    if os.environ.get("QGEMM_AUTOTUNE") == "1" and not invariance.is_on():
         bucket = power_of_two(m)
         layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
         key = ("addmm", str(out.dtype), bucket, n, k, described, bias_bytes, *layouts)
         tiling = autotune.best(key, tilings, launch, out)
-    launch(out, tiling or addmm_tilings.likely_best(tilings, m, n, device.processors))
+    launch(
+        out,
+        tiling or addmm_tilings.likely_best(tilings, invariance.planned(m), n, device.processors),
+    )
 
 
 def _can_describe(out: Tensor, mat1: Tensor, mat2: Tensor) -> bool:

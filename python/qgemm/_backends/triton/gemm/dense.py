@@ -12,6 +12,7 @@ from qgemm._backends.triton.gemm.epilogue import epilogue_inputs
 from qgemm._backends.triton.gemm.split_k import finish_split_k
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import descriptor, launch
+from qgemm._core import invariance
 from qgemm._core.formats import E4M3, INT8, Format
 from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.sizes import ceil_div
@@ -24,21 +25,25 @@ def run(problem: Gemm) -> None:
     (m, n), k, device = out.shape, a.k, traits.of(out.device)
     mma, residual = formats.mma_type(a.format, b.format, device.fp8), epilogue.residual
     # The tensor cores keep few bits of an FP8 sum.
-    promoted = mma is E4M3
+    promoted, planned = mma is E4M3, invariance.planned(m)
     headroom = formats.headroom(a.format, mma) * formats.headroom(b.format, mma)
     if b.meta is not None:
-        tiling, splits = tilings.for_sparse(device, m, n, k, a.format, mma)
+        tiling, splits = tilings.for_sparse(device, planned, n, k, a.format, mma)
         promoted = promoted and not fast_accum
     elif residual is None and is_w8a8(a.format, b.format) and b.zero_points is None:
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
-        tiling, splits = tilings.choose(device, m, n, k, promoted, mma.bits > 8)
+        tiling, splits = tilings.choose(device, planned, n, k, promoted, mma.bits > 8)
     else:
         b = operands.zero_points_in_blocks(b)
         if a.zero_points is not None and epilogue.column_sums is None:
             a = operands.decoded(a, mma, roomy=True)
-        if predecoded := mma.bits == 16 and k > 0 and min(m, n) >= _MANY_ROWS:
+        if predecoded := mma.bits == 16 and k > 0 and min(planned, n) >= _MANY_ROWS:
             a, b = (operands.decoded(each, mma, roomy=True) for each in (a, b))
-        tiling, splits = tilings.for_mixed(device, m, n, k, a.format, b.format, mma, predecoded)
+        tiling, splits = tilings.for_mixed(
+            device, planned, n, k, a.format, b.format, mma, predecoded
+        )
+    if invariance.is_on():  # the splits' workspace would grow with M
+        splits = 1
 
     described = tiling.described and k > 0
     sources: list[Any] = []

@@ -12,6 +12,7 @@ from qgemm._backends.triton.gemm.grouped_kernel import grouped_gemm
 from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch
+from qgemm._core import invariance
 from qgemm._core.epilogue import Gate
 from qgemm._core.formats import E4M3, Format
 from qgemm._core.operand import Operand
@@ -55,6 +56,8 @@ def _is_sliced(a: Format, b: Format, k: int, device: traits.Traits) -> bool:
 
 def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
     """The height of the tiles in which `m` rows, spread over `count` groups, meet `weights`."""
+    if invariance.is_on():  # at this height, no tiling depends on the number of tiles
+        return _FULL_ROWS
     rows, device = schedule.tile_rows(m, count), traits.of(weights[0].data.device)
     few = rows <= tilings.MOST_SLICED_TOKENS
     if few and all(_is_sliced(a, b.format, b.k, device) for b in weights):

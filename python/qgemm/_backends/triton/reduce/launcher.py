@@ -12,6 +12,7 @@ from qgemm._backends.triton.reduce import callbacks
 from qgemm._backends.triton.reduce.kernel import fused_reduce
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import launch, power_of_two
+from qgemm._core import invariance
 from qgemm._core.formats import MX_BLOCK
 from qgemm._core.problems import FLEX_LIMITS, Reduce
 from qgemm._core.sizes import ceil_div
@@ -73,6 +74,8 @@ def reduce(problem: Reduce) -> None:
 
     # A long sum with few results would leave processors idle, so it is summed in splits first.
     splits = min(_PROGRAMS_TO_FILL * device.processors // programs, steps // _LEAST_STEPS)
+    if invariance.is_on():
+        splits = 1
     rest = None
     if splits > 1:
         partial = x.new_empty((splits, rows, columns), dtype=torch.float32)
