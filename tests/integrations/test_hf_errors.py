@@ -51,6 +51,11 @@ def compressed(weights=(), **changes):
     return {**config, "config_groups": {"all": scheme}, **changes}
 
 
+def quark(**changes):
+    weight = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", **changes}
+    return {"quant_method": "quark", "global_quant_config": {"weight": weight}}
+
+
 @pytest.mark.parametrize(
     ("quantization", "cause"),
     [
@@ -64,10 +69,13 @@ def compressed(weights=(), **changes):
         (GPTQ | {"quant_method": "auto-round", "data_type": "mx_fp"}, "data_type 'mx_fp'"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'W4A8_AWQ'"),
         ({"quant_method": "fp8", "scale_fmt": "ue4m3"}, "scale_fmt 'ue4m3'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
+        (quark(dtype="fp6_e2m3"), "global_quant_config.weight.dtype 'fp6_e2m3'"),
+        (quark(qscheme="per_channel", ch_axis=1), "global_quant_config.weight.ch_axis 1"),
         ({"load_in_8bit": True}, "no quant_method"),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype 'fp4'"),
-        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "weight_block_size [1, 32]"),
-        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "weight_block_size [64, 64]"),
+        ({"quant_method": "fp8", "expert_dtype": "int4"}, "expert_dtype 'int4'"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 32]}, "weight_block_size [0, 32]"),
+        ({"quant_method": "fp8", "weight_block_size": [64]}, "weight_block_size [64]"),
         (compressed(format="marlin-24"), "format 'marlin-24'"),
         (compressed(format="mxfp8-quantized"), "all.weights.strategy 'channel'"),
         (compressed(MX, format="mxfp4-pack-quantized"), "all.weights.num_bits 8"),
@@ -76,9 +84,12 @@ def compressed(weights=(), **changes):
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         (compressed({"num_bits": 6}), "all.weights.num_bits 6"),
-        (compressed(MX | {"group_size": 48}), "all.weights.group_size 48"),
+        (
+            compressed(MX | {"group_size": 48, "num_bits": 4, "type": "int"}),
+            "all.weights.group_size 48",
+        ),
         (compressed({"symmetric": False}), "all.weights.symmetric False"),
-        (compressed({"strategy": "block", "block_structure": [64, 64]}), "[64, 64]"),
+        (compressed({"strategy": "block", "block_structure": "64"}), "block_structure '64'"),
     ],
 )
 def test_another_scheme_is_named_beside_those_that_load(folder, quantization, cause):

@@ -102,8 +102,8 @@ def test_skipped_layers_of_a_quantized_checkpoint_have_its_values(tmp_path, capl
         ({"format": {}}, "format is {}"),
         ({"skip": [3]}, r"skip is \(3,\)"),
         ({"device": "cpu", "device_map": "auto"}, "device is 'cpu', beside a device_map"),
-        ({"config": transformers.LlamaConfig()}, "config is given"),
-        ({"device_map": {"": "disk"}}, "device_map puts layers on 'disk'"),
+        ({"quantization_config": {}}, "quantization_config is given"),
+        ({"device_map": {"": "disk"}}, "offload_folder"),
     ],
 )
 def test_bad_options_are_named(tmp_path, options, cause):

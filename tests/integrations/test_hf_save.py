@@ -268,8 +268,6 @@ def test_files_that_qgemm_did_not_save_are_never_replaced(tmp_path, file):
     [
         (lambda: quantize_model(torch.nn.Linear(4, 4)), "must be a transformers model"),
         (lambda: build("llama", **TINY), "no qgemm.nn layers"),
-        (lambda: quantize_model(build("gpt2", **TINY)), "c_attn was a Conv1D"),
-        (lambda: quantize_model(build("gpt_oss", **TINY)), "mlp.experts as one stack"),
         (lambda: quantize_model(build("mixtral", **TINY), "fp8_block"), "spans gate and up"),
     ],
 )

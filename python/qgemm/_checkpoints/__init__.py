@@ -4,7 +4,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from qgemm._checkpoints import auto_round, awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt
+from qgemm._checkpoints import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8,
+    gpt_oss,
+    gptq,
+    modelopt,
+    quark,
+)
 from qgemm._checkpoints.files import (
     ADAPTER_FILES,
     CONFIG,
@@ -19,43 +28,57 @@ from qgemm._checkpoints.layers import (
     build_experts,
     build_linear,
     check_orders,
+    empty_linear,
+    expert_states,
     float_experts,
+    matrices,
+    quantized,
     values,
 )
-from qgemm._checkpoints.layout import Placed, is_packed, lay_out
+from qgemm._checkpoints.layout import CONV1D_TRANSPOSED, Placed, is_packed, lay_out
 from qgemm._checkpoints.publish import write
-from qgemm._checkpoints.reader import LayerScheme, Reader, require
+from qgemm._checkpoints.reader import LayerScheme, Reader, first_fit, is_own, require
+from qgemm._checkpoints.stacks import Stack, float_matrices, quantized_matrices
+from qgemm._checkpoints.streaming import Stream
 from qgemm._checkpoints.tensors import Matrix, State, Stored, by_layer, check_values
 
-__all__ = ["ADAPTER_FILES", "CONFIG", "GENERATION_CONFIG", "HUB_OPTIONS", "POINTER", "Source"]
-__all__ += ["LayerScheme", "Matrix", "Outline", "Placed", "Reader", "State", "Stored"]
-__all__ += ["build_experts", "build_linear", "by_layer", "check_orders", "check_values"]
-__all__ += ["float_experts", "is_packed", "lay_out", "read_tensors", "take_reader", "values"]
-__all__ += ["write"]
+__all__ = ["ADAPTER_FILES", "CONFIG", "CONV1D_TRANSPOSED", "GENERATION_CONFIG", "HUB_OPTIONS"]
+__all__ += ["POINTER", "LayerScheme", "Matrix", "Outline", "Placed", "Reader", "Source", "Stack"]
+__all__ += ["State", "Stored", "Stream", "build_experts", "build_linear", "by_layer"]
+__all__ += ["check_orders", "check_values", "empty_linear", "expert_states", "first_fit"]
+__all__ += ["float_experts", "float_matrices", "is_packed", "lay_out", "matrices", "quantized"]
+__all__ += ["quantized_matrices", "read_tensors", "take_quantization", "take_reader"]
+__all__ += ["values", "write"]
 
-_FAMILIES = (compressed_tensors, fp8, gpt_oss, gptq, awq, auto_round, modelopt)
+_FAMILIES = (compressed_tensors, fp8, gpt_oss, gptq, awq, auto_round, modelopt, quark)
 READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {
     method: family.read for family in _FAMILIES for method in family.METHODS
 }
-_KEPT = ("kv_cache_scheme", "scale_fmt")
+_KEPT = ("kv_cache_scheme", "scale_fmt", compressed_tensors.ATTENTION_GROUPS)
 
 
-def take_reader(config: dict[str, Any]) -> Reader | None:
-    """Remove the quantization from a model's config, and return its reader. None is 16 bits."""
+def take_quantization(config: dict[str, Any]) -> Any:
+    """Remove the quantization from a model's config, and return it."""
     sections = [config, config.get("text_config") or {}]
     keys = ("quantization_config", "compression_config")
     found = [section.pop(key, None) for section in sections for key in keys]
-    quantization = next(filter(None, found), None)
-    if quantization is None:
+    return next(filter(None, found), None)
+
+
+def take_reader(config: dict[str, Any]) -> Reader | None:
+    """The same, but return its reader. None is 16 bits."""
+    if (quantization := take_quantization(config)) is None:
         return None
     try:
         if "quant_algo" in (quantization.get("quantization") or quantization):
             quantization.setdefault("quant_method", modelopt.METHODS[0])
         require(quantization, "quant_method", *READERS)
-        require(config, "expert_dtype", None, "fp8")
+        quantization.setdefault("expert_dtype", config.get("expert_dtype"))
+        require(quantization, "expert_dtype", None, "fp8", "fp4")
         require(quantization, "scale_fmt", None, "float", "ue8m0")
         reader = READERS[quantization["quant_method"]](quantization)
         reader.kept |= {key: quantization[key] for key in _KEPT if quantization.get(key)}
+        reader.is_own = is_own(quantization)
         return reader
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"quantization_config in config.json is malformed: {error!r}") from error

@@ -1,27 +1,39 @@
 """`quant_method: "compressed-tensors"`, the layout of llm-compressor and of most saves."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from qgemm._checkpoints import packed
+from qgemm._checkpoints import packed, tiles
 from qgemm._checkpoints.reader import (
     PACKED,
     LayerScheme,
     Reader,
-    block_shapes,
     checked,
+    in_tiles,
+    own_side,
     require,
+    tile_of,
     unsupported,
 )
 from qgemm._checkpoints.tensors import GLOBAL_SCALE, ZERO_POINT, Matrix, Shape, State, Stored
-from qgemm._core.formats import ALL_SCHEMES, BLOCK, E4M3, SCHEMES, SQUARE_BLOCK, Format, Scheme
+from qgemm._core.formats import (
+    ALL_SCHEMES,
+    BLOCK,
+    E4M3,
+    MX_BLOCK,
+    SCHEMES,
+    SQUARE_BLOCK,
+    Format,
+    Scheme,
+)
 
 METHODS = ("compressed-tensors",)
 
-_UNPACKED = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_UNPACKED = ("float-quantized", "int-quantized", "naive-quantized", "mixed-precision", "dense")
 _G_IDX, _REORDERED = "weight_g_idx", ["group", "dynamic", True]  # the latter are of `actorder`
 # qgemm's own key: the config groups whose weights are 2:4. Other readers take them as dense.
 _SPARSE_GROUPS = "sparse_groups"
@@ -32,6 +44,8 @@ _SPARSE_GROUPS = "sparse_groups"
 _HINT, _HINT_TARGET = "experts_hint", "re:no_experts$"
 # vLLM decodes the layers that it joins by one scheme. This group gives it one that it refuses.
 _UNFUSABLE = "vllm_cannot_fuse"
+# The config groups that quantize attention's queries, keys and values. qgemm only keeps them.
+ATTENTION_GROUPS, _ATTENTION = "attention_groups", re.compile(r"(Attention|attn)\$?$")
 # What else reads as a value that qgemm writes: defaults, and scales that it can give more finely.
 _ALSO: dict[str, list[Any]] = {
     "weights.symmetric=True": [None],
@@ -50,7 +64,7 @@ class _Reader(Reader):
     """Integers may be packed in words or have a byte each, whatever their bits."""
 
     def shape(self, stored: Stored, format: Format) -> Shape:
-        if not format.element.is_integer:
+        if not format.element.is_integer or self.is_rounded(stored.get("weight")):
             return super().shape(stored, format)
         if "weight" in stored:
             n, k = stored.read(["weight"], [torch.int8]).shape
@@ -60,7 +74,8 @@ class _Reader(Reader):
 
     def weight(self, stored: Stored, layer: LayerScheme, shape: Shape) -> Matrix:
         format, (n, k) = layer.scheme.weight, shape
-        if not (format.element.is_integer and (is_packed(layer.scheme) or PACKED in stored)):
+        in_words = format.element.is_integer and (is_packed(layer.scheme) or PACKED in stored)
+        if not in_words or layer.source or self.is_rounded(stored.get("weight")):
             return super().weight(stored, layer, shape)
         state = {"weight_scale": self.scales(stored, format, shape)}
         grid = state["weight_scale"].shape
@@ -108,18 +123,33 @@ def _in_bytes(
 def read(config: dict[str, Any]) -> Reader:
     require(config.get("sparsity_config") or {}, "format", None, "dense", within="sparsity_config.")
     require(config, "transform_config", None, {})
-    require(config, "format", *_UNPACKED, *(_storage(scheme) for scheme in SCHEMES.values()))
-    groups = config["config_groups"].items()
-    groups = [(name, group) for name, group in groups if group["targets"] and name != _UNFUSABLE]
-    shapes = ((group.get("weights") or {}).get("block_structure") for _, group in groups)
-    side = next((int(shape[0]) for shape in shapes if shape in block_shapes(config)), BLOCK)
-    targets = {}
-    for name, group in groups:
-        group = group | {"format": group.get("format") or config["format"]}
-        layer = _scheme(name, group, name in (config.get(_SPARSE_GROUPS) or []), side)
-        targets.update(dict.fromkeys(checked(group["targets"]), layer))
+    require(config, "format", None, *_UNPACKED, *map(_storage, SCHEMES.values()))
+    listed = (config.get("config_groups") or {}).items()
+    named = {name: group for name, group in listed if group["targets"] and name != _UNFUSABLE}
+    groups = {name: group for name, group in named.items() if group.get("weights")}
+    side = own_side(config, (group["weights"].get("block_structure") for group in groups.values()))
+    targets: dict[str, LayerScheme] = {}
+    others = []
+    for name, group in groups.items():
+        group = group | {"format": group.get("format") or config.get("format") or "dense"}
+        layer = _tiled_scheme(name, group, name in (config.get(_SPARSE_GROUPS) or []), side)
+        others += [targets[target] for target in checked(group["targets"]) if target in targets]
+        targets.update(dict.fromkeys(group["targets"], layer))
     targets.pop(_HINT_TARGET, None)
-    return _Reader(dict(sorted(targets.items())), checked(config.get("ignore") or []), side)
+    attention = {
+        name: group
+        for name, group in named.items()
+        if name not in groups and all(map(_ATTENTION.search, group["targets"]))
+    }
+    is_compressed = config.get("quantization_status") == "compressed"
+    return _Reader(
+        dict(sorted(targets.items())),
+        checked(config.get("ignore") or []),
+        side,
+        {ATTENTION_GROUPS: attention} if attention else {},
+        others,
+        rounded=not is_compressed or config.get("format") == "dense",
+    )
 
 
 def describe(
@@ -170,10 +200,14 @@ def stop_transformers(config: dict[str, Any], cause: str) -> None:
     config["config_groups"][cause] = {"targets": [], "weights": "unreadable"}
 
 
-def cache_scheme(scheme: Any) -> dict[str, Any]:
-    """The `kv_cache_scheme` of any family. Some have a word, or a part of its keys."""
-    by_tensor = _group(LayerScheme("fp8", static=True), [])["input_activations"]
-    return {**by_tensor, **(scheme if isinstance(scheme, dict) else {})}
+def restore_kept(config: dict[str, Any]) -> None:
+    """Put what was kept of any family's config in this one's terms."""
+    if scheme := config.get("kv_cache_scheme"):  # some have a word, or a part of its keys
+        by_tensor = _group(LayerScheme("fp8", static=True), [])["input_activations"]
+        config["kv_cache_scheme"] = {**by_tensor, **(scheme if isinstance(scheme, dict) else {})}
+    # transformers decodes by the first group, so these sort last.
+    for index, group in enumerate(config.pop(ATTENTION_GROUPS, {}).values()):
+        config["config_groups"][f"kept_{index}"] = group
 
 
 def is_packed(scheme: Scheme) -> bool:
@@ -199,6 +233,28 @@ def entries(name: str, state: State, scheme: Scheme, k: int) -> State:
         state["input_zero_point"] = state["input_zero_point"].char()
     names = {"g_idx": _G_IDX, "weight": PACKED if is_packed(scheme) else "weight"}
     return {names.get(key, key): tensor for key, tensor in state.items()}
+
+
+def _tiled_scheme(name: str, group: dict[str, Any], sparse: bool, side: int) -> LayerScheme:
+    """8-bit weights in bytes may have blocks and groups of any size."""
+    weights = group["weights"]
+    key = {"block": "block_structure", "group": "group_size"}.get(weights.get("strategy"))
+    is_plain = weights.get("num_bits") == 8 and group["format"] in _UNPACKED
+    tile = tile_of(weights, key, f"{name}.weights.") if key and is_plain else None
+    if tile == (1, MX_BLOCK) and weights.get("scale_dtype") == str(torch.uint8):
+        return _scheme(name, group | {"format": _storage(SCHEMES["mxfp8_e4m3"])}, sparse, side)
+    native = [(1, size) for size in tiles.GROUPS] if key == "group_size" else []
+    native += [(side, side)] * (weights.get("type") == "float")
+    if tile is None or tile in native or weights.get("symmetric") is False:
+        return _scheme(name, group, sparse, side)
+    # Its inputs are quantized if the tiles are whole blocks, so any strategy of theirs will do.
+    inputs = group.get("input_activations")
+    strategy = "token" if inputs and inputs.get("dynamic") else "tensor"
+    by_channel = group | {
+        "weights": weights | {"strategy": "channel"},
+        "input_activations": inputs and inputs | {"strategy": strategy},
+    }
+    return in_tiles(_scheme(name, by_channel, sparse, side), tile)
 
 
 def _scheme(name: str, group: dict[str, Any], sparse: bool, side: int) -> LayerScheme:
@@ -231,7 +287,7 @@ def _scheme(name: str, group: dict[str, Any], sparse: bool, side: int) -> LayerS
 def _accepted(layer: LayerScheme, side: int) -> dict[str, list[Any]]:
     """The values of a group's keys that mean this scheme: those that qgemm writes, and others."""
     weight, group = layer.scheme.weight, _group(layer, [], side)
-    accepted = {"format": [group["format"]], "output_activations": [None]}
+    accepted = {"format": [group["format"]]}
     if not weight.is_mx and not weight.global_scale:
         accepted["format"] += [*_UNPACKED, *["pack-quantized"] * weight.element.is_integer]
     for section in ("weights", "input_activations"):

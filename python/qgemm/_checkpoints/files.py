@@ -23,6 +23,8 @@ _APART = {
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
+_COMPANIONS = [GENERATION_CONFIG, "*token*.json", "*processor*.json", "tekken.json", "vocab*"]
+_COMPANIONS += ["merges.txt", "chat_template.*", "*.model", "*.spm", "*.tiktoken", "LICENSE*"]
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
 
@@ -36,10 +38,11 @@ class Source:
         if not self._is_local and (self._root.exists() or self._root.anchor or name[:1] == "."):
             raise FileNotFoundError(f"{name} is not a folder.")
 
-    def fetch(self, *files: str) -> Path:
+    def fetch(self, *files: str, patterns: bool = False) -> Path:
         """A folder with those of `files` that exist."""
         if files and not self._is_local:
-            wanted = [glob.escape(Path(self._subfolder, file).as_posix()) for file in files]
+            names = files if patterns else map(glob.escape, files)
+            wanted = [Path(glob.escape(self._subfolder), name).as_posix() for name in names]
             options: Any = self._hub_options | {"allow_patterns": wanted}
             self._root = Path(huggingface_hub.snapshot_download(self.name, **options))
             self._hub_options["revision"] = self._root.name  # a branch may move between calls
@@ -66,10 +69,28 @@ class Source:
             self.fetch(ADAPTER_FILES[2])
         return read_json(path) if path.exists() else {}
 
-    def weights(self, config: dict[str, Any]) -> list[Path]:
-        entries = [_inside(config[POINTER], CONFIG)] if config.get(POINTER) else [WEIGHTS, INDEX]
+    def companions(self) -> list[Path]:
+        """The files of its tokenizer and processors, and its generation config."""
+        folder = self.fetch(*_COMPANIONS, patterns=True)
+        return sorted(
+            {file for each in _COMPANIONS for file in folder.glob(each) if file.is_file()}
+        )
+
+    def weights(
+        self, config: dict[str, Any], variant: str | None = None, pickled: bool = False
+    ) -> list[Path]:
+        """The safetensors files. There are none if it has `pickled` ones, and may."""
+        infix = f".{variant}" if variant else ""
+        entries = [f"model{infix}.safetensors", f"model.safetensors.index{infix}.json"]
+        entries = [_inside(config[POINTER], CONFIG)] if config.get(POINTER) else entries
         folder = self.fetch(*entries)
         entry = next((file for file in entries if (folder / file).is_file()), None)
+        if entry is None and pickled and not config.get(POINTER):
+            folder = self.fetch("pytorch_model*", patterns=True)
+            for index in folder.glob("pytorch_model*.json"):
+                shards(index)  # whose paths must not leave the folder either
+            if any(folder.glob(f"pytorch_model{infix}*.bin")):
+                return []
         if entry is None:
             raise FileNotFoundError(f"{self.name} has no {' or '.join(entries)}.")
         files = shards(folder / entry) if entry.endswith(".json") else [entry]

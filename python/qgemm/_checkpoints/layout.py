@@ -3,18 +3,16 @@
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from qgemm._checkpoints import blocks, compressed_tensors, fp8, gpt_oss
-from qgemm._checkpoints.layers import matrices
 from qgemm._checkpoints.reader import PRODUCER, LayerScheme
 from qgemm._checkpoints.tensors import GLOBAL_SCALE, ORDER, State
 from qgemm._core.formats import BLOCK, E4M3, MX_BLOCK, SCHEMES, SQUARE_BLOCK
-from qgemm.nn import GATE_UP, Experts, Linear, StaticLinear
+from qgemm.nn import Experts, Linear, StaticLinear
 
 logger = logging.getLogger("qgemm.hf")
 
@@ -26,13 +24,21 @@ _FUSED = {
 }
 
 
+# The tensors of a `Conv1D` that qgemm saves as [in, out], which is how other readers take them.
+CONV1D_TRANSPOSED = ("weight", "weight_scale_inv")
+
+
 class Placed(NamedTuple):
-    """A quantized layer and its names."""
+    """A quantized layer, which may be on the meta device, its names, and its tensors."""
 
     layer: Linear | Experts
     in_model: str
     in_files: str
-    matrices: list[str]  # the files' name for each. It is empty for experts that are one stack.
+    matrices: list[str]  # the files' name for each
+    read: Callable[[], Iterable[tuple[State, int]]]  # each one's tensors and K
+    # What transformers makes of the matrices: an `nn.Linear` each, a `Conv1D`, a stack of floats,
+    # or nothing, since it reads these experts only from a stack.
+    read_as: Literal["linear", "conv1d", "stack", "nothing"]
 
     @property
     def scheme(self) -> LayerScheme:
@@ -41,8 +47,10 @@ class Placed(NamedTuple):
     @property
     def targets(self) -> list[str]:
         """transformers finds the experts' scheme by a pattern that names them."""
-        is_experts = isinstance(self.layer, Experts)
-        return [_each_expert(self.in_files)] if is_experts else [self.in_model, self.in_files]
+        if not isinstance(self.layer, Experts):
+            return [self.in_model, self.in_files]
+        in_model = [self.in_model] * (self.read_as == "linear")
+        return [*map(_each_expert, dict.fromkeys([self.in_files, *in_model]))]
 
 
 def layer_scheme(layer: Linear | Experts) -> LayerScheme:
@@ -71,7 +79,8 @@ def lay_out(
     """The layers' tensors by their names in the files, a layer at a time, and the config.
 
     `ignore` names the float matrices, and `stacks` the float experts. `kept` is as `Reader` has it,
-    and `multiply` as `compressed_tensors.describe` takes it.
+    and `multiply` as `compressed_tensors.describe` takes it. The config is complete once the
+    tensors have run out.
     """
     layers, used = [each.layer for each in placed], {each.scheme for each in placed}
     experts = [layer for layer in layers if isinstance(layer, Experts)]
@@ -79,61 +88,62 @@ def lay_out(
     is_whole = experts == layers and _whole_side(layers) >= MX_BLOCK
     if model_type == "gpt_oss" and used == {gpt_oss.WRITTEN} and is_whole:
         return _stacks(placed), gpt_oss.describe(sorted(ignore)) | common
-    if stack := next((each.in_files for each in placed if not each.matrices), None):
-        raise ValueError(
-            f"The model's files hold {stack} as one stack, which compressed-tensors has no layout "
-            "for. To save it, quantize with 'experts' in skip; or, for gpt-oss, quantize the "
-            "experts alone, to 'mxfp4'."
-        )
 
-    # transformers reads experts with block scales only in DeepSeek's layout.
-    as_deepseek = bool(experts) and used == {fp8.WRITTEN}
+    # transformers reads stacked experts with block scales only in DeepSeek's layout, and a `Conv1D`
+    # only if that layout has it decode every weight as it loads.
+    kinds = {each.read_as for each in placed}
+    decodes = "conv1d" in kinds and used in ({fp8.WRITTEN}, {fp8.BY_ROW})
+    as_deepseek = decodes or (kinds - {"linear"} == {"stack"} and used == {fp8.WRITTEN})
     blocked = [each.layer for each in placed if each.scheme.scheme.weight.block == SQUARE_BLOCK]
     side = _whole_side(blocked, inputs_only=not as_deepseek)
-    tensors = _entries(placed, side, as_deepseek)
-    unfusable = _unfusable(placed, ignore)
     if as_deepseek:
-        return tensors, fp8.describe(sorted({*ignore, *stacks}), side) | common
+        config = fp8.describe(sorted({*ignore, *stacks}), side if blocked else None, decodes)
+        config |= common
+        return _entries(placed, ignore, side, config), config
 
     schemes = {name: each.scheme for each in placed for name in each.targets}
     # vLLM asks for the scheme of each expert, even if the files hold them as one stack.
     ignore = ignore | set(map(_each_expert, stacks))
     config = compressed_tensors.describe(schemes, sorted(ignore), side, multiply) | common
-    if "kv_cache_scheme" in config:
-        config["kv_cache_scheme"] = compressed_tensors.cache_scheme(config["kv_cache_scheme"])
-    if unfusable:
-        compressed_tensors.stop_vllm(config, unfusable)
+    compressed_tensors.restore_kept(config)
     if obstacle := _obstacle(placed):
         logger.warning(
             "qgemm will load this checkpoint, but transformers cannot read %s.", obstacle
         )
         cause = f"transformers cannot read {obstacle}: open this with qgemm.hf.from_pretrained"
         compressed_tensors.stop_transformers(config, cause)
-    return tensors, config
+    return _entries(placed, ignore, side, config), config
 
 
 def _stacks(placed: list[Placed]) -> Iterator[tuple[str, Tensor]]:
     for each in placed:
-        states = [state for state, _ in matrices(each.layer, each.scheme.scheme.weight)]
+        states = [state for state, _ in each.read()]
         yield from _under(each.in_files, gpt_oss.entries(states))
 
 
-def _entries(placed: list[Placed], side: int, as_deepseek: bool) -> Iterator[tuple[str, Tensor]]:
+def _entries(
+    placed: list[Placed], ignore: set[str], side: int, config: dict[str, Any]
+) -> Iterator[tuple[str, Tensor]]:
+    as_deepseek, global_scales = config["quant_method"] in fp8.METHODS, {}
     for each in placed:
         scheme = each.scheme.scheme
-        for name, (state, k) in zip(
-            each.matrices, matrices(each.layer, scheme.weight), strict=True
-        ):
+        for name, (state, k) in zip(each.matrices, each.read(), strict=True):
             if scheme.weight.block == SQUARE_BLOCK:
                 state["weight_scale"] = blocks.divided(
                     state["weight_scale"], side, len(state["weight"]), k
                 )
+            if GLOBAL_SCALE in state:
+                global_scales[name] = float(state[GLOBAL_SCALE][0])
             state = (
                 fp8.entries(state)
                 if as_deepseek
                 else compressed_tensors.entries(name, state, scheme, k)
             )
+            if each.read_as == "conv1d":
+                state |= {key: state[key].t() for key in state.keys() & CONV1D_TRANSPOSED}
             yield from _under(name, state)
+    if (unfusable := _unfusable(placed, ignore, global_scales)) and not as_deepseek:
+        compressed_tensors.stop_vllm(config, unfusable)
 
 
 def _scale_format(layers: list[Linear | Experts]) -> dict[str, str]:
@@ -147,7 +157,7 @@ def _scale_format(layers: list[Linear | Experts]) -> dict[str, str]:
     return {"scale_fmt": "ue8m0"} if any(rules) else {}
 
 
-def _unfusable(placed: list[Placed], ignore: set[str]) -> list[str]:
+def _unfusable(placed: list[Placed], ignore: set[str], scales: dict[str, float]) -> list[str]:
     """vLLM's names for the layers that it would join from different schemes or global scales."""
     layers = dict.fromkeys(ignore) | {each.in_files: each for each in placed}
     joined = {
@@ -157,7 +167,7 @@ def _unfusable(placed: list[Placed], ignore: set[str]) -> list[str]:
         if all(f"{parent}.{part}" in layers for part in parts)
     }
     joined |= {each.targets[0]: [each] for each in placed if isinstance(each.layer, Experts)}
-    found = [name for name, parts in joined.items() if not _are_fusable(parts)]
+    found = [name for name, parts in joined.items() if not _are_fusable(parts, scales)]
     if found:
         logger.warning(
             "vLLM will refuse this checkpoint: it cannot fuse q, k and v, or gate and up, of "
@@ -167,14 +177,13 @@ def _unfusable(placed: list[Placed], ignore: set[str]) -> list[str]:
     return found
 
 
-def _are_fusable(parts: list[Placed | None]) -> bool:
+def _are_fusable(parts: list[Placed | None], scales: dict[str, float]) -> bool:
     if not compressed_tensors.are_alike(each and each.scheme for each in parts):
         return False
-    if parts[0] is None or not parts[0].scheme.scheme.weight.global_scale:
-        return True
-    weights = (getattr(each.layer, GATE_UP, each.layer) for each in parts if each)
-    scales = torch.cat([each.state_dict()[GLOBAL_SCALE].cpu() for each in weights], -1)
-    return bool((scales == scales[..., :1]).all())
+    found = [scales.get(name) for each in parts if each for name in each.matrices]
+    if parts[0] is not None and isinstance(parts[0].layer, Experts):
+        return not parts[0].layer.gated or found[0::3] == found[1::3]
+    return len(set(found)) <= 1
 
 
 def _under(name: str, state: State) -> Iterator[tuple[str, Tensor]]:
@@ -198,7 +207,12 @@ def _whole_side(layers: Iterable[Linear | Experts], inputs_only: bool = False) -
 
 def _obstacle(placed: list[Placed]) -> str | None:
     """What transformers would fail on or misread."""
-    experts = dict.fromkeys(each.scheme for each in placed if isinstance(each.layer, Experts))
+    for each in placed:
+        if each.read_as == "nothing":
+            return f"quantized experts, such as {each.in_files}, that it takes only as one stack"
+        if each.read_as == "conv1d":
+            return "quantized Conv1D layers, unless all layers are 'fp8' or all are 'fp8_block'"
+    experts = dict.fromkeys(each.scheme for each in placed if each.read_as == "stack")
     for layer in experts:
         format, name = layer.scheme.weight, layer.scheme.base
         if layer == fp8.WRITTEN:

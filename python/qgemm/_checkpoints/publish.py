@@ -11,12 +11,13 @@ config can name its weights' index, and one rename swaps a config:
 """
 
 import contextlib
+import filecmp
 import json
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +51,20 @@ def write(
     config: dict[str, Any],
     tensors: Iterable[tuple[str, Tensor]],
     shard_bytes: int | None,
-    write_others: Callable[[Path], None],
+    write_others: Callable[[Path], None] = lambda staging: None,
+    companions: Sequence[Path] = (),
 ) -> None:
-    """Make these `folder`'s checkpoint, with the files that `write_others` puts in a folder."""
+    """Make these `folder`'s checkpoint, with the files that `write_others` puts in a folder.
+
+    `config` is read once the tensors have run out. The `companions` are copied, and come before it.
+    """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"path is {folder}, a file. It must be a folder, or not exist.")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         try:
-            _replace(folder, config, tensors, shard_bytes or SHARD_BYTES, write_others)
+            _replace(folder, config, tensors, shard_bytes or SHARD_BYTES, write_others, companions)
         except BaseException:
             if is_new and not os.listdir(folder):
                 folder.rmdir()
@@ -85,14 +90,20 @@ def _replace(
     tensors: Iterable[tuple[str, Tensor]],
     shard_bytes: int,
     write_others: Callable[[Path], None],
+    companions: Sequence[Path],
 ) -> None:
-    old = _own_files(folder)
-    _check_free(folder, {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *_adapter_files(config)} - old)
+    old, copied = _own_files(folder), {file.name for file in companions}
+    # A killed run may have left copies, which are as good as new ones.
+    same = {file.name for file in companions if _is_copy(folder / file.name, file)}
+    needed = {CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, *_adapter_files(config), *copied}
+    _check_free(folder, needed - old - same)
     staging = folder / f"{_STAGING}{uuid.uuid4().hex}"
     staging.mkdir(parents=True)
     pending = f"{staging.name}/pending.safetensors.index.json"
     try:
         write_others(staging)
+        for original in companions:
+            shutil.copyfile(original, staging / original.name)
         keys = _write_shards(staging, tensors, shard_bytes)
         _check_free(folder, keys.keys() - old)
         if WEIGHTS not in keys:
@@ -111,14 +122,20 @@ def _replace(
         shutil.rmtree(staging)
         raise
 
+    for name in sorted(copied - old - same):
+        _link(staging / name, folder / name)
     os.replace(staging / "pending.json", folder / CONFIG)
     for file in sorted(old - {CONFIG}, key=lambda file: file == INDEX):
         (folder / file).unlink(missing_ok=True)
-    for file in new:
+    for file in (file for file in new if file not in copied - old):
         _link(staging / file, folder / file)
     os.replace(staging / CONFIG, folder / CONFIG)
     for leftover in folder.glob(_STAGING + "[0-9a-f]" * 32):
         shutil.rmtree(leftover)
+
+
+def _is_copy(path: Path, original: Path) -> bool:
+    return path.is_file() and filecmp.cmp(path, original, shallow=False)
 
 
 def _check_free(folder: Path, files: set[str]) -> None:
@@ -136,11 +153,13 @@ def _write_shards(
     """Return the keys in each file. The files get their names once their count is known."""
     groups: list[list[str]] = []
     shard: dict[str, Tensor] = {}
+    addresses: set[int] = set()
 
     def finish() -> None:
         safetensors.torch.save_file(shard, folder / str(len(groups)), {"format": "pt"})
         groups.append(list(shard))
         shard.clear()
+        addresses.clear()
 
     room = limit
     with tqdm(desc="Saving", unit="B", unit_scale=True, disable=None) as bar:
@@ -148,15 +167,22 @@ def _write_shards(
             if shard and tensor.nbytes > room:
                 finish()
                 room = limit
-            # safetensors refuses views, and tensors that share memory.
-            shard[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(
-                tensor.detach()
-            )
+            # safetensors refuses tensors that are strided, or that overlap.
+            is_apart = tensor.is_cpu and tensor.untyped_storage().nbytes() == tensor.nbytes
+            if not (is_apart and tensor.is_contiguous()) or tensor.data_ptr() in addresses:
+                tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+            shard[key] = tensor
+            addresses.add(tensor.data_ptr())
             if _QUANTIZED.search(key):
                 check_values(key, shard[key])  # or it would not load
             room -= tensor.nbytes
             bar.update(tensor.nbytes)
-        finish()
+            del tensor
+            if room <= 0:  # before the next is made
+                finish()
+                room = limit
+        if shard:
+            finish()
     count = len(groups)
     names = (
         [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]

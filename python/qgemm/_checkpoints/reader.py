@@ -1,31 +1,35 @@
 """`Reader`: what a checkpoint's config says of its layers, and how their tensors are read."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from qgemm._checkpoints import blocks
+from qgemm._checkpoints import blocks, tiles
 from qgemm._checkpoints.tensors import GLOBAL_SCALE, Matrix, Shape, State, Stored
 from qgemm._convert import Formats, format_patterns
 from qgemm._core.checks import FLOATS
 from qgemm._core.formats import ALL_SCHEMES, BLOCK, MX_SCALES, SCHEMES, SQUARE_BLOCK, Format, Scheme
 from qgemm._core.sizes import ceil_div
 
+Result = TypeVar("Result")
+
 PRODUCER = "qgemm"
 PACKED = "weight_packed"  # the name of codes that share their bytes, in place of "weight"
 
-_WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")  # both are multipliers
-_INPUT_SCALES = ("input_scale", "activation_scale")
+# All are multipliers. Only the first two mean a weight's scale in any module that has them.
+WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale", "scale_weight", "qscale_weight")
+INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
 _INTEGERS = (torch.int8, torch.int32, torch.int64)
 _LOADABLE = (
     "qgemm loads 16-bit checkpoints; compressed-tensors with FP8, INT8, INT4, NVFP4 or MX weights; "
-    "quant_method 'fp8' with scales by tensor or 128 x 128 block; 'mxfp4'; 'gptq' and "
+    "quant_method 'fp8', 'mxfp8', 'fbgemm_fp8' and 'quark' with E4M3 or INT8; 'mxfp4'; 'gptq' and "
     "'auto-round' with 4 or 8 bits, and 'awq' with 4, by channel or in groups of 32, 64 or 128; "
-    "and 'modelopt' with NVFP4 or FP8."
+    "and 'modelopt' with NVFP4, FP8 or MXFP8."
 )
 
 
@@ -33,36 +37,69 @@ class LayerScheme(NamedTuple):
     format: str  # a key of ALL_SCHEMES
     static: bool = False  # whether the input's scale is in the checkpoint
     ordered: bool = False  # whether the checkpoint gives each column's group: activation order
+    source: Format | None = None  # the weight's in the files, if no kernel has its tiles
 
     @property
     def scheme(self) -> Scheme:
         return ALL_SCHEMES[self.format]
+
+    @property
+    def stored(self) -> Format:
+        return self.source or self.scheme.weight
 
 
 @dataclasses.dataclass
 class Reader:
     """It reads tensors as compressed-tensors names them. A family that differs subclasses it."""
 
-    targets: dict[str, LayerScheme]  # by a layer's name, "re:" and a pattern, or "Linear"
+    # By a layer's name or class, "re:" and a pattern, or "Linear" for all. Empty if the weights
+    # are 16-bit, and only attention or its cache is quantized.
+    targets: dict[str, LayerScheme]
     ignore: Sequence[str] = ()
-    side: int = BLOCK  # of a square block of scales in the files
+    side: int = BLOCK  # of the blocks in qgemm's own files, which repeat the scales of whole ones
     kept: dict[str, Any] = dataclasses.field(default_factory=dict)  # keys that a save repeats
+    others: Sequence[LayerScheme] = ()  # for a layer whose tensors do not fit its targets
+    rounded: bool = False  # whether weights may be floats that are yet to be divided by the scales
+    scales_by_output: bool = False  # whether a stack's [E, n, 1] scales are so, whatever its axes
+    is_own: bool = False
 
     def __post_init__(self) -> None:
         self.patterns = checked([target for target in self.targets if target.startswith("re:")])
+        self._ignored = set(self.ignore)
+        self._ignored_patterns = [target for target in self.ignore if target.startswith("re:")]
 
-    def scheme_of(self, stored: Stored, name: str) -> LayerScheme:
-        """That of a quantized layer that the model calls `name`. The narrowest target wins."""
-        names = stored.name, name
-        if not any(matches(name, target) for target in self.ignore for name in names):
-            for target in (*names, *self.patterns):
-                if target in self.targets and any(matches(name, target) for name in names):
-                    return self.targets[target]
-            if "Linear" in self.targets:
-                return self.targets["Linear"]
-        raise ValueError(
-            f"{stored.name} is quantized, but config.json ignores it or has no scheme."
-        )
+    def candidates(self, *names: str) -> list[LayerScheme]:
+        """The schemes of the layer that goes by these `names`, from the narrowest target on."""
+
+        def matching(patterns: list[str]) -> list[str]:
+            return [each for each in patterns if any(matches(name, each) for name in names)]
+
+        targets = (*names, *matching(self.patterns), "Linear")
+        found = [self.targets[target] for target in targets if target in self.targets]
+        if not found or self._ignored.intersection(names) or matching(self._ignored_patterns):
+            raise ValueError(
+                f"{names[0]} is quantized, but config.json ignores it or has no scheme."
+            )
+        return list(dict.fromkeys([*found, *self.others]))
+
+    def scheme_of(self, stored: Stored, *names: str, shape: Shape | None = None) -> LayerScheme:
+        """Where targets overlap, the tensors tell which was meant."""
+        first, *more = candidates = self.candidates(stored.name, *names)
+
+        def attempt(layer: LayerScheme) -> LayerScheme:
+            trial = Stored(stored.name)
+            trial.update(stored)
+            self.weight(trial, layer, shape or self.shape(trial, layer.stored))
+            self.inputs(trial, layer, needed=layer.scheme.activation is not None)
+            trial.used.add("bias")
+            if trial.unexplained():
+                raise ValueError
+            return layer
+
+        try:
+            return first_fit(candidates, attempt) if more else first
+        except ValueError:
+            return first  # reading by it names what is wrong
 
     def loaded_as(self, format: Formats, name: str) -> "Reader":
         """This reader, if `format` is among its own, or differs from one only in sparsity."""
@@ -82,22 +119,39 @@ class Reader:
 
     def is_quantized(self, stored: Stored) -> bool:
         has_codes = "weight" in stored and stored["weight"].itemsize == 1
-        return has_codes or any(key in stored for key in (PACKED, *_WEIGHT_SCALES))
+        return has_codes or any(key in stored for key in (PACKED, *WEIGHT_SCALES[:2]))
+
+    def is_rounded(self, weight: Tensor | None) -> bool:
+        return self.rounded and weight is not None and weight.dtype in FLOATS
 
     def shape(self, stored: Stored, format: Format) -> Shape:
         """That of a weight that the model splits or joins, and so does not know."""
+        if self.is_rounded(stored.get("weight")):
+            n, k = stored.read(["weight"], FLOATS).shape
+            return n, k
         n, width = stored.read([self.codes_key(format)], [format.dtype]).shape
         return n, width * format.element.packing
 
     def weight(self, stored: Stored, layer: LayerScheme, shape: Shape) -> Matrix:
-        format, (n, k) = layer.scheme.weight, shape
-        codes = stored.read(
-            [self.codes_key(format)], [format.dtype], [(n, ceil_div(k, format.element.packing))]
-        )
+        format, (n, k) = layer.stored, shape
+        if self.is_rounded(stored.get("weight")):
+            if format.zero_points or format.global_scale or layer.ordered:
+                raise ValueError(
+                    f"{stored.path('weight')} is in floats, under a scheme with zero points, "
+                    "a global scale or an activation order. Such a weight must be compressed."
+                )
+            codes = stored.read(["weight"], FLOATS, [shape])
+        else:
+            width = ceil_div(k, format.element.packing)
+            codes = stored.read([self.codes_key(format)], [format.dtype], [(n, width)])
         state = {"weight": codes, "weight_scale": self.scales(stored, format, shape)}
         if format.global_scale:
             state[GLOBAL_SCALE] = self.global_scale(stored).expand(n)
-        return Matrix(state, k)
+        return self.matrix(layer, state, k)
+
+    def matrix(self, layer: LayerScheme, state: State, k: int) -> Matrix:
+        is_rounded = self.is_rounded(state["weight"])
+        return Matrix(state, k, functools.partial(_decoded, layer, is_rounded))
 
     def codes_key(self, format: Format) -> str:
         return PACKED if format.element.packing > 1 else "weight"
@@ -108,18 +162,19 @@ class Reader:
     def scales(self, stored: Stored, format: Format, shape: Shape) -> Tensor:
         grid = format.scale_shape(shape)
         if format.is_mx:
-            return stored.read(_WEIGHT_SCALES[:1], MX_SCALES, [grid]).view(torch.uint8)
-        if format.block and format.block_rows == 1:
-            dtypes = [format.scale_dtype] if format.global_scale else FLOATS
-            return stored.read(_WEIGHT_SCALES[:1], dtypes, [grid])
+            return as_held(stored.read(WEIGHT_SCALES, MX_SCALES, [grid]), format)
+        if format.global_scale:
+            return stored.read(WEIGHT_SCALES[:1], [format.scale_dtype], [grid])
         allowed = [grid, grid[:1], (), (1,), (1, 1)]
-        if is_square := format.block == SQUARE_BLOCK:
-            allowed = [format.with_block((self.side, self.side)).scale_shape(shape)]
-        scales = stored.read(_WEIGHT_SCALES, FLOATS + MX_SCALES, allowed)
-        scales = (scales.view(MX_SCALES[1]) if scales.dtype in MX_SCALES else scales).float()
-        if is_square:
-            key = next(key for key in _WEIGHT_SCALES if key in stored)
-            scales = blocks.merged(stored.path(key), scales, self.side)
+        is_divided = format.block == SQUARE_BLOCK and self.side < BLOCK
+        if format.block:
+            found = format.with_block((self.side, self.side) if is_divided else None)
+            rows, columns = found.scale_shape(shape)
+            allowed = [(rows, columns), (rows, 1, columns, 1)]  # the latter is ModelOpt's
+        scales = as_held(stored.read(WEIGHT_SCALES, FLOATS + MX_SCALES, allowed), format)
+        if is_divided:
+            key = next(key for key in WEIGHT_SCALES if key in stored)
+            scales = blocks.merged(stored.path(key), scales.view(allowed[0]), self.side)
         return scales.reshape(-1, grid[1]).expand(grid)
 
     def inputs(self, stored: Stored, layer: LayerScheme, needed: bool) -> State:
@@ -128,19 +183,66 @@ class Reader:
             return {}
         if not needed:
             stored.used |= stored.keys() & {
-                *_INPUT_SCALES,
+                *INPUT_SCALES,
                 "input_zero_point",
                 "input_global_scale",
             }
             return {}
-        state = {"input_scale": stored.read(_INPUT_SCALES, FLOATS, [(), (1,)])}
+        state = {"input_scale": stored.read(INPUT_SCALES, FLOATS, [(), (1,)])}
         if layer.scheme.asymmetric:
             state["input_zero_point"] = stored.read(["input_zero_point"], _INTEGERS, [(), (1,)])
         return {key: tensor.view(1) for key, tensor in state.items()}
 
     def stack(self, stored: Stored, count: int, hidden: int, inner: int) -> list[Matrix]:
-        """Each expert's gate, up and down in turn, from tensors that hold them all."""
-        raise ValueError(f"{stored.name} holds quantized experts as one stack. {_LOADABLE}")
+        """Each expert's gate, up and down in turn, from gpt-oss's blocks."""
+        raise ValueError(f"{stored.name} holds experts in MXFP4, but quant_method is not 'mxfp4'.")
+
+
+def _decoded(layer: LayerScheme, is_rounded: bool, state: State) -> State:
+    if is_rounded:
+        format, scales = layer.stored, state["weight_scale"]
+        scales = scales if format.is_mx else scales.masked_fill(scales == 0, 1)
+        state["weight"] = format.encode(state["weight"].float(), scales, None, format.rule, False)
+    return tiles.restated(state, layer.source, layer.scheme) if layer.source else state
+
+
+def as_held(scales: Tensor, format: Format) -> Tensor:
+    """Scales in the dtype that a layer has them in. MX's stay bytes, and groups' keep theirs."""
+    if format.is_mx:
+        return scales.view(torch.uint8)
+    if scales.dtype in MX_SCALES:
+        return scales.view(MX_SCALES[1]).float()
+    return scales if format.block and format.groups else scales.float()
+
+
+def first_fit(layers: Iterable[LayerScheme], attempt: Callable[[LayerScheme], Result]) -> Result:
+    """The result of the first that `attempt` takes, or else the error of the first."""
+    errors = []
+    for layer in layers:
+        try:
+            return attempt(layer)
+        except ValueError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def in_tiles(layer: LayerScheme, tile: Shape) -> LayerScheme:
+    """The 8-bit `layer` with a scale for each `tile` of its weight."""
+    source = layer.scheme.weight.with_block(tile)
+    scheme = tiles.scheme_for([source], layer.scheme.activation is not None)
+    is_native = (scheme.weight.element, scheme.weight.block) == (source.element, tile)
+    return layer._replace(format=scheme.name, source=None if is_native else source)
+
+
+def tile_of(section: dict[str, Any], key: str, within: str = "") -> Shape | None:
+    """A block's shape as `[128, 128]` or `"128x128"`, or a group's length."""
+    if (value := section.get(key)) is None:
+        return None
+    sides = [1, value] if isinstance(value, int) else value
+    sides = value.split("x") if isinstance(value, str) else sides
+    if len(sides) != 2 or not all(str(side).isdecimal() and int(side) for side in sides):
+        raise unsupported(within + key, value)
+    return int(sides[0]), int(sides[1])
 
 
 def is_own(config: dict[str, Any]) -> bool:
@@ -149,9 +251,10 @@ def is_own(config: dict[str, Any]) -> bool:
     return (producer.get("name") if isinstance(producer, dict) else producer) == PRODUCER
 
 
-def block_shapes(config: dict[str, Any]) -> tuple[list[int], ...]:
+def own_side(config: dict[str, Any], shapes: Iterable[Any]) -> int:
     """Only in qgemm's own files do smaller blocks repeat the scales of whole ones."""
-    return blocks.SHAPES if is_own(config) else blocks.SHAPES[-1:]
+    smaller = (shape[0] for shape in shapes if shape in blocks.SHAPES and is_own(config))
+    return int(next(smaller, BLOCK))
 
 
 def matches(name: str, target: str) -> bool:

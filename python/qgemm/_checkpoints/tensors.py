@@ -16,9 +16,12 @@ Shape = tuple[int, int]
 ZERO_POINT, GLOBAL_SCALE, ORDER = "weight_zero_point", "weight_global_scale", "weight_order"
 
 # The last parts of the names of a layer's scales, and of all else that changes what its codes mean.
-_SCALE = re.compile(r"(weight|input|activation|pre_quant|\w+_proj)_\w*scale\w*|scales?(_weight)?")
+_SCALE = re.compile(
+    r"(weight|input|activation|pre_quant|\w+_proj|\w+_weight)_\w*scale\w*"
+    r"|q?scales?(_weight|_input|_act)?"
+)
 _MODIFIER = re.compile(rf"{_SCALE.pattern}|(\w+_)?(g_idx|zero_point)")
-_DIVISOR = re.compile(r"(input|activation|weight_global)_scale")
+_DIVISOR = re.compile(r"(input|activation|weight_global)_scale|scale_input|qscale_act")
 
 
 class Matrix(NamedTuple):
@@ -51,7 +54,7 @@ class Stored(dict[str, Tensor]):
         """The tensor that goes by one of `keys`. Without `shapes`, any matrix will do."""
         key = next((key for key in keys if key in self), None)
         if key is None:
-            raise ValueError(f"The checkpoint has no {' or '.join(map(self.path, keys))}.")
+            raise ValueError(f"The checkpoint has no {' or '.join(map(self.path, keys[:2]))}.")
         name, tensor = self.path(key), self[key]
         checks.dtype(name, tensor, dtypes, " by config.json")
         if tensor.shape not in shapes if shapes else tensor.dim() != 2:

@@ -20,12 +20,34 @@ class _Parser(argparse.ArgumentParser):
 def grammar() -> argparse.ArgumentParser:
     parser = _Parser(prog="qgemm", description="Quantized matrix multiplication for PyTorch.")
     parser.add_argument("--version", action="version", version=f"qgemm {qgemm.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{info,compare,bench}")
+    commands = parser.add_subparsers(
+        dest="command", required=True, metavar="{info,quantize,compare,bench}"
+    )
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
     command("info", "show versions, devices, and the backend that serves each")
+
+    quantize = command("quantize", "convert a 16-bit checkpoint, without loading the model")
+    quantize.add_argument(
+        "model", metavar="MODEL", help="a model's name on the Hugging Face hub, or its folder"
+    )
+    quantize.add_argument("out", type=Path, metavar="OUT", help="the folder to write")
+    quantize.add_argument(
+        "--format",
+        default=DEFAULT_FORMAT,
+        choices=SCHEMES,
+        metavar="F",
+        help="one of %(choices)s (default: %(default)s)",
+    )
+    quantize.add_argument(
+        "--skip",
+        nargs="*",
+        default=["lm_head"],
+        metavar="PATTERN",
+        help="layers to leave in 16 bits (default: lm_head)",
+    )
 
     compare = command("compare", "run a model in 16 bits and quantized, and compare the two")
     compare.add_argument(

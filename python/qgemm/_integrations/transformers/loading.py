@@ -1,20 +1,33 @@
 """Opens a checkpoint, quantized or not, with qgemm's quantizer in place of any that it names."""
 
 import importlib.util
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from qgemm._checkpoints import ADAPTER_FILES, CONFIG, HUB_OPTIONS, Source, read_tensors, take_reader
+from qgemm._checkpoints import (
+    ADAPTER_FILES,
+    CONFIG,
+    HUB_OPTIONS,
+    Reader,
+    Source,
+    read_tensors,
+    take_quantization,
+    take_reader,
+)
 from qgemm._convert import Formats
 from qgemm._core.checks import FLOATS
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.quantizer import QGemmConfig, Request
 
 _DTYPES = ("dtype", "torch_dtype")  # options of the model, which its config would take too
+_PLACING = ("device_map", "tp_plan", "tp_size", "distributed_config")
+_QUANTIZED = (".qweight", "weight_scale", "weight_scale_inv", ".k_scale")  # the ends of keys
 _LAYER_COUNT = re.compile(r"(\w+_)?(layers?|depth|blocks)")
 _SHARED_LAYERS = 1000  # so many may be built, in seconds, even if the files have fewer tensors
 
@@ -23,12 +36,13 @@ def load(
     name: str, format: Formats | None, device: Any, skip: Iterable[str] | None, **options: Any
 ) -> Any:
     quantization = QGemmConfig("fp8" if format is None else format, () if skip is None else skip)
-    if options.get("config") is not None:
-        raise ValueError("config is given. Pass its changes to config.json as keyword arguments.")
-    if options.get("device_map") is None:
+    if options.get("quantization_config") is not None:
+        raise ValueError("quantization_config is given. Pass its format and skip in its place.")
+    if not any(options.get(key) is not None for key in _PLACING):
         device = _present(device)  # before a download
     elif device is not None:
-        raise ValueError(f"device is {device!r}, beside a device_map. Give only one of them.")
+        other = next(key for key in _PLACING if options.get(key) is not None)
+        raise ValueError(f"device is {device!r}, beside a {other}. Give only one of them.")
     where = {key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") if key in options}
     wants_report, source = options.pop("output_loading_info", False), Source(name, **where)
     adapter, folder = source.adapter(), source.fetch()
@@ -38,26 +52,22 @@ def load(
         where = {key: where[key] for key in where.keys() - {"revision", "subfolder"}}
         source = Source(str(adapter.get("base_model_name_or_path")), **where)
 
-    settings = source.config()
-    reader, model_class = take_reader(settings), _model_class(settings)
-    if reader and format:  # before the weights are downloaded
-        reader.loaded_as(format, source.name)
-    tensors = read_tensors(source.weights(settings))
-    # Folders of float weights often keep such a file from the model that they were made of.
-    if reader is None and any(key.endswith((".qweight", ".weight_scale")) for key in tensors):
-        reader = take_reader({"quantization_config": source.quantization_apart()})
-    if reader:
-        reader = reader if format is None else reader.loaded_as(format, source.name)
-    elif skip is None:
+    def as_asked(reader: Reader) -> Reader:
+        return reader.loaded_as(format, source.name) if format and reader.targets else reader
+
+    settings, reader, files = open_checkpoint(source, as_asked, options.get("variant"))
+    model_class, reader = model_class_of(settings), reader and as_asked(reader)
+    if skip is None and not (reader and reader.targets):
         quantization.skip = QGemmConfig().skip
     if adapter and any(".experts." in key for key in read_tensors(folder.glob(ADAPTER_FILES[1]))):
         quantization.skip += ("experts",)  # PEFT adapts only float ones
     quantization._request = Request(reader, device)
-    options = _configured(model_class, settings, tensors, options)
-    model, report = model_class.from_pretrained(
-        source.fetch(), quantization_config=quantization, output_loading_info=True, **options
-    )
+    options = configured(model_class, settings, read_tensors(files), options)
+    options |= {"quantization_config": quantization, "output_loading_info": True}
+    model, report = model_class.from_pretrained(source.fetch(), **options)
 
+    if not (files or adapter) and report["missing_keys"]:  # the plan checks only safetensors
+        raise ValueError(f"The checkpoint has no {min(report['missing_keys'])}.")
     if is_apart:
         report = model.load_adapter(str(folder)).to_dict()
     if adapter and (odd := [*report["missing_keys"], *report["unexpected_keys"]]):
@@ -67,13 +77,38 @@ def load(
     return (model, report) if wants_report else model
 
 
-def _configured(
+def open_checkpoint(
+    source: Source, check: Callable[[Reader], object], variant: str | None = None
+) -> tuple[dict[str, Any], Reader | None, list[Path]]:
+    """Its config less the quantization, the reader of that, and its safetensors files.
+
+    What `check` or the config can refuse is refused before the weights are downloaded.
+    """
+    settings = source.config()
+    reader, _ = take_reader(settings), model_class_of(settings)
+    if reader:
+        check(reader)
+    files = source.weights(settings, variant, pickled=not (reader and reader.targets))
+    # Folders of float weights often keep such a file from the model that they were made of.
+    if reader is None and any(key.endswith(_QUANTIZED) for key in read_tensors(files)):
+        reader = take_reader({"quantization_config": source.quantization_apart()})
+        if reader:
+            check(reader)
+    return settings, reader, files
+
+
+def configured(
     model_class: Any,
     settings: dict[str, Any],
     tensors: dict[str, torch.Tensor],
     options: dict[str, Any],
 ) -> dict[str, Any]:
     """`options`, with a `config` in place of those that change it."""
+    if isinstance(given := options.pop("config", None), transformers.PreTrainedConfig):
+        options.setdefault("attn_implementation", given._attn_implementation)
+        take_quantization(settings := given.to_dict())  # the files' own describes them
+    elif given is not None:
+        take_quantization(settings := Source(os.fspath(given)).config())
     _check_depth(settings, len(tensors))
     for_model = {key: options.pop(key) for key in _DTYPES if key in options}
     try:
@@ -115,7 +150,7 @@ def _present(device: torch.device | str | int | None) -> torch.device:
         ) from error
 
 
-def _model_class(settings: dict[str, Any]) -> Any:
+def model_class_of(settings: dict[str, Any]) -> Any:
     names = settings.get("architectures")
     first = names[0] if isinstance(names, list) and names else None
     found = getattr(transformers, str(first), None)

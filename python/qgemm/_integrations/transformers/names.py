@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -13,24 +12,45 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
     WeightRenaming,
+    dot_natural_key,
     rename_source_key,
     revert_weight_conversion,
 )
 
-from qgemm.nn import DOWN
+from qgemm.nn import NORM, holds_stacked_experts
 
-# What files call an expert's gate, up and down projections.
-_SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-_EXPERT = re.compile(r"(.+)\.\d+\.(\w+)")
+# What files call an expert's gate, up and down projections. Some have no gate.
+SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"))
 
 
 class Names:
-    """Where a file's tensors go in a float `model` on the meta device."""
+    """Where a file's tensors go in a float `model` on the meta device.
+
+    Attributes:
+        stacks: the name of the experts, by that of each of their stacks of weights or biases.
+    """
 
     def __init__(self, model: Any, rules: list[Any]) -> None:
         self.model, self.state = model, model.state_dict()
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._by_pattern = {key: rule for rule in self._converters for key in rule.source_patterns}
+        self.stacks = {
+            key: name
+            for name, module in model.named_modules()
+            if holds_stacked_experts(module)
+            for key in self.tensors_of(name)
+        }
+        self._stack_names = {key.removeprefix(name) for key, name in self.stacks.items()}
+        self._experts: dict[str, str | None] = {}
+
+    def tensors_of(self, layer: str) -> list[str]:
+        """Those of a float layer that a quantized one takes the place of."""
+        keys = self.model.get_submodule(layer).state_dict()
+        return [f"{layer}.{key}" for key in keys if not key.startswith(NORM)]
+
+    def converter(self, pattern: str) -> WeightConverter:
+        return self._by_pattern[pattern]
 
     @classmethod
     def of(cls, model_class: Any, config: Any) -> "Names":
@@ -53,15 +73,15 @@ class Names:
     def converted(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """What transformers makes of a file's `tensors`, by their names in the model."""
         results, sources = {}, defaultdict(list)
-        for key, tensor in tensors.items():
+        for key in sorted(tensors, key=dot_natural_key):  # experts are stacked in this order
+            tensor = tensors[key]
             name, pattern = self.destination(key)
             if name and pattern:
                 sources[name].append((key, pattern, tensor))
             elif name is not None:
                 results[name] = tensor
-        by_pattern = {key: rule for rule in self._converters for key in rule.source_patterns}
         for name, parts in sources.items():
-            converter: Any = copy.deepcopy(by_pattern[parts[0][1]])
+            converter: Any = copy.deepcopy(self.converter(parts[0][1]))
             for part in parts:
                 converter.add_tensor(name, *part)
             try:
@@ -81,21 +101,17 @@ class Names:
     def _reversed(self) -> list[Any]:
         return [rule.reverse_transform() for rule in self._converters]
 
-    def experts_of(self, layer: str) -> tuple[str, str, tuple[str, ...]] | None:
-        """If the file's `layer` holds experts: their names in the model and the file, a spelling.
+    def experts_called(self, module: str) -> str | None:
+        """The model's name for the experts that the files call `module`."""
+        if module not in self._experts:
+            keys = (self.destination(module + name)[0] for name in self._stack_names)
+            self._experts[module] = next((self.stacks[k] for k in keys if k in self.stacks), None)
+        return self._experts[module]
 
-        The spelling is empty if `layer` holds all of them as one stack.
-        """
-        match = _EXPERT.fullmatch(layer)
-        spelling = next((words for words in _SPELLINGS if match and match[2] in words), ())
-        stack = match[1] if match and spelling else layer
-        name, _ = self.destination(f"{stack}.{DOWN}")
-        return (name.rpartition(".")[0], stack, spelling) if name else None
-
-    def spelling(self, stack: str) -> tuple[str, ...]:
-        """What transformers expects the projections of the file's experts `stack` to be called."""
-        found = (s for s in _SPELLINGS if self.destination(f"{stack}.0.{s[0]}.weight")[0])
-        return next(found, ())
+    def spelling(self, name: str, in_files: str) -> tuple[str, ...] | None:
+        """What the projections of the experts `name` are called, if transformers stacks them."""
+        keys = ((s, self.destination(f"{in_files}.0.{s[-1]}.weight")[0]) for s in SPELLINGS)
+        return next((words for words, key in keys if key and self.stacks.get(key) == name), None)
 
 
 def each_projection(stack: str, count: int, spelling: tuple[str, ...]) -> Iterable[str]:

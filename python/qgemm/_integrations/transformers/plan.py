@@ -1,16 +1,16 @@
 """Decides what becomes of each tensor in a checkpoint, and checks them all before any is loaded."""
 
 import functools
-import itertools
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from qgemm._checkpoints import (
+    CONV1D_TRANSPOSED,
     LayerScheme,
     Matrix,
     Outline,
@@ -22,14 +22,15 @@ from qgemm._checkpoints import (
     by_layer,
     check_orders,
     check_values,
+    empty_linear,
     float_experts,
     values,
 )
 from qgemm._convert import SKIPPED, Formats, find_layers, format_of, format_patterns, log_exemptions
-from qgemm._core.checks import FLOATS
 from qgemm._core.formats import SCHEMES, Format, Scheme
-from qgemm._integrations.transformers.names import Names, each_projection
-from qgemm.nn import DOWN
+from qgemm._integrations.transformers.experts import ExpertFiles
+from qgemm._integrations.transformers.names import Names
+from qgemm.nn import Experts
 
 logger = logging.getLogger("qgemm.hf")
 
@@ -39,15 +40,18 @@ _CACHE = re.compile(
 )
 # For a device, it gives a quantized layer, or float tensors by their names in the model.
 Builder = Callable[[Any], nn.Module | dict[str, Tensor]]
+_Widened = tuple[Matrix, Format, bool]  # and whether its values are transposed
 
 
 class Plan:
-    """Quantized layers, and experts that are stored one by one, are built from the mapped files.
+    """Quantized layers, and experts, are built from the mapped files.
 
     transformers loads the rest, and hands over the float layers that are to be quantized.
 
     Attributes:
         schemes: that of each layer that ends up quantized, by its name in the model.
+        owners: that name, by the name of each of the float layer's tensors.
+        experts: those that are quantized as they load: their matrices, outline and empty layer.
         builders: by the name of one of the model's tensors that each replaces or gives.
         claims: that name, for each of the files' tensors that transformers must leave alone.
         cache_scales: the files' scales for the KV cache, which only a save needs.
@@ -65,10 +69,14 @@ class Plan:
         self.schemes: dict[str, Scheme] = {}
         self.builders: dict[str, Builder] = {}
         self.claims: dict[str, str] = {}
-        self._reader, self._layers = reader, by_layer(tensors)
+        self.experts: dict[str, tuple[list[Matrix], Outline, Experts]] = {}
+        self._layers = by_layer(tensors)
+        reader = reader if reader and reader.targets else None
+        self._files = ExpertFiles(names, self._layers, reader)
         self._given: set[str] = set()  # the model's tensors that the files hold
         quantized = [s for s in self._layers.values() if reader and reader.is_quantized(s)]
-        self._check_unconverted({stored.name for stored in quantized})
+        experts = (key for key, name in self._files.owners.items() if name in self._files.quantized)
+        self._check_unconverted({*experts, *(stored.name for stored in quantized)})
 
         ties = {key.rpartition(".")[0] for pair in self._ties() for key in pair}
         sites = [
@@ -89,6 +97,7 @@ class Plan:
         else:
             log_exemptions(sites)
             self._quantize({name: SCHEMES[each] for name, each in formats.items() if each})
+        self.owners = {key: name for name in self.schemes for key in names.tensors_of(name)}
         self.cache_scales = self._take_cache_scales()
         rest = {key: t.to("meta") for key, t in tensors.items() if key not in self.claims}
         self._check_floats(rest)
@@ -146,99 +155,100 @@ class Plan:
     def _quantize(self, schemes: dict[str, Scheme]) -> None:
         self.schemes = {name: each for name, each in schemes.items() if not self._exemptions[name]}
         # transformers would stack a layer's experts in 16 bits first.
-        for name, stack, spelling in dict.fromkeys(
-            filter(None, map(self.names.experts_of, self._layers))
-        ):
-            if spelling and name in self.schemes:
-                self._take_experts(name, stack, spelling, LayerScheme(schemes[name].name))
+        for name in self._files.in_files:
+            if name in self.schemes or self._files.need_stacking(name):
+                self._take_experts(name)
 
     def _keep_codes(self, reader: Reader, quantized: list[Stored]) -> None:
-        widened: dict[str, dict[str, tuple[Matrix, Format]]] = defaultdict(dict)
+        widened: dict[str, dict[str, _Widened]] = defaultdict(dict)
+        for name in self._files.in_files:
+            if name in self._files.quantized or self._files.need_stacking(name):
+                self._take_experts(name)
         for stored in quantized:
-            if stored.path(next(iter(stored))) in self.claims:
-                continue
-            if found := self.names.experts_of(stored.name):
-                in_model = found[0] + stored.name.removeprefix(found[1])
-                self._take_experts(*found, reader.scheme_of(stored, in_model))
+            if stored.name in self._files.owners:
                 continue
             key, pattern = self.names.destination(stored.path("weight"))
             if key is None:  # such as DeepSeek's layer for speculative decoding
                 continue
             name = key.rpartition(".")[0]
-            layer, module = reader.scheme_of(stored, name), self.model.get_submodule(name)
-            if (
-                not pattern
-                and self._exemptions.get(name, "") is None
-                and isinstance(module, nn.Linear)
-            ):
-                self._take_linear(reader, name, stored, layer)
-            elif self.names.state[key].dim() == 2:
-                format = layer.scheme.weight
-                shape = reader.shape(stored, format) if pattern else self.names.state[key].shape
-                widened[key][stored.path("weight")] = reader.weight(stored, layer, shape), format
-                stored.used |= stored.keys() & {"bias"}  # by transformers
-                reader.inputs(stored, layer, needed=False)
-                self.claims |= {stored.path(part): key for part in stored if part != "bias"}
-            else:
+            module, shape = self.model.get_submodule(name), self.names.state[key].shape
+            if len(shape) != 2:
                 raise ValueError(
-                    f"{stored.name} is among experts that qgemm.nn.Experts cannot run."
+                    f"{stored.name} is quantized, and is part of {key}, of shape {tuple(shape)}. "
+                    "Only matrices, and experts that qgemm.nn.Experts can run, load from codes."
                 )
+            is_conv1d = name in self._exemptions and not isinstance(module, nn.Linear)
+            if is_turned := reader.is_own and is_conv1d:
+                stored |= {part: stored[part].t() for part in stored.keys() & CONV1D_TRANSPOSED}
+                shape = shape[::-1]
+            known = None if pattern else (shape[0], shape[1])
+            layer = reader.scheme_of(stored, name, type(module).__name__, shape=known)
+            is_linear = is_turned or isinstance(module, nn.Linear)
+            if known and is_linear and self._exemptions.get(name, "") is None:
+                self._take_linear(reader, name, stored, layer, known)
+                continue
+            matrix = reader.weight(stored, layer, known or reader.shape(stored, layer.stored))
+            widened[key][stored.path("weight")] = matrix, layer.scheme.weight, is_turned
+            stored.used |= stored.keys() & {"bias"}  # by transformers
+            reader.inputs(stored, layer, needed=False)
+            self.claims |= {stored.path(part): key for part in stored if part != "bias"}
         self._dequantize(widened)
 
-    def _take_linear(self, reader: Reader, name: str, stored: Stored, layer: LayerScheme) -> None:
-        scheme, module = layer.scheme, self.model.get_submodule(name)
-        n, k = module.weight.shape
-        matrix = reader.weight(stored, layer, (n, k)).joined(
-            stored.bias(n, module.bias is not None)
-        )
-        is_w8a8 = scheme.activation is not None and not scheme.weight.sparse
-        matrix = matrix.joined(reader.inputs(stored, layer, needed=is_w8a8))
-        build = functools.partial(build_linear, stored.name, matrix, scheme, module)
-        self.schemes[name] = scheme
-        self._claim(name, "weight", [stored], build)
-
-    def _take_experts(
-        self, name: str, stack: str, spelling: tuple[str, ...], layer: LayerScheme
+    def _take_linear(
+        self, reader: Reader, name: str, stored: Stored, layer: LayerScheme, shape: tuple[int, int]
     ) -> None:
-        scheme, exemption = layer.scheme, self._exemptions.get(name)
+        scheme, module = layer.scheme, self.model.get_submodule(name)
+        matrix = reader.weight(stored, layer, shape)
+        matrix = matrix.joined(stored.bias(shape[0], module.bias is not None))
+        # A `Conv1D` has no static form, so it scales each token.
+        is_w8a8 = scheme.activation is not None and not scheme.weight.sparse
+        inputs = reader.inputs(stored, layer, needed=is_w8a8 and isinstance(module, nn.Linear))
+        empty = empty_linear(module, scheme, is_static=bool(inputs))
+        build = functools.partial(build_linear, stored.name, matrix.joined(inputs), empty)
+        self.schemes[name] = scheme
+        self._claim(name, map(stored.path, stored), build)
+
+    def _take_experts(self, name: str) -> None:
+        exemption, in_files = self._exemptions.get(name), self._files.in_files[name]
         outline = Outline.of(self.model.get_submodule(name))
         if outline is None or exemption not in (None, SKIPPED):
-            raise ValueError(f"{stack} holds experts that qgemm.nn.Experts cannot run.")
-        reader, sources, projections = self._reader, [], []
-        if reader is not None and not spelling:
-            sources = [self._layers[stack]]
-            projections = reader.stack(sources[0], outline.experts, outline.hidden, outline.inner)
-        parts = each_projection(stack, outline.experts, spelling)
-        for part, shape in zip(parts, itertools.cycle(outline.shapes)):
-            sources.append(stored := self._layers.get(part, Stored(part)))
-            if reader is None:
-                matrix = Matrix({"weight": stored.read(["weight"], FLOATS, [shape])}, shape[1])
-            else:
-                matrix = reader.weight(stored, layer, shape)
-                reader.inputs(stored, layer, needed=False)
-            projections.append(matrix.joined(stored.bias(shape[0], outline.is_biased)))
+            raise ValueError(
+                f"{in_files} holds experts that qgemm.nn.Experts cannot run ({exemption})."
+            )
+        if (found := self._files.read(name, outline)) is None:
+            return
+        scheme = found.layer.scheme if found.layer else self.schemes.get(name)
 
-        def dequantized(device: Any) -> State:
-            stacks = float_experts(projections, scheme.weight, outline, device)
+        def in_floats(device: Any) -> State:
+            format = found.layer and found.layer.scheme.weight
+            stacks = float_experts(found.matrices, format, outline, device)
             return {f"{name}.{key}": tensor for key, tensor in stacks.items()}
 
-        if exemption is None:
-            check_orders(stack, projections)
-            self.schemes[name] = scheme.experts
-        build = functools.partial(build_experts, projections, scheme, outline)
-        self._claim(name, DOWN, sources, build if exemption is None else dequantized)
+        if scheme is None or exemption is not None:
+            self._claim(name, found.paths, in_floats)
+            return
+        check_orders(in_files, found.matrices, outline)
+        self.schemes[name], empty = scheme.experts, outline.empty(scheme)
+        if found.layer is None:
+            self.experts[name] = found.matrices, outline, empty
+        build = functools.partial(build_experts, found.matrices, scheme, outline, empty)
+        self._claim(name, found.paths, build)
 
-    def _claim(self, name: str, parameter: str, sources: list[Stored], build: Builder) -> None:
-        self.builders[f"{name}.{parameter}"] = build
-        self.claims |= {s.path(key): f"{name}.{parameter}" for s in sources for key in s}
-        self._given.update(self.model.get_submodule(name).state_dict(prefix=f"{name}."))
+    def _claim(self, name: str, paths: Iterable[str], build: Builder) -> None:
+        first, *_ = keys = self.names.tensors_of(name)
+        self.builders[first] = build
+        self.claims |= dict.fromkeys(paths, first)
+        self._given.update(keys)
 
-    def _dequantize(self, widened: dict[str, dict[str, tuple[Matrix, Format]]]) -> None:
+    def _dequantize(self, widened: dict[str, dict[str, _Widened]]) -> None:
         """Plan for quantized weights that the model needs in floats, or that it converts."""
 
         def build(key: str, floats: State, device: Any) -> State:
             dtype = self.names.state[key].dtype
-            made = {path: values(*how, dtype, device) for path, how in widened[key].items()}
+            made = {}
+            for path, (matrix, format, is_turned) in widened[key].items():
+                weight = values(matrix, format, dtype, device)
+                made[path] = weight.t().contiguous() if is_turned else weight
             return self.names.converted(made | {k: t.to(device, dtype) for k, t in floats.items()})
 
         joined: dict[str | None, State] = defaultdict(dict)  # floats that go into the same tensors

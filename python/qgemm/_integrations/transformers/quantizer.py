@@ -19,10 +19,16 @@ from qgemm._checkpoints import (
     Reader,
     read_tensors,
 )
-from qgemm._convert import Formats, count_quantized_weights, format_patterns, skip_patterns
+from qgemm._convert import (
+    Formats,
+    count_quantized_weights,
+    format_patterns,
+    replace_layer,
+    skip_patterns,
+)
 from qgemm._core.formats import SCHEMES
-from qgemm._integrations.transformers import llama4
 from qgemm._integrations.transformers.names import Names
+from qgemm._integrations.transformers.offloading import Offloaded, is_offloaded
 from qgemm._integrations.transformers.plan import Plan
 from qgemm.nn import Experts, Linear, quantize_layer
 
@@ -71,6 +77,7 @@ class Quantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
         self._request, quantization_config._request = quantization_config._request, None
         self._plan: Any = None  # while the model loads
+        self._offloaded: list[Offloaded] = []
         # What the checkpoint had that qgemm does not use, for the next save.
         self.kept_tensors: dict[str, Tensor] = {}
         self.kept_settings: dict[str, Any] = {}
@@ -79,8 +86,6 @@ class Quantizer(HfQuantizer):
         return False  # by transformers' own method, which `redirect_saves` bypasses
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        if isinstance(device_map, dict) and "disk" in device_map.values():
-            raise ValueError("device_map puts layers on 'disk'. They must be on devices or 'cpu'.")
         self._device_map = device_map  # it is called again once "auto" is resolved
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -89,7 +94,6 @@ class Quantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         (model, paths), config = vars(self).pop("_opened"), self.quantization_config
         tensors = read_tensors(path for path in paths if path.endswith(".safetensors"))
-        weight_conversions = [*weight_conversions, *llama4.conversions(model)]
         names, reader = Names(model, weight_conversions), self._request and self._request.reader
         self._plan = plan = Plan(names, tensors, reader, config.format, config.skip)
         if self._request is not None:
@@ -101,12 +105,12 @@ class Quantizer(HfQuantizer):
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         _check_whole(model)
-        return self._plan is not None and param_name.rpartition(".")[0] in self._plan.schemes
+        return self._plan is not None and self._plan.owners.get(param_name) in self._plan.schemes
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         if not self.param_needs_quantization(model, param_name) or param_name.endswith("bias"):
             return param.element_size()
-        format = self._plan.schemes[param_name.rpartition(".")[0]].weight
+        format = self._plan.schemes[self._plan.owners[param_name]].weight
         return float(format.element.bits / 8 * (5 / 8 if format.sparse else 1))  # with its metadata
 
     def get_quantize_ops(self) -> ConversionOps:
@@ -117,6 +121,8 @@ class Quantizer(HfQuantizer):
         # Of the layers that one tensor is split into, transformers asks only about the first.
         for name in list(self._plan.schemes):
             self.quantize_if_loaded(name, {})
+        while self._offloaded:
+            self._offloaded.pop().install(model)
         self._plan = self._request = None
         count_quantized_weights(model)
         # With these set, transformers refuses `.half()`, and some models take another path.
@@ -133,32 +139,43 @@ class Quantizer(HfQuantizer):
             return dict(built)
         if self.kept_settings.get("scale_fmt") == "ue8m0" and SCHEMES[built.format].power_of_two:
             built.power_of_two_scales = True
-        name = key.rpartition(".")[0]
-        missing.difference_update(
-            self._plan.model.get_submodule(name).state_dict(prefix=f"{name}.")
-        )
-        self._replace(name, built)
+        name = self._plan.owners[key]
+        missing.difference_update(self._plan.names.tensors_of(name))
+        return self._replace(name, built)
+
+    def quantize_if_loaded(self, name: str, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Give the float layer `name` these `parameters`, and replace it once it has them all."""
+        model = self._plan.model
+        for key, tensor in parameters.items():
+            owner, _, attribute = key.rpartition(".")
+            tensor = _loaded(nn.Parameter(tensor.to(self._device(key)), requires_grad=False))
+            setattr(model.get_submodule(owner), attribute, tensor)
+        tensors = map(model.get_parameter, self._plan.names.tensors_of(name))
+        if not all(hasattr(t, "_is_hf_initialized") and not t.is_meta for t in tensors):
+            return {}
+        format = self._plan.schemes[name].name
+        return self._replace(name, quantize_layer(model.get_submodule(name), format))
+
+    def _replace(self, name: str, layer: nn.Module) -> dict[str, Tensor]:
+        """Return the tensors for transformers to offload."""
+        model, (first, *_) = self._plan.model, self._plan.names.tensors_of(name)
+        del self._plan.schemes[name]
+        if is_offloaded(self._device_map, place := get_device(self._device_map, first)):
+            for key in self._plan.names.tensors_of(name):
+                owner, _, attribute = key.rpartition(".")
+                hollow = nn.Parameter(self._plan.names.state[key], requires_grad=False)
+                setattr(model.get_submodule(owner), attribute, _loaded(hollow))
+            self._offloaded.append(offloaded := Offloaded(name, first, layer, place == "disk"))
+            return offloaded.take_for_disk()
+        replace_layer(model, name, layer)
+        for part in itertools.chain(layer.modules(), layer.parameters(), layer.buffers()):
+            if not getattr(part, "is_meta", False):  # a norm that is yet to be loaded
+                _loaded(part)
         return {}
 
-    def quantize_if_loaded(self, name: str, parameters: dict[str, Tensor]) -> None:
-        """Give the float layer `name` these `parameters`, and replace it once it has them all."""
-        layer = self._plan.model.get_submodule(name)
-        for key, tensor in parameters.items():
-            setattr(layer, key, _loaded(nn.Parameter(tensor, requires_grad=False)))
-        if all(hasattr(tensor, "_is_hf_initialized") for tensor in layer.parameters()):
-            self._replace(
-                name, quantize_layer(layer.to(self._device(name)), self._plan.schemes[name].name)
-            )
-
-    def _replace(self, name: str, layer: nn.Module) -> None:
-        for part in itertools.chain(layer.modules(), layer.parameters(), layer.buffers()):
-            _loaded(part)
-        self._plan.model.set_submodule(name, layer)
-        del self._plan.schemes[name]
-
-    def _device(self, name: str) -> Any:
+    def _device(self, key: str) -> Any:
         chosen = self._request and self._request.device
-        return chosen or get_device(self._device_map, name)
+        return chosen or get_device(self._device_map, key, valid_torch_device=True)
 
 
 class _Quantize(ConversionOps):
@@ -173,9 +190,10 @@ class _Quantize(ConversionOps):
             if not self.quantizer.param_needs_quantization(kwargs["model"], key):
                 others[key] = value
                 continue
-            name, _, parameter = key.rpartition(".")
             tensor = value[0] if isinstance(value, list) else value
-            self.quantizer.quantize_if_loaded(name, {parameter: tensor})
+            others |= self.quantizer.quantize_if_loaded(
+                self.quantizer._plan.owners[key], {key: tensor}
+            )
             kwargs["missing_keys"].discard(key)
         return others
 

@@ -10,22 +10,15 @@ from pathlib import Path
 from typing import Any, cast
 
 import transformers
-from torch import nn
-from transformers.core_model_loading import revert_weight_conversion
+from torch import Tensor, nn
 from transformers.utils.hub import convert_file_size_to_int
 
-from qgemm._checkpoints import (
-    GENERATION_CONFIG,
-    POINTER,
-    Placed,
-    is_packed,
-    lay_out,
-    write,
-)
+from qgemm._checkpoints import GENERATION_CONFIG, POINTER, State, matrices, write
 from qgemm._core import checks
-from qgemm._integrations.transformers import llama4
-from qgemm._integrations.transformers.names import Names, each_projection, names_in_files
-from qgemm.nn import Experts, Linear, holds_stacked_experts
+from qgemm._integrations.transformers.names import Names
+from qgemm._integrations.transformers.offloading import offloading_hook
+from qgemm._integrations.transformers.placement import Placement
+from qgemm.nn import NORM, Experts, Linear
 
 # Steps into the wrappers of `torch.compile`, and of PEFT.
 _COMPILED, _ADAPTED = ("_orig_mod",), ("base_layer", "original_module")
@@ -78,58 +71,38 @@ def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
 
 def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
-    modules = _unwrapped(model, model.named_modules(remove_duplicate=False))
-    layers: dict[str, Any] = {
-        name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))
-    }
+    paths = _unwrapped(model, ((name, name) for name, _ in model.named_modules(None, "", False)))
+    modules = {name: model.get_submodule(path) for name, path in paths.items()}
+    layers = {name: m for name, m in modules.items() if isinstance(m, (Linear, Experts))}
     if not layers:
         raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
-    plain = [name for name, m in modules.items() if isinstance(m, nn.Linear) and name not in layers]
     names = Names.of(type(model), model.config)
-    experts = [layer for layer in layers.values() if isinstance(layer, Experts)]
-    has_packed = any(map(is_packed, experts))
-    floats, in_files = _float_entries(model, layers, plain, names, has_packed)
+    floats = _float_state(model, layers, names)
+    # With an adapter, the model has the adapter's conversions.
+    placement = Placement(names.model if _adapters(model) else model, names, modules, layers)
     quantizer = getattr(model, "hf_quantizer", None)
-    floats = llama4.unstacked(model, floats) | getattr(quantizer, "kept_tensors", {})
+    floats = placement.in_files(floats) | getattr(quantizer, "kept_tensors", {})
 
-    # Routers and experts are linear layers to vLLM, whatever they are here.
-    matrices = (key for key, t in floats.items() if key.endswith(".weight") and t.dim() == 2)
-    ignore = {*plain, *(in_files.get(name, name) for name in plain)}
-    ignore.update(key.removesuffix(".weight") for key in matrices)
-    stacks = [name for name, module in modules.items() if holds_stacked_experts(module)]
-    placed = [
-        Placed(layer, name, in_files[name], _matrices(layer, in_files[name], names))
-        for name, layer in layers.items()
-    ]
-    multiply = not has_packed and any(map(names.converts, names.state))
-    kept = getattr(quantizer, "kept_settings", {})
-    tensors, quantization = lay_out(placed, ignore, stacks, kept, model.config.model_type, multiply)
+    def read(name: str) -> Iterable[tuple[State, int]]:
+        state = layers[name].state_dict().items()
+        whole = {key: _whole(model, f"{paths[name]}.{key}", tensor) for key, tensor in state}
+        return matrices(layers[name], whole)
+
+    tensors, quantization = placement.lay_out(floats, read, getattr(quantizer, "kept_settings", {}))
     return itertools.chain(sorted(floats.items()), tensors), quantization
 
 
-def _matrices(layer: Linear | Experts, in_files: str, names: Names) -> list[str]:
-    if isinstance(layer, Linear):
-        return [in_files]
-    return list(each_projection(in_files, layer.num_experts, names.spelling(in_files)))
-
-
-def _float_entries(
-    model: Any, layers: dict[str, Any], plain: list[str], names: Names, packed_experts: bool
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The float tensors by their names in the files, and the names there of all these layers."""
-    floats = _float_state(model, layers, names)
-    if any(names.converts(f"{name}.weight") for name in layers):
-        # transformers would not convert scales along with codes, but it reads its own names too.
-        _check_own_names_load(names)
-        return floats, {name: name for name in (*layers, *plain)}
-    # Beside packed experts, transformers takes all that it converts for packed codes.
-    converted = filter(names.converts, floats) if packed_experts else ()
-    as_they_are = [key for key in converted if names.destination(key) == (key, None)]
-    tensors = {key: floats.pop(key) for key in as_they_are}
-    model = names.model if _adapters(model) else model  # it has the adapter's conversions
-    tensors |= revert_weight_conversion(model, floats)
-    unconverted = (name for name in plain if not names.converts(f"{name}.weight"))
-    return tensors, names_in_files(model, [*layers, *unconverted])
+def _whole(model: Any, key: str, tensor: Tensor) -> Tensor:
+    """The values of the model's tensor `key`, which accelerate may have offloaded."""
+    if not tensor.is_meta:
+        return tensor.detach()
+    owner = key
+    while owner:
+        owner = owner.rpartition(".")[0]
+        if hook := offloading_hook(model.get_submodule(owner)):
+            stored: Tensor = hook.weights_map[key.removeprefix(f"{owner}.")]
+            return stored.to(tensor.dtype)
+    raise ValueError(f"model.{key} is on the meta device. It must hold values to be saved.")
 
 
 def _adapters(model: Any) -> set[str]:
@@ -163,17 +136,16 @@ def _float_state(model: Any, layers: dict[str, Any], names: Names) -> dict[str, 
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     )
-    state = _unwrapped(model, ((key, tensor) for key, tensor in named if key not in unsaved))
-    if hollow := next((key for key, tensor in state.items() if tensor.is_meta), None):
-        raise ValueError(f"model.{hollow} is on the meta device. It must hold values to be saved.")
+    state = _unwrapped(model, ((key, (key, tensor)) for key, tensor in named if key not in unsaved))
     for name, layer in layers.items():
-        for key, _ in (*layer.named_parameters(name), *layer.named_buffers(name)):
-            del state[key]
-    _check_config_fits(state, layers, names)
+        for key, _ in (*layer.named_parameters(), *layer.named_buffers()):
+            if not key.startswith(NORM):
+                del state[f"{name}.{key}"]
+    _check_config_fits({key: tensor for key, (_, tensor) in state.items()}, layers, names)
     for alias, source in model.all_tied_weights_keys.items():
-        if alias in state and state[alias] is state.get(source):
+        if alias in state and source in state and state[alias][1] is state[source][1]:
             del state[alias]
-    return {key: tensor.detach() for key, tensor in state.items()}
+    return {key: _whole(model, *found) for key, found in state.items()}
 
 
 def _check_config_fits(floats: dict[str, Any], layers: dict[str, Any], names: Names) -> None:
@@ -183,13 +155,11 @@ def _check_config_fits(floats: dict[str, Any], layers: dict[str, Any], names: Na
     originals = dict(names.model.named_modules(remove_duplicate=False))
     for name, layer in layers.items():
         if isinstance(layer, Experts):  # the order of their axes differs from model to model
-            stacks = [key for key in wanted if key.rpartition(".")[0] == name] or [name]
+            stacks = names.tensors_of(name) if name in originals else [name]
             found |= {key: wanted.get(key, (layer.num_experts,)) for key in stacks}
             continue
         shape = layer.out_features, layer.in_features
-        if not isinstance(originals.get(name), nn.Linear | None):
-            raise ValueError(f"{name} was a Conv1D. compressed-tensors holds only nn.Linear.")
-        found[f"{name}.weight"] = shape
+        found[f"{name}.weight"] = shape if isinstance(layer, nn.Linear) else shape[::-1]
         if layer.bias is not None:
             found[f"{name}.bias"] = shape[:1]
     # Further float tensors, such as a head of the user's, are saved and harm no reader.
@@ -202,13 +172,4 @@ def _check_config_fits(floats: dict[str, Any], layers: dict[str, Any], names: Na
             raise ValueError(
                 f"model has {ours}, but its config gives {theirs}, so the checkpoint would not "
                 "load. Make model.config describe the model."
-            )
-
-
-def _check_own_names_load(names: Names) -> None:
-    for key in names.state:
-        if names.destination(key) != (key, None):
-            raise ValueError(
-                f"transformers converts {key} as it loads, so it would not read back. To "
-                "save the model, put the layers that its files join or reorder in skip."
             )
