@@ -61,7 +61,7 @@ bool try_tokens(const Quantization& job, cudaStream_t stream) {
   constexpr int kFew = 2, kHeldBytes = 128;
   const int packets = job.k / kPacket, most = kHeldBytes / (kPacket * bytes_of(job.x_type));
   const bool whole_range =
-      job.code == Code::kInt8 ||
+      (job.code == Code::kInt8 && !job.rule.truncates) ||
       (job.code == Code::kE4M3 && job.rule.lowest == -448 && job.rule.highest == 448);
   if (job.tile_rows != 1 || job.tile_columns != job.k || !is_aligned(job) || !whole_range ||
       packets > most * kMostThreads)

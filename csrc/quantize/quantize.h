@@ -13,7 +13,7 @@ enum class Code { kE4M3, kE5M2, kInt8 };
 
 struct ScaleRule {
   float lowest, highest, least_amax, least_scale;
-  bool power_of_two, span_zero;
+  bool power_of_two, span_zero, truncates = false;
 };
 
 // One value for each tile. Strides count elements.

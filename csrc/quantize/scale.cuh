@@ -91,6 +91,7 @@ class Scale {
     }
     tame = amax < kTame && value < kTame && value > 1.0f / kTame;
     reciprocal_ = __frcp_rn(value);
+    truncates_ = job.rule.truncates;
   }
 
   // Correctly rounded. One Newton step on x * (1 / scale) is exact unless it under- or overflows,
@@ -108,9 +109,15 @@ class Scale {
   template <class T>
   __device__ __forceinline__ void divide(const Packet<T>& packet,
                                          float (&quotients)[kPacket]) const {
-    if (tame) return divide_tame(packet, quotients);
+    if (tame) {
+      divide_tame(packet, quotients);
+    } else {
 #pragma unroll
-    for (int i = 0; i < kPacket; ++i) quotients[i] = __fdiv_rn(packet[i], value);
+      for (int i = 0; i < kPacket; ++i) quotients[i] = __fdiv_rn(packet[i], value);
+    }
+    if (!truncates_) return;
+#pragma unroll
+    for (float& quotient : quotients) quotient = truncf(quotient);
   }
 
   __device__ __forceinline__ void write(const Quantization& job, int row, int column) const {
@@ -124,6 +131,7 @@ class Scale {
 
  private:
   float reciprocal_;
+  bool truncates_;
 };
 
 }  // namespace qgemm::quantize

@@ -5,6 +5,7 @@
 
 #include "gemm/launch.h"
 #include "moe/passes.h"
+#include "quantize/fused.h"
 #include "sm90/device.h"
 #include "sm90/launch.h"
 #include "torch/dispatch.h"
@@ -13,10 +14,9 @@ namespace qgemm::ops {
 namespace {
 
 int64_t limit(StringHandle name) {
-  static const std::map<std::string, int64_t> kLimits{{"groups", kMostGroups},
-                                                      {"topk", moe::kMostTopk},
-                                                      {"moe_row", moe::kLongestRow},
-                                                      {"size", kLargestSize}};
+  static const std::map<std::string, int64_t> kLimits{
+      {"groups", kMostGroups},  {"norm_row", kLongestNorm},    {"gate_row", kLongestGate},
+      {"topk", moe::kMostTopk}, {"moe_row", moe::kLongestRow}, {"size", kLargestSize}};
   return kLimits.at(take_string(name));
 }
 

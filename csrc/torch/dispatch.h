@@ -36,7 +36,16 @@ void decline(const char* op, const Arguments&... arguments) {
   call_python(op, stack);
 }
 
-// What the op that this thread has just declined returned.
+using Name = std::optional<std::string>;
+
+inline Name take_name(const MaybeString& name) {
+  return name ? Name(take_string(*name)) : std::nullopt;
+}
+
+// As a declined call takes it.
+inline int64_t address_of(const Name& name) { return name ? int64_t(name->c_str()) : 0; }
+
+// What the op that this thread has just declined returned: each call gives its next tensor.
 Tensor declined_result();
 
 // Makes a device current while it lives.

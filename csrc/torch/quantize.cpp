@@ -171,13 +171,28 @@ void per_token_group_fp8_quant(Tensor input, Tensor output_q, Tensor output_s, i
           fp8_min, fp8_max, scale_ue8m0, transposed, tma_aligned);
 }
 
+void per_token_group_quant_int8(Tensor input, Tensor output_q, Tensor output_s, int64_t group_size,
+                                double eps, double int8_min, double int8_max) {
+  const bool sound = group_size >= 1 && eps >= 0 && std::isfinite(eps) &&
+                     int8_min == kInt8.lowest && int8_max == kInt8.highest && output_s.dim() >= 2 &&
+                     output_s.numel() <= kLargestSize;
+  ScaleRule rule = kInt8;
+  rule.least_amax = eps, rule.truncates = true;
+  if (sound && try_dynamic(quantize_tiles, output_q, input, output_s, kNone, kNone, Code::kInt8,
+                           rule, 1, group_size))
+    return;
+  decline("qgemm::_declined_per_token_group_quant_int8", input, output_q, output_s, group_size, eps,
+          int8_min, int8_max);
+}
+
 // For Python's Hopper backend, which has checked the call.
 template <Launcher kLauncher>
 void quantize(Tensor codes, Tensor scales, MaybeTensor azp, Tensor x, MaybeTensor scale_ub,
               int64_t tile_rows, int64_t tile_columns, double lowest, double highest,
-              double least_amax, double least_scale, bool power_of_two, bool span_zero) {
-  const ScaleRule rule{float(lowest),      float(highest), float(least_amax),
-                       float(least_scale), power_of_two,   span_zero};
+              double least_amax, double least_scale, bool power_of_two, bool span_zero,
+              bool truncates) {
+  const ScaleRule rule{float(lowest), float(highest), float(least_amax), float(least_scale),
+                       power_of_two,  span_zero,      truncates};
   Job job(codes, x, rule, tile_rows, tile_columns);
   if (!job.with_scales(scales).with_zero_points(azp).with_bound(scale_ub).run(kLauncher)) {
     throw std::logic_error("qgemm_hopper's quantizers take only canonical arguments");
@@ -194,12 +209,14 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
                TORCH_BOX(&dynamic_per_token_scaled_fp8_quant));
   library.impl("dynamic_scaled_int8_quant", TORCH_BOX(&dynamic_scaled_int8_quant));
   library.impl("per_token_group_fp8_quant", TORCH_BOX(&per_token_group_fp8_quant));
+  library.impl("per_token_group_quant_int8", TORCH_BOX(&per_token_group_quant_int8));
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   const std::string rest =
       "Tensor x, Tensor? scale_ub, int tile_rows, int tile_columns, float lowest, float highest, "
-      "float least_amax, float least_scale, bool power_of_two, bool span_zero) -> ()";
+      "float least_amax, float least_scale, bool power_of_two, bool span_zero, "
+      "bool truncates) -> ()";
   library.def(("quantize_static(Tensor! codes, Tensor scales, Tensor? azp, " + rest).c_str());
   library.def(("quantize_tensor(Tensor! codes, Tensor! scales, Tensor? azp, " + rest).c_str());
   library.def(("quantize_tiles(Tensor! codes, Tensor! scales, Tensor!? azp, " + rest).c_str());

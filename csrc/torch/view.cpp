@@ -63,10 +63,10 @@ std::optional<Matrix> View::matrix() const {
   return matrix;
 }
 
-std::optional<Float> View::float_type() const {
-  if (dtype_ == aoti_torch_dtype_float32()) return Float::kFP32;
-  if (dtype_ == aoti_torch_dtype_bfloat16()) return Float::kBF16;
-  if (dtype_ == aoti_torch_dtype_float16()) return Float::kFP16;
+std::optional<Float> float_type_of(int32_t dtype) {
+  if (dtype == aoti_torch_dtype_float32()) return Float::kFP32;
+  if (dtype == aoti_torch_dtype_bfloat16()) return Float::kBF16;
+  if (dtype == aoti_torch_dtype_float16()) return Float::kFP16;
   return {};
 }
 

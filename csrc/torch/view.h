@@ -31,6 +31,8 @@ struct Matrix {
   bool has_distinct_elements() const;
 };
 
+std::optional<Float> float_type_of(int32_t dtype);
+
 class View {
  public:
   View(const Tensor& tensor);
@@ -53,7 +55,7 @@ class View {
   int32_t dtype() const { return dtype_; }
   bool is_float32() const { return float_type() == Float::kFP32; }
   bool is_int32() const { return dtype_ == aoti_torch_dtype_int32(); }
-  std::optional<Float> float_type() const;
+  std::optional<Float> float_type() const { return float_type_of(dtype_); }
   std::optional<Code> code() const;
 
   // Whether it needs a gradient, or carries a tangent.

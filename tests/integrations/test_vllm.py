@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from tests.support import oracles
-from tests.support.cases import BY_NAME, Gemm, each, shapes
+from tests.support.cases import BY_NAME, OPS, Gemm, each, shapes
 from tests.support.operands import BF16, FP16, INT8, map_tensors, raw
+from tests.support.vllm_fused_cases import VLLM_FUSED, VLLM_OPTIONS
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
 
@@ -102,3 +103,17 @@ def test_fp8_codes_are_equal_and_int8_codes_differ_only_at_ties(vllm, name, shap
     quotients = (arguments["input"].double() / arguments["scale"].double())[differs]
     assert ((codes.int() - their_codes.int()).abs() <= 1).all()
     assert ((quotients % 1 - 0.5).abs() <= 2**-21 * quotients.abs()).all()
+
+
+@each(VLLM_FUSED + VLLM_OPTIONS)
+@shapes((1, 0, 4096), (300, 0, 7168))
+def test_fused_quantizers_round_where_vllms_do(vllm, case, shape, device):
+    """A sum's order, or an exponential's last bit, moves a value across a tie now and then."""
+    ours, theirs = (case.call(ops=ops, **case.build(shape, device)) for ops in (OPS, vllm))
+    steps = (raw(ours[0]).to(INT8).int() - raw(theirs[0]).to(INT8).int()).abs()
+    assert steps.max() <= 1 and steps.count_nonzero() <= 8 + steps.numel() // 2000
+    for name, *pair in zip(case.writes[1:], ours[1:], theirs[1:], strict=True):
+        if name == "residual":
+            oracles.assert_same(*pair)
+        else:
+            assert (~torch.isclose(*pair, 1e-5, 0)).sum() <= pair[0].numel() // 2000

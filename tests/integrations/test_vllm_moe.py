@@ -60,7 +60,13 @@ def test_choices_get_the_same_groups(vllm, device, tokens, topk, count, padded, 
     ids = Draw().integers(-1, count - 1, tokens, topk).to(device)
     ours, theirs = (sorting_arguments(ids, count, padded) for _ in range(2))
     OPS.get_cutlass_moe_mm_data(**ours, is_gated=gated)
-    vllm.get_cutlass_moe_mm_data(*theirs.values(), *[None] * (not padded), gated)
+    options = {"blockscale_offsets": None, "is_gated": gated}
+    if "sorted_expert_ids" not in str(vllm.get_cutlass_moe_mm_data.default._schema):
+        for given in (ours, theirs):
+            given.pop("sorted_expert_ids", None)
+        # That vLLM gives a stray choice the total as its row.
+        ours["output_permutation"].clamp_(max=ours["expert_offsets"][-1])
+    vllm.get_cutlass_moe_mm_data(**options | theirs)
 
     edges = [*ours["expert_offsets"].tolist(), ids.numel()]
     for given in (ours, theirs):

@@ -70,6 +70,25 @@ def test_a_moe_layer(format, activation, backend):
     verify(layer, draw.normal(most, hidden, dtype=BF16).to(device), weights, ids)
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8", "fp8_block", "int4"])
+def test_an_mlp(format, backend):
+    most, hidden, inner = sizes(backend, (256, 144), (2304, 4480))
+    draw, device = Draw(4), backend.device
+    block = (128, 128) if format == "fp8_block" else None
+    w13, w2 = (
+        qgemm.prepack(qgemm.quantize(draw.normal(n, k).to(device) * k**-0.5, format, block=block))
+        for n, k in ((2 * inner, hidden), (hidden, inner))
+    )
+    gain, *tokens = (
+        draw.normal(*shape, dtype=BF16).to(device) for shape in ((hidden,), *2 * [(most, hidden)])
+    )
+
+    def layer(x, residual):
+        return qgemm.fused_mlp(x, w13, w2, norm_weight=gain, residual=residual.clone())
+
+    verify(layer, *tokens)
+
+
 @pytest.mark.parametrize("a_dtype", [E4M3, torch.float8_e5m2])
 @pytest.mark.parametrize("fast_accum", [False, True])
 def test_float32_results(a_dtype, fast_accum, backend):

@@ -72,9 +72,19 @@ def test_any_size_does(backend, case, shape):
 
 
 @each(QUANTIZERS)
-@pytest.mark.parametrize("k", [4096, 14336, 16392, 53248, 2**18 + 8])
+@pytest.mark.parametrize("k", [4096, 14336, 16384, 16392])
 def test_long_rows_do(backend, case, k):
     case.verify(case.build((2, 0, k), backend.device))
+
+
+@pytest.mark.gpu
+@each([GATE, Gate("gate_block", "fp8_block"), Gate("gate_gelu", "int8", activation="gelu")])
+@pytest.mark.parametrize(
+    ("m", "k"),
+    [(1, 2**18), (1, 2**18 + 8), (2, 65544), (20, 9728), (70, 2056), (200, 9728), (500, 9736)],
+)
+def test_a_row_may_be_divided_in_any_way(device, case, m, k):
+    case.verify(case.build((m, 0, k), device))
 
 
 @each(FUSED)

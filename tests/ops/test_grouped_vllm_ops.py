@@ -185,7 +185,8 @@ def sorting_arguments(ids, count, padded=False):
         "n": 48,
         "k": 80,
     }
-    return arguments | ({"blockscale_offsets": blank(device, count + 1)} if padded else {})
+    extras = {"blockscale_offsets": count + 1, "sorted_expert_ids": ids.numel()}  # as FP4 asks
+    return arguments | {name: blank(device, size) for name, size in extras.items() if padded}
 
 
 def check_sorting(arguments, gated=True):
@@ -199,7 +200,8 @@ def check_sorting(arguments, gated=True):
         "problem_sizes1": problems(sizes, 96 if gated else 48, 80, swap),
         "problem_sizes2": problems(sizes, 80, 48, swap),
         "input_permutation": tokens + [-1] * (len(ids) - len(order)),
-        "output_permutation": [rows.get(choice, len(order)) for choice in range(len(ids))],
+        "output_permutation": [rows.get(choice, len(ids)) for choice in range(len(ids))],
+        "sorted_expert_ids": [ids[choice] for choice in order] + [-1] * (len(ids) - len(order)),
         "blockscale_offsets": [0, *itertools.accumulate(size + -size % 128 for size in sizes)],
     }
     for name in expected.keys() & arguments.keys():
@@ -214,6 +216,7 @@ def check_sorting(arguments, gated=True):
 def test_choices_are_sorted_stably(backend, tokens, topk, count, padded, gated):
     ids = Draw(tokens).integers(-1, count, tokens, topk).to(backend.device)
     arguments = sorting_arguments(ids, count, padded)
+    arguments["input_permutation"].fill_(7)
     OPS.get_cutlass_moe_mm_data(**arguments, is_gated=gated)
     check_sorting(arguments, gated)
 

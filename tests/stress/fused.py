@@ -7,6 +7,7 @@ from tests.stress import dense
 from tests.stress.dice import FLOATS, Source
 from tests.support.fused_cases import Gate, Mlp, Norm, QuantizedLinear
 from tests.support.operands import BF16, E4M3, FP16, FP32, INT8
+from tests.support.vllm_fused_cases import GroupInt8, VllmGate, VllmNorm
 
 
 def _dtype(dice):
@@ -49,7 +50,30 @@ def mlp(dice):
     return dice.trial(case, dice.shape((300, 400, 600), multiples=(1, step, step)))
 
 
+def _vllm(op, kind, scalings, **options):
+    def draw(dice):
+        scaling, chosen = dice.pick(*scalings), {n: dice.pick(*each) for n, each in options.items()}
+        if scaling != "static":
+            chosen |= {"codes": dice.pick(E4M3, INT8), "bound": dice.pick(None, None, 2.0**-2)}
+            chosen["transposed"] = scaling != "token" and dice.chance(0.5)
+        return dice.trial(kind("vllm", scaling, _dtype(dice), **chosen), _rows(dice))
+
+    return Source(op, draw, hopper=8, triton=1, reference=1)
+
+
+def int8_groups(dice):
+    case = GroupInt8("groups", _dtype(dice), dice.pick(128, 128, 64, 512, 100))
+    return dice.trial(case, _rows(dice))
+
+
 SOURCES = [
+    _vllm("rms_norm_static_fp8_quant", VllmNorm, ["static"]),
+    _vllm("fused_add_rms_norm_static_fp8_quant", VllmNorm, ["static"], residual=[True]),
+    _vllm("rms_norm_dynamic_per_token_quant", VllmNorm, ["token"], residual=[False, True]),
+    _vllm("rms_norm_per_block_quant", VllmNorm, [64, 128], residual=[False, True]),
+    _vllm("silu_and_mul_quant", VllmGate, ["static"]),
+    _vllm("silu_and_mul_per_block_quant", VllmGate, [64, 128]),
+    Source("per_token_group_quant_int8", int8_groups, 8, 1, 1),
     Source("_rms_norm_quantize", norm, hopper=25),
     Source("_gate_quantize", gate, hopper=25),
     Source("_quantized_linear", quantized_linear, hopper=20),

@@ -35,6 +35,7 @@ from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
 from tests.support.sparse_cases import SPARSE_FP8, SPARSE_INT8, Compression
+from tests.support.vllm_fused_cases import BY_VLLM_OP
 
 SMALL = (7, 144, 272)
 
@@ -210,6 +211,7 @@ BY_OP = {
     "dynamic_per_token_scaled_fp8_quant": BY_NAME["token_fp8"],
     "dynamic_scaled_int8_quant": BY_NAME["token_int8_azp"],
     "per_token_group_fp8_quant": BY_NAME["group_fp8"],
+    **BY_VLLM_OP,
     "_quantize": BY_NAME["quantize_square"],
     "_quantize_dual": DUAL_BLOCK,
     "_matmul": NewMatmul("new_mxfp4_weights", out=BF16),

@@ -44,7 +44,7 @@ class Sorting(Routing):
     @property
     def writes(self):
         names = (*PROBLEM_SIZES, "expert_offsets", "input_permutation", "output_permutation")
-        return (*names, "blockscale_offsets") if self.padded else names
+        return (*names, "blockscale_offsets", "sorted_expert_ids") if self.padded else names
 
     def arguments(self, m, n, k, draw):
         ids = draw.integers(-1, self.experts, m, self.topk, dtype=self.index)

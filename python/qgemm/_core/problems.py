@@ -69,7 +69,7 @@ class Norm(NamedTuple):
     rounds_result: bool = False  # to that of x
 
 
-class Gate(NamedTuple):
+class Gating(NamedTuple):
     """activation(gate) * up, in float32, where x is [M, 2K]: the gate, and then up."""
 
     activation: str
@@ -100,7 +100,7 @@ class Quantize(NamedTuple):
     # "along_k", for a stack of one: how `columns` is grouped. Rows in no group are coded as zeros.
     groups: GroupLayout = DENSE
     hadamard: bool = False  # whether grouped MX `columns` are transformed first
-    prologue: Norm | Gate | None = None
+    prologue: Norm | Gating | None = None
 
 
 class Moe(NamedTuple):
@@ -125,10 +125,11 @@ class Sort(NamedTuple):
     """A stable sort of the router's flat `ids`. Every tensor is 1-D, and int32 or int64."""
 
     offsets: Tensor  # [E + 1]: gets each expert's start, and the total
-    tokens: Tensor  # gets each sorted row's token
-    rows: Tensor  # gets each choice's sorted row, or the total if its id names no expert
+    tokens: Tensor  # gets each sorted row's token, and -1 past the total
+    rows: Tensor  # gets each choice's sorted row, or the count of choices if it names no expert
     ids: Tensor
     topk: int
+    experts: Tensor | None = None  # gets each sorted row's expert, up to the total
 
 
 class Route(NamedTuple):

@@ -68,6 +68,12 @@ def norm(
     epsilon("eps" if x_name == "x" else "epsilon", eps)
 
 
+def gate_width(name: str, x: Tensor) -> int:
+    if x.shape[-1] % 2:
+        raise checks.bad_shape(name, x, "an even last size: the gate, and then up")
+    return x.shape[-1] // 2
+
+
 def epsilon(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} is {value}. It must be finite, and 0 or more.")

@@ -10,7 +10,7 @@ from qgemm._core import checks, limits
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from qgemm._core.formats import FORMATS, Format
 from qgemm._core.operand import Operand
-from qgemm._core.problems import Gate, Norm, Quantize
+from qgemm._core.problems import Gating, Norm, Quantize
 from qgemm._core.quantized import QuantizedTensor
 from qgemm._ops import arguments, outputs
 from qgemm._ops.autograd import refusal
@@ -132,12 +132,10 @@ def _rms_norm_quantize(
 def _gate_quantize(
     x: Tensor, name: str | None, activation: str, scale: Tensor | None
 ) -> tuple[Tensor, ...]:
-    m, width = _checked_tokens(x)
-    if width % 2:
-        raise checks.bad_shape("x", x, "an even last size: the gate, and then up")
+    m, k = _checked_tokens(x)[0], arguments.gate_width("x", x)
     checks.one_of("activation", activation, GATED_ACTIVATIONS)
-    parts, rows = _target(x, m, width // 2, name, scale)
-    _run("gate_quantize", x, m, rows, scale, Gate(activation))
+    parts, rows = _target(x, m, k, name, scale)
+    _run("gate_quantize", x, m, rows, scale, Gating(activation))
     return parts
 
 
@@ -166,7 +164,7 @@ def _target(
 
 
 def _run(
-    name: str, x: Tensor, m: int, rows: Operand, scale: Tensor | None, prologue: Norm | Gate
+    name: str, x: Tensor, m: int, rows: Operand, scale: Tensor | None, prologue: Norm | Gating
 ) -> None:
     dispatcher, rule, static = _backends.select(name, x.device), rows.format.rule, scale is not None
     if m and rows.k:

@@ -2,7 +2,7 @@
 
 import math
 
-from qgemm._backends.hopper import layouts, native
+from qgemm._backends.hopper import fused, layouts, native
 from qgemm._core.formats import E4M3, E5M2, INT8, ScaleRule
 from qgemm._core.problems import Kernel, Quantize
 
@@ -12,13 +12,16 @@ _SATURATE = ScaleRule(-math.inf, math.inf)  # the conversion itself stops at the
 def _unsupported(problem: Quantize) -> str | None:
     format = problem.rows.format
     if problem.prologue is not None:
-        return "the native quantizers have no prologue"
+        return fused.unsupported(problem)
     if problem.x.dim() != 2 or format.is_mx or format.element not in (E4M3, E5M2, INT8):
         return "the native quantizers take one matrix to FP8 or INT8, with float32 scales"
     return None
 
 
 def _run(problem: Quantize) -> None:
+    if problem.prologue is not None:
+        fused.run(problem)
+        return
     x, (format, codes, scales, k, zero_points, *_), rule = problem[:3]
     name, tile = "quantize_tiles", format.block or (1, k)
     if format.granularity == "tensor":

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from qgemm._core.epilogue import ACTIVATIONS
-from qgemm._core.problems import Gate, Norm
+from qgemm._core.problems import Gating, Norm
 
 
-def values(prologue: Norm | Gate, x: Tensor, rows: slice) -> Tensor:
+def values(prologue: Norm | Gating, x: Tensor, rows: slice) -> Tensor:
     """What some `rows` of `x` give the quantizer, in float32."""
-    if isinstance(prologue, Gate):
+    if isinstance(prologue, Gating):
         return _gated(prologue, x[rows])
     return _normalized(prologue, x, rows)
 
@@ -32,7 +32,7 @@ def _normalized(norm: Norm, x: Tensor, rows: slice) -> Tensor:
     return result.to(x.dtype).float() if norm.rounds_result else result
 
 
-def _gated(prologue: Gate, x: Tensor) -> Tensor:
+def _gated(prologue: Gating, x: Tensor) -> Tensor:
     activation, (gate, up) = ACTIVATIONS[prologue.activation], _wide(x).chunk(2, 1)
     if prologue.rounds:
         return (activation.function(gate).to(x.dtype) * activation.of_up(up).to(x.dtype)).float()

@@ -33,10 +33,15 @@ def sorted_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return experts.argsort(stable=True)[: int(ends[-1])], ends
 
 
-def _sort(offsets: Tensor, tokens: Tensor, rows: Tensor, ids: Tensor, topk: int) -> None:
+def _sort(
+    offsets: Tensor, tokens: Tensor, rows: Tensor, ids: Tensor, topk: int, experts: Tensor | None
+) -> None:
     count = len(offsets) - 1
     choices, ends = sorted_choices(local_experts(ids, None, count), count)
     offsets[0], offsets[1:] = 0, ends
     tokens[: len(choices)] = choices // topk
-    rows.fill_(len(choices))
+    tokens[len(choices) :] = -1
+    if experts is not None:
+        experts[: len(choices)] = ids[choices]
+    rows.fill_(len(ids))
     rows[choices] = torch.arange(len(choices), dtype=rows.dtype, device=rows.device)

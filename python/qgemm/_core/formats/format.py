@@ -150,6 +150,8 @@ class Format:
             scaled = x * self.spread(scales.reciprocal(), x.shape)
         else:
             scaled = x / self.spread(scales.float(), x.shape)
+        if rule.truncates:
+            scaled.trunc_()
         if zero_points is not None:
             scaled.round_().add_(self.spread(zero_points, x.shape))
         codes = self.element.encode(scaled.clamp_(rule.lowest, rule.highest))

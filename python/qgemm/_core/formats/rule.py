@@ -38,6 +38,7 @@ class ScaleRule(NamedTuple):
     least_scale: float = SMALLEST_NORMAL
     power_of_two: bool = False  # round the scale up to one, by its bits
     span_zero: bool = False
+    truncates: bool = False  # dynamic INT8 without a zero point: round toward zero instead
 
     def symmetric(self, amax: Tensor, scale_ub: Tensor | None = None) -> Tensor:
         amax = amax.clamp(min=self.least_amax)

@@ -1,5 +1,5 @@
 """vLLM's schemas, adapted to qgemm's problems. Importing this registers them."""
 
-from qgemm._ops.vllm import capabilities, moe, quantizers, scaled_mm, sparse
+from qgemm._ops.vllm import capabilities, fused, moe, quantizers, scaled_mm, sparse
 
-__all__ = ["capabilities", "moe", "quantizers", "scaled_mm", "sparse"]
+__all__ = ["capabilities", "fused", "moe", "quantizers", "scaled_mm", "sparse"]

@@ -87,7 +87,8 @@ def _contiguous(tensor: Tensor, strides: Tensor) -> tuple[Tensor, Tensor]:
 @op(
     f"get_cutlass_moe_mm_data(Tensor topk_ids, Tensor! expert_offsets, {_PROBLEMS}, "
     "Tensor! input_permutation, Tensor! output_permutation, int num_experts, int n, int k, "
-    "Tensor!? blockscale_offsets=None, bool is_gated=True) -> ()"
+    "Tensor!? blockscale_offsets=None, bool is_gated=True, "
+    "Tensor!? sorted_expert_ids=None) -> ()"
 )
 def get_cutlass_moe_mm_data(
     topk_ids: Tensor,
@@ -101,6 +102,7 @@ def get_cutlass_moe_mm_data(
     k: int,
     blockscale_offsets: Tensor | None = None,
     is_gated: bool = True,
+    sorted_expert_ids: Tensor | None = None,
 ) -> None:
     choices = arguments.choices(topk_ids)
     _check_count("num_experts", num_experts, limits.MOST_EXPERTS)
@@ -111,6 +113,7 @@ def get_cutlass_moe_mm_data(
         ("input_permutation", input_permutation, choices),
         ("output_permutation", output_permutation, choices),
         ("blockscale_offsets", blockscale_offsets, num_experts + 1),
+        ("sorted_expert_ids", sorted_expert_ids, choices),
     ):
         if vector is not None:
             _check_indices(name, vector, (length,))
@@ -121,10 +124,13 @@ def get_cutlass_moe_mm_data(
     sort = None
     if choices and num_experts:
         ids, topk = topk_ids.reshape(-1), topk_ids.shape[1]
-        sort = Sort(expert_offsets, input_permutation, output_permutation, ids, topk)
+        sort = Sort(
+            expert_offsets, input_permutation, output_permutation, ids, topk, sorted_expert_ids
+        )
     else:
         expert_offsets.zero_()
-        output_permutation.zero_()
+        input_permutation.fill_(-1)
+        output_permutation.fill_(choices)
     starts, ends = expert_offsets[:-1], expert_offsets[1:]
     if num_experts:
         swap = choices <= _SWAPPED_ROWS and blockscale_offsets is None

@@ -1,6 +1,4 @@
-"""vLLM's six quantizer ops, which write codes and scales into the caller's tensors."""
-
-import math
+"""vLLM's plain quantizer ops, which write codes and scales into the caller's tensors."""
 
 import torch
 from torch import Tensor
@@ -9,15 +7,15 @@ from qgemm import _backends
 from qgemm._core import checks, limits
 from qgemm._core.formats import FORMATS, SMALLEST_NORMAL, Block, Format, ScaleRule
 from qgemm._core.operand import Operand
-from qgemm._core.problems import Quantize
+from qgemm._core.problems import Gating, Norm, Quantize
 from qgemm._core.sizes import ceil_div
-from qgemm._ops import outputs
+from qgemm._ops import arguments, outputs
 from qgemm._ops.library import op
 
 _FP8, _INT8 = FORMATS["fp8"], FORMATS["int8"]
 
 # vLLM's least scales, kept so that the codes are the same as its own.
-_FP8_TOKEN_RULE = _FP8.rule._replace(least_scale=1 / (448 * 512))
+FP8_TOKEN_RULE = _FP8.rule._replace(least_scale=1 / (448 * 512))
 _LEAST_UE8M0_SCALE = 1e-10
 
 
@@ -29,7 +27,7 @@ _LEAST_UE8M0_SCALE = 1e-10
 def static_scaled_fp8_quant(
     result: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, _FP8)
+    x = checked_input(input, "result", result, _FP8)
     checks.dtype("scale", scale, checks.FLOAT32)
     block, grid = _static_blocks(x, scale, group_shape)
     outputs.check_writable({"result": result}, input=input, scale=scale)
@@ -37,7 +35,7 @@ def static_scaled_fp8_quant(
         format, scale = _FP8.with_one_scale(), scale.flatten()
     else:
         format, scale = _FP8.with_block(block), scale.reshape(grid)
-    _run("static_scaled_fp8_quant", result, scale, x, format, format.rule, static=True)
+    run("static_scaled_fp8_quant", result, scale, x, format, format.rule, static=True)
 
 
 @op(
@@ -47,12 +45,12 @@ def static_scaled_fp8_quant(
 def static_scaled_int8_quant(
     result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, _INT8)
+    x = checked_input(input, "result", result, _INT8)
     scale = checks.scalar("scale", scale, checks.FLOAT32)
     azp = None if azp is None else checks.scalar("azp", azp, checks.INT32)
     outputs.check_writable({"result": result}, input=input, scale=scale, azp=azp)
     format = _INT8.with_one_scale()
-    _run("static_scaled_int8_quant", result, scale, x, format, format.rule, azp, static=True)
+    run("static_scaled_int8_quant", result, scale, x, format, format.rule, azp, static=True)
 
 
 @op(
@@ -60,13 +58,13 @@ def static_scaled_int8_quant(
     starts_in_cpp=True,
 )
 def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
-    x = _checked_input(input, "result", result, _FP8)
+    x = checked_input(input, "result", result, _FP8)
     checks.dtype("scale", scale, checks.FLOAT32)
     if not scale.numel():
         raise checks.bad_shape("scale", scale, "at least one element")
     first = scale.as_strided((1,), (1,))
     outputs.check_writable({"result": result, "scale": first}, input=input)
-    _run("dynamic_scaled_fp8_quant", result, first, x, _FP8.with_one_scale(), _FP8.rule)
+    run("dynamic_scaled_fp8_quant", result, first, x, _FP8.with_one_scale(), _FP8.rule)
 
 
 @op(
@@ -77,12 +75,12 @@ def dynamic_scaled_fp8_quant(result: Tensor, input: Tensor, scale: Tensor) -> No
 def dynamic_per_token_scaled_fp8_quant(
     result: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, _FP8)
-    _check_per_token("scale", scale, checks.FLOAT32, input)
+    x = checked_input(input, "result", result, _FP8)
+    check_per_token("scale", scale, checks.FLOAT32, input)
     scale_ub = None if scale_ub is None else checks.scalar("scale_ub", scale_ub, checks.FLOAT32)
     outputs.check_writable({"result": result, "scale": scale}, input=input, scale_ub=scale_ub)
     name = "dynamic_per_token_scaled_fp8_quant"
-    _run(name, result, scale, x, _FP8, _FP8_TOKEN_RULE, scale_ub=scale_ub)
+    run(name, result, scale, x, _FP8, FP8_TOKEN_RULE, scale_ub=scale_ub)
 
 
 @op(
@@ -93,13 +91,13 @@ def dynamic_per_token_scaled_fp8_quant(
 def dynamic_scaled_int8_quant(
     result: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
 ) -> None:
-    x = _checked_input(input, "result", result, _INT8)
-    _check_per_token("scale", scale, checks.FLOAT32, input)
+    x = checked_input(input, "result", result, _INT8)
+    check_per_token("scale", scale, checks.FLOAT32, input)
     if azp is not None:
-        _check_per_token("azp", azp, checks.INT32, input)
+        check_per_token("azp", azp, checks.INT32, input)
     outputs.check_writable({"result": result, "scale": scale, "azp": azp}, input=input)
     format = _INT8 if azp is None else _INT8.with_zero_points()
-    _run("dynamic_scaled_int8_quant", result, scale, x, format, format.rule, azp)
+    run("dynamic_scaled_int8_quant", result, scale, x, format, format.rule, azp)
 
 
 @op(
@@ -120,23 +118,60 @@ def per_token_group_fp8_quant(
     *layout_hints: bool,
 ) -> None:
     """The strides of `output_s` say all that the layout hints would."""
-    x = _checked_input(input, "output_q", output_q, _FP8)
     rule = _group_rule(eps, fp8_min, fp8_max, scale_ue8m0)
-    if group_size < 1:
-        raise ValueError(f"group_size is {group_size}. It must be 1 or more.")
-    checks.dtype("output_s", output_s, checks.FLOAT32)
-    m, k = x.shape
-    shape = (*input.shape[:-1], ceil_div(k, group_size))
-    if not _has_room(output_s, m, shape[-1]):
-        wanted = f"shape {shape}, with group_size {group_size}"
-        raise checks.bad_shape("output_s", output_s, wanted, input=input)
-    limits.entries("output_s", shape)
+    _in_groups("per_token_group_fp8_quant", input, output_q, output_s, group_size, _FP8, rule)
+
+
+@op(
+    "per_token_group_quant_int8(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, "
+    "float eps, float int8_min, float int8_max) -> ()",
+    starts_in_cpp=True,
+)
+def per_token_group_quant_int8(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float,
+    int8_min: float,
+    int8_max: float,
+) -> None:
+    """As vLLM's does, it rounds toward zero."""
+    arguments.epsilon("eps", eps)
+    if not 1 <= int8_max <= _INT8.rule.highest:
+        raise ValueError(f"int8_max is {int8_max}. It must be from 1 to 127.")
+    if not _INT8.rule.lowest <= int8_min <= -int8_max:
+        raise ValueError(f"int8_min is {int8_min}. It must be from -128 to {-int8_max}.")
+    rule = ScaleRule(int8_min, int8_max, eps, truncates=True)
+    _in_groups("per_token_group_quant_int8", input, output_q, output_s, group_size, _INT8, rule)
+
+
+def _in_groups(
+    name: str,
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    size: int,
+    format: Format,
+    rule: ScaleRule,
+) -> None:
+    x = checked_input(input, "output_q", output_q, format)
+    if size < 1:
+        raise ValueError(f"group_size is {size}. It must be 1 or more.")
+    check_per_group("output_s", output_s, input, x.shape[1], size)
     outputs.check_writable({"output_q": output_q, "output_s": output_s}, input=input)
-    format = _FP8.with_block((1, max(min(group_size, k), 1)))
-    _run("per_token_group_fp8_quant", output_q, output_s, x, format, rule)
+    run(name, output_q, output_s, x, format.with_block((1, max(min(size, x.shape[1]), 1))), rule)
 
 
-def _run(
+def check_per_group(name: str, scales: Tensor, input: Tensor, k: int, size: int) -> None:
+    checks.dtype(name, scales, checks.FLOAT32)
+    shape = (*input.shape[:-1], ceil_div(k, size))
+    if not _has_room(scales, input.shape[:-1].numel(), shape[-1]):
+        raise checks.bad_shape(name, scales, f"shape {shape}, with group_size {size}", input=input)
+    limits.entries(name, shape)
+
+
+def run(
     name: str,
     result: Tensor,
     scales: Tensor,
@@ -146,9 +181,10 @@ def _run(
     azp: Tensor | None = None,
     scale_ub: Tensor | None = None,
     static: bool = False,
+    prologue: Norm | Gating | None = None,
 ) -> None:
     """The outputs may have any rank, and more rows than `x`, which are left as they are."""
-    dispatcher, (m, k) = _backends.select(name, x.device), x.shape
+    dispatcher, m, k = _backends.select(name, x.device), len(x), result.shape[-1]
     written = []
 
     def rows(output: Tensor, columns: int) -> Tensor:
@@ -161,7 +197,9 @@ def _run(
         scales = rows(scales, max(format.scale_shape((m, k))[1], 1))
     if m and k:
         target = Operand(format, rows(result, k), scales, k, azp)
-        dispatcher.run(Quantize(x, target, rule, static, scale_ub))
+        if isinstance(prologue, Norm) and prologue.residual is not None:
+            prologue = prologue._replace(residual=rows(prologue.residual, k))
+        dispatcher.run(Quantize(x, target, rule, static, scale_ub, prologue=prologue))
     elif not static:
         scales.fill_(rule.least_scale)
         if azp is not None:
@@ -170,23 +208,26 @@ def _run(
         outputs.write_back(output, matrix)
 
 
-def _checked_input(input: Tensor, codes_name: str, codes: Tensor, format: Format) -> Tensor:
+def checked_input(
+    input: Tensor, codes_name: str, codes: Tensor, format: Format, gated: bool = False
+) -> Tensor:
     """`input` as a matrix, once it is known that `codes` can take it."""
     checks.dtype("input", input, checks.FLOATS)
     checks.dtype(codes_name, codes, (format.dtype,))
     if input.dim() < 2:
         raise checks.bad_shape("input", input, "rank 2 or more: (..., M, K)")
-    m, k = limits.matrix("input", input.shape)
+    m, width = limits.matrix("input", input.shape)
+    k = arguments.gate_width("input", input) if gated else width
     if not _has_room(codes, m, k):
         raise checks.bad_shape(codes_name, codes, f"{m} or more rows of {k}", input=input)
-    return input.reshape(m, k)
+    return input.reshape(m, width)
 
 
 def _has_room(tensor: Tensor, rows: int, columns: int) -> bool:
     return tensor.dim() >= 2 and tensor.shape[-1] == columns and tensor.shape[:-1].numel() >= rows
 
 
-def _check_per_token(
+def check_per_token(
     name: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], input: Tensor
 ) -> None:
     checks.dtype(name, tensor, dtypes)
@@ -198,8 +239,7 @@ def _check_per_token(
 
 
 def _group_rule(eps: float, fp8_min: float, fp8_max: float, scale_ue8m0: bool) -> ScaleRule:
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps is {eps}. It must be finite, and 0 or more.")
+    arguments.epsilon("eps", eps)
     if not _FP8.rule.lowest <= fp8_min <= 0:
         raise ValueError(f"fp8_min is {fp8_min}. It must be from -448 to 0.")
     if not 0 < fp8_max <= _FP8.rule.highest:

@@ -13,7 +13,12 @@ _GROUPS = 128  # that one program describes
 
 
 def sort_choices(
-    offsets: Tensor, tokens: Tensor, rows: Tensor | None, ids: Tensor, topk: int
+    offsets: Tensor,
+    tokens: Tensor,
+    rows: Tensor | None,
+    ids: Tensor,
+    topk: int,
+    experts: Tensor | None = None,
 ) -> None:
     """Without `rows`, `tokens` gets the choices themselves."""
     few = len(ids) <= _FEW_CHOICES
@@ -22,6 +27,7 @@ def sort_choices(
         len(offsets),
         *(ids.contiguous(), len(ids), topk, len(offsets) - 1, offsets, offsets.stride(0)),
         *(tokens, tokens.stride(0), rows, 0 if rows is None else rows.stride(0)),
+        *(experts, 0 if experts is None else experts.stride(0)),
         CHOICES=_FEW_CHOICES if few else 4 * _FEW_CHOICES,
         num_warps=8 if few else 16,
     )
@@ -44,9 +50,9 @@ def route(problem: Route) -> None:
 @triton.jit(
     do_not_specialize=[
         *("choices", "topk", "count", "offsets_stride", "tokens_stride", "rows_stride"),
-        "first_program",
+        *("experts_stride", "first_program"),
     ],
-    do_not_specialize_on_alignment=["ids", "offsets", "tokens", "rows"],
+    do_not_specialize_on_alignment=["ids", "offsets", "tokens", "rows", "experts"],
 )
 def sorted_rows(
     ids: tl.tensor,
@@ -59,6 +65,8 @@ def sorted_rows(
     tokens_stride: tl.tensor,
     rows: tl.tensor,
     rows_stride: tl.tensor,
+    experts: tl.tensor,
+    experts_stride: tl.tensor,
     first_program: tl.tensor,
     CHOICES: tl.constexpr,
 ) -> None:
@@ -85,9 +93,13 @@ def sorted_rows(
             tl.store(tokens + row.to(tl.int64) * tokens_stride, token, mask=own)
             if rows is not None:
                 tl.store(rows + choice.to(tl.int64) * rows_stride, row, mask=own)
+            if experts is not None:
+                tl.store(experts + row.to(tl.int64) * experts_stride, expert, mask=own)
         elif rows is not None:
             stray = (choice < choices) & ((chosen < 0) | (chosen >= count))
-            tl.store(rows + choice.to(tl.int64) * rows_stride, start, mask=stray)
+            tl.store(rows + choice.to(tl.int64) * rows_stride, choices, mask=stray)
+            spare = (choice >= start) & (choice < choices)
+            tl.store(tokens + choice.to(tl.int64) * tokens_stride, -1, mask=spare)
 
 
 @triton.jit

@@ -48,6 +48,7 @@ def run(problem: Quantize) -> None:
         POWER_OF_TWO=rule.power_of_two,
         SPAN_ZERO=rule.span_zero and zero_points is not None,
         ROWS_SHARE=height > 1,
+        TRUNCATES=rule.truncates,
         **tile,
     )
 

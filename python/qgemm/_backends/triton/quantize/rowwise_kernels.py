@@ -115,9 +115,12 @@ def _store(
     highest: tl.tensor,
     FRACTION_BITS: tl.constexpr,
     BY_RECIPROCAL: tl.constexpr,
+    TRUNCATES: tl.constexpr = False,
 ) -> None:
     """Bytes get `encode`'s exact codes. A float type gets the device's own, faster cast."""
     scaled = values * tl.div_rn(1.0, scale) if BY_RECIPROCAL else tl.div_rn(values, scale)
+    if TRUNCATES:
+        scaled = tl.where(scaled < 0, tl.ceil(scaled), tl.floor(scaled))
     if codes.dtype.element_ty == tl.int8:
         scaled = encode(scaled, zero_point, lowest, highest, FRACTION_BITS)
     tl.store(codes, scaled.to(codes.dtype.element_ty), mask=inside)
@@ -154,6 +157,7 @@ def quantize_rows(
     zero_points: tl.tensor = None,
     zero_points_down: tl.tensor = None,
     zero_points_right: tl.tensor = None,
+    TRUNCATES: tl.constexpr = False,
 ) -> None:
     """Scale and encode a block of `width` columns. Each row has a scale, unless ROWS_SHARE one.
 
@@ -194,12 +198,25 @@ def quantize_rows(
         head = _load(x, in_head)  # three statistics leave no registers to keep it in
     tl.store(scales + scale_rows * scales_down + block * scales_right, scale, mask=writes)
 
-    _store(codes, in_head, head, scale, shift, lowest, highest, FRACTION_BITS, BY_RECIPROCAL)
+    _store(
+        codes, in_head, head, scale, shift, lowest, highest, FRACTION_BITS, BY_RECIPROCAL, TRUNCATES
+    )
     for skip in range(COLUMNS, length, COLUMNS):
         inside = in_rows & (columns < length - skip)
         values = _load(x + tl.cast(skip, tl.int64) * x_right, inside)
         rest = codes + tl.cast(skip, tl.int64) * codes_right
-        _store(rest, inside, values, scale, shift, lowest, highest, FRACTION_BITS, BY_RECIPROCAL)
+        _store(
+            rest,
+            inside,
+            values,
+            scale,
+            shift,
+            lowest,
+            highest,
+            FRACTION_BITS,
+            BY_RECIPROCAL,
+            TRUNCATES,
+        )
 
 
 @triton.jit(
@@ -236,6 +253,7 @@ def dynamic_codes(
     POWER_OF_TWO: tl.constexpr,
     SPAN_ZERO: tl.constexpr,
     ROWS_SHARE: tl.constexpr,
+    TRUNCATES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -244,4 +262,5 @@ def dynamic_codes(
         codes, codes_down, codes_right, scales, scales_down, scales_right,
         lowest, highest, least_amax, least_scale, FRACTION_BITS, POWER_OF_TWO, ROWS, COLUMNS,
         False, ROWS_SHARE, SPAN_ZERO, scale_ub, zero_points, zero_points_down, zero_points_right,
+        TRUNCATES,
     )  # fmt: skip
