@@ -9,7 +9,16 @@ from typing import NamedTuple
 
 from torch import nn
 
-from qgemm.nn import holds_stacked_experts, is_float_linear, only_multiplies, recognize
+from qgemm._convert.wrappers import offloading_hook
+from qgemm.nn import (
+    has_own_forward,
+    holds_stacked_experts,
+    is_float_linear,
+    is_sharded,
+    only_multiplies,
+    parallel,
+    recognize,
+)
 
 logger = logging.getLogger("qgemm.nn")
 
@@ -37,7 +46,9 @@ def find_layers(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
 
     def exemption(layer: nn.Module, names: list[str]) -> str | None:
         lineage = [step for name in names for step in _lineage(model, name)]
-        if any(_matches(path, skip) for _, path in lineage):
+        if any(
+            _matches(path, skip) or _matches(without_adapters(path), skip) for _, path in lineage
+        ):
             return SKIPPED
         if any(owners[_identity(parameter)] > 1 for parameter in layer.parameters()):
             return "tied to another layer"
@@ -49,6 +60,10 @@ def find_layers(model: nn.Module, skip: tuple[str, ...]) -> list[Site]:
             return "it has a forward of its own, or a hook that computes its weight"
         if not is_float_linear(layer) and recognize(layer) is None:
             return "experts whose arithmetic is not fused_moe's"
+        if not is_float_linear(layer) and is_sharded(layer) and not parallel().can_shard(layer):
+            return "experts that are sharded in another way than their codes can be"
+        if any(getattr(offloading_hook(each), "place_submodules", False) for each, _ in lineage):
+            return "offloaded as part of a module in preload_module_classes"
         return None
 
     return [Site(names, exemption(layer, names)) for layer, names in names_of.items()]
@@ -58,10 +73,15 @@ def log_exemptions(sites: list[Site]) -> None:
     names_by_reason = defaultdict(list)
     for site in sites:
         if site.exemption is not None:
-            names_by_reason[site.exemption].append(site.names[0])
+            names_by_reason[site.exemption].append(site.names[0] or "the model")
     for reason, names in names_by_reason.items():
         level = logging.INFO if reason == SKIPPED else logging.WARNING
         logger.log(level, "Not quantized (%s): %s", reason, ", ".join(names))
+
+
+def without_adapters(name: str) -> str:
+    """A layer's name as it was before PEFT wrapped it."""
+    return re.sub(r"(\.base_layer)+$", "", name)
 
 
 def _lineage(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, str]]:
@@ -78,8 +98,9 @@ def _matches(path: str, patterns: tuple[str, ...]) -> bool:
 
 def _identity(parameter: nn.Parameter) -> int:
     """Equal for tied parameters, which may be two objects over the same memory."""
-    address = 0 if nn.parameter.is_lazy(parameter) else parameter.data_ptr()
-    return address or id(parameter)  # lazy, meta and empty parameters have no address
+    is_plain = type(parameter) is nn.Parameter and not parameter.is_meta
+    # Lazy, sharded, meta and empty parameters have no address.
+    return (is_plain and parameter.data_ptr()) or id(parameter)
 
 
 def _leads_into_router(ancestor: nn.Module, path: str) -> bool:
@@ -103,6 +124,6 @@ def _does_more_than_multiply(layer: nn.Module) -> bool:
     # torch's pruning and weight_norm set these attributes before each call.
     computed = bool(layer._forward_pre_hooks and {"weight", "bias"} & vars(layer).keys())
     lazy = any(map(nn.parameter.is_lazy, layer.parameters()))
-    if overridden or computed or lazy or "forward" in vars(layer):
+    if overridden or computed or lazy or has_own_forward(layer):
         return True
     return is_float_linear(layer) and not only_multiplies(layer)  # a model's own `Conv1D`

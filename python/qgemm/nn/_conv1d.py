@@ -26,6 +26,9 @@ class Conv1D(Dense, _Float):
     _values = TransposedValues
     __repr__ = nn.Module.__repr__
 
+    def _empty_float(self) -> nn.Module:
+        return _Float(self.out_features, self.in_features)
+
     @property
     def nf(self) -> int:
         return self.out_features

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qgemm._core import parts
-from qgemm._core.epilogue import Gate
+from qgemm._core.epilogue import Gating
 from qgemm._core.formats import ALL_SCHEMES, Scheme
 from qgemm._ops import plain_parts, scheme_moe
 from qgemm.nn._float_layers import (
@@ -56,7 +56,8 @@ class Stack(Weights):
 
     def forward(self) -> tuple[Mapping[str, Tensor], Tensor | None, Tensor | None]:
         """Its parts, bias and order. accelerate brings offloaded ones only to a `forward`."""
-        return dict(stored(self._buffers)), self.bias, self._buffers.get(ORDER)
+        buffers, bias = self._sharding.local(self) if self._sharding else (self._buffers, self.bias)
+        return dict(stored(buffers)), bias, buffers.get(ORDER)
 
     def extra_repr(self) -> str:
         return f"shape={self._shape}, bias={self.bias is not None}"
@@ -81,6 +82,7 @@ class Experts(nn.Module):
     gated, clamp, weighted_inputs = True, "input", False
     gate_limit: float | None = None
     up_limit: float | None = None
+    _hollow: Any = None  # the float module without its weights, to dequantize into
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class Experts(nn.Module):
         check_sizes(
             num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size
         )
-        gate = Gate(activation, gated, gate_limit, up_limit, clamp)
+        gate = Gating(activation, gated, gate_limit, up_limit, clamp)
         gate.check()
         self.num_experts = num_experts
         self.hidden_size = hidden_size
@@ -148,7 +150,7 @@ class Experts(nn.Module):
         )
         layer.intermediate_size, layer._float_layout = inner, layout
         nothing = {name: torch.empty(0, device="meta") for name in tensors if NORM not in name}
-        vars(layer)["_hollow"] = with_parameters(experts, nothing)  # for `to_float`; not a child
+        vars(layer)["_hollow"] = with_parameters(experts, nothing)  # which makes it no child
         if layout.norm_arguments:
             layer.add_module(NORM, experts.get_submodule(NORM))
         take_over(layer, experts)
@@ -218,9 +220,11 @@ class Experts(nn.Module):
         scheme = ALL_SCHEMES[first._scheme_name]
         if ("weight" in w13) != ("weight" in w2):  # one is prepacked, and the op needs both alike
             w13 = plain_parts(scheme, self.hidden_size, w13)
-            w2 = plain_parts(scheme, down._shape[-1], w2)
+            w2 = plain_parts(
+                scheme, (down._sharding.local_shape if down._sharding else down._shape)[-1], w2
+            )
         weights, arguments = (scheme, w13, w2, w13_bias, w2_bias), self._float_layout.norm_arguments
-        gate = Gate(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
+        gate = Gating(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
         options = gate, self.weighted_inputs
         if order is None and not arguments:
             out = scheme_moe(x, *weights, top_k_weights, top_k_index, *options)
@@ -258,7 +262,7 @@ class Experts(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        usual = Gate()._asdict() | {"activation": None, "weighted_inputs": False}
+        usual = Gating()._asdict() | {"activation": None, "weighted_inputs": False}
         unusual = [name for name, value in usual.items() if getattr(self, name) != value]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in ("format", *unusual))
 

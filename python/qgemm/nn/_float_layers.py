@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._core import checks
-from qgemm._core.epilogue import Gate
+from qgemm._core.epilogue import Gating
 from qgemm.nn._weights import Weights
 
 GATE_UP, UP, DOWN, NORM = "gate_up_proj", "up_proj", "down_proj", "post_expert_norm"
@@ -73,13 +73,17 @@ def is_parallel_wrapper(forward: object) -> bool:
     return (getattr(forward, "__module__", None) or "").startswith("transformers.distributed.")
 
 
+def unwrap(layer: nn.Module) -> None:
+    for name in "forward", "_old_forward", "_hf_hook":
+        vars(layer).pop(name, None)
+
+
 def with_parameters(module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
     """A copy of `module` that has `tensors`, by their dotted names, and no hooks or wrappers."""
     new = copy.copy(module)
     vars(new).update({key: value for key, value in vars(nn.Module()).items() if "hook" in key})
     if not has_own_forward(module):
-        for key in "forward", "_old_forward", "_hf_hook":
-            vars(new).pop(key, None)
+        unwrap(new)
     new._parameters, new._modules = dict(module._parameters), dict(module._modules)
     for name, tensor in tensors.items():
         child, _, rest = name.partition(".")
@@ -108,8 +112,8 @@ class Arithmetic(NamedTuple):
     norm_arguments: int = 0  # of its NORM: none if it lacks one, the results, or their experts too
 
     @property
-    def gate(self) -> Gate:
-        return Gate(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
+    def gate(self) -> Gating:
+        return Gating(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
 
     @property
     def first(self) -> str:

@@ -1,6 +1,8 @@
 """The quantized linear layer."""
 
 import abc
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from qgemm.nn._float_layers import (
     only_multiplies,
     take_over,
 )
-from qgemm.nn._prepacked import stored
+from qgemm.nn._prepacked import Parts, stored
 from qgemm.nn._values import ORDER, quantized_parts
 from qgemm.nn._weights import Weights, check_sizes, check_width
 
@@ -42,17 +44,44 @@ class Dense(Weights):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
-        buffers = self._buffers
+        if self._sharding:
+            return self._sharding.multiply(self, x)
+        return self._multiply(x, self._buffers, self.in_features, self.bias)
+
+    def _multiply(self, x: Tensor, buffers: Parts, k: int, bias: Tensor | None) -> Tensor:
         parts = stored(buffers)
         if "weight" in parts and parts["weight"].dtype in FLOATS:
-            return functional.linear(x, self._values.oriented(self._float_weight()), self.bias)
+            return functional.linear(x, self._values.oriented(self._float_weight()), bias)
         if torch._C._is_any_autocast_enabled():
             x = _autocast(x)
         if ORDER in buffers:
-            check_width(x, self.in_features)
+            check_width(x, k)
             x = x.index_select(-1, buffers[ORDER])
         scheme = ALL_SCHEMES[self._scheme_name]
-        return scheme_linear(x, scheme, self.in_features, parts, self.bias)
+        return scheme_linear(x, scheme, k, parts, bias)
+
+    def _empty_float(self) -> nn.Module:
+        return nn.Linear(self.in_features, self.out_features, bias=False)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """torch's `ColwiseParallel` shards whatever this gives, so it alone is given `weight`."""
+        parameters = super().named_parameters(*args, **kwargs)
+        if sys._getframe(1).f_code.co_name != "_partition_linear_fn":
+            return parameters
+        return iter([("weight", nn.Parameter(self.weight.clone(), False)), *parameters])
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        """torch's parallel styles register a DTensor of the values, by which the codes divide."""
+        if name != "weight" or not hasattr(param, "device_mesh"):
+            super().register_parameter(name, param)
+            return
+        from qgemm.nn._sharding import gathered, shard
+
+        if not torch.equal(values := gathered(param), self.weight.to(param.device)):
+            self.__setattr__(name, values)  # another rank's
+        bias, self._parameters["bias"] = self.bias, None  # the style shards that next
+        shard(self, param.device_mesh, param.placements)
+        self._parameters["bias"] = bias
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

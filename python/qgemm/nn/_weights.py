@@ -32,6 +32,7 @@ class Weights(nn.Module):
 
     _buffers: Parts  # type: ignore[assignment]
     _values = WeightValues  # the class of `weight`
+    _sharding: Any = None  # a `Sharding`, if the buffers are DTensors
     bias: nn.Parameter
 
     def __init__(
@@ -55,6 +56,8 @@ class Weights(nn.Module):
 
     @property
     def weight(self) -> Tensor:
+        if self._sharding:
+            return self._sharding.values(self)
         stored = self._buffers["weight"]
         if stored.dtype in checks.FLOATS:
             return self._float_weight()
@@ -74,6 +77,10 @@ class Weights(nn.Module):
             super().__setattr__(name, value)
         elif not isinstance(value, Tensor):
             raise checks.bad_type("weight", value, "a tensor")
+        elif self._sharding:
+            value = self._sharding.whole_state({name: value.clone()})[name]
+            with self._sharding.as_whole(self):
+                self.__setattr__(name, value)
         elif value.dtype == ALL_SCHEMES[self._scheme_name].weight.dtype:
             self._buffers[name] = value.detach().contiguous()
         else:
@@ -116,6 +123,9 @@ class Weights(nn.Module):
 
     def _apply(self: Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Let `.to()`, `.half()` and their kin move the buffers, but never cast them."""
+        if self._sharding:
+            with self._sharding.as_local(self):
+                return self._apply(fn, recurse)
 
         def without_casting_buffers(tensor: Tensor) -> Tensor:
             if isinstance(tensor, PlainPart):
@@ -138,7 +148,10 @@ class Weights(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if any(isinstance(buffer, PlainPart) for buffer in self._buffers.values()):
+        if self._sharding:
+            copies = self._sharding.state(self._buffers)
+            destination.update({prefix + name: part for name, part in copies.items()})
+        elif any(isinstance(buffer, PlainPart) for buffer in self._buffers.values()):
             destination.update({prefix + name: t for name, t in plain(self._buffers).items()})
 
     def _load_from_state_dict(
@@ -151,6 +164,12 @@ class Weights(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        if sharding := self._sharding:
+            lists = missing_keys, unexpected_keys, error_msgs
+            with sharding.as_whole(self):
+                whole = sharding.whole_state(state_dict)
+                self._load_from_state_dict(whole, prefix, local_metadata, strict, *lists)
+            return
         buffers, is_assigned = self._buffers, local_metadata.get("assign_to_params_buffers")
         try:
             given = self._loadable(state_dict, prefix)

@@ -34,7 +34,9 @@ def moe(problem: Moe) -> None:
         rows, weights = x[tokens], problem.topk_weights[tokens, places, None]
         if problem.weighted_inputs:
             rows = (rows * weights).to(x.dtype if format is None else torch.float32)
-        hidden = invariance.by_token(problem.gate, project(rows, problem.w13, problem.w13_bias))
+        hidden = invariance.by_token(
+            problem.gate.__call__, project(rows, problem.w13, problem.w13_bias)
+        )
         if x.dtype != torch.float16:  # whose range may hold the result, but not these
             hidden = hidden.to(x.dtype)
         down = project(hidden, problem.w2, problem.w2_bias)
