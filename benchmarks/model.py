@@ -6,6 +6,7 @@ The model is transformers' own, with random weights. On a GPU each pass is repla
 import argparse
 import gc
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from qgemm._cli import timing
 from qgemm._cli.devices import best_device, device_name
 from qgemm._core.formats import SCHEMES
 
+GENERATED = 16  # tokens
 # Any other model's config is read from the hub or from a folder.
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3-8b": {
@@ -69,13 +71,14 @@ def attention(
     return out.transpose(1, 2), None
 
 
-def build(config: Any, format: str, device: torch.device) -> Any:
+def build(config: Any, format: str, device: torch.device, fuse: bool = True) -> Any:
     transformers.AttentionInterface.register("unmasked", attention)
     torch.manual_seed(0)
     with device:
         loader: Any = transformers.AutoModelForCausalLM
         model = loader.from_config(config, dtype=torch.bfloat16, attn_implementation="unmasked")
-    return model.eval() if format == "bf16" else qgemm.nn.quantize_model(model.eval(), format)
+    model.eval()
+    return model if format == "bf16" else qgemm.nn.quantize_model(model, format, fuse=fuse)
 
 
 @torch.no_grad()
@@ -99,6 +102,20 @@ def tokens_a_second(model: Any, batch: int, length: int, context: int, compiled:
     return 1e6 * tokens.numel() / timing.time_runs({"step": step}, model.device, launches=1)["step"]
 
 
+def generated_a_second(model: Any) -> float:
+    """By transformers' own `generate` and attention, uncompiled, where the host sets the pace."""
+    prompt = torch.randint(model.config.vocab_size, (1, 16), device=model.device)
+    options = {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED, "pad_token_id": 0}
+    model.set_attn_implementation("sdpa")
+    times = []
+    with torch.compiler.set_stance("force_eager"):
+        for _ in range(3):
+            start = time.perf_counter()
+            model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).tolist()
+            times.append(time.perf_counter() - start)
+    return GENERATED / min(times)
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", help=f"{', '.join(SHAPES)}, a name on the hub, or a folder")
@@ -108,6 +125,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--context", type=int, default=512, help="the tokens that decode reads")
     parser.add_argument("--prompts", nargs="*", type=int, default=[4096], help="prefill's lengths")
     parser.add_argument("--compile", action="store_true", help="fuse each layer's small ops")
+    parser.add_argument("--unfused", action="store_true", help="quantize without fuse=True")
+    parser.add_argument("--generate", action="store_true", help="time eager generate too")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures")
     arguments = parser.parse_args()
     counts = [*arguments.batches, arguments.context, *(n - 1 for n in arguments.prompts)]
@@ -127,14 +146,17 @@ def main() -> None:
     passes |= {f"prefill {length}": (1, length) for length in arguments.prompts}
 
     print(f"{arguments.model}, {config.num_hidden_layers} layers, on {device_name(device)}")
-    print(f"{'tokens/s':11}" + "".join(f"{name:>20}" for name in passes), flush=True)
+    columns = [*passes, "generate"] if arguments.generate else passes
+    print(f"{'tokens/s':11}" + "".join(f"{name:>20}" for name in columns), flush=True)
     results: dict[str, dict[str, float]] = {}
     for format in dict.fromkeys(["bf16", *arguments.formats]):
-        model = build(config, format, device)
+        model = build(config, format, device, not arguments.unfused)
         results[format] = rates = {
             name: tokens_a_second(model, *shape, arguments.context, arguments.compile)
             for name, shape in passes.items()
         }
+        if arguments.generate:
+            rates["generate"] = generated_a_second(model)
         cells = (
             f"{rate:13.1f} {rate / results['bf16'][name]:5.2f}x" for name, rate in rates.items()
         )

@@ -3,6 +3,7 @@
 from qgemm._convert.counting import count_quantized_weights
 from qgemm._convert.find import SKIPPED, Site, find_layers, log_exemptions
 from qgemm._convert.formats import Formats, format_of, format_patterns
+from qgemm._convert.fusing import fuse_layers
 from qgemm._convert.models import dequantize_layers, quantize_layers
 from qgemm._convert.swap import Model, replace_layer, skip_patterns, swap_layers
 
@@ -16,6 +17,7 @@ __all__ = [
     "find_layers",
     "format_of",
     "format_patterns",
+    "fuse_layers",
     "log_exemptions",
     "quantize_layers",
     "replace_layer",

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from qgemm._convert.counting import count_quantized_weights
 from qgemm._convert.find import SKIPPED, log_exemptions, logger, without_adapters
 from qgemm._convert.formats import Formats, format_of, format_patterns
+from qgemm._convert.fusing import unfuse_layers
 from qgemm._convert.swap import Model, check_not_in_fsdp, sites_of, swap
 from qgemm._core import checks
 from qgemm.nn import Experts, Linear, check_weight, is_sharded, parallel, quantize_layer, to_float
@@ -63,6 +64,7 @@ def dequantize_layers(model: Model) -> Model:
                 f"{path} was not made from float experts, so it has no class to go back to. Its "
                 "projections' weights have the values."
             )
+    unfuse_layers(model)
     # Under PEFT only the adapters train.
     trains = not any(hasattr(module, "adapter_layer_names") for module in model.modules())
     for names in layers:

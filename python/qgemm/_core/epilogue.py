@@ -52,7 +52,7 @@ GATED_ACTIVATIONS = tuple(name for name, each in ACTIVATIONS.items() if each.gat
 CLAMPS = ("input", "output", "soft")
 
 
-class Gating(NamedTuple):
+class ExpertGate(NamedTuple):
     """What makes an expert's hidden units of its first projection. `fused_moe` has the formulas."""
 
     activation: str = "silu"

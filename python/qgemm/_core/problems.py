@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qgemm._core.epilogue import NO_EPILOGUE, Epilogue, Gating
+from qgemm._core.epilogue import NO_EPILOGUE, Epilogue, ExpertGate
 from qgemm._core.formats import E4M3, E5M2, INT8, ROW_BLOCK, SQUARE_BLOCK, Format, ScaleRule
 from qgemm._core.groups import DENSE, GroupLayout
 from qgemm._core.operand import Operand
@@ -113,7 +113,7 @@ class Moe(NamedTuple):
     w2: Operand  # [E, H, I], of the same element; its groups may differ
     w13_bias: Tensor | None  # [E, 2I]
     w2_bias: Tensor | None  # [E, H]
-    gate: Gating
+    gate: ExpertGate
     topk_weights: Tensor  # float32
     # int32 or int64. A value that names no local expert adds nothing, whatever its weight.
     topk_ids: Tensor

@@ -10,7 +10,12 @@ from qgemm._ops.arguments import bias_vector, group_bias
 from qgemm._ops.autograd import marked, refusal, stored
 from qgemm._ops.fused_mlp import fused_mlp
 from qgemm._ops.fused_moe import fused_moe, scheme_moe
-from qgemm._ops.fused_quantize import gate_quantize, rms_norm_quantize
+from qgemm._ops.fused_quantize import (
+    GATE_QUANTIZE,
+    RMS_NORM_QUANTIZE,
+    gate_quantize,
+    rms_norm_quantize,
+)
 from qgemm._ops.gemm import (
     check_by_weight,
     check_over_tokens,
@@ -30,6 +35,8 @@ from qgemm._ops.scaled_mm import scaled_mm
 from qgemm._ops.weights import quantize_weight
 
 __all__ = [
+    "GATE_QUANTIZE",
+    "RMS_NORM_QUANTIZE",
     "ROUNDINGS",
     "FnSpecs",
     "InFlexData",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._core import checks, limits
-from qgemm._core.epilogue import Gating
+from qgemm._core.epilogue import ExpertGate
 from qgemm._core.formats import BLOCK, FORMATS, KEYED, PLAIN, SCHEMES, Format, Scheme
 from qgemm._core.operand import Operand
 from qgemm._core.prepacked import EVERY_FORMAT
@@ -25,7 +25,7 @@ _WEIGHTS = [
     for name in ("w13", "w2")
     for part in ("", "_scales", "_zero_points", "_global_scale", "_format")
 ]
-_USUAL = Gating()[1:]
+_USUAL = ExpertGate()[1:]
 # The scheme that `fused_moe` takes bare weights of each dtype to have.
 _BY_DTYPE = {
     scheme.weight.dtype: scheme
@@ -90,7 +90,7 @@ def fused_moe(
             "silu": cap(gate) * sigmoid(gate) * cap(up), with cap(v) = limit * tanh(v / limit).
         weighted_inputs: Whether `topk_weights` multiply each expert's input, and not its result.
     """
-    gate = Gating(activation, gated, gate_limit, up_limit, clamp)
+    gate = ExpertGate(activation, gated, gate_limit, up_limit, clamp)
     rest = w13_bias, w2_bias, topk_weights, topk_ids, expert_map, *_options(gate, weighted_inputs)
     if isinstance(w13, Tensor):
         checks.tensor("w2", w2)
@@ -118,7 +118,7 @@ def fused_moe(
     return refusing(_FUSED_MOE(x, *weights, _x_key(scheme), shape[2], *rest), w13, w2)
 
 
-def _options(gate: Gating, weighted_inputs: bool) -> tuple[Any, ...]:
+def _options(gate: ExpertGate, weighted_inputs: bool) -> tuple[Any, ...]:
     """The op's last arguments. Each that is passed costs host time."""
     return gate[:1] if gate[1:] == _USUAL and not weighted_inputs else (*gate, weighted_inputs)
 
@@ -141,7 +141,7 @@ def scheme_moe(
     w2_bias: Tensor | None,
     topk_weights: Tensor,
     topk_ids: Tensor,
-    gate: Gating,
+    gate: ExpertGate,
     weighted_inputs: bool = False,
 ) -> Tensor:
     """`fused_moe` for weights whose parts are those of `_core.parts`, or are both prepacked."""
@@ -161,7 +161,7 @@ def _floats(call: Call) -> tuple[str, ...]:
 
 def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
     inputs = tuple(vars(call)[name] for name in _WEIGHTS)
-    gate = Gating(*(vars(call)[name] for name in Gating._fields))
+    gate = ExpertGate(*(vars(call)[name] for name in ExpertGate._fields))
     sizes = call.x.shape[1], call.w13.shape[1] // gate.halves
     operands = _operands(*sizes, *inputs, call.x_format, call.hidden)
     return moe_backward.gradients(call, grad, wanted, gate, *operands)
@@ -180,7 +180,7 @@ def _fused_moe(x: Tensor, *inputs: Any) -> Tensor:
     """`hidden` is None for bare tensors, whose shapes tell it and the kind of their scales."""
     *weights, w13_bias, w2_bias, topk_weights, topk_ids, expert_map = inputs[:17]
     gate, weighted_inputs = (
-        Gating(*inputs[17:22]),
+        ExpertGate(*inputs[17:22]),
         any(inputs[22:]),
     )  # torch drops trailing defaults
     gate.check()
@@ -215,7 +215,7 @@ _FUSED_MOE = torch.ops.qgemm._fused_moe.default
 
 
 def _checked_sizes(
-    x: Tensor, w13: Tensor, w2: Tensor, key: str, known: int | None, gate: Gating
+    x: Tensor, w13: Tensor, w2: Tensor, key: str, known: int | None, gate: ExpertGate
 ) -> tuple[int, int, int]:
     """E, H and I."""
     checks.dtype("x", x, checks.HALVES)

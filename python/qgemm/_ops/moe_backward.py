@@ -7,7 +7,7 @@ where grouped GEMMs give zeros.
 import torch
 from torch import Tensor
 
-from qgemm._core.epilogue import Gating
+from qgemm._core.epilogue import ExpertGate
 from qgemm._core.formats import Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import is_w8a8
@@ -21,7 +21,7 @@ def gradients(
     call: Call,
     grad: Tensor,
     wanted: Wanted,
-    gate: Gating,
+    gate: ExpertGate,
     x_format: Format | None,
     w13: Operand,
     w2: Operand,

@@ -25,6 +25,7 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     *,
     skip: Iterable[str] | None = None,
+    fuse: bool = False,
     **kwargs: Any,
 ) -> nn.Module:
     """Load a model with `qgemm.nn` layers, one layer at a time, ready for inference.
@@ -37,11 +38,14 @@ def from_pretrained(
         device: where the model goes, by default torch's default device.
         skip: patterns for layers to have in floats, as `qgemm.nn.quantize_model` takes them. By
             default they are `lm_head` in a 16-bit checkpoint, and none in a quantized one.
+        fuse: as for `qgemm.nn.quantize_model`.
         **kwargs: for transformers' `from_pretrained`, such as `dtype`, `revision` or `device_map`.
     """
     from qgemm._integrations.transformers import load
 
-    model: nn.Module = load(_text("name_or_path", name_or_path), format, device, skip, **kwargs)
+    model: nn.Module = load(
+        _text("name_or_path", name_or_path), format, device, skip, fuse=fuse, **kwargs
+    )
     return model
 
 

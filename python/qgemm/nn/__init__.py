@@ -1,6 +1,11 @@
 """Quantized layers, and the functions that put them into a model."""
 
 # The names outside `__all__` are for qgemm's other packages.
+from qgemm.nn._block import QKV as QKV
+from qgemm.nn._block import FusedBlock as FusedBlock
+from qgemm.nn._block import Fusion as Fusion
+from qgemm.nn._block import fuse_block as fuse_block
+from qgemm.nn._block import unfuse_block as unfuse_block
 from qgemm.nn._experts import Experts
 from qgemm.nn._experts import adapt_parent as adapt_parent
 from qgemm.nn._float_layers import DOWN as DOWN
@@ -14,6 +19,7 @@ from qgemm.nn._float_layers import is_parallel_wrapper as is_parallel_wrapper
 from qgemm.nn._float_layers import only_multiplies as only_multiplies
 from qgemm.nn._float_layers import take_over as take_over
 from qgemm.nn._float_layers import unwrap as unwrap
+from qgemm.nn._float_layers import with_parameters as with_parameters
 from qgemm.nn._linear import Linear
 from qgemm.nn._model import dequantize_model, quantize_model
 from qgemm.nn._model import is_sharded as is_sharded

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from qgemm._core import parts
-from qgemm._core.epilogue import Gating
+from qgemm._core.epilogue import ExpertGate
 from qgemm._core.formats import ALL_SCHEMES, Scheme
 from qgemm._ops import plain_parts, scheme_moe
 from qgemm.nn._float_layers import (
@@ -105,7 +105,7 @@ class Experts(nn.Module):
         check_sizes(
             num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size
         )
-        gate = Gating(activation, gated, gate_limit, up_limit, clamp)
+        gate = ExpertGate(activation, gated, gate_limit, up_limit, clamp)
         gate.check()
         self.num_experts = num_experts
         self.hidden_size = hidden_size
@@ -224,7 +224,7 @@ class Experts(nn.Module):
                 scheme, (down._sharding.local_shape if down._sharding else down._shape)[-1], w2
             )
         weights, arguments = (scheme, w13, w2, w13_bias, w2_bias), self._float_layout.norm_arguments
-        gate = Gating(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
+        gate = ExpertGate(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
         options = gate, self.weighted_inputs
         if order is None and not arguments:
             out = scheme_moe(x, *weights, top_k_weights, top_k_index, *options)
@@ -262,7 +262,7 @@ class Experts(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def extra_repr(self) -> str:
-        usual = Gating()._asdict() | {"activation": None, "weighted_inputs": False}
+        usual = ExpertGate()._asdict() | {"activation": None, "weighted_inputs": False}
         unusual = [name for name, value in usual.items() if getattr(self, name) != value]
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in ("format", *unusual))
 

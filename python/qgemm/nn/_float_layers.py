@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._core import checks
-from qgemm._core.epilogue import Gating
+from qgemm._core.epilogue import ExpertGate
 from qgemm.nn._weights import Weights
 
 GATE_UP, UP, DOWN, NORM = "gate_up_proj", "up_proj", "down_proj", "post_expert_norm"
@@ -112,8 +112,8 @@ class Arithmetic(NamedTuple):
     norm_arguments: int = 0  # of its NORM: none if it lacks one, the results, or their experts too
 
     @property
-    def gate(self) -> Gating:
-        return Gating(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
+    def gate(self) -> ExpertGate:
+        return ExpertGate(self.activation, self.gated, self.gate_limit, self.up_limit, self.clamp)
 
     @property
     def first(self) -> str:

@@ -2,7 +2,7 @@
 
 import abc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,16 @@ from qgemm.nn._float_layers import (
 from qgemm.nn._prepacked import Parts, stored
 from qgemm.nn._values import ORDER, quantized_parts
 from qgemm.nn._weights import Weights, check_sizes, check_width
+
+
+class Projected:
+    """In place of an input whose products with some `layers` one GEMM has found already."""
+
+    def __init__(self, shape: torch.Size, layers: list[Any], results: Sequence[Tensor]) -> None:
+        self.shape, self.layers, self.results = shape, layers, results
+
+    def by(self, layer: nn.Module) -> Tensor:
+        return next(y for each, y in zip(self.layers, self.results, strict=True) if each is layer)
 
 
 class Dense(Weights):
@@ -44,6 +54,8 @@ class Dense(Weights):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
+        if isinstance(x, Projected):
+            return x.by(self)
         if self._sharding:
             return self._sharding.multiply(self, x)
         return self._multiply(x, self._buffers, self.in_features, self.bias)

@@ -19,6 +19,7 @@ def quantize_model(
     *,
     skip: Iterable[str] = ("lm_head",),
     progress: bool = False,
+    fuse: bool = False,
 ) -> Model:
     """Replace the linear layers and the stacked experts in `model` with quantized ones, in place.
 
@@ -36,13 +37,18 @@ def quantize_model(
             dotted name: `"down_proj"`, `"mlp.*"` and `"layers.0.*"` all match
             `model.layers.0.mlp.down_proj`.
         progress: whether to show a progress bar.
+        fuse: whether decoder layers like Llama's join q, k and v, and fuse their norms and MLP,
+            wherever no gradient is recorded. The state dict stays the same.
 
     Raises:
         ValueError: if the model would be left with no quantized layer.
     """
-    from qgemm._convert import quantize_layers  # which imports this package
+    from qgemm._convert import fuse_layers, quantize_layers  # which imports this package
 
-    return quantize_layers(model, format, skip, progress)
+    model = quantize_layers(model, format, skip, progress)
+    if fuse:
+        fuse_layers(model)
+    return model
 
 
 def dequantize_model(model: Model) -> Model:

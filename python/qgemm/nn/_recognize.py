@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from qgemm._core import checks
-from qgemm._core.epilogue import ACTIVATIONS, CLAMPS, Gating
+from qgemm._core.epilogue import ACTIVATIONS, CLAMPS, ExpertGate
 from qgemm.nn._float_layers import BIAS, DOWN, GATE_UP, NORM, Arithmetic, with_parameters
 
 Shapes = dict[str, tuple[int, ...]]
@@ -167,7 +167,7 @@ def _result(
         return None
 
 
-def _gates(module: nn.Module, gated: bool) -> Iterator[Gating]:
+def _gates(module: nn.Module, gated: bool) -> Iterator[ExpertGate]:
     """The simplest first. Limits are taken from the attributes that are named as such."""
     limits = {
         float(value): None
@@ -177,7 +177,7 @@ def _gates(module: nn.Module, gated: bool) -> Iterator[Gating]:
     }
     pairs = itertools.product((None, *limits), repeat=2)
     for pair, clamp, activation in itertools.product(pairs, CLAMPS, ACTIVATIONS):
-        gate = Gating(activation, gated, pair[0], pair[1], clamp)
+        gate = ExpertGate(activation, gated, pair[0], pair[1], clamp)
         try:
             gate.check()
         except ValueError:
@@ -188,7 +188,7 @@ def _gates(module: nn.Module, gated: bool) -> Iterator[Gating]:
 
 def _formulas(
     layout: Arithmetic, module: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
-) -> Iterator[tuple[Gating, Tensor]]:
+) -> Iterator[tuple[ExpertGate, Tensor]]:
     tensors, factors = dict(module.named_parameters()), weights[..., None]
 
     def project(name: str, rows: Tensor) -> Tensor:

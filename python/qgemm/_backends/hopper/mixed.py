@@ -25,7 +25,9 @@ def _layout(weights: Format) -> Layout:
 
 def _scales(operand: Operand) -> Tensor | None:
     scales = operand.scales
-    if scales is not None and operand.format.is_mx and scales.stride(-1) != 1:
+    if scales is not None and (
+        operand.format.prepacked or (operand.format.is_mx and scales.stride(-1) != 1)
+    ):
         return scales.contiguous()
     return scales
 

@@ -36,6 +36,7 @@ def load(
     name: str, format: Formats | None, device: Any, skip: Iterable[str] | None, **options: Any
 ) -> Any:
     quantization = QGemmConfig("fp8" if format is None else format, () if skip is None else skip)
+    quantization.fuse = options.pop("fuse", False)
     if options.get("quantization_config") is not None:
         raise ValueError("quantization_config is given. Pass its format and skip in its place.")
     if not any(options.get(key) is not None for key in _PLACING):

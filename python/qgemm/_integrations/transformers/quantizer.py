@@ -23,6 +23,7 @@ from qgemm._convert import (
     Formats,
     count_quantized_weights,
     format_patterns,
+    fuse_layers,
     replace_layer,
     skip_patterns,
 )
@@ -49,13 +50,16 @@ class QGemmConfig(QuantizationConfigMixin):
     Args:
         format: any that `qgemm.nn.quantize_model` takes, or a mapping from patterns to formats.
         skip: patterns for layers to leave in floats, as that function takes them.
+        fuse: as that function's.
     """
 
-    def __init__(self, format: Formats = "fp8", skip: Iterable[str] = ("lm_head",)) -> None:
+    def __init__(
+        self, format: Formats = "fp8", skip: Iterable[str] = ("lm_head",), fuse: bool = False
+    ) -> None:
         patterns = format_patterns(format)
         self.quant_method: Any = METHOD
         self.format = format if isinstance(format, str) else patterns
-        self.skip = skip_patterns(skip)
+        self.skip, self.fuse = skip_patterns(skip), fuse
         self._request: Request | None = None
 
     @classmethod
@@ -64,7 +68,8 @@ class QGemmConfig(QuantizationConfigMixin):
         return super().from_dict(settings, *args, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD, "format": self.format, "skip": list(self.skip)}
+        settings = {"quant_method": METHOD, "format": self.format, "skip": list(self.skip)}
+        return settings | ({"fuse": True} if self.fuse else {})
 
 
 @register_quantizer(METHOD)
@@ -125,6 +130,8 @@ class Quantizer(HfQuantizer):
             self._offloaded.pop().install(model)
         self._plan = self._request = None
         count_quantized_weights(model)
+        if self.quantization_config.fuse:
+            fuse_layers(model)
         # With these set, transformers refuses `.half()`, and some models take another path.
         model.is_quantized = False
         for module in model.modules():

@@ -1,4 +1,4 @@
-"""`_core.epilogue.Gating`, for a tile whose columns are gate and up channels in turn."""
+"""`_core.epilogue.ExpertGate`, for a tile whose columns are gate and up channels in turn."""
 
 import triton
 import triton.language as tl

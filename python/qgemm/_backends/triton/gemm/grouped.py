@@ -13,7 +13,7 @@ from qgemm._backends.triton.gemm.tilings import ROOMY, Tiling
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import adjacent_columns, launch
 from qgemm._core import invariance
-from qgemm._core.epilogue import Gating
+from qgemm._core.epilogue import ExpertGate
 from qgemm._core.formats import E4M3, Format
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Gemm, is_w8a8
@@ -115,7 +115,7 @@ def multiply(
     gather: Tensor | None = None,
     topk: int = 1,
     scatter: Tensor | None = None,
-    gate: Gating | None = None,
+    gate: ExpertGate | None = None,
 ) -> None:
     """Row r of a tile is row `gather[r] // topk` of `a`, and row `scatter[r]` of `out`.
 
@@ -153,7 +153,7 @@ def _plan(
     shape: tuple[int, int, int],
     rows: int,
     slots: int,
-    gate: Gating | None,
+    gate: ExpertGate | None,
     device: traits.Traits,
 ) -> tuple[int, dict[str, Any]]:
     """The programs and the constants of a launch."""
