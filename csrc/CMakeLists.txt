@@ -12,7 +12,7 @@ set(shards 24)
 add_library(qgemm_kernels STATIC
   gemm/instances.cpp gemm/launch.cpp gemm/stage.cu gemm/strided.cu
   moe/gemv.cu moe/layer.cpp moe/mixed_gemv.cu moe/passes.cu
-  quantize/fused.cu quantize/quantize.cu quantize/weights.cu
+  quantize/fused.cu quantize/quantize.cu quantize/weights.cu router/router.cu
   sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 target_compile_options(qgemm_kernels PRIVATE
@@ -51,8 +51,8 @@ add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
   torch/controls.cpp torch/dispatch.cpp torch/errors.cpp torch/fused.cpp torch/grouped.cpp
-  torch/linear.cpp torch/mixed.cpp torch/mlp.cpp torch/quantize.cpp torch/scaled_mm.cpp
-  torch/sparse.cpp torch/view.cpp)
+  torch/linear.cpp torch/mixed.cpp torch/mlp.cpp torch/quantize.cpp torch/router.cpp
+  torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels ${CMAKE_DL_LIBS}

@@ -1,4 +1,4 @@
-// The quantizers that start with a norm or a gate. Python's Norm and Gating state their arithmetic.
+// The quantizers that start with a norm or a gate. Python's Norm and Glu state their arithmetic.
 #pragma once
 
 #include "epilogue/activations.h"
@@ -24,7 +24,7 @@ struct Norm {
   bool rounds_sum = true, rounds_normal = false, rounds_result = false;
 };
 
-struct Gating {
+struct Glu {
   Activation activation = Activation::kNone;
   bool rounds = false;
 };
@@ -41,7 +41,7 @@ struct FusedQuantization {
   Quantization job;  // under a gate, a row of x has 2k values
   Scaling scaling;
   Norm norm;
-  Gating gate;
+  Glu gate;
   Prefetch next;
 };
 

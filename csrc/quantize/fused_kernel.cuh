@@ -10,8 +10,8 @@
 #include "quantize/prologues.cuh"
 #include "quantize/scale.cuh"
 #include "quantize/threads.h"
+#include "sm90/cluster.cuh"
 #include "sm90/dependent.cuh"
-#include "sm90/pipeline.cuh"
 
 namespace qgemm::quantize {
 
@@ -28,24 +28,16 @@ class ClusterAmax {
     if (threadIdx.x == 0) {
       full_.init(1);
       full_.arrive_and_expect(sizeof(float) * parts * (blockDim.x / 32));
-      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
-    __syncwarp();
-    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    arrive_in_cluster();
   }
 
   // No CTA ends before all that is sent to it has landed.
   __device__ __forceinline__ void join(Range<false>& range, int part, int parts) {
     const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
     range.join_warp();
-    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-    if (lane < parts) {
-      asm volatile(
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-              in_cta(lane, &warps_[part * warps + threadIdx.x / 32])),
-          "r"(__float_as_uint(range.high)), "r"(in_cta(lane, &full_))
-          : "memory");
-    }
+    wait_in_cluster();
+    if (lane < parts) send(lane, &warps_[part * warps + threadIdx.x / 32], range.high, full_);
     full_.wait(0);
 #pragma unroll 1
     for (int i = lane; i < parts * warps; i += 32) range.include({0.0f, warps_[i]});
@@ -63,9 +55,7 @@ __device__ __forceinline__ void prefetch_rows(const Prefetch& next, int cta, int
   if (threadIdx.x % 32) return;
 #pragma unroll 1
   for (int row = cta + threadIdx.x / 32 * ctas; row < next.rows; row += ctas * warps) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                     static_cast<const uint8_t*>(next.data) + row * next.pitch),
-                 "r"(next.bytes));
+    prefetch_to_l2(static_cast<const uint8_t*>(next.data) + row * next.pitch, next.bytes);
   }
 }
 

@@ -3,6 +3,8 @@
 
 #include "quantize/fused.h"
 #include "quantize/packet.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/scan.cuh"
 
 namespace qgemm::quantize {
 
@@ -56,17 +58,12 @@ __device__ __forceinline__ uint4* packet_at(const void* data, int64_t pitch, int
 
 // In an order that depends on nothing but the CTA's size.
 __device__ __forceinline__ float sum_over_cta(float value) {
-  const auto over_warp = [](float sum) {
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
-    return sum;
-  };
   __shared__ float warps[32];
   const int lane = threadIdx.x % 32;
-  value = over_warp(value);
+  value = sum_over_warp(value);
   if (lane == 0) warps[threadIdx.x / 32] = value;
   __syncthreads();
-  return over_warp(lane < blockDim.x / 32 ? warps[lane] : 0.0f);
+  return sum_over_warp(lane < blockDim.x / 32 ? warps[lane] : 0.0f);
 }
 
 // kUsual: only the sum is rounded, and the kernel has no code for anything else.
@@ -79,8 +76,7 @@ struct NormPrologue {
   static __device__ __forceinline__ void prefetch(const FusedQuantization& fused) {
     constexpr int kLine = 64;  // values
     if (blockIdx.x == 0 && threadIdx.x * kLine < fused.job.k) {
-      const uint4* line = packet_at(fused.norm.weight, 0, 0, threadIdx.x * kLine);
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+      prefetch_to_l2(packet_at(fused.norm.weight, 0, 0, threadIdx.x * kLine));
     }
   }
 
@@ -154,7 +150,7 @@ struct GatePrologue {
     for (int i = 0; i < kPackets; ++i) values[i] = gated(fused.gate, gates[i], ups[i]);
   }
 
-  static __device__ __forceinline__ Packet<float> gated(Gating gate, uint4 gates, uint4 ups) {
+  static __device__ __forceinline__ Packet<float> gated(Glu gate, uint4 gates, uint4 ups) {
     Packet<float> values = widen<T>(gates);
     const Packet<float> up = widen<T>(ups);
     const auto apply = [&](auto formula) {

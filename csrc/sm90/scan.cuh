@@ -25,4 +25,11 @@ __device__ __forceinline__ int scan_cta(int value, int* totals) {
   return join(earlier_warps, lane > 0 ? earlier_lanes : 0);
 }
 
+// Every lane gets the same bits.
+__device__ __forceinline__ float sum_over_warp(float sum) {
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+  return sum;
+}
+
 }  // namespace qgemm

@@ -6,6 +6,7 @@
 #include "gemm/launch.h"
 #include "moe/passes.h"
 #include "quantize/fused.h"
+#include "router/router.h"
 #include "sm90/device.h"
 #include "sm90/launch.h"
 #include "torch/dispatch.h"
@@ -14,9 +15,15 @@ namespace qgemm::ops {
 namespace {
 
 int64_t limit(StringHandle name) {
-  static const std::map<std::string, int64_t> kLimits{
-      {"groups", kMostGroups},  {"norm_row", kLongestNorm},    {"gate_row", kLongestGate},
-      {"topk", moe::kMostTopk}, {"moe_row", moe::kLongestRow}, {"size", kLargestSize}};
+  static const std::map<std::string, int64_t> kLimits{{"groups", kMostGroups},
+                                                      {"router_experts", kMostRouterExperts},
+                                                      {"router_choices", kMostRouterChoices},
+                                                      {"router_tokens", kMostRouterTokens},
+                                                      {"norm_row", kLongestNorm},
+                                                      {"gate_row", kLongestGate},
+                                                      {"topk", moe::kMostTopk},
+                                                      {"moe_row", moe::kLongestRow},
+                                                      {"size", kLargestSize}};
   return kLimits.at(take_string(name));
 }
 

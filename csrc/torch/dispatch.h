@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include <initializer_list>
+#include <tuple>
 
 #include "torch/view.h"
 
@@ -47,6 +48,13 @@ inline int64_t address_of(const Name& name) { return name ? int64_t(name->c_str(
 
 // What the op that this thread has just declined returned: each call gives its next tensor.
 Tensor declined_result();
+
+using TwoTensors = std::tuple<Tensor, Tensor>;
+
+inline TwoTensors declined_results() {
+  const Tensor first = declined_result();
+  return {first, declined_result()};
+}
 
 // Makes a device current while it lives.
 class OnDevice {

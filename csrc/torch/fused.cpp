@@ -3,7 +3,6 @@
 
 #include <cmath>
 #include <stdexcept>
-#include <tuple>
 
 #include "torch/linear.h"
 
@@ -41,7 +40,7 @@ struct Options {
   int64_t block = 0;
   double eps = 0;
   Norm norm;  // what it rounds
-  Gating gate;
+  Glu gate;
 };
 
 // An entry for each row and block. More rows than that are left alone.
@@ -84,11 +83,10 @@ bool try_launch(const Call& call, const Options& options) {
   return true;
 }
 
-using Parts = std::tuple<Tensor, Tensor>;
-
 // The op that allocates: `format` is Python's name for what the `k` values of each row become.
-std::optional<Parts> try_format(const View& x, int64_t k, const Name& format, const View& scale,
-                                const View& weight, const View& residual, Options options) {
+std::optional<TwoTensors> try_format(const View& x, int64_t k, const Name& format,
+                                     const View& scale, const View& weight, const View& residual,
+                                     Options options) {
   const bool integer = format == "int8", blocks = format == "fp8_block";
   const bool by_row = integer || format == "fp8";
   if (!(by_row || ((blocks || !format) && scale.absent())) || !x.matrix() ||
@@ -113,16 +111,11 @@ std::optional<Parts> try_format(const View& x, int64_t k, const Name& format, co
     return {};
   }
   residual.mark_written();
-  return Parts{*out, *scales};
+  return TwoTensors{*out, *scales};
 }
 
-Parts declined_parts() {
-  const Tensor first = declined_result();
-  return {first, declined_result()};
-}
-
-Parts rms_norm_quantize(Tensor x, Tensor weight, MaybeString format_name, double eps,
-                        MaybeTensor scale, MaybeTensor residual) {
+TwoTensors rms_norm_quantize(Tensor x, Tensor weight, MaybeString format_name, double eps,
+                             MaybeTensor scale, MaybeTensor residual) {
   const Name format = take_name(format_name);
   const View tokens = x;
   Options options{};
@@ -133,11 +126,11 @@ Parts rms_norm_quantize(Tensor x, Tensor weight, MaybeString format_name, double
   }
   decline("qgemm::_declined__rms_norm_quantize", x, weight, address_of(format), eps, scale,
           residual);
-  return declined_parts();
+  return declined_results();
 }
 
-Parts gate_quantize(Tensor x, MaybeString format_name, StringHandle activation_name,
-                    MaybeTensor scale) {
+TwoTensors gate_quantize(Tensor x, MaybeString format_name, StringHandle activation_name,
+                         MaybeTensor scale) {
   const Name format = take_name(format_name), activation = take_string(activation_name);
   const View tokens = x;
   if (const auto gate = activation_named(*activation, /*gated=*/true); gate && tokens.rank >= 2) {
@@ -147,7 +140,7 @@ Parts gate_quantize(Tensor x, MaybeString format_name, StringHandle activation_n
     if (auto parts = try_format(tokens, k, format, scale, kNone, kNone, options)) return *parts;
   }
   decline("qgemm::_declined__gate_quantize", x, address_of(format), address_of(activation), scale);
-  return declined_parts();
+  return declined_results();
 }
 
 // vLLM's ops, which write into the caller's tensors.
@@ -164,7 +157,7 @@ bool try_vllm(const Call& call, Options options) {
 constexpr Norm kDynamicNorm{nullptr, 0, nullptr, 0, false, true, true};
 constexpr Norm kStaticNorm{nullptr, 0, nullptr, 0, true, false, true};
 
-Gating silu(bool rounds) { return {*activation_named(Silu::kName, /*gated=*/true), rounds}; }
+Glu silu(bool rounds) { return {*activation_named(Silu::kName, /*gated=*/true), rounds}; }
 
 // Scales that are said to be transposed, and whose rows are dense, may be [blocks, tokens].
 bool has_token_rows(const View& scales, bool transposed) {

@@ -1,4 +1,4 @@
-"""The ops with a norm or a gate in them."""
+"""The ops with a norm or a gate in them, and the router."""
 
 from dataclasses import asdict
 
@@ -7,6 +7,7 @@ from tests.stress import dense
 from tests.stress.dice import FLOATS, Source
 from tests.support.fused_cases import Gate, Mlp, Norm, QuantizedLinear
 from tests.support.operands import BF16, E4M3, FP16, FP32, INT8
+from tests.support.router_cases import Router
 from tests.support.vllm_fused_cases import GroupInt8, VllmGate, VllmNorm
 
 
@@ -50,6 +51,15 @@ def mlp(dice):
     return dice.trial(case, dice.shape((300, 400, 600), multiples=(1, step, step)))
 
 
+def router(dice):
+    x, groups = _dtype(dice), dice.pick(1, 1, 3, 8, 32, 33)
+    biases = dice.pick(None, None, *FLOATS), dice.pick(None, *FLOATS)
+    choice = groups, dice.form.randint(1, groups), dice.chance(0.7), dice.pick(1.0, 2.5)
+    scoring, weight = dice.pick("softmax", "sigmoid"), dice.pick(x, x, x, x, None, FP32)
+    case = Router("router", dice.pick(1, 2, 6, 8, 32, 33), scoring, x, weight, *biases, *choice)
+    return dice.trial(case, dice.shape((40, 600, 3000), multiples=(1, 1, dice.pick(1, 8, 8, 8))))
+
+
 def _vllm(op, kind, scalings, **options):
     def draw(dice):
         scaling, chosen = dice.pick(*scalings), {n: dice.pick(*each) for n, each in options.items()}
@@ -67,6 +77,7 @@ def int8_groups(dice):
 
 
 SOURCES = [
+    Source("_fused_router", router, hopper=20),
     _vllm("rms_norm_static_fp8_quant", VllmNorm, ["static"]),
     _vllm("fused_add_rms_norm_static_fp8_quant", VllmNorm, ["static"], residual=[True]),
     _vllm("rms_norm_dynamic_per_token_quant", VllmNorm, ["token"], residual=[False, True]),

@@ -33,6 +33,7 @@ from tests.support.fused_cases import GATE, MLP, NORM, QUANTIZED_LINEAR
 from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
 from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
+from tests.support.router_cases import ROUTER
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
 from tests.support.sparse_cases import SPARSE_FP8, SPARSE_INT8, Compression
 from tests.support.vllm_fused_cases import BY_VLLM_OP
@@ -205,6 +206,7 @@ BY_OP = {
     "_rms_norm_quantize": NORM,
     "_gate_quantize": GATE,
     "_fused_mlp": MLP,
+    "_fused_router": ROUTER,
     "static_scaled_fp8_quant": BY_NAME["static_fp8"],
     "static_scaled_int8_quant": BY_NAME["static_int8_azp"],
     "dynamic_scaled_fp8_quant": BY_NAME["tensor_fp8"],

@@ -1,4 +1,4 @@
-"""The five problems that a backend is handed, and the `Kernel` that solves one.
+"""The problems that a backend is handed, and the `Kernel` that solves one.
 
 Their arguments are already checked. They are not empty, except that a GEMM's K may be 0. Tensors
 may have any strides and offset; a backend copies those that its kernels cannot follow. It reports
@@ -17,6 +17,7 @@ from qgemm._core.formats import E4M3, E5M2, INT8, ROW_BLOCK, SQUARE_BLOCK, Forma
 from qgemm._core.groups import DENSE, GroupLayout
 from qgemm._core.operand import Operand
 
+SCORINGS = ("softmax", "sigmoid")
 LEAST_ACTUAL_SCALE = 1e-30
 # Flexpoint's limit is a type's largest value, but for float16, where it is the one below.
 FLEX_LIMITS = {
@@ -69,7 +70,7 @@ class Norm(NamedTuple):
     rounds_result: bool = False  # to that of x
 
 
-class Gating(NamedTuple):
+class Glu(NamedTuple):
     """activation(gate) * up, in float32, where x is [M, 2K]: the gate, and then up."""
 
     activation: str
@@ -100,7 +101,7 @@ class Quantize(NamedTuple):
     # "along_k", for a stack of one: how `columns` is grouped. Rows in no group are coded as zeros.
     groups: GroupLayout = DENSE
     hadamard: bool = False  # whether grouped MX `columns` are transformed first
-    prologue: Norm | Gating | None = None
+    prologue: Norm | Glu | None = None
 
 
 class Moe(NamedTuple):
@@ -147,6 +148,29 @@ class Route(NamedTuple):
     sort: Sort | None = None
 
 
+class Router(NamedTuple):
+    """The choices that `qgemm.fused_router` documents. A NaN counts as the highest key.
+
+    Without a `score_bias` the keys are the logits, whose order the scores could lose by rounding.
+    """
+
+    weights: Tensor  # float32 [T, topk], contiguous as `ids` is
+    ids: Tensor  # int32
+    x: Tensor  # [T, H], or without a `weight` the logits [T, E]
+    weight: Tensor | None  # [E, H]
+    scoring: str  # one of SCORINGS
+    logit_bias: Tensor | None
+    score_bias: Tensor | None
+    groups: int
+    topk_groups: int
+    renormalize: bool  # divide by the chosen scores' sum, or by 2^-126 if that is more
+    scale: float
+
+    @property
+    def experts(self) -> int:
+        return self.x.shape[1] if self.weight is None else len(self.weight)
+
+
 class Callback(NamedTuple):
     """A caller's function of a tile and of `args`."""
 
@@ -185,4 +209,4 @@ class Reduce(NamedTuple):
     second: Callback | None = None  # applied before the store; never with `y_mxscale`
 
 
-Problem = Gemm | Quantize | Moe | Route | Reduce
+Problem = Gemm | Quantize | Moe | Route | Router | Reduce

@@ -16,6 +16,7 @@ from qgemm._ops.fused_quantize import (
     gate_quantize,
     rms_norm_quantize,
 )
+from qgemm._ops.fused_router import fused_router
 from qgemm._ops.gemm import (
     check_by_weight,
     check_over_tokens,
@@ -51,6 +52,7 @@ __all__ = [
     "fields",
     "fused_mlp",
     "fused_moe",
+    "fused_router",
     "gate_quantize",
     "gemm",
     "group_bias",

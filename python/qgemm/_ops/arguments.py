@@ -54,6 +54,14 @@ def _per_column(name: str, tensor: Tensor, n: int) -> Tensor:
     return vector(tensor)
 
 
+def tokens(name: str, x: Tensor) -> tuple[int, int]:
+    """The rows and the columns of float activations."""
+    checks.dtype(name, x, checks.FLOATS)
+    if not x.dim():
+        raise checks.bad_shape(name, x, "rank 1 or more: (..., K)")
+    return limits.matrix(name, x.shape)
+
+
 def norm(
     x_name: str, x: Tensor, name: str, weight: Tensor | None, eps: float, residual: Tensor | None
 ) -> None:

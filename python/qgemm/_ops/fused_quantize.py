@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from qgemm import _backends
-from qgemm._core import checks, limits
+from qgemm._core import checks
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from qgemm._core.formats import FORMATS, Format
 from qgemm._core.operand import Operand
-from qgemm._core.problems import Gating, Norm, Quantize
+from qgemm._core.problems import Glu, Norm, Quantize
 from qgemm._core.quantized import QuantizedTensor
 from qgemm._ops import arguments, outputs
 from qgemm._ops.autograd import refusal
@@ -113,7 +113,7 @@ def _rms_norm_quantize(
     scale: Tensor | None,
     residual: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    m, k = _checked_tokens(x)
+    m, k = arguments.tokens("x", x)
     arguments.norm("x", x, "weight", weight, eps, residual)
     outputs.check_writable({"residual": residual}, x=x, weight=weight, scale=scale)
     parts, rows = _target(x, m, k, name, scale)
@@ -132,18 +132,11 @@ def _rms_norm_quantize(
 def _gate_quantize(
     x: Tensor, name: str | None, activation: str, scale: Tensor | None
 ) -> tuple[Tensor, ...]:
-    m, k = _checked_tokens(x)[0], arguments.gate_width("x", x)
+    m, k = arguments.tokens("x", x)[0], arguments.gate_width("x", x)
     checks.one_of("activation", activation, GATED_ACTIVATIONS)
     parts, rows = _target(x, m, k, name, scale)
-    _run("gate_quantize", x, m, rows, scale, Gating(activation))
+    _run("gate_quantize", x, m, rows, scale, Glu(activation))
     return parts
-
-
-def _checked_tokens(x: Tensor) -> tuple[int, int]:
-    checks.dtype("x", x, checks.FLOATS)
-    if not x.dim():
-        raise checks.bad_shape("x", x, "rank 1 or more: (..., K)")
-    return limits.matrix("x", x.shape)
 
 
 def _target(
@@ -164,7 +157,7 @@ def _target(
 
 
 def _run(
-    name: str, x: Tensor, m: int, rows: Operand, scale: Tensor | None, prologue: Norm | Gating
+    name: str, x: Tensor, m: int, rows: Operand, scale: Tensor | None, prologue: Norm | Glu
 ) -> None:
     dispatcher, rule, static = _backends.select(name, x.device), rows.format.rule, scale is not None
     if m and rows.k:

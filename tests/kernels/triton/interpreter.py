@@ -33,8 +33,8 @@ def enable():
 
     def dot(builder, a, b, total, *precision):
         wide = total.data.dtype
-        # float32 holds the sum of one tile's INT8 products exactly, and has BLAS behind it.
-        product = numbers(a).astype(np.float32) @ numbers(b).astype(np.float32)
+        # It has BLAS behind it, and rounding hides that BLAS sums each row in another order.
+        product = numbers(a).astype(np.float64) @ numbers(b).astype(np.float64)
         return interpreter.TensorHandle(total.data + product.astype(wide), total.dtype.scalar)
 
     def fma(builder, x, y, z):

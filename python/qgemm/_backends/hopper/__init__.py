@@ -1,7 +1,7 @@
 """The Hopper backend: brings tensors to the layouts that the native kernels read, and runs them."""
 
-from qgemm._backends.hopper import dense, grouped, mixed, quantize
-from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, is_w8a8
+from qgemm._backends.hopper import dense, grouped, mixed, quantize, router
+from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, Router, is_w8a8
 
 
 def _gemm(problem: Gemm) -> Kernel:
@@ -22,4 +22,5 @@ KERNELS = {
     Gemm: Kernel(lambda each: _gemm(each).run(each), lambda each: _gemm(each).unsupported(each)),
     Moe: Kernel(lambda each: _moe(each).run(each), lambda each: _moe(each).unsupported(each)),
     Quantize: quantize.QUANTIZE,
+    Router: router.ROUTER,
 }

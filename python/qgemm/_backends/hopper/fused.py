@@ -4,7 +4,7 @@ from torch import Tensor
 
 from qgemm._backends.hopper import native
 from qgemm._core import checks
-from qgemm._core.problems import Gating, Norm, Quantize
+from qgemm._core.problems import Glu, Norm, Quantize
 
 _PACKET = 8  # values that a thread loads and stores at once
 
@@ -17,7 +17,7 @@ def unsupported(problem: Quantize) -> str | None:
     longest = native.limit("norm_row" if others else "gate_row")
     if k % _PACKET or k > longest:
         return f"this native quantizer needs K to be a multiple of {_PACKET}, up to {longest}"
-    return native.lacks(prologue.activation, True) if isinstance(prologue, Gating) else None
+    return native.lacks(prologue.activation, True) if isinstance(prologue, Glu) else None
 
 
 def run(problem: Quantize) -> None:

@@ -1,12 +1,13 @@
 """The reference backend: plain PyTorch, for the CPU and for any device without kernels."""
 
-from qgemm._backends.reference import gemm, moe, quantize, reduce, route
-from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, Reduce, Route
+from qgemm._backends.reference import gemm, moe, quantize, reduce, route, router
+from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, Reduce, Route, Router
 
 KERNELS = {
     Gemm: Kernel(gemm.gemm),
     Quantize: Kernel(quantize.quantize),
     Moe: Kernel(moe.moe),
     Route: Kernel(route.route),
+    Router: Kernel(router.router),
     Reduce: Kernel(reduce.reduce),
 }

@@ -4,17 +4,17 @@ import torch
 from torch import Tensor
 
 from qgemm._core.epilogue import ACTIVATIONS
-from qgemm._core.problems import Gating, Norm
+from qgemm._core.problems import Glu, Norm
 
 
-def values(prologue: Norm | Gating, x: Tensor, rows: slice) -> Tensor:
+def values(prologue: Norm | Glu, x: Tensor, rows: slice) -> Tensor:
     """What some `rows` of `x` give the quantizer, in float32."""
-    if isinstance(prologue, Gating):
+    if isinstance(prologue, Glu):
         return _gated(prologue, x[rows])
     return _normalized(prologue, x, rows)
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide(x: Tensor) -> Tensor:
     """The last bits of torch's sums and activations depend on the shape. Rounding hides them."""
     return x.float() if x.is_mps else x.double()
 
@@ -26,14 +26,14 @@ def _normalized(norm: Norm, x: Tensor, rows: slice) -> Tensor:
         norm.residual[rows] = total
         if norm.rounds_sum:
             total = norm.residual[rows].float()
-    squares = _wide(total).square().sum(1, keepdim=True).float()
-    normal = total * torch.rsqrt(_wide(squares) / x.shape[1] + norm.eps).float()
+    squares = wide(total).square().sum(1, keepdim=True).float()
+    normal = total * torch.rsqrt(wide(squares) / x.shape[1] + norm.eps).float()
     result = (normal.to(x.dtype).float() if norm.rounds_normal else normal) * norm.weight
     return result.to(x.dtype).float() if norm.rounds_result else result
 
 
-def _gated(prologue: Gating, x: Tensor) -> Tensor:
-    activation, (gate, up) = ACTIVATIONS[prologue.activation], _wide(x).chunk(2, 1)
+def _gated(prologue: Glu, x: Tensor) -> Tensor:
+    activation, (gate, up) = ACTIVATIONS[prologue.activation], wide(x).chunk(2, 1)
     if prologue.rounds:
         return (activation.function(gate).to(x.dtype) * activation.of_up(up).to(x.dtype)).float()
     return activation.gate(gate, up).float()

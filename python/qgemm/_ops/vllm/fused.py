@@ -5,7 +5,7 @@ from torch import Tensor
 
 from qgemm._core import checks
 from qgemm._core.formats import FORMATS, Format, ScaleRule
-from qgemm._core.problems import Gating, Norm
+from qgemm._core.problems import Glu, Norm
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments, outputs
 from qgemm._ops.library import op
@@ -130,7 +130,7 @@ def silu_and_mul_quant(result: Tensor, input: Tensor, scale: Tensor) -> None:
     x = quantizers.checked_input(input, "result", result, _FP8, gated=True)
     scale = checks.scalar("scale", scale, checks.FLOAT32)
     outputs.check_writable({"result": result}, input=input, scale=scale)
-    name, gate = "silu_and_mul_quant", Gating("silu", rounds=True)
+    name, gate = "silu_and_mul_quant", Glu("silu", rounds=True)
     quantizers.run(name, result, scale, x, _STATIC, _FP8.rule, static=True, prologue=gate)
 
 
@@ -155,7 +155,7 @@ def silu_and_mul_per_block_quant(
     if scale_ub is not None:  # this op's is a bound on the scale, and not on amax
         scale_ub = checks.scalar("scale_ub", scale_ub, checks.FLOAT32) * rule.highest
     name, format = "silu_and_mul_per_block_quant", format.with_block((1, group_size))
-    quantizers.run(name, out, scales, x, format, rule, scale_ub=scale_ub, prologue=Gating("silu"))
+    quantizers.run(name, out, scales, x, format, rule, scale_ub=scale_ub, prologue=Glu("silu"))
 
 
 def _dynamic(name: str, codes: Tensor) -> tuple[Format, ScaleRule]:

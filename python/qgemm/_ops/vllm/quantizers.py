@@ -7,7 +7,7 @@ from qgemm import _backends
 from qgemm._core import checks, limits
 from qgemm._core.formats import FORMATS, SMALLEST_NORMAL, Block, Format, ScaleRule
 from qgemm._core.operand import Operand
-from qgemm._core.problems import Gating, Norm, Quantize
+from qgemm._core.problems import Glu, Norm, Quantize
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments, outputs
 from qgemm._ops.library import op
@@ -181,7 +181,7 @@ def run(
     azp: Tensor | None = None,
     scale_ub: Tensor | None = None,
     static: bool = False,
-    prologue: Norm | Gating | None = None,
+    prologue: Norm | Glu | None = None,
 ) -> None:
     """The outputs may have any rank, and more rows than `x`, which are left as they are."""
     dispatcher, m, k = _backends.select(name, x.device), len(x), result.shape[-1]

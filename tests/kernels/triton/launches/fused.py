@@ -1,4 +1,4 @@
-"""The quantizers with a norm or a gate, under each kind of scale."""
+"""The quantizers with a norm or a gate, under each kind of scale, and the router."""
 
 import torch
 
@@ -17,5 +17,9 @@ def calls():
         "norm_static": lambda: qgemm.rms_norm_quantize(x[:, :1], x[0, :1], "int8", scale=scale),
         "gate_block": lambda: qgemm.gate_quantize(x, "fp8_block"),
         "gate_plain": lambda: torch.ops.qgemm._gate_quantize(x.half(), None, "gelu", None),
+        "router": lambda: qgemm.fused_router(x, x, 4),
+        "grouped_router": lambda: qgemm.fused_router(
+            x[:, :160], None, 6, scoring="sigmoid", score_bias=x[0, :160], groups=8, topk_groups=3
+        ),
         "other_m": lambda: [norm(m) for m in (1, 2, 15)],
     }

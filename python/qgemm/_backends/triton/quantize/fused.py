@@ -12,7 +12,7 @@ from qgemm._backends.triton.formats.encode import encode
 from qgemm._backends.triton.gemm.activations import activate
 from qgemm._backends.triton.quantize.scales import magnitude_bits, symmetric_scale
 from qgemm._backends.triton.runtime.launch import launch, power_of_two
-from qgemm._core.problems import Gating, Norm, Quantize
+from qgemm._core.problems import Glu, Norm, Quantize
 from qgemm._core.sizes import ceil_div
 
 _LEAST_COLUMNS, _MOST_COLUMNS = 256, 4096
@@ -23,7 +23,7 @@ def run(problem: Quantize) -> None:
     x, (format, codes, scales, k, *_), rule, static, scale_ub = problem[:5]
     prologue = problem.prologue
     norm = prologue if isinstance(prologue, Norm) else Norm(x, 0.0)
-    gate = prologue if isinstance(prologue, Gating) else None
+    gate = prologue if isinstance(prologue, Glu) else None
     columns = min(max(power_of_two(k), _LEAST_COLUMNS), _MOST_COLUMNS)
     scaling = "static" if static else format.granularity
     across = ceil_div(k, columns) if gate and scaling != "row" else 1
