@@ -137,6 +137,19 @@ def of_matrix(function, *rest):
     return lambda t, m, k: (function, t(BF16, m, k + -k % 4), *rest)
 
 
+def norm(t, m, k):
+    return qgemm.rms_norm_quantize, t(BF16, m, k), t(BF16, k), "fp8"
+
+
+def mlp(t, m, h, i=16, n=16, dtype=E4M3):
+    weights = t(dtype, 2 * i, h), t(dtype, n, i), t(FP32, 1), t(FP32, 1)
+    return qgemm.fused_mlp, t(BF16, m, h), *weights
+
+
+def router(t, m, k, e=None):
+    return qgemm.fused_router, t(BF16, m, k), e and t(BF16, e, k), 1
+
+
 def reduce(t, *shape):
     return qgemm.reduce, t(BF16, *shape), 1
 
@@ -162,6 +175,9 @@ OF_ONE_MATRIX = {
     },
     "per_token_group_fp8_quant": (per_group, "input"),
     "quantize": (of_matrix(qgemm.quantize, "mxfp4"), "x"),
+    "rms_norm_quantize": (norm, "x"),
+    "gate_quantize": (of_matrix(qgemm.gate_quantize, "fp8"), "x"),
+    "fused_router": (router, "x"),
     "quantize_dual": (of_matrix(qgemm.quantize_dual, "fp8"), "x"),
     "cutlass_sparse_compress": (of_matrix(OPS.cutlass_sparse_compress), "a"),
     "compress": (of_matrix(qgemm.sparse.compress), "weight"),
@@ -193,6 +209,15 @@ def test_a_gemm_past_a_limit_is_refused(backend, gemm):
     assert_refused(gemm(t, ROOT + 1, 16, ROOT), left, ROOT + 1, "2^38")
     assert_refused(gemm(t, 16, ROOT + 1, ROOT), right, ROOT + 1, "2^38")
     assert_refused(gemm(t, ROOT, ROOT + 1, 32), left, right, ROOT, ROOT + 1, "2^38")
+
+
+def test_an_mlp_or_a_router_past_a_limit_is_refused(backend):
+    t = repeating(backend.device)
+    assert_refused(mlp(t, SIZE + 1, 16), "x", "2^31 - 2^16")
+    assert_refused(mlp(t, ROOT + 1, 16, i=ROOT // 2), "w13", "2^38")
+    assert_refused(mlp(t, ROOT + 1, 16, n=ROOT), "w2", "2^38")
+    assert_refused(mlp(t, 1, 16, i=INT8_K + 1, dtype=INT8), "w2", INT8_K)
+    assert_refused(router(t, 1, 16, EXPERTS + 1), "weight", EXPERTS)
 
 
 @pytest.mark.parametrize("name", OF_ONE_MATRIX)

@@ -11,7 +11,11 @@ from qgemm import _backends
 from qgemm._backends import tuning
 from tests.kernels.hopper.test_dispatch import VLLM_CALLS
 from tests.support.cases import BY_NAME, each
+from tests.support.fused_cases import FUSED
+from tests.support.operands import FP32
+from tests.support.router_cases import ROUTER
 from tests.support.sparse_cases import CORE_SPARSE
+from tests.support.vllm_fused_cases import VLLM_FUSED
 
 pytestmark = pytest.mark.hopper
 
@@ -21,9 +25,11 @@ def no_python(monkeypatch):
     monkeypatch.setattr(_backends, "select", lambda *_: pytest.fail("the call reached Python"))
 
 
-@each([*VLLM_CALLS, CORE_SPARSE[0]])
+@each([*VLLM_CALLS, CORE_SPARSE[0], *VLLM_FUSED, ROUTER, *(c for c in FUSED if c.x != FP32)])
 def test_it_raises_the_version_of_what_it_writes_and_of_nothing_else(case, device, no_python):
     arguments = case.build((20, 272, 416), device)
+    if "start" in arguments:  # so that the case itself writes nothing
+        arguments["residual"] = arguments.pop("start")
     tensors = {name: value for name, value in arguments.items() if torch.is_tensor(value)}
     before = {name: tensor._version for name, tensor in tensors.items()}
     case.call(**arguments)
