@@ -3,6 +3,7 @@
 #include "torch/linear.h"
 
 #include <algorithm>
+#include <map>
 
 #include "plan/tile.h"
 #include "quantize/weights.h"
@@ -196,13 +197,56 @@ bool accept_token_scales(const View& x, const View& scales, const std::string& f
   return format == (integer ? "int8/row" : "fp8/row") && grid->columns == 1;
 }
 
-MaybeTensor try_quantized(const Arguments& given, const View& x_scales, const std::string& format,
-                          int64_t k, const Name& activation, int32_t out_dtype) {
+// The same as `accept`, for a prepacked weight, whose scales are its records.
+std::optional<Gemm> accept_prepacked(const Arguments& given, const View& channel_scales,
+                                     const WeightLayout& layout, const Name& activation,
+                                     int32_t out_dtype) {
+  const auto x = given.x.matrix();
+  const auto output = float_type_of(out_dtype);
+  if (given.x.rank < 2 || given.weight.rank != 2 || !x || !x->has_dense_rows() || !output ||
+      channel_scales.absent()) {
+    return {};
+  }
+  Gemm gemm{int(x->rows), 0, int(x->columns)};
+  gemm.output = given.x.float_type().value_or(*output);  // which names 16-bit tokens' type
+  if (!accept_mixed({given.weight, given.weight_scales, channel_scales}, layout, gemm) ||
+      !accept_bias(given.bias, gemm) || !accept_activation(activation, gemm)) {
+    return {};
+  }
+  gemm.output = *output;
+  gemm.a.pitch = round_up<int64_t>(gemm.k, 16), gemm.out.pitch = gemm.n;
+  return gemm;
+}
+
+// That of a weight that was prepacked for FP8 tokens, by Python's key for its format.
+std::optional<WeightLayout> w4a8_layout(const std::string& key) {
+  static const std::map<std::string, WeightLayout> kLayouts = [] {
+    std::map<std::string, WeightLayout> layouts{{"mxfp4/1x32/packed_a8", {"e2m1", 32, true}}};
+    for (const int group : {0, 32, 64, 128}) {
+      const std::string scaling = group ? "/1x" + std::to_string(group) : "/row";
+      layouts["int4" + scaling + "/packed_a8"] = {"int4", group, true};
+      layouts["uint4" + scaling + "/zp/packed_a8"] = {"uint4", group, true};
+    }
+    return layouts;
+  }();
+  const auto found = kLayouts.find(key);
+  if (found == kLayouts.end()) return {};
+  return found->second;
+}
+
+MaybeTensor try_quantized(const Arguments& given, const View& x_scales, const std::string& x_format,
+                          const View& channel_scales, const Name& format, int64_t k,
+                          const Name& activation, int32_t out_dtype) {
   const auto& [x, weight, weight_scales, bias] = given;
-  if (!runs_here({}, {&x, &x_scales, &weight, &weight_scales, &bias})) return {};
-  std::optional<Gemm> gemm = accept(given, activation, out_dtype);
+  if (!runs_here({}, {&x, &x_scales, &weight, &weight_scales, &channel_scales, &bias})) return {};
+  std::optional<Gemm> gemm;
+  if (!format) {
+    gemm = accept(given, activation, out_dtype);
+  } else if (const auto layout = w4a8_layout(*format)) {
+    gemm = accept_prepacked(given, channel_scales, *layout, activation, out_dtype);
+  }
   if (!gemm || gemm->k != k || !suits_tma(*x.matrix()) || !suits_tma(*weight.matrix()) ||
-      !accept_token_scales(x, x_scales, format, *gemm)) {
+      !accept_token_scales(x, x_scales, x_format, *gemm)) {
     return {};
   }
   return run_alone(*gemm, x, out_dtype);
@@ -216,9 +260,10 @@ Tensor quantized_linear(Tensor x, MaybeTensor x_scales, MaybeTensor x_zero_point
                         torch::headeronly::ScalarType out_dtype) {
   const Name x_format = take_string(x_key), format = take_name(key);
   const Name activation = take_name(activation_name);
-  if (!format && !x_zero_points && !x_global_scale) {
-    if (MaybeTensor out = try_quantized({x, weight, weight_scales, bias}, x_scales, *x_format, k,
-                                        activation, dtype_or(out_dtype, 0))) {
+  if (!x_zero_points && !x_global_scale) {
+    if (MaybeTensor out =
+            try_quantized({x, weight, weight_scales, bias}, x_scales, *x_format,
+                          weight_global_scale, format, k, activation, dtype_or(out_dtype, 0))) {
       return *out;
     }
   }
@@ -228,37 +273,25 @@ Tensor quantized_linear(Tensor x, MaybeTensor x_scales, MaybeTensor x_zero_point
   return declined_result();
 }
 
-MaybeTensor try_prepacked(const View& x, const MixedViews& weights, const View& bias,
-                          const Name& activation, const WeightLayout& layout, int64_t k,
+MaybeTensor try_prepacked(const Arguments& given, const View& channel_scales,
+                          const WeightLayout& layout, int64_t k, const Name& activation,
                           MaybeDtype dtype) {
-  const auto& [data, records, channel_scales] = weights;
+  const auto& [x, data, records, bias] = given;
   if (!runs_here({}, {&x, &data, &records, &channel_scales, &bias})) return {};
-  const auto tokens = x.matrix();
   const int32_t out_dtype = dtype_or(dtype, x.dtype());
-  if (!float_type_of(out_dtype) || x.rank < 2 || data.rank != 2 || !tokens ||
-      tokens->columns != k || !x.float_type() ||
-      !(layout.fp8_tokens ? tokens->has_dense_rows() : !x.is_float32() && suits_tma(*tokens, 2))) {
-    return {};
-  }
-  Gemm gemm{int(tokens->rows), 0, int(k)};
-  gemm.output = *x.float_type();
-  if (!accept_mixed(weights, layout, gemm) || !accept_bias(bias, gemm) ||
-      !accept_activation(activation, gemm)) {
-    return {};
-  }
-  gemm.output = *float_type_of(out_dtype);
-  gemm.out.pitch = gemm.n;
-  if (!layout.fp8_tokens) return run_alone(gemm, x, out_dtype);
-  gemm.a.pitch = round_up<int64_t>(k, 16);
-  return run(gemm, x, out_dtype, /*asymmetric=*/false, /*pads=*/false);
+  const auto gemm = accept_prepacked(given, channel_scales, layout, activation, out_dtype);
+  if (!gemm || gemm->k != k || !x.float_type()) return {};
+  if (layout.fp8_tokens) return run(*gemm, x, out_dtype, /*asymmetric=*/false, /*pads=*/false);
+  if (x.is_float32() || !suits_tma(*x.matrix(), 2)) return {};
+  return run_alone(*gemm, x, out_dtype);
 }
 
 Tensor prepacked_linear(Tensor x, Tensor data, Tensor records, Tensor channel_scales,
                         MaybeTensor bias, MaybeString activation_name, StringHandle element_name,
                         int64_t group, bool fp8_tokens, int64_t k, MaybeDtype out_dtype) {
   const Name activation = take_name(activation_name), element = take_string(element_name);
-  if (MaybeTensor out = try_prepacked(x, {data, records, channel_scales}, bias, activation,
-                                      {*element, group, fp8_tokens}, k, out_dtype)) {
+  if (MaybeTensor out = try_prepacked({x, data, records, bias}, channel_scales,
+                                      {*element, group, fp8_tokens}, k, activation, out_dtype)) {
     return *out;
   }
   decline("qgemm::_declined__prepacked_linear", x, data, records, channel_scales, bias,

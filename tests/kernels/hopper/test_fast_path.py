@@ -9,10 +9,12 @@ import torch
 import qgemm
 from qgemm import _backends
 from qgemm._backends import tuning
+from qgemm._core.formats import KEYED
+from qgemm._core.prepacked import PREPACKED
 from tests.kernels.hopper.test_dispatch import VLLM_CALLS
 from tests.support.cases import BY_NAME, each
 from tests.support.fused_cases import FUSED
-from tests.support.operands import FP32
+from tests.support.operands import BF16, FP32, Draw
 from tests.support.router_cases import ROUTER
 from tests.support.sparse_cases import CORE_SPARSE
 from tests.support.vllm_fused_cases import VLLM_FUSED
@@ -35,6 +37,17 @@ def test_it_raises_the_version_of_what_it_writes_and_of_nothing_else(case, devic
     case.call(**arguments)
     changed = {name for name, tensor in tensors.items() if tensor._version != before[name]}
     assert changed == set(case.writes) & set(tensors)
+
+
+@pytest.mark.parametrize("key", [key for key, tokens in PREPACKED if tokens], ids=str)
+def test_w4a8_takes_quantized_tokens_without_python(key, device, monkeypatch):
+    format, draw = KEYED[key], Draw()
+    x, values = draw.normal(5, 512, dtype=BF16).to(device), draw.normal(48, 512).to(device)
+    block = (format.block or (1, 512)) if format.groups else None
+    weight = qgemm.prepack(qgemm.quantize(values, format.name, block=block), activations="fp8")
+    tokens = qgemm.quantize(x, "fp8")
+    monkeypatch.setattr(_backends, "select", lambda *_: pytest.fail("the call reached Python"))
+    assert torch.equal(qgemm.linear(tokens, weight), qgemm.linear(x, weight))
 
 
 def test_a_declined_call_raises_the_very_error_that_python_did(device, monkeypatch):
