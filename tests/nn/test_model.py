@@ -53,6 +53,10 @@ def t5():
     return transformers.T5EncoderModel(config)
 
 
+def falcon():
+    return transformers.FalconForCausalLM(transformers.FalconConfig(**SIZES, bias=True))
+
+
 def qwen_moe():
     experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 16}
     config = transformers.Qwen2MoeConfig(
@@ -69,6 +73,7 @@ def qwen_moe():
         (gpt2, {"lm_head"}),
         (bert, {"cls.predictions.decoder"}),
         (t5, set()),
+        (falcon, {"lm_head"}),
         (qwen_moe, {"lm_head", "model.layers.0.mlp.shared_expert_gate"}),
     ],
 )
@@ -186,6 +191,15 @@ def test_a_forward_that_does_more_is_never_dropped(kind, swap, caplog):
         qgemm.nn.Linear.from_float(layer)
     layer = with_forward(kind, 1)
     assert swap(layer) is not layer
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_subclass_that_spells_the_product_out_is_tried(device):
+    def spelled(factor):
+        members = {"forward": lambda self, x: factor * (x @ self.weight.T) + self.bias}
+        return type("Spelled", (nn.Linear,), members)(16, 16, device=device)
+
+    assert quantized(quantize_model(layers(same=spelled(1), doubled=spelled(2)))) == {"same"}
 
 
 def test_an_unknown_format_is_refused_even_with_no_layer_to_swap():

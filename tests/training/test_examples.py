@@ -90,6 +90,30 @@ def test_every_recipe_follows_plain_precision_on_a_local_model(monkeypatch, tmp_
     assert_near_plain(runs)
 
 
+def lora(monkeypatch, capsys, folder, *options):
+    """Each format's held-out losses, before and after."""
+    monkeypatch.setattr(sys, "argv", ["lora.py", "--out", str(folder), *options])
+    runpy.run_path(FINETUNE.with_name("lora.py"), run_name="__main__")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
+    assert all((folder / name / "adapter_model.safetensors").exists() for name, *_ in rows)
+    return {name: (float(before), float(after)) for name, before, after in rows}
+
+
+def test_lora_lowers_the_loss_on_quantized_weights_as_on_floats(monkeypatch, capsys, tmp_path):
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "of", "a", "is", ".", ","]
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(words), num_hidden_layers=1, **sizes)
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(model := tmp_path / "model")
+    transformers.BertTokenizer({word: i for i, word in enumerate(words)}).save_pretrained(model)
+    losses = lora(monkeypatch, capsys, tmp_path, "--model", str(model), "--steps", "8")
+    falls = {name: before - after for name, (before, after) in losses.items()}
+    assert falls["none"] > 0.02
+    assert [falls["fp8"], falls["w4a16"]] == pytest.approx([falls["none"]] * 2, rel=0.2)
+
+
 @pytest.mark.hub
 def test_minilm_follows_plain_precision_for_five_steps(monkeypatch, tmp_path):
     assert_near_plain(finetune(monkeypatch, tmp_path, "--recipes", "plain", "mxfp8", "fp8_block"))

@@ -121,6 +121,9 @@ def _leads_into_adapter(ancestor: nn.Module, path: str) -> bool:
 
 def _does_more_than_multiply(layer: nn.Module) -> bool:
     overridden = isinstance(layer, nn.Linear) and type(layer).forward is not nn.Linear.forward
+    if overridden and not has_own_forward(layer):  # unless it only spells the product out
+        names = getattr(type(layer).forward, "__code__", None)
+        overridden = names is None or not {*names.co_names} <= {"weight", "bias", "T"}
     # torch's pruning and weight_norm set these attributes before each call.
     computed = bool(layer._forward_pre_hooks and {"weight", "bias"} & vars(layer).keys())
     lazy = any(map(nn.parameter.is_lazy, layer.parameters()))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from qgemm._convert.counting import count_quantized_weights
+from qgemm._convert.describing import describe_layers
 from qgemm._convert.find import SKIPPED, log_exemptions, logger, without_adapters
 from qgemm._convert.formats import Formats, format_of, format_patterns
 from qgemm._convert.fusing import unfuse_layers
@@ -18,7 +19,10 @@ from qgemm._core import checks
 from qgemm.nn import Experts, Linear, check_weight, is_sharded, parallel, quantize_layer, to_float
 
 
-def quantize_layers(model: Model, format: Formats, skip: Iterable[str], progress: bool) -> Model:
+def choose_layers(
+    model: nn.Module, format: Formats, skip: Iterable[str]
+) -> list[tuple[list[str], str]]:
+    """The names and the format of each layer that is to be quantized."""
     patterns, sites, chosen = format_patterns(format), sites_of(model, skip), []
     for index, site in enumerate(sites):
         if (name := format_of(patterns, map(without_adapters, site.names))) is None:
@@ -37,7 +41,11 @@ def quantize_layers(model: Model, format: Formats, skip: Iterable[str], progress
             f"({reasons or 'it has no linear layer and no stacked experts'}). It must have one "
             "that format names, and skip does not."
         )
-    before = _bytes(model)
+    return chosen
+
+
+def quantize_layers(model: Model, format: Formats, skip: Iterable[str], progress: bool) -> Model:
+    chosen, before = choose_layers(model, format, skip), _bytes(model)
     share = sum(_bytes(model.get_submodule(names[0])) for names, _ in chosen) / max(before, 1)
     steps: Any = chosen
     if progress:
@@ -47,6 +55,7 @@ def quantize_layers(model: Model, format: Formats, skip: Iterable[str], progress
     for names, name in steps:
         model = swap(model, names, functools.partial(_quantize, format=name))
     count_quantized_weights(model)
+    describe_layers(model)
     sizes = before / 1e6, _bytes(model) / 1e6
     logger.warning("Quantized %.1f%% of the model's bytes: %.1f MB, now %.1f.", 100 * share, *sizes)
     return model
@@ -72,6 +81,7 @@ def dequantize_layers(model: Model) -> Model:
     for module in model.modules():
         if (quantizer := vars(module).get("hf_quantizer")) is not None:
             quantizer.remove_quantization_config(module)
+    describe_layers(model)
     return model
 
 

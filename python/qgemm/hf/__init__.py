@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from qgemm._core import checks
-from qgemm._integrations import redirect_saves
+from qgemm._integrations import redirect_saves, register_with_diffusers
 
 # transformers is an extra, and takes seconds to import, so each use imports the integration.
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = ["QGemmConfig", "from_pretrained", "save_pretrained"]
 
 redirect_saves()
+register_with_diffusers()
 
 
 def from_pretrained(

@@ -38,8 +38,15 @@ def is_conv1d(module: object) -> bool:
 def only_multiplies(layer: Any) -> bool:
     """Whether a linear layer's `forward` is the usual one, or gives that one's result."""
     usual = type(layer).forward.__module__ in _USUAL_FORWARDS
-    if (usual and not has_own_forward(layer)) or layer.weight.is_meta:
+    if usual and not has_own_forward(layer):
         return True
+    if layer.weight.is_meta or hasattr(layer.weight, "device_mesh"):  # no values to try it on
+        if is_conv1d(layer):
+            return True
+        ranks, generator = {n: p.dim() for n, p in layer.named_parameters()}, torch.Generator()
+        with torch.device("cpu"):
+            small = {name: torch.randn([8] * n, generator=generator) for name, n in ranks.items()}
+        layer = with_parameters(layer, small)
     with torch.no_grad():
         weight = layer.weight.t() if is_conv1d(layer) else layer.weight
         x = torch.randn(8, weight.shape[1], generator=torch.Generator(), device="cpu").to(weight)

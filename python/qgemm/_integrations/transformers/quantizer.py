@@ -20,6 +20,7 @@ from qgemm._checkpoints import (
     read_tensors,
 )
 from qgemm._convert import (
+    METHOD,
     Formats,
     count_quantized_weights,
     format_patterns,
@@ -32,8 +33,6 @@ from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.offloading import Offloaded, is_offloaded
 from qgemm._integrations.transformers.plan import Plan
 from qgemm.nn import Experts, Linear, quantize_layer
-
-METHOD = "qgemm"
 
 
 class Request(NamedTuple):
@@ -68,7 +67,7 @@ class QGemmConfig(QuantizationConfigMixin):
         return super().from_dict(settings, *args, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        settings = {"quant_method": METHOD, "format": self.format, "skip": list(self.skip)}
+        settings = {"quant_method": METHOD.value, "format": self.format, "skip": list(self.skip)}
         return settings | ({"fuse": True} if self.fuse else {})
 
 
