@@ -99,8 +99,8 @@ def _stacks(layer: Experts) -> dict[str, Tensor]:
 
 def is_sharded(layer: nn.Module) -> bool:
     """Whether a float or quantized layer holds DTensors."""
-    tensors = (*layer.parameters(), *layer.buffers())
-    return any(hasattr(tensor, "device_mesh") for tensor in tensors)
+    tensors = (*layer.named_parameters(), *layer.named_buffers())
+    return any(hasattr(t, "device_mesh") for name, t in tensors if not name.startswith(NORM))
 
 
 def parallel() -> Any:
