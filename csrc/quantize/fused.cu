@@ -7,22 +7,23 @@ namespace {
 
 using namespace quantize;
 
-constexpr int kPrefetchingCtas = 64;
-
 // How a row is divided.
 struct Split {
   int packets;  // a thread
   int parts;    // CTAs
 };
 
-// K alone decides, so that a token's sum has the same order in any batch.
-constexpr Split kNormSplit{2, 1};
-static_assert(kLongestNorm == kNormSplit.packets * kPacket * kMostThreads);
-
 // Few tokens are spread over many threads and SMs, for latency. Many keep more loads in flight.
-Split gate_split(int64_t m, int row_packets, bool clustered) {
+// The thresholds are from a sweep of whole MLPs, of 1 to 8192 tokens, on an H200.
+Split split_of(const FusedQuantization& fused) {
   constexpr int kResidentThreads = 128 * 1024, kLeastPart = 128, kUsualThreads = 512;
+  static_assert(kLongestNorm == 2 * kPacket * kMostThreads);
+  static_assert(kLongestGate == 4 * kPacket * kMostThreads * kMostParts);
+  const int64_t m = fused.job.m;
+  const int row_packets = fused.job.k / kPacket;
   const int64_t load = m * row_packets / kResidentThreads;
+  if (fused.norm.weight) return {load < 1 && row_packets <= kMostThreads ? 1 : 2, 1};
+  const bool clustered = fused.scaling == Scaling::kRow;
   Split split{load < 1 ? 1 : load < 4 || !clustered ? 2 : 4, 1};
   if (!clustered) return {split.packets, divide_up(row_packets, split.packets * kStreamThreads)};
   while (row_packets > split.packets * kMostParts * kMostThreads) split.packets *= 2;
@@ -45,7 +46,9 @@ template <class T, bool kUsual>
 auto kernel_of(const FusedQuantization& fused, int packets) {
   using Norm = NormPrologue<T, kUsual>;
   using Gate = GatePrologue<T, kUsual>;
-  if (fused.norm.weight) return kernel_of<Norm, kNormSplit.packets>(fused.scaling);
+  if (fused.norm.weight) {
+    return packets == 1 ? kernel_of<Norm, 1>(fused.scaling) : kernel_of<Norm, 2>(fused.scaling);
+  }
   return packets == 1   ? kernel_of<Gate, 1>(fused.scaling)
          : packets == 2 ? kernel_of<Gate, 2>(fused.scaling)
                         : quantize_fused<Gate, Scaling::kRow, 4>;
@@ -67,7 +70,7 @@ bool has_packets(const void* data, int64_t pitch, int value_bytes) {
 }  // namespace
 
 bool can_launch(const FusedQuantization& fused) {
-  const auto& [job, scaling, norm, gate, next] = fused;
+  const auto& [job, scaling, norm, gate] = fused;
   return job.x_type != Float::kFP32 && job.code != Code::kE5M2 && job.k % kPacket == 0 &&
          job.k <= (norm.weight ? kLongestNorm : kLongestGate) &&
          (scaling != Scaling::kBlock || job.tile_columns == 64 || job.tile_columns == 128) &&
@@ -78,21 +81,18 @@ bool can_launch(const FusedQuantization& fused) {
 
 void launch_fused(const FusedQuantization& fused, cudaStream_t stream) {
   const Quantization& job = fused.job;
-  const int row_packets = job.k / kPacket;
-  const bool by_row = fused.scaling == Scaling::kRow;
-  const Split split = fused.norm.weight ? kNormSplit : gate_split(job.m, row_packets, by_row);
-  const int threads = round_up(divide_up(row_packets, split.packets * split.parts), 32);
+  const Split split = split_of(fused);
+  const int threads = round_up(divide_up(job.k / kPacket, split.packets * split.parts), 32);
   trace([&] {
     return "quantize after " + (fused.norm.weight ? "a norm" : name_of(fused.gate.activation)) +
            ": " + std::to_string(split.parts) + " x " + std::to_string(threads) + " threads a row";
   });
-  const int spare_rows = fused.next.bytes ? divide_up(kPrefetchingCtas, split.parts) : 0;
   const auto kernel = job.x_type == Float::kBF16 ? kernel_of<__nv_bfloat16>(fused, split.packets)
                                                  : kernel_of<__half>(fused, split.packets);
   const FusedParams params{fused, split.parts};
   launch_dependent(reinterpret_cast<const void*>(kernel),
-                   {dim3(unsigned(job.m + spare_rows) * split.parts), dim3(threads), stream,
-                    dim3(by_row ? split.parts : 1)},
+                   {dim3(unsigned(job.m) * split.parts), dim3(threads), stream,
+                    dim3(fused.scaling == Scaling::kRow ? split.parts : 1)},
                    &params);
 }
 

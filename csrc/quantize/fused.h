@@ -29,20 +29,12 @@ struct Glu {
   bool rounds = false;
 };
 
-// The first `bytes` of each row of the next GEMM's weights. Both start and end on 16 bytes.
-struct Prefetch {
-  const void* data = nullptr;
-  int64_t pitch = 0;
-  int rows = 0, bytes = 0;
-};
-
 // It has a norm's weight or a gate's activation. Codes are E4M3 or INT8, over their whole range.
 struct FusedQuantization {
   Quantization job;  // under a gate, a row of x has 2k values
   Scaling scaling;
   Norm norm;
   Glu gate;
-  Prefetch next;
 };
 
 // Whether x is 16-bit, and its rows are short enough and made of whole, aligned packets.

@@ -1,10 +1,7 @@
 // A quantizer with a prologue. It reads its input once, and keeps it in registers.
 //
-//   CTAs               do
-//   `parts` a row      the prologue, the scales and the codes
-//   any after those    ask L2 for the next GEMM's first weights, since DRAM would be idle
-//
-// The parts of a row with one scale are a cluster. Each warp sends its amax to every CTA of it.
+// A row has `parts` CTAs. Where it has one scale they are a cluster, and each warp sends its amax
+// to every CTA of it.
 #pragma once
 
 #include "quantize/prologues.cuh"
@@ -49,16 +46,6 @@ class ClusterAmax {
   float warps_[kMostParts * kMostThreads / 32];
 };
 
-// Each warp takes its turn of the rows.
-__device__ __forceinline__ void prefetch_rows(const Prefetch& next, int cta, int ctas) {
-  const int warps = blockDim.x / 32;
-  if (threadIdx.x % 32) return;
-#pragma unroll 1
-  for (int row = cta + threadIdx.x / 32 * ctas; row < next.rows; row += ctas * warps) {
-    prefetch_to_l2(static_cast<const uint8_t*>(next.data) + row * next.pitch, next.bytes);
-  }
-}
-
 // The conversions saturate, and turn a NaN into FP8's NaN or INT8's 0.
 __device__ __forceinline__ void store_quotients(const Quantization& job, int row, int column,
                                                 const float (&quotients)[kPacket]) {
@@ -97,10 +84,6 @@ __global__ void __launch_bounds__(kMostThreads)
   const int stride = blockDim.x * kPacket;
   const Share share{int(blockIdx.x / parts), int(part * kPackets * stride + threadIdx.x * kPacket),
                     stride, job.k};
-  if (share.row >= job.m) {
-    wait_for_predecessor();
-    return prefetch_rows(fused.next, blockIdx.x - job.m * parts, gridDim.x - job.m * parts);
-  }
   __shared__ ClusterAmax cluster;
   if (kScaling == Scaling::kRow && parts > 1) cluster.prepare(parts);
   Prologue::prefetch(fused);

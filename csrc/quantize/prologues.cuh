@@ -56,14 +56,24 @@ __device__ __forceinline__ uint4* packet_at(const void* data, int64_t pitch, int
                                   column);
 }
 
-// In an order that depends on nothing but the CTA's size.
-__device__ __forceinline__ float sum_over_cta(float value) {
-  __shared__ float warps[32];
-  const int lane = threadIdx.x % 32;
-  value = sum_over_warp(value);
-  if (lane == 0) warps[threadIdx.x / 32] = value;
+// The sum of a value for each packet of a CTA's row. Each run of 32 packets is added first, and
+// then the runs, so the order is the same however many packets a thread has.
+template <int kPackets>
+__device__ __forceinline__ float sum_over_row(const float (&values)[kPackets]) {
+  __shared__ float runs[32 * kPackets];
+  const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) {
+    const float sum = sum_over_warp(values[i]);
+    if (lane == 0) runs[i * warps + threadIdx.x / 32] = sum;
+  }
   __syncthreads();
-  return sum_over_warp(lane < blockDim.x / 32 ? warps[lane] : 0.0f);
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) {
+    if (lane + 32 * i < kPackets * warps) sum += runs[lane + 32 * i];
+  }
+  return sum_over_warp(sum);
 }
 
 // kUsual: only the sum is rounded, and the kernel has no code for anything else.
@@ -97,7 +107,7 @@ struct NormPrologue {
       weights[i] = __ldca(packet_at(norm.weight, 0, 0, share.column(i)));
     }
 
-    float squares = 0;
+    float squares[kPackets] = {};
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
       values[i] = widen<T>(x[i]);
@@ -110,10 +120,10 @@ struct NormPrologue {
         if (kUsual || norm.rounds_sum) values[i] = widen<T>(sum);
       }
 #pragma unroll
-      for (float value : values[i].at) squares = fmaf(value, value, squares);
+      for (float value : values[i].at) squares[i] = fmaf(value, value, squares[i]);
     }
 
-    const float factor = rsqrtf(__fdiv_rn(sum_over_cta(squares), job.k) + norm.eps);
+    const float factor = rsqrtf(__fdiv_rn(sum_over_row(squares), job.k) + norm.eps);
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
       const Packet<float> weight = widen<T>(weights[i]);

@@ -8,19 +8,9 @@
 namespace qgemm::ops {
 namespace {
 
-// With few tokens the GEMMs are bound by DRAM, which is idle while a quantizer runs. So that asks
-// for about as much of the next weight as DRAM delivers meanwhile.
-constexpr int kMostPrefetchingTokens = 128, kPrefetchBytes = 6 << 20;
-
-Prefetch first_weights(const Gemm& gemm) {
-  if (gemm.m > kMostPrefetchingTokens) return {};
-  const int bytes = std::min(kPrefetchBytes / gemm.n / kStep * kStep, gemm.k / 16 * 16);
-  return {gemm.b.data, gemm.b.pitch, gemm.n, bytes};
-}
-
 FusedQuantization before(Gemm& gemm, uint8_t* memory, Rows<const void> x) {
   const Scaling scaling = gemm.channel_blocks.data ? Scaling::kBlock : Scaling::kRow;
-  return {place_tokens(gemm, memory, x, gemm.output), scaling, {}, {}, first_weights(gemm)};
+  return {place_tokens(gemm, memory, x, gemm.output), scaling};
 }
 
 struct Arguments {

@@ -109,9 +109,9 @@ def test_tokens_may_have_any_rank(backend, case, leading):
 @each(QUANTIZERS)
 def test_a_token_has_the_same_bits_in_any_batch(backend, case):
     m = 1100 if backend.device.type == "cuda" else 9
-    arguments = case.build((m, 0, 5120), backend.device)
+    arguments = case.build((m, 0, 5384), backend.device)
     whole = [tensor.clone() for tensor in tensors_of(case.call(**arguments))]
-    for count in (1, 7, m // 4):
+    for count in (1, m // 8, m // 4):
         rows = {name: t[-count:] if t.dim() == 2 else t for name, t in arguments.items()}
         for part, tensor in zip(tensors_of(case.call(**rows)), whole, strict=True):
             oracles.assert_same(part, tensor[-count:])

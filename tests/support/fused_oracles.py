@@ -134,6 +134,7 @@ def projected(values, weight, scales, block_scaled):
     value, error = oracles.gemm(
         *(each.to(weight.device) for each in (codes, weight.t(), own, scales.t())),
         block_scaled=block_scaled,
+        from_gpu=torch.cuda.is_available(),  # the hidden units' sums are never exact
     )
     # A value near a tie may get the other code, and its scale may be a little off.
     possible = Bounds(*(_spread(end, group, k) for end in _scale_bounds(values, dtype, group)))

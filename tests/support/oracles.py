@@ -64,13 +64,17 @@ def gemm(
     activation=None,
     fast_accum=True,
     block_scaled=False,
+    from_gpu=False,
 ):
-    """The exact result, and for each element a bound on the error of its float32 value."""
+    """The exact result, and for each element a bound on the error of its float32 value.
+
+    `from_gpu` says that a GPU may have computed it, wherever the operands now are.
+    """
     (m, k), n = a.shape, b.shape[1]
     window = 128 if block_scaled or not fast_accum else max(k, 1)
     value, size, error = (a.new_zeros(m, n, dtype=torch.float64) for _ in range(3))
     for index, start in enumerate(range(0, k, window)):
-        total, slack = _sum(a[:, start : start + window], b[start : start + window], k)
+        total, slack = _sum(a[:, start : start + window], b[start : start + window], k, from_gpu)
         if azp_adj is not None and index == 0:
             total -= azp_adj.double().view(1, n) * (1 if azp is None else azp.double().view(-1, 1))
         if block_scaled:
@@ -97,7 +101,7 @@ def after_activation(name, value, error):
     return result, error + _ACTIVATION_ERROR * value.abs().fmax(result.abs())
 
 
-def _sum(a, b, k):
+def _sum(a, b, k, from_gpu=False):
     """`a @ b`, and how far a backend's sum of it may be off, as part of one over `k` terms."""
     is_int8, a, b = a.dtype == INT8, a.double(), b.double()
     if is_int8 or not (a.numel() and b.numel()):
@@ -110,7 +114,7 @@ def _sum(a, b, k):
     # A kernel may split K, and the sum over any stretch is a difference of two running sums.
     largest = torch.maximum(2 * peak, a.abs().amax(1, keepdim=True) * b.abs().amax(0))
     error = k * ROUNDOFF * (a.abs() @ b.abs())
-    if a.is_cuda:
+    if a.is_cuda or from_gpu:
         error += len(steps) * _INSTRUCTION_ERROR * largest
     return total, torch.where(largest <= _EXACT_BELOW * _last_bit(a) * _last_bit(b), 0, error)
 

@@ -40,8 +40,10 @@ def rms_norm_quantize(
         scale: "fp8" and "int8" only: one static scale, in place of the dynamic ones.
     """
     checks.one_of("format", format, _NAMES)
-    inputs = {"x": x, "weight": weight, "residual": residual, "scale": scale}
-    refused = None if scale is None else refusal("rms_norm_quantize", inputs)
+    refused = None
+    if scale is not None:
+        inputs = {"x": x, "weight": weight, "residual": residual, "scale": scale}
+        refused = refusal("rms_norm_quantize", inputs)
     parts = RMS_NORM_QUANTIZE(x, weight, format, eps, scale, residual)
     return _as_quantized(parts, format, scale, refused)
 
