@@ -26,7 +26,7 @@ struct ScaledEpilogue {
       const int set = tile % C::kVectorSets;
       wait_for_predecessor();
       storage.vectors_empty[set].wait(tile / C::kVectorSets & 1 ^ 1);
-      storage.vectors[set].load(cta, origin);
+      storage.vectors[set].load(cta, origin, tile < C::kVectorSets);
       Barrier& full = storage.vectors_full[tile % (C::kConsumers * C::kVectorSets)];
       full.arrive_after_copies();
       full.arrive();

@@ -24,6 +24,19 @@ __device__ __forceinline__ void load_vector(T (&to)[kCount], Vector<T> from, int
   }
 }
 
+// Copies a tile's part of a vector in a few instructions, if it is one run below `limit`.
+template <int kCount>
+__device__ __forceinline__ bool try_run(float (&to)[kCount], Vector<float> from, int group,
+                                        int first, int limit, int lane) {
+  if (!from.data || from.stride != 1 || first > limit - kCount) return false;
+  const float* const own = from.data + group * from.group_stride + first + lane;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 32) {
+    if (i + 32 <= kCount || i + lane < kCount) copy_word(to + lane + i, own + i);
+  }
+  return true;
+}
+
 // All of a lane's loads are in flight before the first is widened.
 template <int kCount, class Index>
 __device__ __forceinline__ void load_floats(float (&to)[kCount], Vector<void> from, Float type,
@@ -55,7 +68,9 @@ struct alignas(16) Vectors {
   typename C::Origin origin;
 
   // By one warp. Strides, absent inputs and types all end here, so the arithmetic has one form.
-  __device__ __forceinline__ void load(const Cta<C>& cta, typename C::Origin at) {
+  // With an expert's short K this warp may set the pace, so what is absent is filled in only once:
+  // while these vectors are `fresh`.
+  __device__ __forceinline__ void load(const Cta<C>& cta, typename C::Origin at, bool fresh) {
     const Gemm& gemm = cta.params.gemm;
     const EpilogueParams& from = gemm.epilogue;
     const int lane = cta.lane, group = C::Scheduler::group(at), n = gemm.n;
@@ -65,13 +80,22 @@ struct alignas(16) Vectors {
       const int last = min(at.channel + i, n - 1);
       return cta.gated() ? last / 16 * 8 + last % 8 + (last & 8 ? n / 2 : 0) : last;
     };
-    load_vector(token_scale, from.token_scale, 0, token, kNoScale, lane);
-    load_vector(channel_scale, from.channel_scale, group, channel, kNoScale, lane);
+    const auto wanted = [&](auto vector) { return !C::kGrouped || vector.data || fresh; };
+    if (wanted(from.token_scale) &&
+        !(C::kGrouped && try_run(token_scale, from.token_scale, 0, at.token, gemm.m, lane))) {
+      load_vector(token_scale, from.token_scale, 0, token, kNoScale, lane);
+    }
+    if (wanted(from.channel_scale) &&
+        !(C::kGrouped && !cta.gated() &&
+          try_run(channel_scale, from.channel_scale, group, at.channel, n, lane))) {
+      load_vector(channel_scale, from.channel_scale, group, channel, kNoScale, lane);
+    }
     if (C::kInteger && C::kZeroPoints && from.column_sum.data) {
       load_vector(zero_point, from.zero_point, 0, token, kNoZeroPoint, lane);
       load_vector(column_sum, from.column_sum, group, channel, kNoColumnSum, lane);
     }
-    load_floats(bias, from.bias, from.bias_type, group, channel, kNoBias, lane);
+    if (wanted(from.bias))
+      load_floats(bias, from.bias, from.bias_type, group, channel, kNoBias, lane);
     if (lane == 0) origin = at;
   }
 

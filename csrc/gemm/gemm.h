@@ -120,7 +120,7 @@ struct GroupedGemm {
   int expected_rows;  // in all groups, for the planner
 
   // For the first GEMM of an MoE layer, whose `clears_rest` is false. If given, a token's codes are
-  // row `sources[token]` of `a`. It needs a k that 128 divides.
+  // row `sources[token]` of `a`. It needs a k that the kernel's step divides.
   const int* sources = nullptr;
 
   // With problem sizes, vectors of scales and no bias.

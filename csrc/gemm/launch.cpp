@@ -151,7 +151,7 @@ void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
     describe_scales(params, gemm, 1, plan);
     const int step_bytes = kernel.tile.channels() * kernel.tile.weight_bytes();
     params.loads.early_steps =
-        plan.raster.token_tiles() == 1 ? divide_up(knob("EARLY", kEarlyBytes), step_bytes) : 0;
+        plan.raster.token_tiles() == 1 ? divide_up(kEarlyBytes, step_bytes) : 0;
     return launch_dense(params, gemm, plan, stream);
   }
   DenseParams params;

@@ -353,6 +353,13 @@ void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sm
 
 }  // namespace
 
+double repeated_choices(const Routing& routing) {
+  const double all = routing.all_experts(), choices = routing.tokens * routing.topk;
+  const double distinct =
+      all * (1 - std::pow(std::max(1 - routing.topk / all, 0.0), routing.tokens));
+  return (choices - distinct) * routing.experts / all;
+}
+
 bool suits_gemv(const Layer& layer) {
   constexpr int kMostTokens = 4;
   constexpr double kSparedBytes = 18e6;  // as long to read as the other layer's extra kernels take
@@ -362,13 +369,8 @@ bool suits_gemv(const Layer& layer) {
   const int segments =
       std::max(divide_up(hidden, kSegment), routing.topk * divide_up(inner, kSegment));
   if ((hidden | inner) % kLoadBytes || segments * kSegmentSmem > kMostSmem) return false;
-
-  // An expert that two tokens choose is read twice.
-  const double all = routing.all_experts(), choices = routing.tokens * routing.topk;
-  const double distinct =
-      all * (1 - std::pow(std::max(1 - routing.topk / all, 0.0), routing.tokens));
   const double expert_bytes = double(hidden) * (layer.w13.gemm.n + inner);
-  return (choices - distinct) * routing.experts / all * expert_bytes <= kSparedBytes;
+  return repeated_choices(routing) * expert_bytes <= kSparedBytes;
 }
 
 void run_gemv(const Layer& layer, void* hidden, cudaStream_t stream) {

@@ -5,6 +5,9 @@
 
 namespace qgemm::moe {
 
+// How many choices, on average, name an expert that another has named. A GEMV reads it again.
+double repeated_choices(const Routing& routing);
+
 // Whether `run_gemv` can compute `layer`, and is the faster way.
 bool suits_gemv(const Layer& layer);
 

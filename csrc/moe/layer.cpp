@@ -98,8 +98,16 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
-  if (gemm.mixed.decoder != kNoDecoder) return gemm.k % 256 == 0 && knob("GATHER", 0);
-  return gemm.k % kStep == 0 && saving >= kLeastSaving && rows <= warps * kRowsAWarp * (1 + saving);
+  if (gemm.mixed.decoder == kNoDecoder) {
+    return gemm.k % kStep == 0 && saving >= kLeastSaving &&
+           rows <= warps * kRowsAWarp * (1 + saving);
+  }
+  // Here the copying also takes issue slots from the decoding.
+  constexpr double kLeastMixedSaving = 0.15;
+  constexpr int kLongestStep = 256;
+  const int wider = 8 * bytes_of(gemm.operands) / bits_of(kDecoders[gemm.mixed.decoder].element);
+  return gemm.k % kLongestStep == 0 && wider * saving >= kLeastMixedSaving &&
+         wider * rows <= warps * kRowsAWarp;
 }
 
 // Whether the first GEMM's epilogue can join gate and up. TMA starts the ups' scales on 16 bytes.

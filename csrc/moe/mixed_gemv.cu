@@ -11,6 +11,7 @@
 #include "formats/scales.cuh"
 #include "formats/select.cuh"
 #include "moe/choices.cuh"
+#include "moe/gemv.h"
 #include "moe/mixed_gemv.h"
 #include "moe/packed.cuh"
 #include "plan/raster.h"
@@ -37,20 +38,12 @@ QGEMM_PORTABLE constexpr int segment_values(Element element) {
   return 8 * kSegmentBytes / bits_of(element);
 }
 
-// Bytes of each chosen expert that a CTA fetches into L2.
-struct Early {
-  const uint8_t* weights;
-  int64_t expert_bytes;
-  int bytes;
-};
-
 struct Job {
   Routing routing;
   GroupedGemm grouped;  // on the way up `a` has a row for each token, and else for each choice
   Gate gate;
   Divisor row_segments, row_batches, strip_batches, choice_strips;
   int batch_segments, span_shift;
-  Early early;
 };
 
 // And then the values of each segment, and the factor of each.
@@ -129,13 +122,11 @@ class Pass {
         __syncthreads();
       });
       batch += warps;
-    } else if (batch >= batches) {
-      hand_over();
     }
 #pragma unroll 1
     for (; batch < batches; batch += warps) {
       add_batch(batch, true, [&] {
-        if (!kDown && batch + warps >= batches) hand_over();
+        if (!kDown && batch + warps >= batches) release_successor();
       });
     }
     __syncthreads();
@@ -163,17 +154,6 @@ class Pass {
   // The last strip on the way down may have only 8 rows.
   __device__ int second_row(int row) const {
     return kDown ? min(row + 8, gemm_.n - 1) : row + gemm_.n / 2;
-  }
-
-  // With its last loads under way, a warp keeps memory busy with the next kernel's weights.
-  __device__ __forceinline__ void hand_over() const {
-    release_successor();
-    const Early& early = job_.early;
-    if (threadIdx.x >= topk_ || !served(threadIdx.x) || !early.bytes) return;
-    const uint8_t* const from = early.weights + shared_.experts[threadIdx.x] * early.expert_bytes;
-    asm volatile(
-        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from + blockIdx.x * early.bytes),
-        "r"(early.bytes));
   }
 
   // What lies past a row's end, or belongs to no expert, becomes zero. Packet i of a segment's four
@@ -393,7 +373,6 @@ struct Cuts {
 template <bool kDown>
 void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sms,
            cudaStream_t stream) {
-  const int64_t kEarlyBytes = int64_t(knob("GEMV_EARLY", 16)) << 20;
   const Routing& routing = layer.routing;
   GroupedGemm grouped = kDown ? layer.w2 : layer.w13;
   Gemm& gemm = grouped.gemm;
@@ -401,13 +380,9 @@ void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sm
   const Cuts cuts(gemm, kDown ? routing.topk : 1);
   const int choice_strips = divide_up(gemm.n, kRows);
   const int strips = choice_strips * (kDown ? 1 : routing.topk);
-  const int room =
-      std::max(knob(kDown ? "GEMV_DOWN" : "GEMV_UP", kResidents) * sms / routing.tokens, 1);
+  const int room = std::max(kResidents * sms / routing.tokens, 1);
   const int ctas =
       divide_up(strips, std::min(divide_up(strips, room), kMostBatches / cuts.strip_batches));
-  const GroupedGemm& next = layer.w2;
-  const int64_t early =
-      std::min(next.gemm.n * next.gemm.b.pitch, kEarlyBytes / (routing.tokens * routing.topk));
   const Job job{routing,
                 grouped,
                 layer.gate,
@@ -416,9 +391,7 @@ void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sm
                 Divisor(cuts.strip_batches),
                 Divisor(choice_strips),
                 divide_up(cuts.row_segments, cuts.row_batches),
-                __builtin_ctzll(gemm.mixed.scales.span),
-                {static_cast<const uint8_t*>(next.gemm.b.data), next.weights_stride,
-                 int(early / ctas / kRunBytes * kRunBytes)}};
+                __builtin_ctzll(gemm.mixed.scales.span)};
   const int decoder = gemm.mixed.decoder;
   launch_dependent(gemm.output == Float::kBF16 ? kernel_for<__nv_bfloat16, kDown>(decoder)
                                                : kernel_for<__half, kDown>(decoder),
@@ -429,11 +402,15 @@ void start(const Layer& layer, Rows<const void> input, Rows<void> output, int sm
 }  // namespace
 
 bool suits_mixed_gemv(const Layer& layer) {
+  constexpr int kMostTokens = 8;
+  constexpr double kSparedBytes = 30e6;  // as in suits_gemv
   const Gemm &up = layer.w13.gemm, &down = layer.w2.gemm;
   const Routing& routing = layer.routing;
   if (up.mixed.decoder == kNoDecoder || is_fp8(up.operands) || layer.w13_stored.data) return false;
   if (!layer.gate.gated || !Cuts(up, 1).fit() || !Cuts(down, routing.topk).fit()) return false;
-  return routing.tokens <= knob("GEMV_TOKENS", 4);
+  const double expert_bytes =
+      double(up.n) * up.mixed.row_bytes + double(down.n) * down.mixed.row_bytes;
+  return routing.tokens <= kMostTokens && repeated_choices(routing) * expert_bytes <= kSparedBytes;
 }
 
 void run_mixed_gemv(const Layer& layer, void* hidden, cudaStream_t stream) {

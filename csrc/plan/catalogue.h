@@ -71,17 +71,13 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kDense, 2, {64});
   tiles(Family::kGrouped, 1, {32});
   tiles(Family::kGrouped, 2, {spec.fp8_tokens ? 192 : 256});
-  if (bits_of(spec.element) == 8 || (spec.fp8_tokens && spec.span < 128)) return;
+  if (bits_of(spec.element) == 8) return;
+  // A narrow tile is bound by decoding, which goes faster with more warps on an SM.
+  spec.fp8_tokens ? tiles(Family::kDense, 2, {16, 32}) : tiles(Family::kGrouped, 3, {16, 32});
+  if (spec.fp8_tokens && spec.span < 128) return;
   tiles(Family::kDense, 2, {96});
-  spec.fp8_tokens ? tiles(Family::kDense, 2, {192}) : tiles(Family::kDense, 3, {128});
+  if (!spec.fp8_tokens) tiles(Family::kDense, 3, {128});
   tiles(Family::kGrouped, 2, {64});
-  if (spec.element != Element::kInt4 || spec.span < 64 || tokens == Operands::kFP16)
-    return;  // TRIAL
-  tiles(Family::kDense, 2, {16, 32});
-  tiles(Family::kDense, 3, {16, 64});
-  if (spec.fp8_tokens) return tiles(Family::kDense, 2, {160, 176});
-  tiles(Family::kGrouped, 2, {16, 32});
-  tiles(Family::kGrouped, 3, {16, 32, 64, 128});
 }
 
 template <class Add>

@@ -67,9 +67,7 @@ bool try_tokens(const Quantization& job, cudaStream_t stream) {
       packets > most * kMostThreads)
     return false;
   const int threads = cta_threads(job.m, packets, most);
-  Quantization trial = job;
-  trial.tile_rows = !knob("RELEASE", 0);  // TRIAL
-  run(trial, job.m, threads, stream, [&](auto variant) {
+  run(job, job.m, threads, stream, [&](auto variant) {
     using T = typename decltype(variant)::Value;
     return packets <= kFew * threads ? token_kernel<T, kFew>(job)
                                      : token_kernel<T, kHeldBytes / sizeof(Packet<T>)>(job);

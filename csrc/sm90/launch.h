@@ -49,9 +49,4 @@ void trace(Describe describe) {
 // before it touches global memory. It takes one argument, `params`.
 void launch_dependent(const void* kernel, const Launch& launch, const void* params);
 
-inline int knob(const char* name, int usual) {  // TRIAL
-  const char* value = getenv(name);
-  return value ? atoi(value) : usual;
-}
-
 }  // namespace qgemm

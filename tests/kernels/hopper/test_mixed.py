@@ -94,7 +94,7 @@ def test_every_dense_schedule_matches_the_oracle(device, index):
 @pytest.mark.parametrize("index", GROUPED, ids="kernel{:03}".format)
 def test_every_grouped_schedule_matches_the_oracle(device, index):
     case, tokens = served_by(index, PackedLayer), CATALOGUE[index].tile.tokens
-    for shape in (2 * tokens, 144, 1160), (tokens * 2 // 3, 136, 72), (tokens // 3, 48, 96):
+    for shape in (2 * tokens, 144, 1160), (tokens * 2 // 3, 136, 72), (tokens // 3 + 4, 48, 96):
         plans = plans_of(index, shape, case.experts)
         verify_every_plan(index, case, case.build(shape, device), plans)
 
@@ -105,6 +105,8 @@ def test_a_sum_of_positive_products_loses_under_two_percent(device, index, k):
     case, draw = served_by(index, PackedLinear), Draw(k)
     format, _, block = fields_of(case.kind, k)
     weight = qgemm.quantize(draw.normal(40, k).abs(), format, block=block)
+    if weight.scales.dtype == FP32:  # powers of two leave each weight exact in E4M3
+        weight = replace(weight, scales=weight.scales.log2().round().exp2())
     x = draw.normal(19, k, dtype=FP32).abs().clamp(max=3.5).to(E4M3).float()
     x[:, 0] = 3.5  # so that it is its own E4M3 codes, under a power of two
     with tuning.pinned([index, tuning.ANY, tuning.ANY, 1]):
@@ -162,7 +164,7 @@ def test_every_code_meets_every_zero_point(device, tokens, dtype, group):
     weight = qgemm.QuantizedTensor(*parts, (1, group), zero_points.byte())
     packed = qgemm.prepack(weight.to(device), activations=tokens)
     result = qgemm.linear(448 * torch.eye(16, 256, dtype=dtype, device=device), packed)
-    levels = (codes - zero_points)[:, :16].float()
+    levels = (codes[:, :16] - zero_points[:, :1]).float()
     levels = levels.to(E4M3).float() if tokens == "fp8" else levels
     oracles.assert_same(result.cpu().t() + 0, (448 * levels * scales[:, :1]).to(dtype) + 0)
     assert torch.equal(packed.unpack().scales.cpu(), scales)
