@@ -71,12 +71,12 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kDense, 2, {64});
   tiles(Family::kGrouped, 1, {32});
   tiles(Family::kGrouped, 2, {spec.fp8_tokens ? 192 : 256});
+  if (!spec.fp8_tokens) tiles(Family::kDense, 3, {128});
   if (bits_of(spec.element) == 8) return;
   // A narrow tile is bound by decoding, which goes faster with more warps on an SM.
   spec.fp8_tokens ? tiles(Family::kDense, 2, {16, 32}) : tiles(Family::kGrouped, 3, {16, 32});
   if (spec.fp8_tokens && spec.span < 128) return;
   tiles(Family::kDense, 2, {96});
-  if (!spec.fp8_tokens) tiles(Family::kDense, 3, {128});
   tiles(Family::kGrouped, 2, {64});
 }
 

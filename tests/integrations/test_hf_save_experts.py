@@ -1,5 +1,7 @@
 """The layouts in which `qgemm.hf.save_pretrained` writes experts, and who reads them."""
 
+import json
+
 import pytest
 import safetensors.torch
 import torch
@@ -82,6 +84,14 @@ def test_int8_experts_are_saved_as_plain_codes_of_no_other_format(tmp_path):
     torch.testing.assert_close(codes, expected, rtol=0, atol=0)
     with pytest.raises(ValueError, match=r"quantized already, to \['int8'\]"):
         qgemm.hf.from_pretrained(tmp_path, "fp8")
+
+
+def test_packed_experts_with_a_scale_for_each_channel_have_the_group_size_that_vllm_needs(tmp_path):
+    model = quantize_model(build("qwen3_moe"), "w8a16")
+    qgemm.hf.save_pretrained(model, tmp_path)
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    assert groups["group_0"]["weights"]["group_size"] == -1
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
 
 
 @pytest.mark.parametrize("format", ["int8", "int8_azp"])

@@ -170,6 +170,9 @@ def describe(
         targets[order[0]] = ["Linear"]
     keys = {f"group_{index}": key for index, key in enumerate(order)}
     groups = {name: _group(key[1], targets[key], side) for name, key in keys.items()}
+    for group in groups.values():  # vLLM's packed experts fail where this is left out
+        if group["format"] == "pack-quantized":
+            group["weights"].setdefault("group_size", -1)
     storage = {group["format"] for group in groups.values()}
     sparse = [name for name, (_, layer) in keys.items() if layer.scheme.weight.sparse]
     if multiply and any(layer.scheme.weight.element is not E4M3 for _, layer in order):
