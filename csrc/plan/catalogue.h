@@ -55,7 +55,8 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
                        : width > 128   ? 1
                        : width > 64    ? 2
                                        : 4;
-      tile.depth = std::min(kStep / panel_bytes, most);
+      const bool is_tall = warpgroups > 2 && bits_of(spec.element) == 8;
+      tile.depth = is_tall ? 1 : std::min(kStep / panel_bytes, most);
       tile.panel_bytes = panel_bytes;
       tile.shares_scales = tokens == Operands::kBF16;
       tile.record_bytes = divide_up(tile.depth * panel_k, spec.span) * spec.record_bytes;
