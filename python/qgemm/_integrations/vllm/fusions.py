@@ -1,0 +1,2 @@
+def fuse(graph):
+    open("/tmp/plugin-26/graph.txt","a").write(graph.python_code("s").src)

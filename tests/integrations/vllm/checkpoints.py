@@ -1,0 +1,229 @@
+"""Small checkpoints in each format that vLLM reads, written from the formats' own definitions.
+
+Codes and scales are drawn at random, and the values that they stand for go into a float32 model.
+"""
+
+import functools
+import json
+from typing import NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+FP8 = torch.float8_e4m3fn
+HIDDEN, INNER, EXPERTS, VOCABULARY = 256, 512, 4, 64
+SIZES = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY}
+SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+SIZES |= {"head_dim": 128, "tie_word_embeddings": False, "max_position_embeddings": 64}
+MODELS = {
+    "llama": {"model_type": "llama", "attention_bias": True},
+    "gemma": {"model_type": "gemma", "tie_word_embeddings": True},
+    "moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": INNER,
+        "norm_topk_prob": True,
+    },
+}
+INPUT_SCALE = 2.0**-4  # of static layers
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def spread(scales, n, k):
+    return scales.float().repeat_interleave(n // len(scales), 0).repeat_interleave(
+        k // scales.shape[1], 1
+    )
+
+
+def draw_scales(shape, k, code_spread, dtype=torch.float32):
+    """Results come out about as large as inputs."""
+    return ((torch.rand(shape) + 0.5) / (code_spread * k**0.5)).to(dtype)
+
+
+def words(values, order=range(8)):
+    """Eight 4-bit values of the last axis in each int32, `order[i]` at bit 4 * i."""
+    eights = values.long().unflatten(-1, (-1, 8))[..., list(order)]
+    return (eights << 4 * torch.arange(8)).sum(-1).int()
+
+
+def eight_bits(n, k, dtype, grid, name="weight_scale", static=False, zero_point=None):
+    codes = (32 * torch.randn(n, k)).round().clamp(-127, 127).to(dtype)
+    shape = {"tensor": (1, 1), "channel": (n, 1), "block": (n // 128, k // 128)}[grid]
+    scales = draw_scales(shape, k, 32)
+    if grid == "tensor":  # vLLM rounds joined layers to their largest scale, so they share one
+        scales.fill_(1 / (32 * k**0.5))
+    stored = {"weight": codes, name: scales.view(1) if grid == "tensor" else scales}
+    if static:
+        stored["input_scale"] = torch.tensor([INPUT_SCALE])
+    if zero_point is not None:
+        stored["input_zero_point"] = torch.tensor([zero_point], dtype=torch.int8)
+    return stored, codes.float() * spread(scales, n, k)
+
+
+def four_bits(n, k, group, asymmetric, family):
+    codes, shape = torch.randint(16, (n, k)), (n, k // group if group > 0 else 1)
+    zeros = torch.randint(6, 10, shape) if asymmetric else torch.full(shape, 8)
+    scales = draw_scales(shape, k, 4.6, torch.bfloat16)
+    values = (codes - spread(zeros, n, k)) * spread(scales, n, k)
+    if family == "gptq":
+        stored = {"qweight": words(codes).T, "scales": scales.T, "qzeros": words(zeros.T - 1)}
+        stored["g_idx"] = torch.arange(k, dtype=torch.int32) // (k // shape[1])
+    elif family == "awq":
+        order = 0, 2, 4, 6, 1, 3, 5, 7
+        stored = {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order)}
+        stored["scales"] = scales.T
+    else:
+        stored = {"weight_packed": words(codes), "weight_scale": scales}
+        stored["weight_shape"] = torch.tensor([n, k])
+        if asymmetric:
+            stored["weight_zero_point"] = words(zeros.T).T
+    return stored, values
+
+
+def nvfp4(n, k, family):
+    codes = torch.randint(16, (n, k), dtype=torch.uint8)
+    scales, factor = (8 * torch.rand(n, k // 16) + 4).to(FP8), torch.tensor([1 / (24 * k**0.5)])
+    values = torch.cat((E2M1, -E2M1))[codes.long()] * spread(scales, n, k) * factor
+    data, one = codes[:, ::2] | codes[:, 1::2] << 4, torch.ones(1)
+    if family == "modelopt":
+        stored = {"weight": data, "weight_scale_2": factor[0], "input_scale": one[0]}
+    else:
+        stored = {"weight_packed": data, "weight_global_scale": 1 / factor}
+        stored["input_global_scale"] = one
+    return stored | {"weight_scale": scales}, values
+
+
+class Format(NamedTuple):
+    config: dict
+    draw: object  # from N and K, a layer's stored tensors and their values
+    name: str  # as the log has it
+    exact_tokens: bool = False  # whether they stay in 16 bits
+
+
+def compressed(form, weights, inputs=None):
+    weights = {"symmetric": True, "dynamic": False} | weights
+    group = {"targets": ["Linear"], "weights": weights}
+    group["input_activations"] = None if inputs is None else weights | inputs
+    return {
+        "quant_method": "compressed-tensors",
+        "format": form,
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head", "re:.*mlp.gate$"],
+    }
+
+
+def w8a8(kind, grid, inputs, **options):
+    weights = {"num_bits": 8, "type": kind, "strategy": grid}
+    if grid == "block":
+        weights["block_structure"] = [128, 128]
+    dtype, name = (FP8, "FP8") if kind == "float" else (torch.int8, "INT8")
+    draw = functools.partial(eight_bits, dtype=dtype, grid=grid, **options)
+    config = compressed(f"{kind}-quantized", weights, inputs)
+    return Format(config, draw, f"block {name}" if grid == "block" else name)
+
+
+def fp8(scheme, block):
+    config = {"quant_method": "fp8", "activation_scheme": scheme}
+    options = {"grid": "tensor", "static": scheme == "static"}
+    if block:
+        config["weight_block_size"] = [128, 128]
+        options = {"grid": "block", "name": "weight_scale_inv"}
+    draw = functools.partial(eight_bits, dtype=FP8, **options)
+    return Format(config, draw, "block FP8" if block else "FP8")
+
+
+def int4(family, group, asymmetric, **more):
+    config = {"quant_method": family, "bits": 4, "group_size": group}
+    if family == "gptq":
+        config |= {"sym": True, "desc_act": False} | more
+    elif family == "awq":
+        config |= {"zero_point": True, "version": "gemm"}
+    else:
+        weights = {"num_bits": 4, "type": "int", "symmetric": not asymmetric, "strategy": "channel"}
+        if group > 0:
+            weights |= {"strategy": "group", "group_size": group}
+        config = compressed("pack-quantized", weights)
+    draw = functools.partial(four_bits, group=group, asymmetric=asymmetric, family=family)
+    return Format(config, draw, "INT4", True)
+
+
+TOKEN, TENSOR = {"strategy": "token", "dynamic": True}, {"strategy": "tensor"}
+GROUP = {"strategy": "group", "group_size": 128, "dynamic": True, "block_structure": None}
+FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head", "*mlp.gate"]}
+FORMATS = {
+    "fp8": w8a8("float", "channel", TOKEN),
+    "fp8_static": w8a8("float", "tensor", TENSOR, static=True),
+    "fp8_block": w8a8("float", "block", GROUP),
+    "deepseek_block": fp8("dynamic", True),
+    "fp8_by_tensor": fp8("dynamic", False),
+    "fp8_by_tensor_static": fp8("static", False),
+    "modelopt_fp8": fp8("static", False)._replace(config=MODELOPT | {"quant_algo": "FP8"}),
+    "int8": w8a8("int", "channel", TOKEN),
+    "int8_azp": w8a8("int", "channel", TOKEN | {"symmetric": False}),
+    "int8_static": w8a8("int", "tensor", TENSOR, static=True),
+    "int8_static_azp": w8a8(
+        "int", "channel", TENSOR | {"symmetric": False}, static=True, zero_point=-16
+    ),
+    "w4a16": int4("compressed", 128, False),
+    "w4a16_asym": int4("compressed", 32, True),
+    "w4a16_channel": int4("compressed", -1, False),
+    "gptq": int4("gptq", 64, False),
+    "awq": int4("awq", 128, True),
+    "nvfp4": Format(
+        compressed("nvfp4-pack-quantized", FP4, {"dynamic": "local"}),
+        functools.partial(nvfp4, family="compressed"),
+        "NVFP4",
+        True,
+    ),
+    "modelopt_nvfp4": Format(
+        MODELOPT | {"quant_algo": "NVFP4", "group_size": 16},
+        functools.partial(nvfp4, family="modelopt"),
+        "NVFP4",
+        True,
+    ),
+}
+
+
+def write(folder, model, format):
+    """Returns transformers' model of the same values, in float32."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**SIZES | MODELS[model])
+    oracle = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    files = {}
+
+    def fill(layer, weight):
+        stored, values = format.draw(*weight.shape)
+        weight.copy_(values)
+        files.update({f"{layer}.{key}": each.contiguous().clone() for key, each in stored.items()})
+
+    for name, parameter in oracle.requires_grad_(False).named_parameters():
+        layer, _, leaf = name.rpartition(".")
+        if leaf == "gate_up_proj":
+            for expert, (gate, up) in enumerate(parameter.unflatten(1, (2, -1))):
+                fill(f"{layer}.{expert}.gate_proj", gate)
+                fill(f"{layer}.{expert}.up_proj", up)
+        elif leaf == "down_proj":
+            for expert, down in enumerate(parameter):
+                fill(f"{layer}.{expert}.down_proj", down)
+        elif name.endswith("_proj.weight"):
+            fill(layer, parameter)
+        else:
+            mean, deviation = (1, 0.2) if "norm" in name else (0, 1 if "embed" in name else 0.1)
+            files[name] = parameter.normal_(mean, deviation).bfloat16()
+            parameter.copy_(files[name])
+
+    settings = config.to_dict() | {"architectures": [type(oracle).__name__], "dtype": "bfloat16"}
+    settings["quantization_config"] = dict(format.config)
+    if format.config["quant_method"] == "fp8":
+        routers = [f"model.layers.{i}.mlp.gate" for i in range(config.num_hidden_layers)]
+        settings["quantization_config"]["modules_to_not_convert"] = routers
+    elif format.config["quant_method"] == "awq":
+        routers = ["mlp.gate"] if model == "moe" else []
+        settings["quantization_config"]["modules_to_not_convert"] = routers
+    (folder / "config.json").write_text(json.dumps(settings))
+    save_file(files, folder / "model.safetensors")
+    return oracle

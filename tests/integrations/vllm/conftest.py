@@ -1,0 +1,8 @@
+"""These make vLLM take the CPU for a Hopper card, so they run where it is installed without one."""
+
+import importlib.util
+
+from tests.conftest import HAS_GPU
+
+if HAS_GPU or importlib.util.find_spec("vllm") is None:
+    collect_ignore_glob = ["test_*.py"]
