@@ -143,10 +143,11 @@ def scheme_moe(
     topk_ids: Tensor,
     gate: ExpertGate,
     weighted_inputs: bool = False,
+    expert_map: Tensor | None = None,
 ) -> Tensor:
     """`fused_moe` for weights whose parts are those of `_core.parts`, or are both prepacked."""
     up, down = weight_fields(scheme, w13), weight_fields(scheme, w2)
-    rest = w13_bias, w2_bias, topk_weights, topk_ids, None, *_options(gate, weighted_inputs)
+    rest = w13_bias, w2_bias, topk_weights, topk_ids, expert_map, *_options(gate, weighted_inputs)
     return _FUSED_MOE(x, *up, *down, _x_key(scheme), down[0].shape[1], *rest)
 
 

@@ -188,9 +188,9 @@ FORMATS = {
 }
 
 
-def write(folder, model, format):
+def write(folder, model, format, seed=0):
     """Returns transformers' model of the same values, in float32."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(**SIZES | MODELS[model])
     oracle = transformers.AutoModelForCausalLM.from_config(config).float().eval()
     files = {}

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from tests.conftest import HAS_GPU
+import torch
 
-if HAS_GPU or importlib.util.find_spec("vllm") is None:
+if torch.cuda.is_available() or importlib.util.find_spec("vllm") is None:
     collect_ignore_glob = ["test_*.py"]

@@ -4,8 +4,11 @@ Importing this comes before any import of vLLM. It stands in for the card, for a
 few of vLLM's CUDA kernels that a model calls around qgemm's ops.
 """
 
+# ruff: noqa: E402
 import contextlib
 import ctypes
+import gc
+import logging
 import os
 import subprocess
 import sys
@@ -67,15 +70,19 @@ def load_schemas():
 
 load_schemas()
 
-import vllm  # noqa: E402
-from vllm import distributed  # noqa: E402
-from vllm.config import set_current_vllm_config  # noqa: E402
-from vllm.forward_context import set_forward_context  # noqa: E402
-from vllm.model_executor.layers.attention import Attention  # noqa: E402
-from vllm.model_executor.model_loader import get_model  # noqa: E402
-from vllm.model_executor.models import registry  # noqa: E402
+import vllm
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.fused_moe import MoERunner
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.models import registry
+from vllm.utils.torch_utils import set_default_torch_dtype
 
-from qgemm._integrations.vllm import engine  # noqa: E402
+from qgemm._integrations.vllm import engine
 
 engine.card_obstacle = lambda: None
 native.limit = {"groups": 4096, "topk": 128, "moe_row": 32768}.get
@@ -109,10 +116,30 @@ def attend(layer, query, key, value, *_, output, **__):
     return output.copy_(result.transpose(0, 1))
 
 
+@contextlib.contextmanager
+def logged():
+    """The plugin's lines, as a new process would log them."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    vllm.logger._print_info_once.cache_clear()
+    engine._unannounced.clear()
+    engine.log.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        engine.log.removeHandler(handler)
+
+
+def kernel_of(layer):
+    owners = getattr(layer, "scheme", None), layer.quant_method
+    found = (getattr(owner, name, None) for owner in owners for name in ("kernel", "fp8_linear"))
+    return next(filter(None, found), None)
+
+
 class Engine:
     """A model as a worker would load it. `options` are those of `vllm.LLM`."""
 
-    def __init__(self, folder, compiled=False, rendezvous=None, **options):
+    def __init__(self, folder, compiled=False, loaded=True, rendezvous=None, **options):
         compilation = {"cudagraph_mode": "NONE"} | options.pop("compilation_config", {})
         if not compiled:
             compilation |= {"mode": 0, "custom_ops": ["none"]}
@@ -125,9 +152,14 @@ class Engine:
                 store = f"file://{rendezvous or FOLDER.name}/store"
                 rank = int(os.environ.get("RANK", 0))
                 distributed.init_distributed_environment(size, rank, store, rank, "gloo")
+            gc.freeze()  # the loader collects garbage, which takes seconds
             distributed.destroy_model_parallel()
             distributed.initialize_model_parallel(size)
-            self.model = get_model(vllm_config=self.config)
+            if loaded:
+                self.model = get_model(vllm_config=self.config)
+            else:
+                with set_default_torch_dtype(self.config.model_config.dtype):
+                    self.model = initialize_model(self.config)
         for module in self.model.modules():
             if isinstance(module, Attention):
                 module.impl.forward = attend
@@ -143,3 +175,16 @@ class Engine:
 
     def hidden_states(self, tokens):
         return self.call(self.model, tokens, torch.arange(len(tokens)))
+
+    def linears(self):
+        """The quantized ones, by their names within a decoder layer, of the first."""
+        modules = self.model.model.layers[0].named_modules()
+        return {n: m for n, m in modules if isinstance(m, LinearBase) and n.endswith("_proj")}
+
+    def served(self):
+        """Whether vLLM picked qgemm for all the linear layers, and for all the experts."""
+        runners = [each for each in self.model.modules() if isinstance(each, MoERunner)]
+        kinds = map(kernel_of, self.linears().values()), (each._quant_method for each in runners)
+        answers = [{type(each).__module__.startswith("qgemm") for each in kind} for kind in kinds]
+        assert all(len(each) <= 1 for each in answers)
+        return tuple(each == {True} for each in answers)

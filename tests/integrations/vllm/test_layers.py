@@ -1,0 +1,71 @@
+"""vLLM picks qgemm's classes for its own checkpoints, and they give the checkpoints' values."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.integrations.vllm import checks, host
+from tests.integrations.vllm.checkpoints import FORMATS, write
+
+WITH_EXPERTS = [name for name in FORMATS if "int8_static" not in name]  # vLLM refuses those
+
+
+def start(tmp_path, model, name, **options):
+    (folder := tmp_path / name).mkdir()
+    oracle = write(folder, model, FORMATS[name])
+    return host.Engine(folder, **options), oracle
+
+
+def held_bytes(model):
+    storages = (each.untyped_storage() for each in model.parameters())
+    return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_linear_layers(tmp_path, name):
+    with host.logged() as lines:
+        engine, oracle = start(tmp_path, "llama", name)
+    assert engine.served() == (True, False)
+    assert lines == [f"qgemm serves {FORMATS[name].name} linear layers."]
+    checks.check_linears(engine, oracle)
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_experts(tmp_path, name):
+    with host.logged() as lines:
+        engine, oracle = start(tmp_path, "moe", name)
+    format = FORMATS[name]
+    assert engine.served() == (True, True)
+    assert lines == [f"qgemm serves {format.name} linear layers, {format.name} experts."]
+    checks.check_hidden_states(engine, oracle, format)
+    checks.check_experts(engine, oracle, format)
+
+    stored = load_file(tmp_path / name / "model.safetensors")
+    rows = sum(each.numel() // each.shape[-1] for each in oracle.parameters())
+    # Beyond the file, each row may have a float32 scale, and zero points take a scale's width.
+    zeros = sum(each.nbytes for key, each in stored.items() if "zero" in key)
+    whole_rows = 2 * rows * (name == "w4a16_channel")
+    most = sum(each.nbytes for each in stored.values()) + 4 * rows + 3 * zeros + whole_rows
+    assert held_bytes(engine.model) <= most
+
+
+@pytest.mark.parametrize("name", ["fp8", "w4a16"])
+def test_float16(tmp_path, name):
+    engine, oracle = start(tmp_path, "moe", name, dtype="float16")
+    assert engine.served() == (True, True)
+    checks.check_hidden_states(engine, oracle, FORMATS[name])
+
+
+@pytest.mark.parametrize("name", ["fp8_by_tensor", "deepseek_block", "gptq", "awq", "nvfp4"])
+def test_reloaded_weights_land_where_graphs_read_them(tmp_path, name):
+    from vllm.model_executor.model_loader import reload
+
+    engine, _ = start(tmp_path, "moe", name)
+    places = {key: each.data_ptr() for key, each in engine.model.named_parameters()}
+    oracle = write(tmp_path, "moe", FORMATS[name], seed=1)
+    with engine.running(), torch.device("cpu"):
+        reload.initialize_layerwise_reload(engine.model)
+        engine.model.load_weights(load_file(tmp_path / "model.safetensors").items())
+        reload.finalize_layerwise_reload(engine.model, engine.config.model_config)
+    assert places == {key: each.data_ptr() for key, each in engine.model.named_parameters()}
+    checks.check_hidden_states(engine, oracle, FORMATS[name])

@@ -1,0 +1,39 @@
+"""Two ranks, each with its share of the weights, give the whole model's values."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.integrations.vllm import checks, host
+from tests.integrations.vllm.checkpoints import FORMATS, write
+from tests.support.processes import run_two
+
+NAMES = "fp8", "deepseek_block", "int8", "w4a16_asym", "w4a16_channel", "awq", "modelopt_nvfp4"
+CASES = [(name, by_experts) for name in NAMES for by_experts in (False, True)]
+
+
+def test_tensor_and_expert_parallelism(tmp_path):
+    outputs = run_two(lambda rank: ["-m", __name__, str(tmp_path)])
+    assert [output.count("case passed") for output in outputs] == [len(CASES)] * 2
+
+
+def run_rank(root, rank):
+    for name, by_experts in CASES:
+        (folder := root / f"{name}-{by_experts}-{rank}").mkdir()
+        oracle = write(folder, "moe", FORMATS[name])
+        options = {"tensor_parallel_size": 2, "enable_expert_parallel": by_experts}
+        engine = host.Engine(folder, rendezvous=root, **options)
+        assert engine.served() == (True, True)
+        layer = engine.model.model.layers[0].mlp.experts.routed_experts
+        assert (layer.expert_map is not None) == by_experts
+        torch.manual_seed(0)
+        checks.check_linears(engine, oracle, rank, 2)
+        checks.check_hidden_states(engine, oracle, FORMATS[name])
+        checks.check_experts(engine, oracle, FORMATS[name])
+        print("case passed")
+
+
+if __name__ == "__main__":
+    run_rank(Path(sys.argv[1]), int(os.environ["RANK"]))
