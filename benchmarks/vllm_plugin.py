@@ -30,7 +30,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     vocabulary, dice = llm.llm_engine.model_config.get_vocab_size(), random.Random(0)
 
     def prompts(count: int, length: int) -> list[dict[str, list[int]]]:
-        return [{"prompt_token_ids": dice.choices(range(vocabulary), k=length)} for _ in range(count)]
+        return [
+            {"prompt_token_ids": dice.choices(range(vocabulary), k=length)} for _ in range(count)
+        ]
 
     def generate(batch: list[Any], tokens: int, **more: Any) -> Any:
         fixed = {"temperature": 0, "ignore_eos": True, "detokenize": False}
@@ -71,11 +73,16 @@ def report(stock: dict[str, Any], ours: dict[str, Any]) -> str:
     ratios = {name: rate / stock["rates"][name] for name, rate in ours["rates"].items()}
     lines = [f"{'tokens a second':20}{'stock':>10}{'qgemm':>10}{'ratio':>8}"]
     for name, ratio in ratios.items():
-        lines.append(f"{name:20}{stock['rates'][name]:10.0f}{ours['rates'][name]:10.0f}{ratio:8.2f}")
+        lines.append(
+            f"{name:20}{stock['rates'][name]:10.0f}{ours['rates'][name]:10.0f}{ratio:8.2f}"
+        )
     lines.append(f"{'geometric mean':40}{statistics.geometric_mean(ratios.values()):8.2f}")
     lines.append(f"{'start-up, seconds':20}{stock['startup']:10.0f}{ours['startup']:10.0f}")
     pairs = zip(stock["logprobs"], ours["logprobs"], strict=True)
-    gap, spread = statistics.fmean(abs(a - b) for a, b in pairs), statistics.pstdev(ours["logprobs"])
+    gap, spread = (
+        statistics.fmean(abs(a - b) for a, b in pairs),
+        statistics.pstdev(ours["logprobs"]),
+    )
     lines.append(f"A prompt's log-probabilities differ by {gap:.3f}, in a spread of {spread:.2f}.")
     return "\n".join(lines)
 

@@ -32,8 +32,10 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def spread(scales, n, k):
-    return scales.float().repeat_interleave(n // len(scales), 0).repeat_interleave(
-        k // scales.shape[1], 1
+    return (
+        scales.float()
+        .repeat_interleave(n // len(scales), 0)
+        .repeat_interleave(k // scales.shape[1], 1)
     )
 
 

@@ -163,6 +163,8 @@ class Engine:
         for module in self.model.modules():
             if isinstance(module, Attention):
                 module.impl.forward = attend
+            if hasattr(module, "use_fused_embedding"):
+                module.use_fused_embedding = False
 
     @contextlib.contextmanager
     def running(self):

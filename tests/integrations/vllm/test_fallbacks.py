@@ -40,13 +40,6 @@ def test_another_card(tmp_path, monkeypatch):
     assert lines == ["qgemm leaves every layer to vLLM: cuda:0 is not a Hopper card."]
 
 
-def test_batch_invariance(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    served, lines = build(tmp_path, "moe", FORMATS["fp8"])
-    assert served == (False, False)
-    assert lines == ["qgemm leaves every layer to vLLM: VLLM_BATCH_INVARIANT is set."]
-
-
 @pytest.mark.parametrize(
     ("options", "reason"),
     [({"enable_lora": True}, "LoRA is on"), ({"moe_backend": "triton"}, "moe_backend is 'triton'")],

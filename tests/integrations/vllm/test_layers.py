@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from qgemm._core import invariance
 from tests.integrations.vllm import checks, host
 from tests.integrations.vllm.checkpoints import FORMATS, write
 
@@ -42,10 +43,10 @@ def test_experts(tmp_path, name):
 
     stored = load_file(tmp_path / name / "model.safetensors")
     rows = sum(each.numel() // each.shape[-1] for each in oracle.parameters())
-    # Beyond the file, each row may have a float32 scale, and zero points take a scale's width.
+    # Beyond the file, each row may have a float32 scale, and each zero point a scale's 16 bits.
     zeros = sum(each.nbytes for key, each in stored.items() if "zero" in key)
     whole_rows = 2 * rows * (name == "w4a16_channel")
-    most = sum(each.nbytes for each in stored.values()) + 4 * rows + 3 * zeros + whole_rows
+    most = sum(each.nbytes for each in stored.values()) + 4 * rows + 4 * zeros + whole_rows
     assert held_bytes(engine.model) <= most
 
 
@@ -56,6 +57,16 @@ def test_float16(tmp_path, name):
     checks.check_hidden_states(engine, oracle, FORMATS[name])
 
 
+@pytest.mark.parametrize("name", ["fp8", "w4a16"])
+def test_it_follows_vllms_batch_invariance(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with host.logged() as lines, host.engine._invariance:
+        engine, _ = start(tmp_path, "llama", name)
+        assert invariance.is_on() and lines[0].endswith("layers, batch-invariant.")
+        mlp, x = engine.model.model.layers[0].mlp, torch.randn(70, 256).bfloat16()
+        assert torch.equal(engine.call(mlp, x)[:1], engine.call(mlp, x[:1]))
+
+
 @pytest.mark.parametrize("name", ["fp8_by_tensor", "deepseek_block", "gptq", "awq", "nvfp4"])
 def test_reloaded_weights_land_where_graphs_read_them(tmp_path, name):
     from vllm.model_executor.model_loader import reload
@@ -63,9 +74,13 @@ def test_reloaded_weights_land_where_graphs_read_them(tmp_path, name):
     engine, _ = start(tmp_path, "moe", name)
     places = {key: each.data_ptr() for key, each in engine.model.named_parameters()}
     oracle = write(tmp_path, "moe", FORMATS[name], seed=1)
-    with engine.running(), torch.device("cpu"):
-        reload.initialize_layerwise_reload(engine.model)
-        engine.model.load_weights(load_file(tmp_path / "model.safetensors").items())
-        reload.finalize_layerwise_reload(engine.model, engine.config.model_config)
+    model, config = engine.model, engine.config.model_config
+    with engine.running():
+        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
+        model.load_weights(load_file(tmp_path / "model.safetensors").items())
+        if hasattr(reload, "finish_reload"):
+            reload.finish_reload(model, config, torch.device("cpu"))
+        else:
+            reload.finalize_layerwise_reload(model, config)
     assert places == {key: each.data_ptr() for key, each in engine.model.named_parameters()}
     checks.check_hidden_states(engine, oracle, FORMATS[name])

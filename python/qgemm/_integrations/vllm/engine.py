@@ -1,5 +1,6 @@
 """Whether qgemm may serve the engine that is being built, and what it tells the log."""
 
+import contextlib
 import traceback
 from typing import Any
 
@@ -9,7 +10,7 @@ from vllm.config import VllmConfig, get_current_vllm_config, get_current_vllm_co
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader.utils import get_model_architecture
 
-from qgemm._backends import native
+from qgemm._backends import batch_invariant, native
 from qgemm._core.checks import HALVES
 from qgemm._integrations.vllm import compile_cache, log
 
@@ -19,6 +20,7 @@ _LOADERS |= {"mistral", "pt", "npcache", "dummy"}
 
 _info_once = init_logger(log.name).info_once
 _unannounced: dict[str, None] = {}
+_invariance = contextlib.ExitStack()
 
 
 class LinearKernel:
@@ -38,6 +40,10 @@ class LinearKernel:
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         return verdict(cls.layers, cls.obstacle(config))
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         announce()
         super().process_weights_after_loading(layer)  # type: ignore[misc]
@@ -55,13 +61,17 @@ def verdict(layers: str, reason: str | None) -> tuple[bool, str | None]:
 def enlist(layers: str) -> None:
     """Note that the model under construction has `layers` that qgemm serves."""
     _unannounced[layers] = None
+    _invariance.close()
+    if envs.VLLM_BATCH_INVARIANT:  # for the whole process, as vLLM has it
+        _invariance.enter_context(batch_invariant())
     compile_cache.add_pass(get_current_vllm_config().compilation_config)
 
 
 def announce() -> None:
     """Called as weights are processed, which is when every layer has been built."""
     if _unannounced:
-        _info_once("qgemm serves %s.", ", ".join(_unannounced))
+        manner = ", batch-invariant" if envs.VLLM_BATCH_INVARIANT else ""
+        _info_once("qgemm serves %s%s.", ", ".join(_unannounced), manner)
         _unannounced.clear()
 
 
@@ -74,8 +84,6 @@ def _obstacle(config: VllmConfig | None) -> str | None:
         return "no model is being built"
     if reason := card_obstacle():
         return reason
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set"
     if config.model_config.dtype not in HALVES:
         return f"the model's dtype is {config.model_config.dtype}"
     if (loader := config.load_config.load_format) not in _LOADERS:

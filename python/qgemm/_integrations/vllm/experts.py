@@ -84,7 +84,9 @@ def _obstacle(layer: RoutedExperts) -> str | None:
         return "the load balancer moves them"
     if layer.activation.value not in _GATES:
         return f"their activation is {layer.activation.value}"
-    if any(each is not None for each in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)):
+    if any(
+        each is not None for each in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)
+    ):
         return "their gate is clamped or scaled"
     if layer.apply_router_weight_on_input:
         return "the router weights their inputs"

@@ -164,8 +164,11 @@ def _fuse_norm(node: fx.Node) -> None:
     inputs = {"x": builder.rows(norm.x), "eps": norm.eps}
     inputs["residual"] = norm.residual and builder.rows(norm.residual)
     if mlp:
-        results = builder.results(mlp.target, **arguments(mlp) | inputs | {"norm_weight": norm.weight})
+        results = builder.results(
+            mlp.target, **arguments(mlp) | inputs | {"norm_weight": norm.weight}
+        )
         builder.replace(mlp, results[0])
+        mlp.graph.erase_node(mlp)  # an op that may write is never taken for dead code
     else:
         inputs |= {"weight": norm.weight, "format": name, "scale": None}
         results = builder.results(ops._rms_norm_quantize.default, **inputs)

@@ -69,7 +69,9 @@ def computes(node: Any, function: Callable[[Tensor], Tensor]) -> fx.Node | None:
             inputs.add(ours)
             return True
         alike = (ours.target, ours.kwargs) == (traced.target, traced.kwargs)
-        return alike and len(ours.args) == len(traced.args) and all(map(same, ours.args, traced.args))
+        return (
+            alike and len(ours.args) == len(traced.args) and all(map(same, ours.args, traced.args))
+        )
 
     return inputs.pop() if same(node, _traced(function)) and len(inputs) == 1 else None
 

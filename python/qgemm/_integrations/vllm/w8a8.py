@@ -85,7 +85,9 @@ class QgemmInt8LinearKernel(engine.LinearKernel, _Int8):
         ops = torch.ops.qgemm
         if not self.config.is_static_input_scheme:
             sums = None if sums is None else sums.view(-1)
-            return ops._linear(x, weight.t(), scales, bias, None, sums is not None, None, None, sums)
+            return ops._linear(
+                x, weight.t(), scales, bias, None, sums is not None, None, None, sums
+            )
         rows = x.reshape(-1, x.shape[-1])
         codes = rows.new_empty(rows.shape, dtype=torch.int8)
         out = rows.new_empty((rows.shape[0], weight.shape[1]))
