@@ -4,6 +4,7 @@ The two engines run one after the other, each in a process of its own.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -44,7 +45,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         for _ in range(args.repeats + 1):  # the first warms up
             generate(batch, tokens)
             marks.append(time.perf_counter())
-        return statistics.median(end - start for start, end in zip(marks, marks[1:], strict=False))
+        return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
     rates = {}
     for size in args.batches:

@@ -2,6 +2,7 @@
 
 import torch
 
+import qgemm
 from tests.integrations.vllm.checkpoints import HIDDEN, VOCABULARY
 
 JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -39,9 +40,12 @@ def check_experts(engine, oracle, format):
     ours, theirs = (each.model.layers[0].mlp for each in (engine.model, oracle))
     for block in ours, theirs:
         block.gate.weight.data.copy_(torch.eye(*block.gate.weight.shape))
-    result = engine.call(ours, x)
-    # Both GEMMs' inputs are rounded, and the gate multiplies two of the first's results.
-    assert errors(result, theirs(x[None].float())[0]).max() < 3 * ROUNDING[format.name]
+    for rows, router in (x, []), (x[:3], ["fused_router"]):
+        # Both GEMMs' inputs are rounded, and the gate multiplies two of the first's results.
+        found = errors(engine.call(ours, rows), theirs(rows[None].float())[0])
+        assert found.max() < 3 * ROUNDING[format.name]
+        calls = qgemm.explain(engine.call, ours, rows).calls
+        assert [call.op for call in calls] == [*router, "fused_moe"]
 
 
 def check_hidden_states(engine, oracle, format, length=9):

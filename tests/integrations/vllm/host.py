@@ -85,7 +85,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from qgemm._integrations.vllm import engine
 
 engine.card_obstacle = lambda: None
-native.limit = {"groups": 4096, "topk": 128, "moe_row": 32768}.get
+LIMITS = {"groups": 4096, "topk": 128, "moe_row": 32768, "router_experts": 512}
+native.limit = (LIMITS | {"router_choices": 32, "router_tokens": 10}).__getitem__
 registry._run_in_subprocess = lambda inspect: inspect()  # which would import vLLM again
 prepacked.ON_EVERY_DEVICE = True
 torch.accelerator.max_memory_allocated = torch.accelerator.memory_reserved = lambda *_: 0

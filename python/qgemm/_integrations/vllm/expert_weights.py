@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
-from qgemm._core.epilogue import Gate
+from qgemm._core.epilogue import ExpertGate
 from qgemm._core.formats import BLOCK, SCHEMES, SQUARE_BLOCK, Scheme, pack_nibbles
 from qgemm._core.sizes import ALIGNMENT, ceil_div
 from qgemm._integrations.vllm import packing
@@ -104,7 +104,7 @@ class _Prepacked:
 
     def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
         w13, w2 = (self.slots(stack).load(layer) for stack in STACKS)
-        rest = *_biases(layer).values(), weights, ids, Gate(gate), False, layer.expert_map
+        rest = *_biases(layer).values(), weights, ids, ExpertGate(gate), False, layer.expert_map
         return scheme_moe(x, self.scheme, w13, w2, *rest)
 
 

@@ -8,13 +8,15 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
 
 from qgemm._backends import native
-from qgemm._integrations.vllm import engine, expert_weights
+from qgemm._integrations.vllm import engine, expert_weights, routing
 
 _GATES = ("silu", "gelu", "gelu_tanh")  # which have the same names in vLLM
 
 
 class QgemmMoERunner(MoERunner):
     """vLLM builds this in place of its own runner. It differs only for experts that it takes."""
+
+    fuses_router = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -30,6 +32,12 @@ class QgemmMoERunner(MoERunner):
         if engine.verdict(layers, _obstacle(layer) or weights.obstacle(layer))[0]:
             layer.quant_method = _extended(type(method))(method, weights)
             engine.enlist(layers)
+            self.fuses_router = routing.is_plain(self)
+
+    def _forward_impl(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.fuses_router and (choices := routing.route(self, hidden_states)):
+            return self.routed_experts.forward_modular(hidden_states, *choices)
+        return super()._forward_impl(hidden_states, *args, **kwargs)
 
 
 class QgemmMoEMethod:
