@@ -104,7 +104,7 @@ class _Prepacked:
 
     def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
         w13, w2 = (self.slots(stack).load(layer) for stack in STACKS)
-        rest = *_biases(layer).values(), weights, ids, ExpertGate(gate), False, layer.expert_map
+        rest: Any = *_biases(layer).values(), weights, ids, ExpertGate(gate), False, layer.expert_map
         return scheme_moe(x, self.scheme, w13, w2, *rest)
 
 

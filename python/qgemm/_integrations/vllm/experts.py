@@ -30,7 +30,7 @@ class QgemmMoERunner(MoERunner):
         weights = expert_weights.BY_METHOD[kind](method)
         layers = f"{weights.name} experts"
         if engine.verdict(layers, _obstacle(layer) or weights.obstacle(layer))[0]:
-            layer.quant_method = _extended(type(method))(method, weights)
+            layer.quant_method = _extended(method.__class__)(method, weights)
             engine.enlist(layers)
             self.fuses_router = routing.is_plain(self)
 

@@ -140,7 +140,7 @@ def _as_norm(node: Any) -> _Norm | None:
 
 
 def _can_add(a: Any, b: Any) -> bool:
-    if not (is_rows(a) and is_rows(b)) or torch._C._is_alias_of(value(a), value(b)):
+    if not (is_rows(a) and is_rows(b)) or value(a).untyped_storage() is value(b).untyped_storage():
         return False
     return value(a).dtype == value(b).dtype and str(value(a).shape) == str(value(b).shape)
 
