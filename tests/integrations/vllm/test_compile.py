@@ -61,11 +61,13 @@ def test_the_users_own_pass_still_runs(tmp_path):
 def fused(function, *inputs):
     """The function's graph as the pass leaves it, and the names of qgemm's ops in it."""
     from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.pattern_matcher import stable_topological_sort
     from torch.fx.experimental.proxy_tensor import make_fx
 
     module = make_fx(function, select_decomp_table(), tracing_mode="fake")(*inputs)
     fusions.fuse(module.graph)
     module.graph.lint()
+    stable_topological_sort(module.graph)
     module.recompile()
     wrapper = torch.ops.higher_order.auto_functionalized
     targets = (str(n.args[0] if n.target is wrapper else n.target) for n in module.graph.nodes)

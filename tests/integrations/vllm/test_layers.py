@@ -67,7 +67,7 @@ def test_it_follows_vllms_batch_invariance(tmp_path, monkeypatch, name):
         assert torch.equal(engine.call(mlp, x)[:1], engine.call(mlp, x[:1]))
 
 
-@pytest.mark.parametrize("name", ["fp8_by_tensor", "deepseek_block", "gptq", "awq", "nvfp4"])
+@pytest.mark.parametrize("name", ["fp8_by_tensor", "deepseek_block", "w4a16", "awq", "nvfp4"])
 def test_reloaded_weights_land_where_graphs_read_them(tmp_path, name):
     from vllm.model_executor.model_loader import reload
 

@@ -104,8 +104,8 @@ class _Prepacked:
 
     def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
         w13, w2 = (self.slots(stack).load(layer) for stack in STACKS)
-        rest: Any = *_biases(layer).values(), weights, ids, ExpertGate(gate), False, layer.expert_map
-        return scheme_moe(x, self.scheme, w13, w2, *rest)
+        operands: Any = x, self.scheme, w13, w2, *_biases(layer).values(), weights, ids
+        return scheme_moe(*operands, gate=ExpertGate(gate), expert_map=layer.expert_map)
 
 
 @dataclass

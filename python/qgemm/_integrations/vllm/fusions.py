@@ -168,7 +168,6 @@ def _fuse_norm(node: fx.Node) -> None:
             mlp.target, **arguments(mlp) | inputs | {"norm_weight": norm.weight}
         )
         builder.replace(mlp, results[0])
-        mlp.graph.erase_node(mlp)  # an op that may write is never taken for dead code
     else:
         inputs |= {"weight": norm.weight, "format": name, "scale": None}
         results = builder.results(ops._rms_norm_quantize.default, **inputs)
@@ -179,6 +178,8 @@ def _fuse_norm(node: fx.Node) -> None:
             builder.replace(norm.result, results[0])
     if norm.total:
         builder.replace(norm.total, results[-1], but=norm.result)
+    if mlp:
+        mlp.graph.erase_node(mlp)  # an op that may write is never taken for dead code
 
 
 def _is_served(node: fx.Node) -> bool:
