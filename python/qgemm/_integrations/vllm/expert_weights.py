@@ -105,7 +105,8 @@ class _Prepacked:
     def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
         w13, w2 = (self.slots(stack).load(layer) for stack in STACKS)
         operands: Any = x, self.scheme, w13, w2, *_biases(layer).values(), weights, ids
-        return scheme_moe(*operands, gate=ExpertGate(gate), expert_map=layer.expert_map)
+        options: Any = ExpertGate(gate), False, layer.expert_map
+        return scheme_moe(*operands, *options)
 
 
 @dataclass
