@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from qgemm._checkpoints import (
     ADAPTER_FILES,
@@ -112,12 +113,14 @@ def configured(
         take_quantization(settings := Source(os.fspath(given)).config())
     _check_depth(settings, len(tensors))
     for_model = {key: options.pop(key) for key in _DTYPES if key in options}
+    # One class serves several types of model, whose files name their tensors differently.
+    name, known = str(settings.get("model_type")), transformers.CONFIG_MAPPING
+    kind: Any = known[name] if name in known else object  # noqa: SIM401
+    kind = kind if issubclass(kind, model_class.config_class) else model_class.config_class
     try:
         # JSON has no infinity, so transformers tags it. Mamba's configs hold one.
-        settings = model_class.config_class._decode_special_floats(settings)
-        config, rest = model_class.config_class.from_dict(
-            settings, return_unused_kwargs=True, **options
-        )
+        settings = kind._decode_special_floats(settings)
+        config, rest = kind.from_dict(settings, return_unused_kwargs=True, **options)
         Names.of(model_class, config)
     except Exception as error:  # a model's own code may fail in any way on a bad value
         cause = " ".join(f"{type(error).__name__}: {error}".split())
@@ -154,6 +157,8 @@ def _present(device: torch.device | str | int | None) -> torch.device:
 def model_class_of(settings: dict[str, Any]) -> Any:
     names = settings.get("architectures")
     first = names[0] if isinstance(names, list) and names else None
+    if str(first).endswith("ForCausalLM") and not hasattr(transformers, str(first)):
+        first = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(str(settings.get("model_type")))
     found = getattr(transformers, str(first), None)
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise ValueError(
