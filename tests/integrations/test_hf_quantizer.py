@@ -9,7 +9,7 @@ import transformers
 
 import qgemm.hf
 from qgemm.nn import Linear, quantize_model
-from tests.support.checkpoints import assert_same_bits, build, logits, write_fp8
+from tests.support.checkpoints import ERRORS, assert_same_bits, build, error, logits, write_fp8
 from tests.support.processes import run_two
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
@@ -129,17 +129,90 @@ def test_loaded_experts_take_float_tensors_in_the_models_own_layout(tmp_path):
     assert_same_bits(model, expected)
 
 
-_SHARDED_LOAD = """
+@pytest.mark.parametrize("name", ["llama", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("format", ["fp8", "w4a16_asym"])
+@pytest.mark.parametrize("place", ["disk", pytest.param("cpu", marks=pytest.mark.gpu)])
+def test_offloaded_layers_are_quantized_run_and_save(tmp_path, name, format, place):
+    main = "cpu" if place == "disk" else 0
+    build(name, torch.bfloat16, num_hidden_layers=2).save_pretrained(tmp_path / "a")
+    expected = qgemm.hf.from_pretrained(tmp_path / "a", format, device="cpu")
+    outside = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
+    options = {"device_map": dict.fromkeys(outside, main) | {"model.layers.1": place}}
+    config = qgemm.hf.QGemmConfig(format)
+    model = theirs(tmp_path / "a", quantization_config=config, offload_folder=tmp_path, **options)
+    model.save_pretrained(tmp_path / "b")
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b", device="cpu"), expected)
+    again = qgemm.hf.from_pretrained(tmp_path / "b", offload_folder=tmp_path / "c", **options)
+    for each in (model, again):
+        assert error(each, expected) <= (0 if place == "disk" else ERRORS[format])
+        assert each.model.layers[1].self_attn.q_proj.format == format
+        assert all(tensor.is_meta for tensor in each.model.layers[1].state_dict().values())
+
+
+def test_a_config_a_variant_and_pickled_files_are_passed_on(tmp_path):
+    source = build("mixtral", num_hidden_layers=2)
+    source.save_pretrained(tmp_path, variant="fp32")
+    torch.save(source.state_dict(), tmp_path / "pytorch_model.bin")
+    quantize_model(source).save_pretrained(tmp_path / "saved")
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path, variant="fp32"), source)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), source)
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "saved", num_hidden_layers=1)
+    del source.model.layers[1]
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "saved", config=config), source)
+    torch.save({}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="has no lm_head"):
+        qgemm.hf.from_pretrained(tmp_path)
+
+
+def test_dequantize_gives_a_float_model_of_the_same_values(tmp_path):
+    expected = write_fp8(build("mixtral"), tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path).dequantize(), expected)
+
+
+@pytest.mark.hub
+def test_a_pipeline_quantizes_as_it_loads():
+    options = {"quantization_config": qgemm.hf.QGemmConfig("int8")}
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    generate = transformers.pipeline("text-generation", name, model_kwargs=options)
+    assert generate.model.model.layers[0].mlp.up_proj.format == "int8"
+    (answer,) = generate("The capital of France is", max_new_tokens=2, do_sample=False)
+    assert "Paris" in answer["generated_text"]
+
+
+_SHARDED = """
 import sys, pytest, torch, qgemm
-store = f"file://{sys.argv[1]}/store"
+from pathlib import Path
+from transformers.distributed import DistributedConfig
+from tests.support.checkpoints import FP8_ERROR, assert_same_bits, error
+root, load = Path(sys.argv[1]), qgemm.hf.from_pretrained
+store = f"file://{root}/store"
 torch.distributed.init_process_group("gloo", store, rank=int(sys.argv[2]), world_size=2)
-with pytest.raises(ValueError, match="tp_plan shards the model"):
-    qgemm.hf.from_pretrained(sys.argv[1], "int8", tp_plan="auto")
+TENSOR, EXPERT = {"tp_size": 2}, {"tp_size": 2, "enable_expert_parallel": True}
+CASES = [("llama", TENSOR), ("mixtral", TENSOR), ("mixtral", EXPERT)]
+for index, (name, sizes) in enumerate(CASES):
+    whole, saved = load(root / name), root / str(index)
+    model = load(root / name, distributed_config=DistributedConfig(**sizes))
+    model.save_pretrained(saved)
+    assert_same_bits(load(saved), whole)
+    for skip in ([], ["o_proj", "experts"]):
+        again = load(saved, skip=skip, distributed_config=DistributedConfig(**sizes))
+        assert error(again, whole) < FP8_ERROR
+    assert error(model, whole) < FP8_ERROR
+    assert model.num_parameters() == whole.num_parameters()
+    layer = model.model.layers[0]
+    cut = layer.mlp.experts.down_proj if sizes is EXPERT else layer.self_attn.o_proj
+    codes = cut.state_dict()["weight"]
+    assert codes.itemsize == 1 and codes.to_local().numel() == codes.numel() // 2
+with pytest.raises(FileExistsError):
+    model.save_pretrained(root / "llama")
+with pytest.raises(ValueError, match="fsdp_size 2"):
+    load(root / "llama", distributed_config=DistributedConfig(fsdp_size=2))
 """
 
 
-def test_a_load_that_transformers_shards_is_refused(tmp_path, monkeypatch):
-    build("llama").save_pretrained(tmp_path)
+def test_a_model_loads_and_saves_in_shards(tmp_path, monkeypatch):
+    for name in ("llama", "mixtral"):
+        build(name, tie_word_embeddings=False).save_pretrained(tmp_path / name)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("LOCAL_RANK", "0")
-    run_two(lambda rank: ["-c", _SHARDED_LOAD, str(tmp_path), str(rank)])
+    run_two(lambda rank: ["-c", _SHARDED, str(tmp_path), str(rank)])

@@ -31,7 +31,7 @@ SIZES = {
     r"n_groups?|topk_group|mamba_n_groups|o_groups|num_expert_group": 1,
     r"first_k_dense_replace|num_dense_layers|moe_layer_start_index": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
-    r"rel_extent|relative_bias_extent|router_hidden_size|hc_lowrank": 16,
+    r"rel_extent|sliding_window_size|router_hidden_size|hc_lowrank": 16,
     r"hc_mult": 2,
     r"max_position_embeddings|n_positions": 256,
 }
@@ -56,15 +56,24 @@ def sections(*sizes, **more):
 CHANGES = {
     "bailing_hybrid": {"n_group": 1},
     "bamba": {"attn_layer_indices": [1]},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE | {"mrope_section": [6, 6, 4]}}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": ROPE | {"mrope_section": [6, 6, 4]}}
+    },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2": text(**SPARSE, num_experts_per_tok=3),
-    "deepseek_v4": {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}},
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+    },
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": DOTS,
-    "dots3_note": text(**DOTS) | {
+    "dots3_note": text(**DOTS)
+    | {
         "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64},
-        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+        "audio_config": {
+            "adapter_input_size": 64,
+            "adapter_out_dim": 64,
+            "downsample_hidden_size": 8,
+        },
     },
     "ernie4_5_vl_moe": text(moe_intermediate_size=[48, 80], **sections(6, 6, 4)),
     "gemma4": text(**GEMMA_MOE),
@@ -91,7 +100,7 @@ CHANGES = {
     "xlstm": {"hidden_size": 128, "qk_dim_factor": 1.0},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
-    "zaya": {"num_experts_per_tok": 1},
+    "zaya": {"moe_intermediate_size": 96, "num_experts_per_tok": 1},
 }
 # These cannot be run alone on text, or need timm, scipy or far larger sizes.
 LEFT_OUT = {"blt", "gemma3n", "gemma4_assistant", "gemma4_unified_assistant"}

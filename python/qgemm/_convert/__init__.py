@@ -7,6 +7,7 @@ from qgemm._convert.formats import Formats, format_of, format_patterns
 from qgemm._convert.fusing import fuse_layers
 from qgemm._convert.models import choose_layers, dequantize_layers, quantize_layers
 from qgemm._convert.swap import Model, replace_layer, skip_patterns, swap_layers
+from qgemm._convert.wrappers import offloading_hook
 
 __all__ = [
     "METHOD",
@@ -23,6 +24,7 @@ __all__ = [
     "format_patterns",
     "fuse_layers",
     "log_exemptions",
+    "offloading_hook",
     "quantize_layers",
     "replace_layer",
     "skip_patterns",

@@ -68,8 +68,6 @@ def load(
     options |= {"quantization_config": quantization, "output_loading_info": True}
     model, report = model_class.from_pretrained(source.fetch(), **options)
 
-    if not (files or adapter) and report["missing_keys"]:  # the plan checks only safetensors
-        raise ValueError(f"The checkpoint has no {min(report['missing_keys'])}.")
     if is_apart:
         report = model.load_adapter(str(folder)).to_dict()
     if adapter and (odd := [*report["missing_keys"], *report["unexpected_keys"]]):
@@ -114,9 +112,9 @@ def configured(
     _check_depth(settings, len(tensors))
     for_model = {key: options.pop(key) for key in _DTYPES if key in options}
     # One class serves several types of model, whose files name their tensors differently.
-    name, known = str(settings.get("model_type")), transformers.CONFIG_MAPPING
-    kind: Any = known[name] if name in known else object  # noqa: SIM401
-    kind = kind if issubclass(kind, model_class.config_class) else model_class.config_class
+    name, kind = str(settings.get("model_type")), model_class.config_class
+    if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(name) == model_class.__name__:
+        kind = kind if (own := transformers.CONFIG_MAPPING[name]).sub_configs else own
     try:
         # JSON has no infinity, so transformers tags it. Mamba's configs hold one.
         settings = kind._decode_special_floats(settings)

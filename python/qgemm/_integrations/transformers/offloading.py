@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from qgemm._convert import replace_layer
+from qgemm._convert import offloading_hook, replace_layer
 from qgemm.nn import NORM
 
 
@@ -54,10 +54,3 @@ class Offloaded:
                 offload_buffers=True,
             )
             add_hook_to_module(self._layer.get_submodule(name), new)
-
-
-def offloading_hook(module: nn.Module) -> Any:
-    """accelerate's hook, if it holds the module's tensors elsewhere."""
-    hook = getattr(module, "_hf_hook", None)
-    chained = getattr(hook, "hooks", [hook])
-    return next((each for each in chained if getattr(each, "offload", False)), None)

@@ -71,7 +71,7 @@ class Placement:
             is_llama4 = llama4.are_experts(self._names.model.get_submodule(name))
             read_as = "stack" if spelling else "linear" if is_llama4 else "nothing"
             words = (spelling or SPELLINGS[0])[not layer.gated :]
-            matrices = list(each_projection(in_files, layer.num_experts, words))
+            matrices = list(each_projection(in_files, layer.down_proj._shape[0], words))
         return Placed(layer, name, in_files, matrices, functools.partial(read, name), read_as)
 
 

@@ -96,6 +96,12 @@ class Plan:
             self._keep_codes(reader, quantized)
         else:
             log_exemptions(sites)
+            reasons = {site.exemption for site in sites} - {SKIPPED}
+            if reasons and None not in reasons:
+                raise ValueError(
+                    f"No layer of {type(self.model).__name__} would be quantized "
+                    f"({'; '.join(sorted(map(str, reasons)))})."
+                )
             self._quantize({name: SCHEMES[each] for name, each in formats.items() if each})
         self.owners = {key: name for name in self.schemes for key in names.tensors_of(name)}
         self.cache_scales = self._take_cache_scales()

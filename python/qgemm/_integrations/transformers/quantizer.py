@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.integrations.accelerate import get_device
+from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -23,6 +25,7 @@ from qgemm._convert import (
     METHOD,
     Formats,
     count_quantized_weights,
+    dequantize_layers,
     format_patterns,
     fuse_layers,
     replace_layer,
@@ -32,7 +35,7 @@ from qgemm._core.formats import SCHEMES
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.offloading import Offloaded, is_offloaded
 from qgemm._integrations.transformers.plan import Plan
-from qgemm.nn import Experts, Linear, quantize_layer
+from qgemm.nn import Experts, Linear, is_sharded, parallel, quantize_layer
 
 
 class Request(NamedTuple):
@@ -93,11 +96,14 @@ class Quantizer(HfQuantizer):
         self._device_map = device_map  # it is called again once "auto" is resolved
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        _check_distribution(getattr(model.config, "distributed_config", None))
         self._opened = model, kwargs.get("checkpoint_files") or []
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         (model, paths), config = vars(self).pop("_opened"), self.quantization_config
         tensors = read_tensors(path for path in paths if path.endswith(".safetensors"))
+        for path in (path for path in paths if path.endswith(".bin")):
+            tensors |= load_state_dict(path)  # which maps it too
         names, reader = Names(model, weight_conversions), self._request and self._request.reader
         self._plan = plan = Plan(names, tensors, reader, config.format, config.skip)
         if self._request is not None:
@@ -108,7 +114,6 @@ class Quantizer(HfQuantizer):
         return [_Build(self, claims), *weight_conversions]
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        _check_whole(model)
         return self._plan is not None and self._plan.owners.get(param_name) in self._plan.schemes
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -121,7 +126,6 @@ class Quantizer(HfQuantizer):
         return _Quantize(self)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        _check_whole(model)
         # Of the layers that one tensor is split into, transformers asks only about the first.
         for name in list(self._plan.schemes):
             self.quantize_if_loaded(name, {})
@@ -138,11 +142,14 @@ class Quantizer(HfQuantizer):
         if not any(isinstance(module, Linear | Experts) for module in model.modules()):
             self.remove_quantization_config(model)  # so that transformers saves it
 
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return dequantize_layers(model).to(dtype)
+
     def build(self, key: str, missing: set[str]) -> dict[str, Tensor]:
         """Run the plan's builder for `key`, and return the tensors for transformers to set."""
         built = self._plan.builders.pop(key)(self._device(key))
         if not isinstance(built, Linear | Experts):
-            return dict(built)
+            return {key: _own_shard(self._plan.model, key, t) for key, t in built.items()}
         if self.kept_settings.get("scale_fmt") == "ue8m0" and SCHEMES[built.format].power_of_two:
             built.power_of_two_scales = True
         name = self._plan.owners[key]
@@ -154,13 +161,18 @@ class Quantizer(HfQuantizer):
         model = self._plan.model
         for key, tensor in parameters.items():
             owner, _, attribute = key.rpartition(".")
-            tensor = _loaded(nn.Parameter(tensor.to(self._device(key)), requires_grad=False))
+            tensor, hollow = tensor.to(self._device(key)), model.get_parameter(key)
+            if isinstance(hollow, DTensor):  # transformers has read only this rank's shard
+                layout = {"shape": hollow.shape, "stride": hollow.stride()}
+                tensor = DTensor.from_local(tensor, hollow.device_mesh, hollow.placements, **layout)
+            tensor = _loaded(nn.Parameter(tensor, requires_grad=False))
             setattr(model.get_submodule(owner), attribute, tensor)
         tensors = map(model.get_parameter, self._plan.names.tensors_of(name))
         if not all(hasattr(t, "_is_hf_initialized") and not t.is_meta for t in tensors):
             return {}
-        format = self._plan.schemes[name].name
-        return self._replace(name, quantize_layer(model.get_submodule(name), format))
+        layer = model.get_submodule(name)
+        layer = parallel().whole_layer(layer) if is_sharded(layer) else layer
+        return self._replace(name, quantize_layer(layer, self._plan.schemes[name].name))
 
     def _replace(self, name: str, layer: nn.Module) -> dict[str, Tensor]:
         """Return the tensors for transformers to offload."""
@@ -173,6 +185,12 @@ class Quantizer(HfQuantizer):
                 setattr(model.get_submodule(owner), attribute, _loaded(hollow))
             self._offloaded.append(offloaded := Offloaded(name, first, layer, place == "disk"))
             return offloaded.take_for_disk()
+        floats = model.get_submodule(name)
+        if isinstance(layer, Experts) and is_sharded(floats) and not parallel().can_shard(floats):
+            raise ValueError(
+                f"The plan cuts {name} in a way that quantized experts cannot follow. Give each "
+                "rank whole experts, by ep_size, or put them in skip."
+            )
         replace_layer(model, name, layer)
         for part in itertools.chain(layer.modules(), layer.parameters(), layer.buffers()):
             if not getattr(part, "is_meta", False):  # a norm that is yet to be loaded
@@ -232,10 +250,18 @@ def _loaded(part: Any) -> Any:
     return part
 
 
-def _check_whole(model: Any) -> None:
-    """Quantized layers have none of the wrappers that sum the results of shards."""
-    if (mesh := getattr(model, "_device_mesh", None)) is not None and mesh.size() > 1:
-        raise ValueError(
-            "distributed_config or tp_plan shards the model. qgemm's layers must be whole, so "
-            "spread them with device_map."
-        )
+def _own_shard(model: Any, key: str, whole: Tensor) -> Tensor:
+    if not isinstance(hollow := model.get_parameter_or_buffer(key), DTensor):
+        return whole
+    shards = distribute_tensor(whole, hollow.device_mesh, hollow.placements, src_data_rank=None)
+    return shards.to_local().clone()
+
+
+def _check_distribution(config: Any) -> None:
+    """These take hold of the float layers before any is quantized."""
+    for key in ("fsdp_size", "dp_replicate_size", "pp_size"):
+        if (size := getattr(config, key, None) or 1) > 1:
+            raise ValueError(
+                f"distributed_config has {key} {size}. A quantized model loads with tp_size and "
+                "ep_size only. For FSDP, load it whole and then call fully_shard."
+            )

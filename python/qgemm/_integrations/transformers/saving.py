@@ -9,16 +9,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
+import torch.distributed
 import transformers
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from transformers.utils.hub import convert_file_size_to_int
 
 from qgemm._checkpoints import GENERATION_CONFIG, POINTER, State, matrices, write
+from qgemm._convert import offloading_hook
 from qgemm._core import checks
 from qgemm._integrations.transformers.names import Names
-from qgemm._integrations.transformers.offloading import offloading_hook
 from qgemm._integrations.transformers.placement import Placement
-from qgemm.nn import NORM, Experts, Linear
+from qgemm.nn import NORM, Experts, Linear, is_sharded, parallel
 
 # Steps into the wrappers of `torch.compile`, and of PEFT.
 _COMPILED, _ADAPTED = ("_orig_mod",), ("base_layer", "original_module")
@@ -43,7 +45,7 @@ def save_as_method(
         raise ValueError(
             "state_dict is not the model's own. Load it into the model, and save that."
         )
-    if is_main_process:
+    if is_main_process or _is_spread(model):
         shard_bytes = convert_file_size_to_int(max_shard_size) if max_shard_size else None
         save(model, os.fspath(save_directory), shard_bytes)
 
@@ -58,7 +60,8 @@ def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     settings = json.loads(config.to_json_string()) | {"quantization_config": quantization}
-    settings.pop(POINTER, None)
+    for key in (POINTER, "distributed_config"):
+        settings.pop(key, None)
 
     def write_others(staging: Path) -> None:
         if has_adapter:  # transformers then writes only that
@@ -66,7 +69,26 @@ def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
         if model.can_generate():
             model.generation_config.to_json_file(staging / GENERATION_CONFIG)
 
-    write(Path(path).expanduser(), settings, tensors, shard_bytes, write_others)
+    if not _is_spread(model):
+        write(Path(path).expanduser(), settings, tensors, shard_bytes, write_others)
+        return
+    # Every rank gathers first, so that none is left waiting for a writer that has failed.
+    is_writer, failure = torch.distributed.get_rank() == 0, cast(Any, [None])
+    gathered = [(key, tensor.cpu()) for key, tensor in tensors if is_writer]
+    try:
+        if is_writer:
+            write(Path(path).expanduser(), settings, gathered, shard_bytes, write_others)
+    except (OSError, ValueError) as error:
+        failure = [error]
+    torch.distributed.broadcast_object_list(failure)
+    if failure[0] is not None:
+        raise failure[0]
+
+
+def _is_spread(model: Any) -> bool:
+    """Whether ranks hold shards of it, and so must all take part in a save."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return any(isinstance(tensor, DTensor) for tensor in tensors)
 
 
 def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
@@ -84,9 +106,11 @@ def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
     floats = placement.in_files(floats) | getattr(quantizer, "kept_tensors", {})
 
     def read(name: str) -> Iterable[tuple[State, int]]:
-        state = layers[name].state_dict().items()
+        layer = layers[name]
+        layer = parallel().whole_layer(layer) if is_sharded(layer) else layer
+        state = layer.state_dict().items()
         whole = {key: _whole(model, f"{paths[name]}.{key}", tensor) for key, tensor in state}
-        return matrices(layers[name], whole)
+        return matrices(layer, whole)
 
     tensors, quantization = placement.lay_out(floats, read, getattr(quantizer, "kept_settings", {}))
     return itertools.chain(sorted(floats.items()), tensors), quantization
@@ -94,6 +118,8 @@ def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
 
 def _whole(model: Any, key: str, tensor: Tensor) -> Tensor:
     """The values of the model's tensor `key`, which accelerate may have offloaded."""
+    if isinstance(tensor, DTensor):
+        return tensor.detach().full_tensor()
     if not tensor.is_meta:
         return tensor.detach()
     owner = key
