@@ -75,7 +75,7 @@ def test_it_quantizes_generates_saves_and_loads_again(tmp_path, kind):
     for folder in (saved, converted):
         assert_same_bits(qgemm.hf.from_pretrained(folder), model)
     if has_experts and kind.startswith(STACKED):
-        with pytest.raises(ValueError, match="only as one stack.*qgemm"):
+        with pytest.raises(ValueError, match=r"only as one stack.*qgemm"):
             theirs(saved)
     else:
         read, report = theirs(saved, output_loading_info=True)

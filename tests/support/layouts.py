@@ -1,4 +1,4 @@
-"""Checkpoints of 8-bit codes with scales by any tile, under any names, that owe nothing to qgemm."""
+"""Checkpoints of 8-bit codes with scales by any tile and name, that owe nothing to qgemm."""
 
 import re
 

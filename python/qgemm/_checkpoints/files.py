@@ -127,12 +127,14 @@ def read_tensors(files: Iterable[Path | str]) -> dict[str, Tensor]:
         except safetensors.SafetensorError as error:
             raise ValueError(f"{file} is cut short or damaged: {error}") from error
         for key in sorted(more.keys() & tensors.keys()):
-            if not torch.equal(
-                *(each[key].flatten().view(torch.uint8) for each in (more, tensors))
-            ):
-                raise ValueError(f"{file} has {key}, which another file has with other values.")
+            check_same(file, key, more[key], tensors[key])
         tensors |= more
     return tensors
+
+
+def check_same(file: Path | str, key: str, *pair: Tensor) -> None:
+    if not torch.equal(*(tensor.flatten().view(torch.uint8) for tensor in pair)):
+        raise ValueError(f"{file} has {key}, which another file has with other values.")
 
 
 def _inside(file: str, named_in: Path | str) -> str:

@@ -1,6 +1,6 @@
 """Makes `qgemm.nn` layers of the tensors of their matrices, and takes layers apart into those."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -68,14 +68,22 @@ def values(matrix: Matrix, format: Format, dtype: torch.dtype, device: Any) -> T
     return weight[:, state[ORDER].argsort()] if ORDER in state else weight
 
 
-def quantized(weight: Tensor, scheme: Scheme) -> State:
-    """A float matrix's tensors, with 2:4 codes as dense ones."""
+def quantized(
+    weight: Tensor, scheme: Scheme, fetch: Callable[[Tensor], Tensor] = lambda rows: rows
+) -> State:
+    """A float matrix's tensors, with 2:4 codes as dense ones. `fetch` brings in a few rows."""
     format, (n, k) = scheme.weight, weight.shape
-    rows = max(_STRIP // max(k * format.block_rows, 1), 1) * format.block_rows
-    strips = weight.split(rows if weight.is_cpu and not format.global_scale else n)
-    pieces = zip(*(quantize_weight(strip, scheme) for strip in strips), strict=True)
-    named: Any = zip(parts.NAMES, pieces, strict=False)
-    state = {name: torch.cat(each) for name, each in named if each[0] is not None}
+    step = max(_STRIP // max(k * format.block_rows, 1), 1) * format.block_rows
+    step = step if fetch(weight[:0]).is_cpu and not format.global_scale else n
+    state: State = {}
+    for first in range(0, n, step):
+        found = quantize_weight(fetch(weight[first : first + step]), scheme)
+        for name, part in zip(parts.NAMES, found, strict=False):
+            if part is not None:
+                rows = format.block_rows if name == "weight_scale" else 1
+                if name not in state:
+                    state[name] = part.new_empty(ceil_div(n, rows), *part.shape[1:])
+                state[name][first // rows :][: len(part)] = part
     return state | {"weight": state["weight"][:, :k]}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import safetensors
 from torch import Tensor
 
-from qgemm._checkpoints.files import read_tensors
+from qgemm._checkpoints.files import check_same, read_tensors
 
 _MAPPED_SHARE = 8  # a mapping is dropped once this fraction of a shard has been read through it
 
@@ -20,19 +20,23 @@ class Stream:
     """
 
     def __init__(self, files: list[Path]) -> None:
-        mapped = read_tensors(files)  # for its checks
-        self._handles = {file: safetensors.safe_open(file, "pt", backend="pread") for file in files}
-        self._files = {key: file for file, handle in self._handles.items() for key in handle.keys()}  # noqa: SIM118
-        self.outlines = {
-            k: t.to("meta") if t.dim() > 1 else self.read(k) for k, t in mapped.items()
-        }
+        self._handles: dict[str, Any] = {}  # by the key of each tensor: its file, and that opened
+        self.outlines: dict[str, Tensor] = {}
+        for file in files:
+            outlines = {key: tensor.to("meta") for key, tensor in read_tensors([file]).items()}
+            handle = safetensors.safe_open(file, "pt", backend="pread")
+            for key, outline in outlines.items():
+                if key in self._handles:
+                    check_same(file, key, self.read(key), handle.get_tensor(key))
+                self._handles[key] = file, handle
+                self.outlines[key] = outline if outline.dim() > 1 else self.read(key)
         self.shard_bytes = max(file.stat().st_size for file in files)
         self._keys = {id(t.untyped_storage()): key for key, t in self.outlines.items()}
         self._mappings: dict[Path, Any] = {}
         self._mapped_bytes = 0
 
     def read(self, key: str) -> Tensor:
-        tensor: Tensor = self._handles[self._files[key]].get_tensor(key)
+        tensor: Tensor = self._handles[key][1].get_tensor(key)
         return tensor
 
     def read_view(self, view: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ class Stream:
         # safetensors reads a whole tensor for any slice of it, unless it maps the file.
         if self._mapped_bytes > self.shard_bytes // _MAPPED_SHARE:
             self._mappings, self._mapped_bytes = {}, 0
-        if (file := self._files[key]) not in self._mappings:
+        if (file := self._handles[key][0]) not in self._mappings:
             self._mappings[file] = safetensors.safe_open(file, "pt")
         self._mapped_bytes += view.nbytes
         whole: Tensor = self._mappings[file].get_tensor(key)

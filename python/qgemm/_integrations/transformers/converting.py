@@ -106,10 +106,14 @@ class _Conversion:
     def matrices(self, name: str) -> Iterator[tuple[State, int]]:
         module, scheme = self._plan.model.get_submodule(name), self._plan.schemes[name]
         if (outline := self._outline(name)) is None:
-            state = self._tensors(name)
-            weight = state.pop("weight").to(self._device, module.weight.dtype)
+            state = self._tensors(name, lazily=True)
+            weight = state.pop("weight")
             weight = weight if isinstance(module, torch.nn.Linear) else weight.t()
-            yield state | quantized(weight, scheme), weight.shape[1]
+
+            def fetch(rows: Tensor) -> Tensor:
+                return self._stream.read_view(rows).to(self._device, module.weight.dtype)
+
+            yield state | quantized(weight, scheme, fetch), weight.shape[1]
             return
         if name in self._plan.experts:
             projections = self._plan.experts[name][0]
@@ -132,10 +136,14 @@ class _Conversion:
         outline = self._outline(name)
         return outline.empty(scheme) if outline else empty_linear(module, scheme)
 
-    def _tensors(self, name: str) -> State:
-        """The float layer's, by their names within it."""
+    def _tensors(self, name: str, lazily: bool = False) -> State:
+        """The float layer's, by their names within it. `lazily` leaves outlines where it can."""
         keys = self._names.tensors_of(name)
-        made = self._converted({path for key in keys for path in self._sources[key]}, "cpu")
+        paths = {path for key in keys for path in self._sources[key]}
+        if lazily and not any(self._names.destination(path)[1] for path in paths):
+            made = self._names.converted({path: self._stream.outlines[path] for path in paths})
+        else:
+            made = self._converted(paths, "cpu")
         return {key.removeprefix(f"{name}."): made[key] for key in keys}
 
     def _converted(self, paths: Iterable[str], device: str) -> State:

@@ -90,7 +90,8 @@ def open_checkpoint(
         check(reader)
     files = source.weights(settings, variant, pickled=not (reader and reader.targets))
     # Folders of float weights often keep such a file from the model that they were made of.
-    if reader is None and any(key.endswith(_QUANTIZED) for key in read_tensors(files)):
+    keys = (key for file in files for key in read_tensors([file]))
+    if reader is None and any(key.endswith(_QUANTIZED) for key in keys):
         reader = take_reader({"quantization_config": source.quantization_apart()})
         if reader:
             check(reader)

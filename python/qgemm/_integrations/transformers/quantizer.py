@@ -163,7 +163,7 @@ class Quantizer(HfQuantizer):
             owner, _, attribute = key.rpartition(".")
             tensor, hollow = tensor.to(self._device(key)), model.get_parameter(key)
             if isinstance(hollow, DTensor):  # transformers has read only this rank's shard
-                layout = {"shape": hollow.shape, "stride": hollow.stride()}
+                layout: Any = {"shape": hollow.shape, "stride": hollow.stride()}
                 tensor = DTensor.from_local(tensor, hollow.device_mesh, hollow.placements, **layout)
             tensor = _loaded(nn.Parameter(tensor, requires_grad=False))
             setattr(model.get_submodule(owner), attribute, tensor)

@@ -119,7 +119,7 @@ def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
 def _whole(model: Any, key: str, tensor: Tensor) -> Tensor:
     """The values of the model's tensor `key`, which accelerate may have offloaded."""
     if isinstance(tensor, DTensor):
-        return tensor.detach().full_tensor()
+        return tensor.full_tensor().detach()
     if not tensor.is_meta:
         return tensor.detach()
     owner = key
