@@ -8,20 +8,23 @@ import os
 
 import pytest
 import torch
+import transformers
 
 import qgemm.hf
 from qgemm._cli import main
 from qgemm.nn import Experts, quantize_model
-from tests.support.architectures import architectures, tiny
+from tests.support.architectures import CAUSAL, architectures, tiny
 from tests.support.checkpoints import assert_same_bits
 
 QUICK = ["gpt2", "gpt_oss", "granitemoe", "gemma4_text", "qwen3_vl_moe", "llama4_text", "dbrx"]
-QUICK += ["deepseek_v4", "nemotron_h", "ergo", "step3p7", "inkling_text"]
+QUICK += ["deepseek_v4", "nemotron_h", "ergo", "step3p7", "inkling2_text", "exaone"]
 EVERY = os.environ.get("QGEMM_ARCHITECTURES") == "all"
 # transformers takes their experts only as stacks, for which it has no quantized layout.
 STACKED = ("aria", "dbrx", "ergo", "ernie4_5_vl_moe", "gemma4", "gpt_oss", "granitemoe", "hy_v4")
 STACKED += ("inkling", "lara_mini", "minimax_m3_vl_text", "mistral_large4", "muse_spark")
 STACKED += ("qwen3_vl_moe", "step3p7", "unlimited_ocr", "zaya")
+# DiffusionGemma ties its decoder to its encoder, and JetMoE's experts are no MLPs of their own.
+EXCEPTIONS = {"diffusion_gemma": "tied to another layer", "jetmoe": "experts whose arithmetic"}
 TOKENS = torch.arange(3, 19)[None]
 
 
@@ -56,11 +59,23 @@ def layer_bytes(model):
     return sum(tensor.nbytes for tensor in found - tables)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in architectures() if EVERY or kind in QUICK])
+KINDS = [kind for kind in architectures() if (EVERY or kind in QUICK) and kind not in EXCEPTIONS]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in EXCEPTIONS if kind in architectures()])
+def test_what_stays_in_floats_is_named(tmp_path, caplog, kind):
+    tiny(kind).save_pretrained(tmp_path)
+    model = qgemm.hf.from_pretrained(tmp_path)
+    assert EXCEPTIONS[kind] in caplog.text
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "saved"), model)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_it_quantizes_generates_saves_and_loads_again(tmp_path, kind):
     plain, saved, converted = (tmp_path / name for name in ("plain", "saved", "converted"))
     (source := tiny(kind)).save_pretrained(plain)
-    theirs = type(source).from_pretrained
+    theirs = (transformers.AutoModelForCausalLM if kind in CAUSAL else type(source)).from_pretrained
     floats, model = theirs(plain), theirs(plain, quantization_config=qgemm.hf.QGemmConfig())
     assert_same_bits(model, quantize_model(theirs(plain)))
     assert model.num_parameters() == floats.num_parameters()

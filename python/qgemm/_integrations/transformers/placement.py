@@ -29,7 +29,7 @@ class Placement:
         experts = (layer for layer in layers.values() if isinstance(layer, Experts))
         self._has_packed = any(map(is_packed, experts))
         # transformers would not convert scales along with codes, but it reads its own names too.
-        linear = (name for name, layer in layers.items() if isinstance(layer, Linear))
+        linear = [name for name, layer in layers.items() if isinstance(layer, Linear)]
         self._keeps_names = any(names.converts(f"{name}.weight") for name in linear)
         if self._keeps_names:
             _check_own_names_load(names)
@@ -37,6 +37,9 @@ class Placement:
         else:
             unconverted = (name for name in self._plain if not names.converts(f"{name}.weight"))
             self._in_files = names_in_files(model, [*layers, *unconverted])
+        for name in linear:  # files may hold the weight as a bare tensor, with no room for scales
+            if names.destination(f"{self._in_files[name]}.weight")[0] != f"{name}.weight":
+                self._in_files[name] = name
 
     def in_files(self, floats: State) -> State:
         """Any of the model's float tensors, as the files hold them."""
