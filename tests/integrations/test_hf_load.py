@@ -270,9 +270,9 @@ def test_experts_whose_gate_ends_inside_a_block_keep_their_scales(tmp_path, devi
 
 
 def test_layers_that_the_model_needs_as_floats_are_dequantized(tmp_path, caplog):
-    expected = write_fp8(build("falcon"), tmp_path)
+    expected = write_fp8(build("gpt2"), tmp_path)
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), expected)
-    assert "transformer.h.0.mlp.dense_h_to_4h" in caplog.text
+    assert "transformer.h.0.mlp.c_fc" in caplog.text and "transformer.wte" in caplog.text
 
 
 def test_layers_that_the_model_lacks_are_passed_over(tmp_path):

@@ -33,6 +33,14 @@ SAVES = {
     "unfusable-floats": ("llama", "int8", "up_proj", None, {}),
     "llama4": ("llama4", "int8", "lm_head", None, {}),
     "llama4-mx": ("llama4", "mxfp4", "lm_head", None, {}),
+    "llama4-blocks": ("llama4", "fp8_block", "lm_head", None, {}),
+    "llama4-mixed": ("llama4", "int8_azp", "layers.0.*", "w4a16_asym", {}),
+    "stacks": ("gpt_oss", "fp8", "lm_head", None, {}),
+    "stacks-w4a16": ("granitemoe", "w4a16", "lm_head", None, {}),
+    **{
+        f"gpt2-{f}": ("gpt2", f, "lm_head", None, {}) for f in ("fp8", "fp8_block", "int8", "nvfp4")
+    },
+    "gpt2-sparse": ("gpt2", "int8_sparse", "lm_head", None, {}),
     "float-stacks": ("gpt_oss", "int8", "experts", None, {}),
     "renamed-stacks": ("granitemoe", "fp8", "experts", None, {}),
     "w4a16-fp8": ("qwen3_moe", "fp8", "experts", "w4a16", {}),
@@ -45,6 +53,8 @@ SAVES = {
 }
 TRANSFORMERS_REFUSES = {
     "moe-w4a16_asym": "zero points",
+    **dict.fromkeys(["stacks", "stacks-w4a16"], "only as one stack"),
+    **dict.fromkeys(["gpt2-int8", "gpt2-nvfp4", "gpt2-sparse"], "Conv1D"),
     "moe-nvfp4": "global scales",
     "ragged-w4a16": "no multiple of 128",
     "block-experts": "'fp8_block' experts beside",
@@ -66,6 +76,7 @@ def test_transformers_gives_the_same_logits_or_the_cause(tmp_path, caplog, kind)
     model = saved(kind, tmp_path)
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
     assert ("transformers cannot read" in caplog.text) == (kind in TRANSFORMERS_REFUSES)
+    assert ("vLLM and transformers" in caplog.text) == (kind == "stacks")
     assert ("cannot fuse" in caplog.text) == kind.startswith("unfusable")
     if kind in TRANSFORMERS_REFUSES:
         with pytest.raises(ValueError, match=f"{TRANSFORMERS_REFUSES[kind]}.*qgemm"):

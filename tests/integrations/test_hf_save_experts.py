@@ -89,7 +89,9 @@ def test_int8_experts_are_saved_as_plain_codes_of_no_other_format(tmp_path):
 def test_packed_experts_with_a_scale_for_each_channel_have_the_group_size_that_vllm_needs(tmp_path):
     model = quantize_model(build("qwen3_moe"), "w8a16")
     qgemm.hf.save_pretrained(model, tmp_path)
-    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["config_groups"]
+    groups = json.loads((tmp_path / "config.json").read_text())["quantization_config"][
+        "config_groups"
+    ]
     assert groups["group_0"]["weights"]["group_size"] == -1
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
 

@@ -46,6 +46,7 @@ _HINT, _HINT_TARGET = "experts_hint", "re:no_experts$"
 _UNFUSABLE = "vllm_cannot_fuse"
 # The config groups that quantize attention's queries, keys and values. qgemm only keeps them.
 ATTENTION_GROUPS, _ATTENTION = "attention_groups", re.compile(r"(Attention|attn)\$?$")
+_UNREADABLE = "unreadable"  # as the weights of a group, it stops other readers
 # What else reads as a value that qgemm writes: defaults, and scales that it can give more finely.
 _ALSO: dict[str, list[Any]] = {
     "weights.symmetric=True": [None],
@@ -126,7 +127,9 @@ def read(config: dict[str, Any]) -> Reader:
     require(config, "format", None, *_UNPACKED, *map(_storage, SCHEMES.values()))
     listed = (config.get("config_groups") or {}).items()
     named = {name: group for name, group in listed if group["targets"] and name != _UNFUSABLE}
-    groups = {name: group for name, group in named.items() if group.get("weights")}
+    groups = {
+        n: each for n, each in named.items() if each.get("weights") not in (None, _UNREADABLE)
+    }
     side = own_side(config, (group["weights"].get("block_structure") for group in groups.values()))
     targets: dict[str, LayerScheme] = {}
     others = []
@@ -198,9 +201,10 @@ def stop_vllm(config: dict[str, Any], fused: list[str]) -> None:
     config["config_groups"][_UNFUSABLE] = {"targets": fused, "format": "dense", "weights": weights}
 
 
-def stop_transformers(config: dict[str, Any], cause: str) -> None:
+def stop_transformers(config: dict[str, Any], cause: str, and_vllm: bool) -> None:
     """Make it fail with an error that quotes `cause`. vLLM passes over a group with no targets."""
-    config["config_groups"][cause] = {"targets": [], "weights": "unreadable"}
+    targets = ["vllm_cannot_read_these_experts"] * and_vllm
+    config["config_groups"][cause] = {"targets": targets, "weights": _UNREADABLE}
 
 
 def restore_kept(config: dict[str, Any]) -> None:

@@ -23,7 +23,9 @@ _FUSED = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
 }
 
-
+# The models whose files hold stacks, and whose experts vLLM takes one by one as well. In gpt-oss it
+# would pass over them without a word.
+_VLLM_STACKS = ("gemma4", "granitemoe", "qwen3_vl_moe")
 # The tensors of a `Conv1D` that qgemm saves as [in, out], which is how other readers take them.
 CONV1D_TRANSPOSED = ("weight", "weight_scale_inv")
 
@@ -107,11 +109,11 @@ def lay_out(
     config = compressed_tensors.describe(schemes, sorted(ignore), side, multiply) | common
     compressed_tensors.restore_kept(config)
     if obstacle := _obstacle(placed):
-        logger.warning(
-            "qgemm will load this checkpoint, but transformers cannot read %s.", obstacle
-        )
-        cause = f"transformers cannot read {obstacle}: open this with qgemm.hf.from_pretrained"
-        compressed_tensors.stop_transformers(config, cause)
+        and_vllm = "nothing" in kinds and not model_type.startswith(_VLLM_STACKS)
+        cause = f"{'vLLM and ' * and_vllm}transformers cannot read {obstacle}"
+        logger.warning("qgemm will load this checkpoint, but %s.", cause)
+        cause += ": open this with qgemm.hf.from_pretrained"
+        compressed_tensors.stop_transformers(config, cause, and_vllm)
     return _entries(placed, ignore, side, config), config
 
 
@@ -209,7 +211,7 @@ def _obstacle(placed: list[Placed]) -> str | None:
     """What transformers would fail on or misread."""
     for each in placed:
         if each.read_as == "nothing":
-            return f"quantized experts, such as {each.in_files}, that it takes only as one stack"
+            return f"{each.in_files} in codes, but only as one stack of floats"
         if each.read_as == "conv1d":
             return "quantized Conv1D layers, unless all layers are 'fp8' or all are 'fp8_block'"
     experts = dict.fromkeys(each.scheme for each in placed if each.read_as == "stack")
