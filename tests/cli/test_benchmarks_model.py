@@ -38,6 +38,14 @@ def test_each_pass_is_counted_in_tokens_a_second(script, tmp_path, monkeypatch, 
     assert capsys.readouterr().out.split()[-5:] == ["fp8", "6000.0", "2.00x", "16000.0", "4.00x"]
 
 
+def test_generate_is_timed_on_request(script, tmp_path, monkeypatch):
+    build("llama").config.save_pretrained(tmp_path)
+    options = ["--batches", "--prompts", "--generate", "--json", str(tmp_path / "out")]
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path), *options])
+    script["main"]()
+    assert json.loads((tmp_path / "out").read_text())["fp8"]["generate"] > 0
+
+
 @torch.no_grad()
 def test_its_attention_gives_transformers_logits(script):
     expected = build("llama", num_key_value_heads=1)

@@ -124,6 +124,20 @@ def test_fused_projections_stay_quantized(floats, format):
     assert error(model, before) == 0
 
 
+def test_a_model_of_which_a_part_was_quantized_saves(floats, tmp_path):
+    model = Flux.from_pretrained(floats)
+    quantize_model(model.transformer_blocks)
+    model.save_pretrained(tmp_path)
+    assert error(Flux.from_pretrained(tmp_path), model) == 0
+
+
+def test_a_single_file_is_quantized_as_it_loads(floats):
+    options = {"config": str(floats), "quantization_config": qgemm.hf.QGemmConfig("w4a16")}
+    assert (
+        error(Flux.from_single_file(str(floats / WEIGHTS), **options), load(floats, "w4a16")) == 0
+    )
+
+
 def test_a_dequantized_model_saves_as_floats(floats, tmp_path):
     model = load(floats, "w8a16")
     model.dequantize().save_pretrained(tmp_path)

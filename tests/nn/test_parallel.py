@@ -105,7 +105,7 @@ def torchs_styles(mesh, folder, kind, format, order):
         assert_near(model(TOKENS).logits, build(kind)(TOKENS).logits, 1e-5)
         quantize_model(model, format)
     else:
-        model = parallelize(quantize_model(build(kind), format), mesh)
+        model = parallelize(quantize_model(build(kind), format, fuse=format == "w4a16"), mesh)
     whole = quantize_model(build(kind), format)
     assert_agrees(model, whole, format)
     with torch.no_grad():

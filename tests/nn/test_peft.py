@@ -69,6 +69,7 @@ def test_a_trained_adapter_saves_and_loads(format, options, tmp_path):
         assert error(direct, model) == 0
 
 
+@pytest.mark.parametrize("format", ["fp8", "int8_sparse", "w4a16_asym", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize("safe", [False, True])
 def test_a_merge_quantizes_the_sum(format, safe):
     model = adapted(quantize_model(build(), format), init_lora_weights=False, lora_alpha=32)
@@ -103,3 +104,12 @@ def test_it_trains_the_attention_of_a_mixture_of_experts(order):
     assert any(isinstance(each, Experts) for each in model.modules())
     expected = gradient(dequantize_model(copy.deepcopy(model)))
     assert torch.cosine_similarity(gradient(model), expected, 0) > 0.999
+
+
+def test_an_adapter_on_experts_is_kept_or_refused_but_never_dropped(tmp_path):
+    model = adapted(build("mixtral"), init_lora_weights=False)
+    model.save_pretrained(tmp_path)
+    first = quantize_model(peft.PeftModel.from_pretrained(build("mixtral"), tmp_path), "w8a16")
+    assert error(first, model) < 0.05
+    with pytest.raises(ValueError, match="adapts quantized experts"):
+        peft.PeftModel.from_pretrained(quantize_model(build("mixtral")), tmp_path)

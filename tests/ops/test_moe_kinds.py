@@ -1,5 +1,7 @@
 """`fused_moe`'s kinds of expert: with no gate, with limits, and with weighted inputs."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn.functional import gelu, relu, silu
@@ -26,9 +28,10 @@ KINDS = {
         lambda gate, up: 2 * (gate / 2).tanh() * gate.sigmoid() * up.tanh(),
     ),
 }
-# Of a token's norm. The oracle has the rounded weights, so only x and the hidden units round: each
-# by 2^-4 / sqrt(3) in E4M3 and 0.016 in INT8, and a square or a product doubles the first.
-ERRORS = {"fp8": 0.09, "fp8_block": 0.09, "int8": 0.04, "mxfp4": 0.015, "int4": 0.015}
+# Of a token's norm. The oracle has the rounded weights and x quantizes exactly, so only the hidden
+# units round: by at most 2^-4 in E4M3, and in INT8 by a step over sqrt(12), which is 0.026 where
+# one of the 128 outweighs the rest. 16-bit units round a few times by 2^-9.
+ERRORS = {"fp8": 0.0625, "fp8_block": 0.0625, "int8": 0.03, "mxfp4": 0.01, "int4": 0.01}
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -37,7 +40,7 @@ def operands(kind, tokens, dtype=BF16, topk=2):
     ids = draw.normal(tokens, E, dtype=FP32).topk(topk).indices
     ids[1:2, 0] = -1
     return {
-        "x": draw.normal(tokens, H, dtype=dtype),
+        "x": (1.25 * draw.integers(-1, 1, tokens, H)).to(dtype),
         "w13": (draw.normal(E, rows, H, dtype=FP32) * 2 / H**0.5).to(dtype),
         "w2": (draw.normal(E, H, I, dtype=FP32) / I**0.5).to(dtype),
         "topk_weights": torch.tensor([0.6, -1.5]).repeat(tokens, 1)[:, :topk],
@@ -63,30 +66,36 @@ def layer(kind, **arguments):
     return qgemm.fused_moe(**arguments, w13_scales=None, w2_scales=None, **KINDS[kind][0])
 
 
+@functools.cache
+def quantized(kind, format, device):
+    """The weights, quantized on the CPU, which compiles nothing. Then their values."""
+    weights = {name: qgemm.quantize(operands(kind, 1)[name], format) for name in ("w13", "w2")}
+    values = {name: each.dequantize(torch.float64).to(device) for name, each in weights.items()}
+    place = qgemm.prepack if format == "int4" else lambda weight: weight
+    return {name: place(each.to(device)) for name, each in weights.items()}, values
+
+
 def verify(device, kind, format, tokens, dtype=BF16, topk=2):
     given = {name: each.to(device) for name, each in operands(kind, tokens, dtype, topk).items()}
-    weights = {name: qgemm.quantize(given[name], format) for name in ("w13", "w2")}
-    values = {name: weight.dequantize(torch.float64) for name, weight in weights.items()}
-    if format == "int4":
-        weights = {name: qgemm.prepack(weight) for name, weight in weights.items()}
+    weights, values = quantized(kind, format, device)
     result, expected = layer(kind, **given | weights), oracle(kind, **given | values)
     assert result.dtype == dtype
     assert ((result - expected).norm(dim=1) <= ERRORS[format] * expected.norm(dim=1)).all()
 
 
 @each_kind
-@pytest.mark.parametrize("format", ["fp8_block", "int8", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
 def test_each_kind_is_its_formula(backend, kind, format):
     verify(backend.device, kind, format, 6)
 
 
-@pytest.mark.gpu
+@pytest.mark.hopper
 @each_kind
 @pytest.mark.parametrize("format", ERRORS)
 @pytest.mark.parametrize("dtype", [BF16, FP16])
-def test_at_every_count_of_tokens(backend, kind, format, dtype):
+def test_at_every_count_of_tokens(device, kind, format, dtype):
     for tokens, topk in (1, 1), (1, 2), (3, 2), (40, 1), (40, 2), (700, 2):
-        verify(backend.device, kind, format, tokens, dtype, topk)
+        verify(device, kind, format, tokens, dtype, topk)
 
 
 @pytest.mark.hopper
@@ -94,7 +103,7 @@ def test_at_every_count_of_tokens(backend, kind, format, dtype):
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_hopper_runs_its_own_kernels(device, kind, tokens):
     given = {name: each.to(device) for name, each in operands(kind, tokens).items()}
-    given |= {name: qgemm.quantize(given[name], "fp8") for name in ("w13", "w2")}
+    given |= quantized(kind, "fp8", device)[0]
     report = str(qgemm.explain(layer, kind, **given))
     assert ("moe_gemv" if tokens == 1 else "scatter: sort") in report
 
@@ -120,7 +129,7 @@ def test_it_compiles(kind):
 @pytest.mark.parametrize("kind", ["clamped", "clamped_output", "soft"])
 def test_a_limit_hides_no_nan(backend, kind):
     given = {name: each.to(backend.device) for name, each in operands(kind, 6).items()}
-    given |= {name: qgemm.quantize(given[name], "fp8") for name in ("w13", "w2")}
+    given |= quantized(kind, "fp8", backend.device)[0]
     given["x"][3, 5] = torch.nan
     assert layer(kind, **given).isnan().any(1).tolist() == [row == 3 for row in range(6)]
 

@@ -1,5 +1,6 @@
 """Tells a diffusers model's config which layers are quantized, so that its saves load."""
 
+import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -20,9 +21,19 @@ class _Method(str):
 METHOD = _Method("qgemm")
 
 
+_OWNERS: weakref.WeakSet[Any] = weakref.WeakSet()  # since a part of one may be quantized alone
+
+
+def note_owner(module: nn.Module, *_: Any) -> None:
+    """A hook for the registering of any module's children."""
+    if hasattr(type(module), "register_to_config"):
+        _OWNERS.add(module)
+
+
 def describe_layers(model: nn.Module) -> None:
-    owners: list[Any] = [each for each in model.modules() if hasattr(each, "register_to_config")]
-    for owner in owners:
+    for module in model.modules():
+        note_owner(module)
+    for owner in list(_OWNERS):
         layers = defaultdict(list)
         for name, layer in owner.named_modules():
             if isinstance(layer, Linear | Experts):
@@ -30,7 +41,8 @@ def describe_layers(model: nn.Module) -> None:
         if layers:
             description = {"quant_method": METHOD.value, "layers": dict(layers)}
             owner.register_to_config(quantization_config=description)
-        elif _is_ours(owner.config.get("quantization_config")):  # it has no call that removes one
+        elif _is_ours(getattr(owner, "config", {}).get("quantization_config")):
+            # diffusers has no call that removes an entry.
             kept = {key: each for key, each in owner.config.items() if "quantization" not in key}
             owner._internal_dict = type(owner.config)(kept)
 

@@ -65,7 +65,11 @@ class FusedBlock(nn.Module):
             return None
         children = self._modules[child]._modules
         layers = [children[name] for name in names]
-        return joined if joined.is_current(layers) and _are_bare(layers) else None
+        if joined.is_current(layers):
+            return joined if _are_bare(layers) else None
+        if any(layer._sharding for layer in joined.layers):  # so that the whole is freed
+            self._joins[child] = None
+        return None
 
     def _join(self, *_: Any) -> None:
         """Join the layers, unless they still are."""

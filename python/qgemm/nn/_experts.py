@@ -254,6 +254,11 @@ class Experts(nn.Module):
         own = {
             key.removeprefix(prefix): t for key, t in state_dict.items() if key.startswith(prefix)
         }
+        if adapted := [key for key in own if "lora_" in key]:  # PEFT would drop it with a warning
+            raise ValueError(
+                f"{prefix}{adapted[0]} adapts quantized experts, which PEFT cannot do. Load the "
+                "adapter before quantizing, or put 'experts' in skip."
+            )
         for name, (suffix, key) in itertools.product(self.stacks, (("", "weight"), (BIAS, "bias"))):
             if (stack := layout.stacked(name, own, suffix)) is not None:
                 state_dict[f"{prefix}{name}.{key}"] = stack

@@ -77,7 +77,7 @@ def _outline(layer: Any) -> object:
     by_rows = format.granularity != "tensor" and not layer.out_features % rows
     if format.sparse or not by_rows or ORDER in layer._buffers:
         return None
-    if any(t.is_meta or not t.numel() for t in tensors.values()):
+    if any(t.is_meta or hasattr(t, "device_mesh") or not t.numel() for t in tensors.values()):
         return None
     kinds = {name: (t.shape[1:], t.dtype, t.device) for name, t in tensors.items()}
     return layer._scheme_name, layer.in_features, kinds
