@@ -205,6 +205,25 @@ def test_a_block_may_span_the_gate_and_up_of_a_stack(tmp_path):
     assert_loads(files.quantize(BLOCK, INV, STACKS), fp8(BLOCK), "w8a16_fp8")
 
 
+def test_modelopts_stacks_have_one_scale_each(tmp_path):
+    files = Files(build("llama4"), tmp_path)
+    for key in [key for key in files.values if key.endswith("_proj")]:
+        files.tensors[key] = (files.values[key] * 2**10).to(torch.float8_e4m3fn)
+        files.values[key] = files.tensors[key].float() / 2**10
+        files.tensors |= {f"{key}_weight_scale": torch.tensor(2**-10), f"{key}_input_scale": STATIC}
+    assert_loads(files, modelopt("FP8"), "fp8")
+
+
+def test_a_stack_may_be_stored_as_a_linear_layer_is(tmp_path):
+    files = Files(build("gpt_oss", intermediate_size=256), tmp_path)
+    files.quantize(COLUMN, pattern=STACKS)
+    for key in [key for key in files.values if key.endswith("_proj")]:
+        files.tensors[f"{key}.weight"] = files.tensors.pop(key).mT
+        files.tensors[f"{key}.weight_scale"] = files.tensors.pop(f"{key}_scale")[:, 0]
+        files.tensors[f"{key}.bias"] = files.tensors.pop(f"{key}_bias")
+    assert_loads(files, quark(qscheme="per_channel", inputs={"is_dynamic": True}), "fp8")
+
+
 def test_fbgemms_scales_of_a_square_stack_are_by_output(tmp_path):
     files = Files(build("llama4", intermediate_size=256), tmp_path)
     files.quantize(COLUMN, pattern=r".*experts\.gate_up_proj")
@@ -257,6 +276,22 @@ def test_rounded_floats_give_the_codes_that_they_came_from(tmp_path, name, kind,
         group(kind, "channel", "token"), format="dense", quantization_status="frozen"
     )
     assert_loads(files, config, format)
+
+
+def test_codes_that_were_cast_to_floats_are_not_taken_for_rounded_weights(tmp_path):
+    files = Files(build("llama"), tmp_path).quantize(ROW)
+    files.tensors = {key: tensor.float() for key, tensor in files.tensors.items()}
+    files.write(BY_CHANNEL | {"quantization_status": "frozen"})
+    with pytest.raises(ValueError, match=r"_proj\.weight is in floats.*its codes"):
+        qgemm.hf.from_pretrained(tmp_path)
+
+
+def test_a_pattern_outranks_a_class_where_the_tensors_fit_both(tmp_path):
+    weight_only = group("float", "channel", "token", targets=["re:.*mlp.*"])
+    config = compressed(
+        group("float", "channel", "token"), weight_only | {"input_activations": None}
+    )
+    assert_loads(Files(build("llama"), tmp_path).quantize(ROW), config, "fp8 w8a16_fp8")
 
 
 def test_overlapping_patterns_are_told_apart_by_the_tensors(tmp_path):

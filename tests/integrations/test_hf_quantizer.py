@@ -203,6 +203,7 @@ for index, (name, sizes) in enumerate(CASES):
     cut = layer.mlp.experts.down_proj if sizes is EXPERT else layer.self_attn.o_proj
     codes = cut.state_dict()["weight"]
     assert codes.itemsize == 1 and codes.to_local().numel() == codes.numel() // 2
+assert error(load(root / "llama", tp_plan="auto"), load(root / "llama")) < FP8_ERROR
 with pytest.raises(FileExistsError):
     model.save_pretrained(root / "llama")
 with pytest.raises(ValueError, match="fsdp_size 2"):

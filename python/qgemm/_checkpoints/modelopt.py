@@ -23,7 +23,7 @@ _SCHEMES = {
 
 
 class _Reader(Reader):
-    def candidates(self, *names: str) -> list[LayerScheme]:
+    def candidates(self, *names: str, kind: str = "Linear") -> list[LayerScheme]:
         """The tensors tell which of the config's schemes it is."""
         return list(self.targets.values())
 

@@ -24,6 +24,7 @@ PACKED = "weight_packed"  # the name of codes that share their bytes, in place o
 # All are multipliers. Only the first two mean a weight's scale in any module that has them.
 WEIGHT_SCALES = ("weight_scale", "weight_scale_inv", "scale", "scale_weight", "qscale_weight")
 INPUT_SCALES = ("input_scale", "activation_scale", "scale_input", "qscale_act")
+_CLIPPING = 16  # no calibration clips a weight by so much, and codes are thousands of times it
 _INTEGERS = (torch.int8, torch.int32, torch.int64)
 _LOADABLE = (
     "qgemm loads 16-bit checkpoints; compressed-tensors with FP8, INT8, INT4, NVFP4 or MX weights; "
@@ -68,13 +69,13 @@ class Reader:
         self._ignored = set(self.ignore)
         self._ignored_patterns = [target for target in self.ignore if target.startswith("re:")]
 
-    def candidates(self, *names: str) -> list[LayerScheme]:
-        """The schemes of the layer that goes by these `names`, from the narrowest target on."""
+    def candidates(self, *names: str, kind: str = "Linear") -> list[LayerScheme]:
+        """The schemes of the layer that has these `names` and class, narrowest target first."""
 
         def matching(patterns: list[str]) -> list[str]:
             return [each for each in patterns if any(matches(name, each) for name in names)]
 
-        targets = (*names, *matching(self.patterns), "Linear")
+        targets = (*names, *matching(self.patterns), kind, "Linear")
         found = [self.targets[target] for target in targets if target in self.targets]
         if not found or self._ignored.intersection(names) or matching(self._ignored_patterns):
             raise ValueError(
@@ -82,9 +83,9 @@ class Reader:
             )
         return list(dict.fromkeys([*found, *self.others]))
 
-    def scheme_of(self, stored: Stored, *names: str, shape: Shape | None = None) -> LayerScheme:
+    def scheme_of(self, stored: Stored, name: str, kind: str, shape: Shape | None) -> LayerScheme:
         """Where targets overlap, the tensors tell which was meant."""
-        first, *more = candidates = self.candidates(stored.name, *names)
+        first, *more = candidates = self.candidates(stored.name, name, kind=kind)
 
         def attempt(layer: LayerScheme) -> LayerScheme:
             trial = Stored(stored.name)
@@ -147,10 +148,17 @@ class Reader:
         state = {"weight": codes, "weight_scale": self.scales(stored, format, shape)}
         if format.global_scale:
             state[GLOBAL_SCALE] = self.global_scale(stored).expand(n)
-        return self.matrix(layer, state, k)
+        return self.matrix(stored.path("weight"), layer, state, k)
 
-    def matrix(self, layer: LayerScheme, state: State, k: int) -> Matrix:
-        is_rounded = self.is_rounded(state["weight"])
+    def matrix(self, path: str, layer: LayerScheme, state: State, k: int) -> Matrix:
+        is_rounded, format = self.is_rounded(state["weight"]), layer.stored
+        if is_rounded and not format.is_mx:
+            reach = _CLIPPING * format.element.largest * state["weight_scale"].abs().max()
+            if state["weight"][0].abs().max() > reach:
+                raise ValueError(
+                    f"{path} is in floats, far beyond the range of its scales. If those are its "
+                    f"codes, they must be stored in {format.dtype}."
+                )
         return Matrix(state, k, functools.partial(_decoded, layer, is_rounded))
 
     def codes_key(self, format: Format) -> str:

@@ -79,7 +79,7 @@ def quantized_matrices(
         layer = layer._replace(format=scheme.name)
     layers = [layer._replace(source=source if is_restated else None) for source in sources]
     pieces = _split(stacks, states, outline)
-    return layer, [reader.matrix(layers[index], state, k) for state, k, index in pieces]
+    return layer, [reader.matrix(stacks[at].path, layers[at], state, k) for state, k, at in pieces]
 
 
 def _weights(stack: Stack, outline: Outline, dtypes: Sequence[torch.dtype]) -> Tensor:

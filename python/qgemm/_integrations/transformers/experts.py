@@ -113,7 +113,7 @@ class ExpertFiles:
             else:
                 if index < len(spelling):
                     in_model = name + part.removeprefix(stack)
-                    own = reader.scheme_of(stored, in_model, kind, shape=shape)
+                    own = reader.scheme_of(stored, in_model, kind, shape)
                     if own[0] != (layer := layer or own)[0]:
                         raise ValueError(
                             f"{part} is {own.scheme.base!r}, and {stack}.0.{spelling[0]} is "
@@ -143,7 +143,7 @@ class ExpertFiles:
             # A target may name the module, a stack, or the layers that the stack stands for.
             each = each_projection(self.in_files[name], 1, SPELLINGS[0])
             paths = [stack.path.removesuffix(".weight") for stack in stacks]
-            layers = reader.candidates(*paths, name, *each, type(outline.module).__name__)
+            layers = reader.candidates(*paths, name, *each, kind=type(outline.module).__name__)
             layer, matrices = first_fit(
                 layers, lambda layer: quantized_matrices(stacks, outline, reader, layer)
             )

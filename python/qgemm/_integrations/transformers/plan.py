@@ -188,7 +188,7 @@ class Plan:
                 stored |= {part: stored[part].t() for part in stored.keys() & CONV1D_TRANSPOSED}
                 shape = shape[::-1]
             known = None if pattern else (shape[0], shape[1])
-            layer = reader.scheme_of(stored, name, type(module).__name__, shape=known)
+            layer = reader.scheme_of(stored, name, type(module).__name__, known)
             is_linear = is_turned or isinstance(module, nn.Linear)
             if known and is_linear and self._exemptions.get(name, "") is None:
                 self._take_linear(reader, name, stored, layer, known)
