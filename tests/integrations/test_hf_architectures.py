@@ -75,7 +75,7 @@ def test_what_stays_in_floats_is_named(tmp_path, caplog, kind):
 def test_it_quantizes_generates_saves_and_loads_again(tmp_path, kind):
     plain, saved, converted = (tmp_path / name for name in ("plain", "saved", "converted"))
     (source := tiny(kind)).save_pretrained(plain)
-    is_causal = CAUSAL.get(kind) == type(source).__name__
+    is_causal = CAUSAL.get(source.config.model_type) == type(source).__name__
     theirs = (transformers.AutoModelForCausalLM if is_causal else type(source)).from_pretrained
     floats, model = theirs(plain), theirs(plain, quantization_config=qgemm.hf.QGemmConfig())
     assert_same_bits(model, quantize_model(theirs(plain)))
