@@ -18,7 +18,6 @@ SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads
 SIZES |= {"head_dim": 128, "tie_word_embeddings": False, "max_position_embeddings": 64}
 MODELS = {
     "llama": {"model_type": "llama", "attention_bias": True},
-    "gemma": {"model_type": "gemma", "tie_word_embeddings": True},
     "moe": {
         "model_type": "qwen3_moe",
         "num_experts": EXPERTS,
@@ -27,6 +26,8 @@ MODELS = {
         "norm_topk_prob": True,
     },
 }
+MODELS["shared"] = MODELS["moe"] | {"model_type": "qwen2_moe", "head_dim": 64}
+MODELS["shared"] |= {"shared_expert_intermediate_size": HIDDEN}
 INPUT_SCALE = 2.0**-4  # of static layers
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -113,7 +114,7 @@ def compressed(form, weights, inputs=None):
         "format": form,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ["lm_head", "re:.*mlp.gate$"],
+        "ignore": ["lm_head", "re:.*gate$"],
     }
 
 

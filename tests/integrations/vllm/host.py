@@ -26,6 +26,7 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
+    VLLM_DISABLE_SHARED_EXPERTS_STREAM="1",
     VLLM_USE_DEEP_GEMM="0",
     TVM_FFI_DISABLE_TORCH_C_DLPACK="1",
 )
@@ -120,15 +121,19 @@ def attend(layer, query, key, value, *_, output, **__):
 @contextlib.contextmanager
 def logged():
     """The plugin's lines, as a new process would log them."""
-    lines, handler = [], logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
+    lines = []
+
+    def note(record):
+        lines.append(record.getMessage())
+
     vllm.logger._print_info_once.cache_clear()
     engine._unannounced.clear()
-    engine.log.addHandler(handler)
+    engine.log.setLevel(logging.INFO)
+    engine.log.addFilter(note)  # vLLM drops handlers as it sets up its logging
     try:
         yield lines
     finally:
-        engine.log.removeHandler(handler)
+        engine.log.removeFilter(note)
 
 
 def kernel_of(layer):

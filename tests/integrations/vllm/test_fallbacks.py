@@ -50,6 +50,19 @@ def test_experts_that_it_leaves(tmp_path, options, reason):
     assert lines == [f"qgemm leaves FP8 experts to vLLM: {reason}."]
 
 
+def test_lora_still_finds_the_experts_of_a_models_own_runner():
+    from vllm.lora.layers import FusedMoEWithLoRA
+    from vllm.plugins import load_general_plugins
+
+    class Runner(host.MoERunner):
+        def __init__(self):
+            pass
+
+    load_general_plugins()
+    assert FusedMoEWithLoRA.can_replace_layer(Runner(), None, ["gate_proj", "up_proj"])
+    assert not FusedMoEWithLoRA.can_replace_layer(object(), None, ["gate_proj", "up_proj"])
+
+
 def test_weights_of_eight_bits_without_quantized_tokens(tmp_path):
     format = checkpoints.int4("gptq", 128, False, bits=8)
     served, lines = build(tmp_path, "moe", format)

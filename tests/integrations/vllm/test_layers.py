@@ -51,8 +51,9 @@ def test_experts(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["fp8", "w4a16"])
-def test_float16(tmp_path, name):
-    engine, oracle = start(tmp_path, "moe", name, dtype="float16")
+@pytest.mark.parametrize(("model", "dtype"), [("moe", "float16"), ("shared", "bfloat16")])
+def test_float16_and_shared_experts(tmp_path, name, model, dtype):
+    engine, oracle = start(tmp_path, model, name, dtype=dtype)
     assert engine.served() == (True, True)
     checks.check_hidden_states(engine, oracle, FORMATS[name])
 

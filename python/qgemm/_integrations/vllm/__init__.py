@@ -12,8 +12,11 @@ log = logging.getLogger("vllm.qgemm")  # under vLLM's logger, whose handler prin
 
 def register() -> None:
     """Offer qgemm's kernels to vLLM. It must not start CUDA, as vLLM may yet fork its workers."""
-    if reason := _obstacle():
-        log.info("qgemm leaves every layer to vLLM: %s.", reason)
+    if os.environ.get("QGEMM_VLLM") == "0":
+        log.info("qgemm leaves every layer to vLLM: QGEMM_VLLM is 0.")
+        return
+    if reason := _obstacle():  # until vLLM has set up its logging, only warnings are printed
+        log.warning("qgemm leaves every layer to vLLM: %s.", reason)
         return
     try:
         from qgemm._integrations.vllm import selectors
@@ -27,8 +30,6 @@ def _obstacle() -> str | None:
     from vllm import __version__
     from vllm.platforms import current_platform
 
-    if os.environ.get("QGEMM_VLLM") == "0":
-        return "QGEMM_VLLM is 0"
     release = re.fullmatch(r"(\d+\.\d+)\.\d+(\.post\d+)?(\+.*)?", __version__)
     if release is None or release[1] not in RELEASES:
         return f"it knows vLLM {', '.join(RELEASES)}, and this is {__version__}"

@@ -34,6 +34,11 @@ class QgemmMoERunner(MoERunner):
             engine.enlist(layers)
             self.fuses_router = routing.is_plain(self)
 
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        """vLLM's LoRA knows an MoE layer by this class, so a model's own runner must pass for it."""
+        return MoERunner in other.__mro__ or NotImplemented
+
     def _forward_impl(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         if self.fuses_router and (choices := routing.route(self, hidden_states)):
             return self.routed_experts.forward_modular(hidden_states, *choices)
@@ -48,7 +53,7 @@ class QgemmMoEMethod:
 
     def __init__(self, method: object, weights: expert_weights.Weights) -> None:
         vars(self).update(vars(method))
-        self.weights = weights
+        self.weights, self.experts_cls = weights, QgemmMoEMethod  # vLLM logs that class's name
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         engine.announce()

@@ -27,4 +27,4 @@ def join() -> None:
     if MoERunner.__name__ not in op_registry_oot:
         MoERunner.register_oot(QgemmMoERunner)
     elif op_registry_oot[MoERunner.__name__] is not QgemmMoERunner:
-        log.info("qgemm leaves experts to vLLM: another plugin has replaced their layer.")
+        log.warning("qgemm leaves experts to vLLM: another plugin has replaced their layer.")
