@@ -36,7 +36,7 @@ class QgemmMoERunner(MoERunner):
 
     @classmethod
     def __subclasshook__(cls, other: type) -> Any:
-        """vLLM's LoRA knows an MoE layer by this class, so a model's own runner must pass for it."""
+        """vLLM's LoRA knows an MoE layer by this class, so a model's own runner passes for it."""
         return MoERunner in other.__mro__ or NotImplemented
 
     def _forward_impl(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
