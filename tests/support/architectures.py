@@ -64,6 +64,7 @@ CHANGES = {
     "deepseek_v4": {
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
     },
+    "diffusion_gemma": {"vision_config": {"num_hidden_layers": 1, "intermediate_size": 32}},
     "dots1": {"n_shared_experts": 1},
     "dots3_note_text": DOTS,
     "dots3_note": text(**DOTS)
