@@ -76,6 +76,7 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   if (bits_of(spec.element) == 8) return;
   // A narrow tile is bound by decoding, which goes faster with more warps on an SM.
   spec.fp8_tokens ? tiles(Family::kDense, 2, {16, 32}) : tiles(Family::kGrouped, 3, {16, 32});
+  tiles(Family::kDense, 2, {192});
   if (spec.fp8_tokens && spec.span < 128) return;
   tiles(Family::kDense, 2, {96});
   tiles(Family::kGrouped, 2, {64});

@@ -41,8 +41,16 @@ Costs for_mixed(Costs costs) {
   costs.tile_kilovalue = costs.mixed_tile;
   costs.split = costs.mixed_split;
   costs.split_kilovalue = costs.mixed_split_kilovalue;
-  costs.grouped_shallow = costs.mixed_shallow;
   costs.overlap = costs.mixed_overlap;
+  return costs;
+}
+
+Costs for_experts(Costs costs) {
+  costs.tile = costs.experts_tile;
+  costs.tile_kilovalue = costs.experts_kilovalue;
+  costs.grouped_shallow = costs.experts_shallow;
+  costs.grouped_unshared = costs.experts_drift;
+  costs.overlap = costs.experts_overlap;
   return costs;
 }
 
@@ -72,6 +80,7 @@ class Estimate {
     return longest * std::pow(sum, 1 / costs_.overlap);
   }
 
+  bool is_for_experts() const { return tile_.mixed() && tile_.grouped; }
   int partners() const { return plan_.cluster_tokens + plan_.cluster_channels - 2; }
   double kilovalues() const { return tile_.tokens() * tile_.channels() / 1e3; }
 
@@ -168,7 +177,8 @@ class Estimate {
     if (tile_.mixed()) {
       const double columns = work_.width * costs_.mixed_column;
       const double issuing = costs_.mixed_issue + decoding() * costs_.mixed_instruction;
-      return tile_.depth * std::max(columns, issuing + columns * costs_.mixed_exposed);
+      return tile_.depth * std::max(columns, issuing + columns * costs_.mixed_exposed) +
+             is_for_experts() * costs_.experts_step;
     }
     const double columns = work_.width * costs_.mma_column;
     if (tile_.sparse) return tile_.depth * (costs_.mma_rows + columns);
@@ -201,7 +211,8 @@ class Estimate {
     const double epilogue = costs_.tile + kilovalues() * costs_.tile_kilovalue * written;
     // The other ping-pong consumer's mainloop hides it, if that is long enough for its slower
     // writes.
-    if (tile_.consumers == 1) return epilogue;
+    if (tile_.consumers == 1)
+      return epilogue * (1 + is_for_experts() * costs_.experts_paired * (residents_ - 1));
     const double mainloop = work_.steps * step();
     return slowest({mainloop, kilovalues() * costs_.pingpong_kilovalue * write_factor()}) -
            mainloop;
@@ -239,8 +250,10 @@ const Costs& fitted_costs() {
 
 double estimate(const Plan& plan, const Problem& problem, const Device& device,
                 const Costs& costs) {
-  if (problem.decoder != kNoDecoder)
-    return Estimate(plan, problem, device, for_mixed(costs)).total();
+  if (problem.decoder != kNoDecoder) {
+    const Costs mixed = for_mixed(costs);
+    return Estimate(plan, problem, device, problem.groups ? for_experts(mixed) : mixed).total();
+  }
   if (problem.sparse) return Estimate(plan, problem, device, for_sparse(costs)).total();
   return Estimate(plan, problem, device, costs).total();
 }

@@ -71,8 +71,14 @@ struct Costs {
   double mixed_tile;             // as tile_kilovalue
   double mixed_split;            // as split
   double mixed_split_kilovalue;  // as split_kilovalue
-  double mixed_shallow;          // as grouped_shallow
   double mixed_overlap;          // as overlap
+  double experts_tile;           // as tile, for a grouped mixed-input kernel
+  double experts_kilovalue;      // as tile_kilovalue
+  double experts_paired;         // more than both, as a share, where two CTAs share an SM
+  double experts_step;           // an SM's time for each warpgroup's step, beside its panels
+  double experts_drift;          // as grouped_unshared
+  double experts_shallow;        // as grouped_shallow
+  double experts_overlap;        // as overlap
   double tile;                   // between two tiles of a CTA
   double tile_kilovalue;         // more, for each thousand values, unless ping-pong hides it
   double pingpong_kilovalue;     // an epilogue's time then, beside the other consumer's mainloop

@@ -63,8 +63,14 @@
 0.09187,  // mixed_tile
 0.9103,  // mixed_split
 0.1135,  // mixed_split_kilovalue
-0.06002,  // mixed_shallow
 2.368,  // mixed_overlap
+0.481,  // experts_tile
+0.04803,  // experts_kilovalue
+0.1317,  // experts_paired
+0.04103,  // experts_step
+0.000466,  // experts_drift
+0.02219,  // experts_shallow
+3.02,  // experts_overlap
 0.1494,  // tile
 0.05534,  // tile_kilovalue
 0.2674,  // pingpong_kilovalue

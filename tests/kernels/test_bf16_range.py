@@ -27,8 +27,8 @@ each_size = pytest.mark.parametrize(
 
 def prepacked(kind, values, device):
     format, block = WEIGHTS[kind]
-    weight = qgemm.quantize(values, format, block=block)
-    return qgemm.prepack(weight.to(device), activations="16bit"), weight
+    weight = qgemm.quantize(values.to(device), format, block=block)
+    return qgemm.prepack(weight, activations="16bit"), weight.to("cpu")
 
 
 def draw(*shape):
