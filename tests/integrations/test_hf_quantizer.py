@@ -135,7 +135,11 @@ def test_loaded_experts_take_float_tensors_in_the_models_own_layout(tmp_path):
 def test_offloaded_layers_are_quantized_run_and_save(tmp_path, name, format, place):
     main = "cpu" if place == "disk" else 0
     build(name, torch.bfloat16, num_hidden_layers=2).save_pretrained(tmp_path / "a")
-    expected = qgemm.hf.from_pretrained(tmp_path / "a", format, device="cpu")
+    # Each layer is quantized where it lies, and devices may break a search's near ties differently.
+    expected, on_cpu = (
+        qgemm.hf.from_pretrained(tmp_path / "a", format, at) for at in (main, "cpu")
+    )
+    expected.cpu().model.layers[1] = on_cpu.model.layers[1]
     outside = ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"]
     options = {"device_map": dict.fromkeys(outside, main) | {"model.layers.1": place}}
     config = qgemm.hf.QGemmConfig(format)
