@@ -9,7 +9,7 @@ import torch
 
 from qgemm._cli import timing
 from tests import ROOT
-from tests.support.checkpoints import TOKENS, build, logits
+from tests.support.models.checkpoints import TOKENS, build, logits
 
 SCRIPT = ROOT / "benchmarks" / "model.py"
 

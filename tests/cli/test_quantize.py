@@ -12,7 +12,7 @@ import torch
 import qgemm.hf
 from qgemm._cli import main
 from qgemm._core.formats import SCHEMES
-from tests.support.checkpoints import build, contents, edit_tensors, quantization, write_fp8
+from tests.support.models.checkpoints import build, contents, edit_tensors, quantization, write_fp8
 
 
 def tensors(folder):

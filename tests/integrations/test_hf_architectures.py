@@ -13,8 +13,8 @@ import transformers
 import qgemm.hf
 from qgemm._cli import main
 from qgemm.nn import Experts, quantize_model
-from tests.support.architectures import CAUSAL, architectures, tiny
-from tests.support.checkpoints import assert_same_bits
+from tests.support.models.architectures import CAUSAL, architectures, tiny
+from tests.support.models.checkpoints import assert_same_bits
 
 QUICK = ["gpt2", "gpt_oss", "granitemoe", "gemma4_text", "qwen3_vl_moe", "llama4_text", "dbrx"]
 QUICK += ["deepseek_v4", "nemotron_h", "ergo", "step3p7", "inkling2_text", "exaone"]

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 import qgemm.hf
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     build,
     edit_config,
     edit_tensors,

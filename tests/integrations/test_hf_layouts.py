@@ -9,7 +9,7 @@ import torch
 import qgemm.hf
 from qgemm.nn import dequantize_model
 from tests.support import format_oracles
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     allowed_error,
     assert_same_bits,
     build,
@@ -18,7 +18,15 @@ from tests.support.checkpoints import (
     quantization,
     read_by_transformers,
 )
-from tests.support.layouts import BLOCK, COLUMN, ROW, TENSOR, Files, build_multimodal, exponents
+from tests.support.models.layouts import (
+    BLOCK,
+    COLUMN,
+    ROW,
+    TENSOR,
+    Files,
+    build_multimodal,
+    exponents,
+)
 
 INV, INT8 = "{}_scale_inv", torch.int8
 STACKS = r".*(experts\.\w+_proj|put_linear\.weight)"

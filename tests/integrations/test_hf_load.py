@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm.hf
 from qgemm.nn import Experts, Linear, quantize_model
-from tests.support.checkpoints import (
+from tests.support.format_oracles import mx_codes, values
+from tests.support.models.checkpoints import (
     FP8_ERROR,
     INT8_ERROR,
     MX_ERROR,
@@ -30,7 +31,6 @@ from tests.support.checkpoints import (
     write_fp8,
     write_mxfp4,
 )
-from tests.support.format_oracles import mx_codes, values
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
 RAGGED = {"hidden_size": 200, "intermediate_size": 136}

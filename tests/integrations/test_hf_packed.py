@@ -9,8 +9,8 @@ import transformers
 
 import qgemm.hf
 from qgemm.nn import Experts, Linear, quantize_model
-from tests.support import packed_checkpoints as packed
-from tests.support.checkpoints import (
+from tests.support.models import packed_checkpoints as packed
+from tests.support.models.checkpoints import (
     TOKENS,
     allowed_error,
     assert_same_bits,

@@ -9,7 +9,14 @@ import transformers
 
 import qgemm.hf
 from qgemm.nn import Linear, quantize_model
-from tests.support.checkpoints import ERRORS, assert_same_bits, build, error, logits, write_fp8
+from tests.support.models.checkpoints import (
+    ERRORS,
+    assert_same_bits,
+    build,
+    error,
+    logits,
+    write_fp8,
+)
 from tests.support.processes import run_two
 
 theirs = transformers.AutoModelForCausalLM.from_pretrained
@@ -187,7 +194,7 @@ _SHARDED = """
 import sys, pytest, torch, qgemm
 from pathlib import Path
 from transformers.distributed import DistributedConfig
-from tests.support.checkpoints import FP8_ERROR, assert_same_bits, error
+from tests.support.models.checkpoints import FP8_ERROR, assert_same_bits, error
 root, load = Path(sys.argv[1]), qgemm.hf.from_pretrained
 store = f"file://{root}/store"
 torch.distributed.init_process_group("gloo", store, rank=int(sys.argv[2]), world_size=2)

@@ -7,7 +7,7 @@ import transformers
 
 import qgemm.hf
 from qgemm.nn import Linear
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     ERRORS,
     allowed_error,
     assert_same_bits,

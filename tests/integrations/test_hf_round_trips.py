@@ -18,7 +18,7 @@ import transformers
 
 import qgemm.hf
 from qgemm.nn import Experts, Linear, quantize_model
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     INT8_ERROR,
     assert_same_bits,
     build,

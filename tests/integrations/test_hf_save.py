@@ -13,7 +13,7 @@ from transformers import core_model_loading as loading
 
 import qgemm.hf
 from qgemm.nn import Linear, quantize_model
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     ERRORS,
     INT8_ERROR,
     TOKENS,

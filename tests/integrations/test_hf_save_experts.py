@@ -9,7 +9,7 @@ import transformers
 
 import qgemm.hf
 from qgemm.nn import quantize_model
-from tests.support.checkpoints import (
+from tests.support.models.checkpoints import (
     FP8_ERROR,
     allowed_error,
     assert_same_bits,

@@ -7,8 +7,8 @@ import torch
 
 from tests.support import oracles
 from tests.support.cases import BY_NAME, OPS, Gemm, each, shapes
+from tests.support.fused.vllm_fused_cases import VLLM_FUSED, VLLM_OPTIONS
 from tests.support.operands import BF16, FP16, INT8, map_tensors, raw
-from tests.support.vllm_fused_cases import VLLM_FUSED, VLLM_OPTIONS
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
 

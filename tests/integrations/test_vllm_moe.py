@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.ops.test_grouped_vllm_ops import blank, sorting_arguments
+from tests.ops.moe.test_grouped_vllm_ops import blank, sorting_arguments
 from tests.support import oracles
 from tests.support.cases import OPS, each
 from tests.support.expert_cases import MOE_FP8, PROBLEMS

@@ -7,8 +7,8 @@ import safetensors.torch
 import torch
 
 import qgemm.hf
-from tests.support import packed_checkpoints as packed
-from tests.support.checkpoints import build
+from tests.support.models import packed_checkpoints as packed
+from tests.support.models.checkpoints import build
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
 

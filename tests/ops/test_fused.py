@@ -7,9 +7,10 @@ import qgemm
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from qgemm._core.formats import FORMATS
 from tests.ops.test_compile import opcheck
-from tests.support import format_oracles, fused_oracles, oracles
+from tests.support import format_oracles, oracles
 from tests.support.cases import BY_NAME, each, shapes
-from tests.support.fused_cases import (
+from tests.support.fused import fused_oracles
+from tests.support.fused.fused_cases import (
     EPS,
     FUSED,
     GATE,

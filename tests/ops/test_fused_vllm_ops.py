@@ -6,8 +6,8 @@ import torch
 from tests.ops.test_compile import opcheck
 from tests.support import oracles
 from tests.support.cases import OPS, each, shapes
+from tests.support.fused.vllm_fused_cases import VLLM_FUSED, VLLM_OPTIONS, VllmGate, VllmNorm
 from tests.support.operands import INT8, LAYOUTS, is_poisoned, map_tensors, verify_in_layout
-from tests.support.vllm_fused_cases import VLLM_FUSED, VLLM_OPTIONS, VllmGate, VllmNorm
 
 SMALL = (5, 0, 272)
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from tests.stress import dense
 from tests.stress.dice import FLOATS, Source
-from tests.support.fused_cases import Gate, Mlp, Norm, QuantizedLinear
+from tests.support.fused.fused_cases import Gate, Mlp, Norm, QuantizedLinear
+from tests.support.fused.router_cases import Router
+from tests.support.fused.vllm_fused_cases import GroupInt8, VllmGate, VllmNorm
 from tests.support.operands import BF16, E4M3, FP16, FP32, INT8
-from tests.support.router_cases import Router
-from tests.support.vllm_fused_cases import GroupInt8, VllmGate, VllmNorm
 
 
 def _dtype(dice):

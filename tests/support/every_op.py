@@ -29,14 +29,14 @@ from tests.support.format_cases import (
     MXFP8_GRADIENT,
     Matmul,
 )
-from tests.support.fused_cases import GATE, MLP, NORM, QUANTIZED_LINEAR
+from tests.support.fused.fused_cases import GATE, MLP, NORM, QUANTIZED_LINEAR
+from tests.support.fused.router_cases import ROUTER
+from tests.support.fused.vllm_fused_cases import BY_VLLM_OP
 from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
 from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
-from tests.support.router_cases import ROUTER
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
 from tests.support.sparse_cases import SPARSE_FP8, SPARSE_INT8, Compression
-from tests.support.vllm_fused_cases import BY_VLLM_OP
 
 SMALL = (7, 144, 272)
 

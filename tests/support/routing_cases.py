@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.ops.test_grouped_vllm_ops import check_sorting, problems, sorting_arguments
+from tests.ops.moe.test_grouped_vllm_ops import check_sorting, problems, sorting_arguments
 from tests.support.cases import OPS, Case
 from tests.support.expert_cases import INT32
 from tests.support.operands import poisoned

@@ -13,7 +13,7 @@ from tests.support.cases import Linear
 from tests.support.every_op import NewAddmm, NewGrouped, NewMatmul
 from tests.support.expert_cases import Layer
 from tests.support.format_cases import PLAIN
-from tests.support.fused_cases import EPS, Mlp, QuantizedLinear
+from tests.support.fused.fused_cases import EPS, Mlp, QuantizedLinear
 from tests.support.mixed_cases import MixedInputLayer, MixedInputLinear
 from tests.support.operands import E4M3
 

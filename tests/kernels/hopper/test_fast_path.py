@@ -13,11 +13,11 @@ from qgemm._core.formats import KEYED
 from qgemm._core.prepacked import PREPACKED
 from tests.kernels.hopper.test_dispatch import VLLM_CALLS
 from tests.support.cases import BY_NAME, each
-from tests.support.fused_cases import FUSED
+from tests.support.fused.fused_cases import FUSED
+from tests.support.fused.router_cases import ROUTER
+from tests.support.fused.vllm_fused_cases import VLLM_FUSED
 from tests.support.operands import BF16, FP32, Draw
-from tests.support.router_cases import ROUTER
 from tests.support.sparse_cases import CORE_SPARSE
-from tests.support.vllm_fused_cases import VLLM_FUSED
 
 pytestmark = pytest.mark.hopper
 

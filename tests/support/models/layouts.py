@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 import transformers
 
-from tests.support.checkpoints import edit_config, edit_tensors, tile_extremes
+from tests.support.models.checkpoints import edit_config, edit_tensors, tile_extremes
 
 E4M3 = torch.float8_e4m3fn
 LINEAR = r".*layers.*(_proj|\.w\d)\.weight"

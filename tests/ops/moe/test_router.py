@@ -8,8 +8,8 @@ from tests.ops.test_batch_invariance import verify
 from tests.ops.test_compile import opcheck
 from tests.support import oracles
 from tests.support.cases import each, shapes
+from tests.support.fused.router_cases import ROUTER, Router
 from tests.support.operands import BF16, FP16, FP32, LAYOUTS, Draw, verify_in_layout
-from tests.support.router_cases import ROUTER, Router
 
 SMALL = (5, 48, 272)
 SOFTMAX, LOGITS = Router("softmax"), Router("logits", weight=None, logit_bias=BF16)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.support import fused_oracles, oracles
+from tests.support import oracles
 from tests.support.cases import OPS, Case, Quantizer
-from tests.support.fused_cases import EPS, checked_sum, started
+from tests.support.fused import fused_oracles
+from tests.support.fused.fused_cases import EPS, checked_sum, started
 from tests.support.operands import BF16, E4M3, FP32, INT8, blocks, poisoned
 
 _LEAST = {E4M3: 1 / (448 * 512), INT8: 2.0**-23}

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from tests.support.checkpoints import edit_config, edit_tensors
+from tests.support.models.checkpoints import edit_config, edit_tensors
 
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the column in each nibble of a word, from the lowest
 

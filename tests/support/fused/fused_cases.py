@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 
 import qgemm
-from tests.support import fused_oracles, oracles
+from tests.support import oracles
 from tests.support.cases import OPS, Case, Linear
+from tests.support.fused import fused_oracles
 from tests.support.operands import BF16, E4M3, FP32, INT8, blocks, poisoned
 
 EPS = 2.0**-10  # large enough to show in the smaller tokens
