@@ -115,7 +115,8 @@ def torchs_styles(mesh, folder, kind, format, order):
 
 @cases(("llama", "fp8_block"), ("mixtral", "int8"), ("mixtral", "mxfp4"), ("llama4_text", "w8a16"))
 def transformers_plans(mesh, folder, kind, format):
-    options = {"tp_size": 2} | ({"ep_size": 2} if kind == "mixtral" else {})
+    has_ep_size = hasattr(transformers.distributed.DistributedConfig, "ep_size")  # 5.17 has none
+    options = {"tp_size": 2} | ({"ep_size": 2} if kind == "mixtral" and has_ep_size else {})
     config = transformers.distributed.DistributedConfig(**options)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder / kind, distributed_config=config

@@ -5,9 +5,10 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
-from qgemm.nn import is_parallel_wrapper
+from qgemm.nn import Experts, is_parallel_wrapper
 
 
 def offloading_hook(module: nn.Module) -> Any:
@@ -80,5 +81,20 @@ def _move_parallel_style(new: Any, layer: nn.Module) -> None:
         name = next(key for key, kind in EPImplementationInterface().items() if kind is type(used))
         options = {"ep_mesh": used.ep_mesh, "tp_mesh": used.tp_mesh, "ep_implementation": name}
     else:
-        options = {key: known[key] for key in ("mesh", "config") if key in known}
-    known["self"].install_forward(new, **options)
+        options = {
+            key: known[key] for key in ("mesh", "config", "is_expert_parallel") if key in known
+        }
+    is_summed = "output_source" in known and known["output_source"].is_partial()
+    holder = _with_a_shard(new, known["mesh"]) if is_summed and isinstance(new, Experts) else new
+    known["self"].install_forward(holder, **options)
+    new.forward = holder.forward
+
+
+def _with_a_shard(experts: Experts, mesh: Any) -> nn.Module:
+    """transformers 5.17 sums the ranks' results only if it finds a sharded parameter."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    holder, local = nn.Module(), torch.empty(1, device=mesh.device_type)
+    holder.shard = nn.Parameter(DTensor.from_local(local, mesh, [Shard(0)] * mesh.ndim), False)
+    holder.forward = experts.forward
+    return holder
