@@ -62,6 +62,21 @@ def test_it_recomputes_under_the_forward_recipe(
     assert_changes_nothing(model, reentrant, step, function)
 
 
+@each_kind
+@pytest.mark.parametrize("block", [None, MXFP4])
+def test_a_bound_recipe_is_recomputed_as_it_ran(model, reentrant, block):
+    """One pass runs in a block and one outside, and so does their backward pass."""
+
+    def step(run, x):
+        for backward in (directly, autocast(block)(directly)):
+            with autocast(block):
+                inside = run(model, x)
+            backward(inside.square().sum().backward)
+            backward(run(model, x).square().sum().backward)
+
+    assert_changes_nothing(training.convert(model, recipe=FP8), reentrant, step)
+
+
 class Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, function, x):

@@ -13,7 +13,9 @@ from qgemm.training import (
     general_gemm_add,
     general_grouped_gemm,
     general_grouped_gemm_add_,
+    general_grouped_gemm_for_grouped_tensor,
     matmul_add,
+    out_add_biases,
 )
 from tests.support import format_oracles, oracles
 from tests.support.format_cases import draw_operand
@@ -45,6 +47,61 @@ def test_general_gemm_takes_every_usage_and_operand(device, usages, kinds):
     oracles.assert_rounded_once(result.cpu(), *format_oracles.gemm(*sides, bias))
     general_gemm_add(main_grad := before.clone(), a, b, *usages, BF16)
     oracles.assert_rounded_once(main_grad.cpu(), *format_oracles.gemm(*sides, before))
+
+
+def assert_as_in_float64(function, reference, *inputs):
+    """The result and each gradient. They are sums of small integers, so they round only once."""
+    inputs = [each.requires_grad_() for each in inputs]
+    exact = [each.detach().cpu().double().requires_grad_() for each in inputs]
+    result, expected = function(*inputs), reference(*exact)
+    dy = Draw(9).integers(-1, 1, *expected.shape).double()
+    found = result, *torch.autograd.grad(result, inputs, dy.to(result))
+    wanted = expected, *torch.autograd.grad(expected, exact, dy)
+    for mine, other in zip(found, wanted, strict=True):
+        assert torch.equal(mine.cpu(), other.to(mine.dtype))
+    return result
+
+
+@pytest.mark.parametrize("dtypes", [(BF16, BF16), (FP32, FP32), (FP16, BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("usages", "a_shape", "b_shape"),
+    [
+        (("LN", "RT"), (2, 3, 5, 16), (8, 16)),
+        (("LT", "RN"), (3, 16, 5), (16, 8)),
+        (("LN", "RN"), (3, 8, 8), (3, 8, 8)),
+        (("LT", "RT"), (2, 1, 16, 5), (3, 8, 16)),
+        (("LN", "RT"), (5, 16), (3, 8, 16)),
+        (("LN", "RN"), (16,), (3, 16, 8)),
+        (("LN", "RN"), (0, 5, 16), (0, 16, 8)),
+        (("LN", "RN"), (3, 0, 16), (3, 16, 8)),
+        (("LN", "RN"), (3, 5, 0), (3, 0, 8)),
+    ],
+)
+def test_general_gemm_has_matmuls_batches_and_gradients(device, dtypes, usages, a_shape, b_shape):
+    def reference(a, b, bias):
+        return (a.mT if usages[0] == "LT" else a) @ (b.mT if usages[1] == "RT" else b) + bias
+
+    def gemm(a, b, bias):
+        return general_gemm(a, b, *usages, FP16, bias)
+
+    draw, kinds = Draw(), zip((a_shape, b_shape, (8,)), (*dtypes, BF16), strict=True)
+    inputs = [draw.integers(-3, 3, *shape).to(device, dtype) for shape, dtype in kinds]
+    assert assert_as_in_float64(gemm, reference, *inputs).dtype == FP16
+
+
+@pytest.mark.parametrize("split", [list, torch.tensor])
+@pytest.mark.parametrize(("dtype", "promoted"), [(BF16, BF16), (FP32, FP32), (FP16, FP32)])
+def test_out_add_biases_gives_each_group_its_own(device, split, dtype, promoted):
+    def reference(out, biases):
+        *groups, spare = out.split([*COUNTS, 2])
+        return torch.cat([*map(torch.add, groups, biases), spare])
+
+    def add(out, biases):
+        return out_add_biases(out, list(biases), split(COUNTS))
+
+    out = Draw().integers(-9, 9, sum(COUNTS) + 2, 5).to(device, BF16)
+    biases = Draw(1).integers(-9, 9, len(COUNTS), 5).to(device, dtype)
+    assert assert_as_in_float64(add, reference, out, biases).dtype == promoted
 
 
 @pytest.mark.parametrize("dtypes", [(BF16, FP32), (FP16, FP16), (FP32, BF16)], ids=str)
@@ -87,6 +144,36 @@ def test_the_three_layouts_match_the_oracle(device, recipe, form):
         general_grouped_gemm(w, dy, split, layout="NN", split_item=2, **kind),
         general_grouped_gemm(x, dy, split, **NT, **kind),
     )
+    training_oracles.assert_matches(results, problem.expected(recipe))
+
+
+@pytest.mark.parametrize("counts", [[7], [3, 0, 4]])
+@pytest.mark.parametrize("biases", [None, []])
+def test_an_operand_may_be_alone_in_a_list_and_biases_may_be_missing(device, counts, biases):
+    problem = Problem.draw(counts, 16, 16, device)._replace(bias=None)
+    x, w, _, dy, _ = problem
+    options = {"use_bias": True, "biases": biases}
+    for weights in [[w], [w[0]], w[0]][: 3 if len(counts) == 1 else 1]:
+        results = (
+            general_grouped_gemm(weights, [x], counts, **options),
+            general_grouped_gemm(weights, dy, counts, layout="NN", **options),
+            general_grouped_gemm([x], (dy,), counts, **NT, **options),
+        )
+        training_oracles.assert_matches(results, problem.expected(None))
+
+
+@some_recipes("mxfp8", "plain")
+def test_the_function_for_grouped_tensors_takes_the_ports_order(device, recipe):
+    problem, ends = Problem.draw([3, 0, 4], 16, 48, device), [3, 3, 7]
+    x, w = GroupedTensor(problem.x, None, recipe), GroupedTensor([problem.weight], None, recipe)
+    dy = GroupedTensor(problem.dy, None, recipe, gradient=True)
+    gemm = general_grouped_gemm_for_grouped_tensor
+    results = (
+        gemm(w, x, ends, "TN", True, [problem.bias], 0, 0, 2, FP32),
+        gemm(w, dy, problem.counts, "NN"),
+        gemm(x, dy, problem.counts, "NT", True, None, 2),
+    )
+    assert [result.dtype for result in results] == [FP32, BF16, BF16]
     training_oracles.assert_matches(results, problem.expected(recipe))
 
 
@@ -166,7 +253,8 @@ def coded(tensor, format="mxfp4", split=(1, 3), **options):
         (lambda: {"B": [W[0], W[1].to("meta")]}, r"B\[1\] is on device meta"),
         (lambda: {"use_bias": True, "biases": DY[:2].to("meta")}, "biases is on device meta"),
         (lambda: {"A": W}, r"A has shape \(2, 6, 8\)"),
-        (lambda: {"use_bias": True}, "biases is None"),
+        (lambda: {"B": [W, W]}, r"B has shape \(2, 2, 6, 8\)"),
+        (lambda: {"B": W[0]}, "has 2 groups. It must have 1"),
         (lambda: {"use_bias": True, "biases": X}, r"biases has shape \(4, 8\)"),
         (lambda: {"group_split": [4]}, "has 1 groups. It must have 2"),
         (lambda: {"group_split": [3, 2]}, r"group_split\[1\] is 2. It must be from 0 to 1"),
@@ -181,7 +269,7 @@ def coded(tensor, format="mxfp4", split=(1, 3), **options):
         (lambda: {"A": coded(X, split=[2, 2]), "B": coded(W)}, r"at \[2, 4\], as when A"),
         (lambda: {**NT, "A": coded(DY), "B": coded(X, with_rht=True)}, "with_rht is set for only"),
         (lambda: {**NT, "A": DY, "B": X[1:]}, r"B has shape \(3, 8\).*\(4, K\)"),
-        (lambda: {**NT, "A": DY, "B": X, "use_bias": True}, "use_bias is True"),
+        (lambda: {**NT, "A": DY, "B": X, "use_bias": True, "biases": DY[:2]}, "use_bias is True"),
         (lambda: {**NT, "A": DY, "B": X, "out": W.mT}, r"out has shape \(2, 8, 6\)"),
         (lambda: {**NT, "A": DY, "B": W[0, :4], "out": W}, "out overlaps B"),
     ],
@@ -197,7 +285,15 @@ def test_a_bad_grouped_argument_is_named(changes, message):
     [
         (lambda: general_gemm(X, X, "RN", "RT", FP32), "usage_a is 'RN'"),
         (lambda: general_gemm(X, X, "LN", "RN", FP32), "as many rows as A has columns"),
-        (lambda: general_gemm(W, X, "LT", "RN", FP32), r"A has shape \(2, 6, 8\)"),
+        (lambda: general_gemm(W, qgemm.quantize(X, "fp8"), "LT", "RT", FP32), "A has .* rank 2"),
+        (lambda: general_gemm(W, W.repeat(2, 1, 1), "LN", "RT", FP32), r"\(4,\). They must broad"),
+        (lambda: general_gemm(W, W, "LN", "RT", FP32, X[0]), r"bias has shape \(8,\)"),
+        (lambda: general_gemm_add(W[..., :6], W, W, "LN", "RT", FP32), "B has .* rank 2"),
+        (lambda: general_grouped_gemm_for_grouped_tensor(W, X, [1, 3]), "B has type Tensor"),
+        (lambda: out_add_biases(W, DY, [1, 1]), r"out has shape \(2, 6, 8\)"),
+        (lambda: out_add_biases(X, DY[:2], [1, 3]), r"biases has shape \(2, 6\).*\(2, 8\)"),
+        (lambda: out_add_biases(X, X[:2], torch.tensor([3, 2])), r"group_split\[1\] is 2"),
+        (lambda: out_add_biases(X, X[:2].to("meta"), [1, 3]), "biases is on device meta"),
         (lambda: general_gemm(X, [X], "LN", "RT", FP32), "B has type list"),
         (lambda: matmul_add(X, X, DY), r"main_grad has shape \(4, 8\).*\(6, 8\)"),
         (lambda: matmul_add(W[0], qgemm.quantize(X, "fp8"), DY), "quantized along axis -1"),

@@ -1,5 +1,6 @@
 """Recipes and layers: what is in force when, torch.compile and `convert`."""
 
+import contextlib
 import copy
 import threading
 
@@ -256,6 +257,56 @@ def test_convert_keeps_all_of_a_layers_state(kind):
         training_oracles.assert_matches([model(x)], problem.expected(Recipe())[:1])
 
 
+@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_bound_recipe_holds_outside_autocast_and_yields_inside(problem, grouped, compiled):
+    torch.compiler.reset()
+    layer, split = problem.layer(grouped), [[40]][:grouped]
+    call = torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer
+    for recipe in (None, Recipe("fp8_block"), Recipe("mxfp4")):
+        assert training.convert(training.convert(layer, recipe=recipe)) is layer
+        training_oracles.assert_matches([call(problem.x, *split)], problem.expected(recipe)[:1])
+    for recipe in (Recipe("fp8"), None):
+        problem.check(problem.step(layer, recipe, *split, call=call), recipe)
+
+
+def test_a_recipe_is_not_bound_to_what_skip_names(problem):
+    model = nn.ModuleDict({name: problem.layer(name == "c") for name in "abc"})
+    training.convert(nn.Sequential(model), iter("bc"), recipe=Recipe())
+    results = model["a"](problem.x), model["b"](problem.x), model["c"](problem.x, [40])
+    expected = [problem.expected(recipe)[0] for recipe in (Recipe(), None, None)]
+    training_oracles.assert_matches(results, expected)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_transformers_trainer_follows_a_bound_recipe(tmp_path, kind):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("accelerate")
+    recipe, ids = Recipe("mxfp4"), Draw().integers(0, 63, 4, 24, dtype=torch.int64)
+
+    def trained(bound=None, block=None, reentrant=None):
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=2,
+            per_device_train_batch_size=2,
+            use_cpu=True,
+            report_to=[],
+            save_strategy="no",
+            gradient_checkpointing=reentrant is not None,
+            gradient_checkpointing_kwargs={"use_reentrant": bool(reentrant)},
+        )
+        model = training.convert(tiny_model(kind), recipe=bound)
+        rows = [{"input_ids": row, "labels": row} for row in ids]
+        with contextlib.nullcontext() if bound else autocast(block):
+            transformers.Trainer(model, arguments, train_dataset=rows).train()
+        return nn.utils.parameters_to_vector(model.parameters())
+
+    expected = trained(block=recipe)
+    assert not torch.equal(trained(), expected)
+    for reentrant in (None, False, True):
+        assert torch.equal(trained(recipe, reentrant=reentrant), expected)
+
+
 def test_convert_leaves_what_skip_names():
     model = training.convert(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), skip="1")
     assert [type(layer) for layer in model] == [training.Linear, nn.Linear]
@@ -282,6 +333,7 @@ def test_convert_leaves_what_skip_names():
         (lambda x: training.GroupedLinear(0, 8, 8), "num_gemms is 0"),
         (lambda x: training.GroupedLinear(3, 8, 8)(x, [2, 2]), "has 2 groups. It must have 3"),
         (lambda x: training.GroupedLinear(1, 8, 8)(x.half(), [4]), "x has dtype torch.float16"),
+        (lambda x: training.convert(nn.Linear(8, 8), recipe="fp8"), "recipe is 'fp8'"),
         (lambda x: training.convert(x), "model has type Tensor"),
     ],
 )

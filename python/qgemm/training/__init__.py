@@ -2,7 +2,13 @@
 
 from qgemm.training._convert import convert
 from qgemm.training._dense import general_gemm, general_gemm_add, matmul_add
-from qgemm.training._grouped import GroupedTensor, general_grouped_gemm, general_grouped_gemm_add_
+from qgemm.training._grouped import (
+    GroupedTensor,
+    general_grouped_gemm,
+    general_grouped_gemm_add_,
+    general_grouped_gemm_for_grouped_tensor,
+    out_add_biases,
+)
 from qgemm.training._layers import GroupedLinear, Linear, MXFP8MatMul
 from qgemm.training._recipe import Recipe, autocast, checkpoint
 
@@ -19,5 +25,7 @@ __all__ = [
     "general_gemm_add",
     "general_grouped_gemm",
     "general_grouped_gemm_add_",
+    "general_grouped_gemm_for_grouped_tensor",
     "matmul_add",
+    "out_add_biases",
 ]

@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from qgemm._convert import Model, swap_layers
+from qgemm._convert import Model, skip_patterns, swap_layers
 from qgemm.nn import DOWN, Arithmetic, is_float_linear, recognize
-from qgemm.training._layers import Linear, project
+from qgemm.training._layers import Layer, Linear
+from qgemm.training._recipe import Recipe, check_recipe
 
 logger = logging.getLogger("qgemm.nn")
 
 
-def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
+def convert(
+    model: Model, skip: Iterable[str] = ("lm_head",), *, recipe: Recipe | None = None
+) -> Model:
     """Replace the layers that `qgemm.nn.quantize_model` would, in place, with trainable ones.
 
     The new layers hold the same parameters under the same names, so state dicts and optimizers
@@ -23,21 +27,36 @@ def convert(model: Model, skip: Iterable[str] = ("lm_head",)) -> Model:
     Args:
         model: Any module. A bare layer has no parent to change, so its replacement is returned.
         skip: fnmatch patterns for layers to leave alone, as for `quantize_model`.
+        recipe: What the layers follow outside any `autocast` block. Those that were trainable
+            already get it too, unless `skip` names them. None leaves their recipes as they are.
     """
-    return swap_layers(model, skip, _converted, done=(Linear, Experts))
+    check_recipe(recipe)
+    skip = skip_patterns(skip)
+    model = swap_layers(model, skip, _converted, done=(Layer,))
+    for name, layer in model.named_modules():
+        if recipe is not None and isinstance(layer, Layer) and not _is_named(name, skip):
+            layer._recipe = recipe
+    return model
 
 
-class TransposedLinear(nn.Module):
+def _is_named(name: str, patterns: tuple[str, ...]) -> bool:
+    """Whether a pattern matches the path to a layer from one of its ancestors."""
+    parts = name.split(".") if name else []
+    paths = [".".join(parts[depth:]) for depth in range(len(parts))]
+    return any(fnmatchcase(path, pattern) for path in paths for pattern in patterns)
+
+
+class TransposedLinear(Layer):
     """Stands for transformers' `Conv1D`, whose weight is [in_features, out_features]."""
 
     weight: Tensor
     bias: Tensor | None
 
     def forward(self, x: Tensor) -> Tensor:
-        return project(x, self.weight.t(), self.bias)
+        return self._project(x, self.weight.t(), self.bias)
 
 
-class Experts(nn.Module):
+class Experts(Layer):
     """Stands for a layer's experts, with their parameters in their own layout."""
 
     def __init__(self, experts: nn.Module, arithmetic: Arithmetic) -> None:
@@ -52,17 +71,17 @@ class Experts(nn.Module):
         experts = torch.arange(self.num_experts, dtype=ids.dtype, device=ids.device)
         offsets = torch.searchsorted(ids, experts, right=True)
         rows = hidden_states[order // top_k_index.shape[1]]
-        both = self._project(self.arithmetic.first, rows, offsets)
+        both = self._by_stack(self.arithmetic.first, rows, offsets)
         if self.arithmetic.interleaved:
             both = torch.cat([both[:, ::2], both[:, 1::2]], 1)
-        results = self._project(DOWN, self.arithmetic.gate(both), offsets)
+        results = self._by_stack(DOWN, self.arithmetic.gate(both), offsets)
         choices = results[order.argsort()].unflatten(0, top_k_index.shape)
         return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
-    def _project(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
+    def _by_stack(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
         (source,) = self.arithmetic.sources(name)
         weight, bias = getattr(self, source), getattr(self, f"{source}_bias", None)
-        return project(
+        return self._project(
             x, weight.mT if self.arithmetic.is_transposed(name) else weight, bias, offsets
         )
 

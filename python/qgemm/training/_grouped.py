@@ -1,9 +1,11 @@
 """Grouped GEMMs, with groups along the rows or along the contracted axis."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from qgemm import _ops
 from qgemm._core import checks
@@ -14,6 +16,7 @@ from qgemm.training._recipe import ACTIVATION, GRADIENT, WEIGHT, Recipe, check_r
 from qgemm.training._splits import Split
 
 Stack = Tensor | Sequence[Tensor]
+_LISTS = list, tuple, torch.nn.ParameterList
 
 
 class GroupedTensor:
@@ -38,7 +41,7 @@ class GroupedTensor:
         gradient: bool = False,
     ) -> None:
         check_recipe(recipe)
-        tensor = _stacked("tensor", tensor)
+        tensor = _stacked("tensor", _alone(tensor, 3))
         self._refusal = _ops.refusal("general_grouped_gemm", {"an operand": tensor})
         tensor = tensor.detach()
         checks.dtype("tensor", tensor, checks.FLOATS)
@@ -107,7 +110,7 @@ class GroupedTensor:
 
 def general_grouped_gemm(
     B: Stack | GroupedTensor,
-    A: Tensor | GroupedTensor,
+    A: Stack | GroupedTensor,
     group_split: Split,
     out: Tensor | None = None,
     layout: str = "TN",
@@ -126,11 +129,12 @@ def general_grouped_gemm(
         "NT"    x [T, K]           dy [T, N]  2           [G, N, K]
 
     Args:
-        B: A tensor or a `GroupedTensor`, as `A` is. Weights may be a list of matrices.
+        B: A tensor or a `GroupedTensor`, as `A` is. Weights may be a list of matrices, or the
+            matrix of the only group. Either operand may be alone in a list.
         A: Its rows are sorted by group. Rows in no group give zeros, or add nothing.
         group_split: A tensor on any device, or a list.
         out: For "NT": add the result into it, and return None.
-        use_bias: For "TN" and "NN": whether to add `biases`.
+        use_bias: For "TN" and "NN": whether to add `biases`, if there are any.
         biases: A row for each group, as a matrix or a list.
         group_list_type: 1 if `group_split` holds counts, and 0 if it holds ends.
         split_item: 2 or 3, which both mean that the result is one tensor.
@@ -143,11 +147,15 @@ def general_grouped_gemm(
         raise ValueError(
             f"group_type is {group_type!r}. For layout {layout!r} it must be {wanted}."
         )
+    A, B = _alone(A, 2), _alone(B, 2 if layout == "NT" else 3)
+    if layout != "NT" and isinstance(B, Tensor) and B.dim() == 2:
+        B = B[None]
     a, b = _pair(A, B)
+    use_bias = use_bias and not (biases is None or (isinstance(biases, _LISTS) and not len(biases)))
     ends = _splits.group_ends(group_split, group_list_type, a.shape[0])
     if layout == "NT":
         if use_bias:
-            raise ValueError("use_bias is True. For layout 'NT' it must be False.")
+            raise ValueError("use_bias is True, with biases. Layout 'NT' adds none.")
         return _weight_gradient(a, b, ends, out, out_dtype)
 
     if out is not None:
@@ -159,17 +167,66 @@ def general_grouped_gemm(
     a._check_groups("A", ends)
     weight, bias = b._rows if layout == "TN" else b._along_tokens(ends), None
     if use_bias:
-        given = _stacked("biases", biases)
+        given = _stacked("biases", _alone(biases, 2))
         bias = _ops.group_bias("biases", given, *weight.data.shape[:2])
         checks.same_device("biases", given, "B", weight.data)
     ends = _splits.on_device_of(weight.data, ends)
     return _refusing(_operands.by_weight(a._rows, weight, ends, bias, out_dtype), a, b)
 
 
+def general_grouped_gemm_for_grouped_tensor(
+    B: GroupedTensor,
+    A: GroupedTensor,
+    group_split: Split,
+    layout: str = "TN",
+    use_bias: bool = False,
+    biases: Stack | None = None,
+    group_type: int = 0,
+    group_list_type: int = 1,
+    split_item: int = 3,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`general_grouped_gemm` of two `GroupedTensor`s, with no `out`."""
+    for name, given in ("B", B), ("A", A):
+        if not isinstance(given, GroupedTensor):
+            raise checks.bad_type(name, given, "a GroupedTensor")
+    options = layout, use_bias, biases, group_type, group_list_type, split_item, out_dtype
+    result = general_grouped_gemm(B, A, group_split, None, *options)
+    assert result is not None
+    return result
+
+
+def out_add_biases(out: Tensor, biases: Stack, group_split: Split) -> Tensor:
+    """A new tensor: `out` [T, N] plus the bias of each row's group. Both have gradients.
+
+    Args:
+        out: Rows after the last group get no bias.
+        biases: A row for each group, as a matrix or a list. The dtypes promote as in torch.
+        group_split: The count of each group's rows, as a list or a tensor on any device.
+    """
+    checks.tensor("out", out)
+    checks.dtype("out", out, checks.FLOATS)
+    if out.dim() != 2:
+        raise checks.bad_shape("out", out, "shape (T, N)")
+    tokens, n = out.shape
+    if isinstance(group_split, Tensor) and group_split.is_cpu and not torch.compiler.is_compiling():
+        _splits.group_ends(group_split, 1, tokens)
+        group_split = group_split.tolist()  # no kernel will check it
+    ends = _splits.group_ends(group_split, 1, tokens)
+    biases = _stacked("biases", _alone(biases, 2))
+    _ops.group_bias("biases", biases, ends.shape[0], n)
+    checks.same_device("biases", biases, "out", out)
+    groups, _ = _splits.groups_of_rows(_splits.on_device_of(out, ends), tokens)
+    # An embedding's gradient is summed in a fixed order, and here in float32.
+    table = functional.pad(biases.float(), (0, 0, 0, 1), value=-0.0)
+    total = out + functional.embedding(groups, table)
+    return total.to(torch.promote_types(out.dtype, biases.dtype))
+
+
 def general_grouped_gemm_add_(
     out: Tensor,
-    B: Tensor | GroupedTensor,
-    A: Tensor | GroupedTensor,
+    B: Stack | GroupedTensor,
+    A: Stack | GroupedTensor,
     group_split: Split,
     layout: str = "NT",
     group_list_type: int = 1,
@@ -257,10 +314,19 @@ def _bad_right(a: GroupedTensor, b: GroupedTensor, layout: str, wanted: str) -> 
     )
 
 
+def _alone(given: Any, rank: int) -> Any:
+    """The operand in a list of one, if it has this `rank`, or else `given`."""
+    if isinstance(given, _LISTS) and len(given) == 1:
+        (only,) = given
+        if isinstance(only, Tensor | GroupedTensor) and len(only.shape) == rank:
+            return only
+    return given
+
+
 def _stacked(name: str, given: object) -> Tensor:
     if isinstance(given, Tensor):
         return given
-    parts = list(given) if isinstance(given, list | tuple | torch.nn.ParameterList) else []
+    parts = list(given) if isinstance(given, _LISTS) else []
     if not parts or any(not isinstance(p, Tensor) or p.shape != parts[0].shape for p in parts):
         raise checks.bad_type(name, given, "a tensor, or a list of one or more of one shape")
     for index, part in enumerate(parts):
@@ -270,9 +336,8 @@ def _stacked(name: str, given: object) -> Tensor:
 
 def _unpadded(codes: Tensor, ends: Tensor, tokens: int, length: int) -> Tensor:
     """Columns padded to blocks of `length`, with each token back in its own place."""
-    ends = ends.long().clamp(0, tokens).cummax(0).values
-    token = torch.arange(tokens, device=ends.device)
-    group = torch.searchsorted(ends[:-1], token, right=True)
+    group, ends = _splits.groups_of_rows(ends, tokens)
+    group, token = group.clamp(max=len(ends) - 1), torch.arange(tokens, device=ends.device)
     start = torch.cat((ends.new_zeros(1), ends))[group]
     places = (start // length + group) * length + token - start
     return codes.view(torch.uint8).index_select(1, places).view(codes.dtype)

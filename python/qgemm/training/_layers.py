@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from qgemm._core import checks
 from qgemm.training import _autograd, _splits
-from qgemm.training._recipe import Recipe, in_force
+from qgemm.training._recipe import Recipe, effective
 
 _DEFAULT = Recipe()
 
@@ -25,18 +25,34 @@ class MXFP8MatMul:
         """
         checks.tensor("x", x)
         checks.tensor("weight", weight)
-        recipe = _DEFAULT if in_force.recipe is None else in_force.recipe
+        recipe = effective(None)
+        recipe = _DEFAULT if recipe is None else recipe
         return _autograd.linear(x, weight, None, None, recipe, need_grad)
 
 
-class Linear(nn.Linear):
+class Layer(nn.Module):
+    """A module whose GEMMs follow a recipe."""
+
+    _recipe: Recipe | None = None  # the one that `convert` bound
+
+    def _project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None = None
+    ) -> Tensor:
+        recipe = effective(self._recipe)
+        if recipe is None and offsets is None:
+            return functional.linear(x, weight, bias)
+        checks.tensor("x", x)
+        return _project(x, weight, bias, offsets, recipe)
+
+
+class Linear(nn.Linear, Layer):
     """`torch.nn.Linear`, whose three GEMMs are quantized while a recipe is in force."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return project(input, self.weight, self.bias)
+        return self._project(input, self.weight, self.bias)
 
 
-class GroupedLinear(nn.Module):
+class GroupedLinear(Layer):
     """A linear layer for each group of rows, such as the experts of a mixture.
 
     Attributes:
@@ -75,7 +91,7 @@ class GroupedLinear(nn.Module):
         checks.tensor("x", x)
         offsets = _splits.group_ends(group_split, 1, math.prod(x.shape[:-1]))
         _splits.check_count(offsets, self.num_gemms, "the layer has")
-        return project(x, self.weight, self.bias, _splits.on_device_of(x, offsets))
+        return self._project(x, self.weight, self.bias, _splits.on_device_of(x, offsets))
 
     def extra_repr(self) -> str:
         return (
@@ -84,14 +100,10 @@ class GroupedLinear(nn.Module):
         )
 
 
-def project(
-    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None = None
+def _project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: Recipe | None
 ) -> Tensor:
     """A layer's result, whose dtype follows `torch.autocast` as that of torch's own layer does."""
-    recipe = in_force.recipe
-    if recipe is None and offsets is None:
-        return functional.linear(x, weight, bias)
-    checks.tensor("x", x)
     device = x.device.type
     if x.dtype in checks.FLOATS and not x.is_meta and torch.is_autocast_enabled(device):
         x = x.to(torch.get_autocast_dtype(device))

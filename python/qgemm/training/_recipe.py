@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.utils.checkpoint
@@ -71,16 +71,24 @@ def check_recipe(recipe: object) -> None:
         raise ValueError(f"recipe is {recipe!r}. It must be a qgemm.training.Recipe, or None.")
 
 
+_Setting = Recipe | Literal["own"] | None  # outside every block, each layer follows its own
+
+
 class _InForce(threading.local):
     def __init__(self) -> None:
-        self.recipe: Recipe | None = None  # torch.compile would not see a class attribute change
+        self.recipe: _Setting = "own"  # torch.compile would not see a class attribute change
 
 
 in_force = _InForce()
 
 
+def effective(own: Recipe | None) -> Recipe | None:
+    """The recipe of the innermost `autocast` block, or outside them all, `own`."""
+    return own if isinstance(in_force.recipe, str) else in_force.recipe
+
+
 @contextlib.contextmanager
-def _using(recipe: Recipe | None) -> Iterator[None]:
+def _using(recipe: _Setting) -> Iterator[None]:
     outer, in_force.recipe = in_force.recipe, recipe
     try:
         yield
@@ -92,7 +100,8 @@ def _using(recipe: Recipe | None) -> Iterator[None]:
 def autocast(recipe: Recipe | None) -> Iterator[None]:
     """Put `recipe` in force for this thread. None restores plain precision. Blocks may nest.
 
-    A backward pass that starts inside the block runs on this thread.
+    It overrides the recipes that `convert` bound. A backward pass that starts inside the block
+    runs on this thread.
     """
     check_recipe(recipe)
     with _using(recipe):
@@ -139,7 +148,7 @@ def _bind_functions() -> None:
         with _using(self._qgemm_recipe):
             return backward(self, *grads)
 
-    node._qgemm_recipe, node.__init__, node.apply = None, remember, apply
+    node._qgemm_recipe, node.__init__, node.apply = "own", remember, apply
 
 
 _bind_unpacking()

@@ -28,6 +28,12 @@ def on_device_of(tensor: Tensor, ends: Tensor) -> Tensor:
     return ends.to(tensor.device, non_blocking=ends.is_cpu)
 
 
+def groups_of_rows(ends: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each row's group, which is G after the last one, and `ends` as the kernels clamp them."""
+    ends = ends.long().clamp(0, tokens).cummax(0).values
+    return torch.searchsorted(ends, torch.arange(tokens, device=ends.device), right=True), ends
+
+
 def check_count(ends: Tensor, count: int, owner: str) -> None:
     if ends.shape[0] != count:
         raise ValueError(
