@@ -195,7 +195,7 @@ def test_schemas_and_fake_kernels_match_the_ops(device, recipe):
     opcheck(lambda: [gemm(x, dy, [9, 31], problem.weight.float(), **over_tokens)])
 
 
-def tiny_model(kind):
+def tiny_model(kind, **changes):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
     experts = {"num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2}
@@ -205,7 +205,7 @@ def tiny_model(kind):
         "gpt_oss": {**experts, "num_local_experts": 4, "intermediate_size": 24},
     }
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **sizes, **options[kind])
+    config = transformers.AutoConfig.for_model(kind, **sizes | options[kind] | changes)
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 

@@ -2,6 +2,7 @@
 
 from qgemm.training._convert import convert
 from qgemm.training._dense import general_gemm, general_gemm_add, matmul_add
+from qgemm.training._fsdp import enable_fp8_all_gather
 from qgemm.training._grouped import (
     GroupedTensor,
     general_grouped_gemm,
@@ -21,6 +22,7 @@ __all__ = [
     "autocast",
     "checkpoint",
     "convert",
+    "enable_fp8_all_gather",
     "general_gemm",
     "general_gemm_add",
     "general_grouped_gemm",

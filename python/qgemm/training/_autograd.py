@@ -8,7 +8,7 @@ from torch import Tensor
 from qgemm._core import checks
 from qgemm._core.operand import Operand
 from qgemm._ops import bias_vector, check_by_weight, group_bias, refusal, sum_each_group
-from qgemm.training import _operands
+from qgemm.training import _gathered, _operands
 from qgemm.training._recipe import ACTIVATION, GRADIENT, WEIGHT, Recipe, format_of
 
 
@@ -24,6 +24,9 @@ def linear(
     checks.dtype("x", x, checks.FLOATS)
     checks.dtype("weight", weight, checks.FLOATS)
     checks.same_device("x", x, "weight", weight)
+    is_gathered = isinstance(weight, _gathered.GatheredWeight)
+    if is_gathered and (recipe is None or recipe.format != _gathered.RECIPE.format):
+        raise _gathered.refusal("Plain precision" if recipe is None else repr(recipe.format))
     if recipe is None:
         checks.dtype("x", x, (weight.dtype,), ", to match weight, unless a recipe is in force")
     if weight.dim() != (2 if offsets is None else 3):
@@ -54,6 +57,11 @@ def _forward_operand(
     coded: bool,
 ) -> tuple[Operand, Tensor | None, Tensor | None]:
     """The rows, then what to save if the columns are `wanted`: `coded`, or else as `values`."""
+    if isinstance(values, _gathered.GatheredWeight):
+        # The columns are views, so that FSDP2 can free them until the backward pass.
+        codes, scales = values.codes, values.scales
+        rows = _coded(codes, scales, _gathered.RECIPE, role, codes.shape[-1])
+        return (rows, codes.mT, scales.mT) if wanted else (rows, None, None)
     if wanted and coded:
         rows, columns = _operands.dual(values, recipe, role, offsets)
         return rows, columns.data, columns.scales
@@ -65,6 +73,12 @@ def _saved_columns(
 ) -> Operand:
     if scales is None or recipe is None:
         return _operands.dual(data, recipe, role, offsets)[1]
+    return _coded(data, scales, recipe, role, length)
+
+
+def _coded(data: Tensor, scales: Tensor, recipe: Recipe, role: str, length: int) -> Operand:
+    if role == WEIGHT:  # the tensor cores read FP8 only along K
+        data, scales = data.contiguous(), scales.contiguous()
     return Operand(format_of(recipe, role), data, scales, length)
 
 

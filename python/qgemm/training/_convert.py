@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +9,7 @@ from torch.nn.utils import parametrize
 
 from qgemm._convert import Model, skip_patterns, swap_layers
 from qgemm.nn import DOWN, Arithmetic, is_float_linear, recognize
-from qgemm.training._layers import Layer, Linear
+from qgemm.training._layers import Layer, Linear, trainable_layers
 from qgemm.training._recipe import Recipe, check_recipe
 
 logger = logging.getLogger("qgemm.nn")
@@ -33,17 +32,10 @@ def convert(
     check_recipe(recipe)
     skip = skip_patterns(skip)
     model = swap_layers(model, skip, _converted, done=(Layer,))
-    for name, layer in model.named_modules():
-        if recipe is not None and isinstance(layer, Layer) and not _is_named(name, skip):
+    if recipe is not None:
+        for layer in trainable_layers(model, skip):
             layer._recipe = recipe
     return model
-
-
-def _is_named(name: str, patterns: tuple[str, ...]) -> bool:
-    """Whether a pattern matches the path to a layer from one of its ancestors."""
-    parts = name.split(".") if name else []
-    paths = [".".join(parts[depth:]) for depth in range(len(parts))]
-    return any(fnmatchcase(path, pattern) for path in paths for pattern in patterns)
 
 
 class TransposedLinear(Layer):
@@ -61,14 +53,16 @@ class Experts(Layer):
 
     def __init__(self, experts: nn.Module, arithmetic: Arithmetic) -> None:
         super().__init__()
-        self.arithmetic, self.num_experts = arithmetic, arithmetic.sizes(experts)[0]
+        self.arithmetic = arithmetic
+        self.num_experts = getattr(experts, "num_experts", arithmetic.sizes(experts)[0])
         for name, parameter in experts.named_parameters():
             self.register_parameter(name, parameter)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        ids = top_k_index.flatten()
-        ids, order = ids.masked_fill(ids < 0, self.num_experts).sort(stable=True)
-        experts = torch.arange(self.num_experts, dtype=ids.dtype, device=ids.device)
+        # Under expert parallelism the stacks hold only this rank's experts during a call.
+        ids, count = top_k_index.flatten(), getattr(self, self.arithmetic.names[0]).shape[0]
+        ids, order = ids.masked_fill(ids < 0, count).sort(stable=True)
+        experts = torch.arange(count, dtype=ids.dtype, device=ids.device)
         offsets = torch.searchsorted(ids, experts, right=True)
         rows = hidden_states[order // top_k_index.shape[1]]
         both = self._by_stack(self.arithmetic.first, rows, offsets)
@@ -77,6 +71,9 @@ class Experts(Layer):
         results = self._by_stack(DOWN, self.arithmetic.gate(both), offsets)
         choices = results[order.argsort()].unflatten(0, top_k_index.shape)
         return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _weight_names(self) -> tuple[str, ...]:
+        return self.arithmetic.names
 
     def _by_stack(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
         (source,) = self.arithmetic.sources(name)

@@ -1,6 +1,8 @@
 """Layers that hold float weights, and multiply under the recipe in force."""
 
 import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +44,14 @@ class Layer(nn.Module):
         if recipe is None and offsets is None:
             return functional.linear(x, weight, bias)
         checks.tensor("x", x)
+        if is_distributed(x) or is_distributed(weight):
+            from qgemm.training import _tensor_parallel
+
+            return _tensor_parallel.project(_project, x, weight, bias, offsets, recipe)
         return _project(x, weight, bias, offsets, recipe)
+
+    def _weight_names(self) -> tuple[str, ...]:
+        return ("weight",)
 
 
 class Linear(nn.Linear, Layer):
@@ -98,6 +107,20 @@ class GroupedLinear(Layer):
             f"num_gemms={self.num_gemms}, in_features={self.in_features}, "
             f"out_features={self.out_features}, bias={self.bias is not None}"
         )
+
+
+def trainable_layers(model: nn.Module, skip: tuple[str, ...]) -> Iterator[Layer]:
+    """But for those whose path from some ancestor matches a pattern in `skip`."""
+    for name, layer in model.named_modules():
+        parts = name.split(".") if name else []
+        paths = (".".join(parts[depth:]) for depth in range(len(parts)))
+        if isinstance(layer, Layer) and not any(fnmatchcase(p, s) for p in paths for s in skip):
+            yield layer
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    """Whether it is a DTensor, whose module takes long to import."""
+    return hasattr(type(tensor), "device_mesh")
 
 
 def _project(
