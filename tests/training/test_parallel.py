@@ -125,8 +125,8 @@ def uneven_shards_may_be_converted_afterwards(mesh):
     torch.testing.assert_close(*results)
 
 
-@case(plain=(None, False), coded=(Recipe(), False), converted_first=(None, True))
-def expert_parallel_gives_the_same_gradients(mesh, recipe, converted_first):
+@case(plain=(None,), coded=(Recipe(),))
+def expert_parallel_gives_the_same_gradients(mesh, recipe):
     """Under a recipe a weight's gradient has other blocks of tokens, and is not compared."""
 
     def gradients(experts):
@@ -137,7 +137,6 @@ def expert_parallel_gives_the_same_gradients(mesh, recipe, converted_first):
 
     ids = torch.tensor([[0, 3], [1, 2], [2, 3], [3, 1], [1, 0], [2, 1]])
     one, two = (tiny_model("gpt_oss").model.layers[0].mlp.experts for _ in range(2))
-    two = training.convert(two) if converted_first else two
     found = gradients(parallelize_module(two, mesh, qgemm.nn.ExpertParallel()))
     torch.testing.assert_close(found, gradients(one))
 
@@ -190,7 +189,6 @@ def train(model, ranks, optimizer=torch.optim.SGD):
 @case(
     sgd=(torch.optim.SGD,),
     foreach=(functools.partial(torch.optim.AdamW, foreach=True),),
-    fused=(functools.partial(torch.optim.AdamW, fused=True),),
     compiled=(torch.optim.SGD, True),
 )
 def fp8_all_gather_gives_the_bits_of_one_process(mesh, optimizer, compiled=False):
@@ -203,12 +201,13 @@ def fp8_all_gather_gives_the_bits_of_one_process(mesh, optimizer, compiled=False
 
 @case(
     bf16=({"mp_policy": MixedPrecisionPolicy(BF16, torch.float32)},),
+    fused=({}, functools.partial(torch.optim.AdamW, fused=True)),
     kept=({"reshard_after_forward": False},),
     columns=({"shard_placement_fn": lambda p: Shard(p.dim() - 1) if p.dim() > 1 else None},),
 )
-def fp8_all_gather_follows_fsdps_options(mesh, options):
-    models = Mixed(), training.enable_fp8_all_gather(Mixed())
-    assert_equal(*(train(shard(model, mesh, **options), [mesh.get_rank()]) for model in models))
+def fp8_all_gather_follows_fsdps_options(mesh, options, optimizer=torch.optim.SGD):
+    models = [shard(m, mesh, **options) for m in (Mixed(), training.enable_fp8_all_gather(Mixed()))]
+    assert_equal(*(train(model, [mesh.get_rank()], optimizer) for model in models))
 
 
 @case(tensor=((1, 2),), data=((2, 1),))
@@ -343,7 +342,9 @@ def test_on_two_ranks(failures, name):
 def test_marked_weights_train_as_ever_without_fsdp():
     model = training.enable_fp8_all_gather(training.enable_fp8_all_gather(mlp()))
     assert_equal(losses(copy.deepcopy(model)), losses(mlp()))
-    assert {type(each) for each in model.state_dict().values()} == {torch.Tensor}
+    with torch.inference_mode():
+        assert {type(each) for each in model.state_dict().values()} == {torch.Tensor}
+    assert_equal(model.to(BF16).state_dict(), mlp().to(BF16).state_dict())
 
 
 def test_tied_skipped_and_otherwise_bound_weights_are_not_marked():

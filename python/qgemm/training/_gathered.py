@@ -25,6 +25,13 @@ _KEEP_CLASS = (
 )
 
 
+def _wrapper(cls: type[Tensor], inner: Tensor, dtype: torch.dtype) -> Any:
+    layout = inner.shape, inner.stride(), inner.storage_offset()
+    # A view shares its base's version counter, which inference tensors lack.
+    with torch.inference_mode(inner.is_inference()):
+        return Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=inner.device)
+
+
 class ShardedWeight(Tensor):
     """A float weight, or a rank's shard of one. Only FSDP2 treats it as anything else."""
 
@@ -32,8 +39,7 @@ class ShardedWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, floats: Tensor) -> "ShardedWeight":
-        layout = floats.shape, floats.stride(), floats.storage_offset()
-        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=floats.dtype, device=floats.device)
+        self: ShardedWeight = _wrapper(cls, floats, floats.dtype)
         self.floats = floats
         return self
 
@@ -87,8 +93,7 @@ class GatheredWeight(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> "GatheredWeight":
-        layout = codes.shape, codes.stride()
-        self = Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=codes.device)
+        self: GatheredWeight = _wrapper(cls, codes, dtype)
         self.codes, self.scales = codes, scales
         return self
 
