@@ -124,9 +124,13 @@ def test_fused_projections_stay_quantized(floats, format):
     assert error(model, before) == 0
 
 
-def test_a_model_of_which_a_part_was_quantized_saves(floats, tmp_path):
-    model = Flux.from_pretrained(floats)
-    quantize_model(model.transformer_blocks)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_model_of_which_a_part_was_quantized_saves(floats, tmp_path, by_hand):
+    model = copy.deepcopy(Flux.from_pretrained(floats))
+    if by_hand:
+        model.proj_out = Linear.from_float(model.proj_out, "fp8")
+    else:
+        quantize_model(model.transformer_blocks)
     model.save_pretrained(tmp_path)
     assert error(Flux.from_pretrained(tmp_path), model) == 0
 

@@ -1,7 +1,7 @@
 """Finds a model's linear layers and stacked experts, and swaps them for others."""
 
 from qgemm._convert.counting import count_quantized_weights
-from qgemm._convert.describing import METHOD, describe_layers, note_owner
+from qgemm._convert.describing import METHOD, describe_layers
 from qgemm._convert.find import SKIPPED, Site, find_layers, log_exemptions
 from qgemm._convert.formats import Formats, format_of, format_patterns
 from qgemm._convert.fusing import fuse_layers
@@ -24,7 +24,6 @@ __all__ = [
     "format_patterns",
     "fuse_layers",
     "log_exemptions",
-    "note_owner",
     "offloading_hook",
     "quantize_layers",
     "replace_layer",

@@ -1,6 +1,5 @@
 """Tells a diffusers model's config which layers are quantized, so that its saves load."""
 
-import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -21,19 +20,9 @@ class _Method(str):
 METHOD = _Method("qgemm")
 
 
-_OWNERS: weakref.WeakSet[Any] = weakref.WeakSet()  # since a part of one may be quantized alone
-
-
-def note_owner(module: nn.Module, *_: Any) -> None:
-    """A hook for the registering of any module's children."""
-    if hasattr(type(module), "register_to_config"):
-        _OWNERS.add(module)
-
-
 def describe_layers(model: nn.Module) -> None:
-    for module in model.modules():
-        note_owner(module)
-    for owner in list(_OWNERS):
+    owners: Any = (each for each in model.modules() if hasattr(type(each), "register_to_config"))
+    for owner in owners:
         layers = defaultdict(list)
         for name, layer in owner.named_modules():
             if isinstance(layer, Linear | Experts):

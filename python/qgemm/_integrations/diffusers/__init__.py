@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from qgemm._convert import METHOD, note_owner
+from qgemm._convert import METHOD
 from qgemm._integrations.diffusers.projections import quantize_fused_projection
 from qgemm._integrations.diffusers.quantizer import Config, Quantizer
 
@@ -12,5 +12,4 @@ from qgemm._integrations.diffusers.quantizer import Config, Quantizer
 def register(registry: Any) -> None:
     registry.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer
     registry.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Config
-    register_module_module_registration_hook(note_owner)
     register_module_module_registration_hook(quantize_fused_projection)  # type: ignore[arg-type]
