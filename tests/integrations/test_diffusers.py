@@ -132,7 +132,8 @@ def test_a_model_of_which_a_part_was_quantized_saves(floats, tmp_path, by_hand):
     else:
         quantize_model(model.transformer_blocks)
     model.save_pretrained(tmp_path)
-    assert error(Flux.from_pretrained(tmp_path), model) == 0
+    # A copy, as the last bits of torch's float GEMM depend on where a mapped weight starts.
+    assert error(copy.deepcopy(Flux.from_pretrained(tmp_path)), model) == 0
 
 
 def test_a_single_file_is_quantized_as_it_loads(floats):
