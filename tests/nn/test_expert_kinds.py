@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -50,8 +51,10 @@ def float_experts(kind, seed=0, **changes):
     model, name = kind.split(".")
     pytest.importorskip(f"transformers.models.{model}")
     modeling = importlib.import_module(f"transformers.models.{model}.modeling_{model}")
-    layer_index = [0] if model == "step3p7" else []
-    experts = getattr(modeling, name)(SimpleNamespace(**CONFIG | changes), *layer_index)
+    kind, config = getattr(modeling, name), CONFIG | changes
+    more = {"layer_idx": 0, "swiglu_limit": config["swiglu_limits"][0]}  # as releases differ
+    wanted = inspect.signature(kind.__init__).parameters if model == "step3p7" else ()
+    experts = kind(SimpleNamespace(**config), **{key: more[key] for key in more if key in wanted})
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in experts.named_parameters():
         parameter.data.normal_(std=1 if "norm" in name else 0.2, generator=generator)

@@ -110,6 +110,10 @@ def test_an_adapter_on_experts_is_kept_or_refused_but_never_dropped(tmp_path):
     model = adapted(build("mixtral"), init_lora_weights=False)
     model.save_pretrained(tmp_path)
     first = quantize_model(peft.PeftModel.from_pretrained(build("mixtral"), tmp_path), "w8a16")
-    assert error(first, model) < 0.05
+    # Beside its own rounded weights, since the rounding may send a token to another expert.
+    rounded = dequantize_model(
+        quantize_model(build("mixtral"), "w8a16", skip=["experts", "lm_head"])
+    )
+    assert error(first, peft.PeftModel.from_pretrained(rounded, tmp_path)) < 0.01
     with pytest.raises(ValueError, match="adapts quantized experts"):
         peft.PeftModel.from_pretrained(quantize_model(build("mixtral")), tmp_path)
