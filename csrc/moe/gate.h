@@ -1,4 +1,4 @@
-// What makes an expert's hidden units of its first projection, as Python's `ExpertGate` describes it.
+// What makes an expert's hidden units of its first projection. Python's `ExpertGate` describes it.
 #pragma once
 
 #include <type_traits>
