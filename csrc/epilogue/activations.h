@@ -91,11 +91,6 @@ QGEMM_PORTABLE void with_activation(Activation kind, Use use) {
   });
 }
 
-QGEMM_PORTABLE float gate_value(Activation kind, float gate, float up) {
-  with_activation(kind, [&](auto formula) { gate = formula.gate(gate, up); });
-  return gate;
-}
-
 // Every activation can gate. Only the pointwise ones can end a dense GEMM.
 inline std::optional<Activation> activation_named(std::string_view name, bool gated) {
   std::optional<Activation> found;

@@ -3,6 +3,7 @@
 #include "gemm/stage.h"
 #include "sm90/dependent.cuh"
 #include "sm90/launch.h"
+#include "sm90/pipeline.cuh"
 
 namespace qgemm {
 namespace {
@@ -107,7 +108,7 @@ __device__ __forceinline__ void stage_scales(const Job& job, int cta) {
     const uint8_t* const row = scales.data + channel * scales.pitch;
     for (int at = threadIdx.x / kChannels * kSector; at < job.blocks;
          at += kThreads / kChannels * kSector) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + at));
+      prefetch_to_l2(row + at);
     }
   }
   if (threadIdx.x < kChannels) tops[threadIdx.x] = 0;

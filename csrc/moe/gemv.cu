@@ -21,6 +21,7 @@
 #include "sm90/dependent.cuh"
 #include "sm90/device.h"
 #include "sm90/launch.h"
+#include "sm90/pipeline.cuh"
 
 namespace qgemm::moe {
 namespace {
@@ -295,9 +296,7 @@ class Pass {
     if (threadIdx.x >= topk_ || expert >= job_.routing.experts || !job_.early_bytes) return;
     const uint8_t* const weights =
         static_cast<const uint8_t*>(gemm_.b.data) + expert * job_.grouped.weights_stride;
-    asm volatile(
-        "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(weights + blockIdx.x * job_.early_bytes),
-        "r"(job_.early_bytes));
+    prefetch_to_l2(weights + blockIdx.x * job_.early_bytes, job_.early_bytes);
   }
 
   const Job& job_;

@@ -5,6 +5,7 @@
 #include "epilogue/activations.h"
 #include "epilogue/arithmetic.h"
 #include "expect.h"
+#include "moe/gate.h"
 
 using namespace qgemm;
 
@@ -51,8 +52,8 @@ void every_activation_is_found_by_its_name_and_keeps_a_nan() {
   Activations::for_each([](auto formula, Activation kind) {
     EXPECT(activation_named(name_of(kind), true) == kind, formula.kName);
     EXPECT(activation_named(name_of(kind), false).has_value() == formula.kPointwise, formula.kName);
-    EXPECT(std::isnan(gate_value(kind, NAN, 1)) && std::isnan(gate_value(kind, 1, NAN)),
-           formula.kName);
+    const moe::Gate gate{kind};
+    EXPECT(std::isnan(gate(NAN, 1)) && std::isnan(gate(1, NAN)), formula.kName);
   });
   EXPECT(!activation_named("", true));
 }

@@ -112,9 +112,8 @@ def _permuted(layout: Layout, codes: Tensor, forward: bool) -> Tensor:
 def _recoded(layout: Layout, codes: Tensor, forward: bool) -> Tensor:
     if not layout.fp8_tokens:
         return codes ^ {"int4": 0x88, "int8": 0x80}.get(layout.element, 0)
-    if (
-        layout.element == "uint4"
-    ):  # csrc/formats/lookup.cuh has even codes first, and odd ones from 8
+    if layout.element == "uint4":
+        # csrc/formats/lookup.cuh has even codes first, and odd ones from 8.
         if forward:
             return ((codes >> 1) & 0x77) | ((codes & 0x11) << 3)
         return ((codes & 0x77) << 1) | ((codes >> 3) & 0x11)

@@ -11,6 +11,7 @@ from qgemm._ops.autograd import marked, refusal, stored
 from qgemm._ops.fused_mlp import fused_mlp
 from qgemm._ops.fused_moe import fused_moe, scheme_moe
 from qgemm._ops.fused_quantize import (
+    FUSED_FORMATS,
     GATE_QUANTIZE,
     RMS_NORM_QUANTIZE,
     gate_quantize,
@@ -36,6 +37,7 @@ from qgemm._ops.scaled_mm import scaled_mm
 from qgemm._ops.weights import quantize_weight
 
 __all__ = [
+    "FUSED_FORMATS",
     "GATE_QUANTIZE",
     "RMS_NORM_QUANTIZE",
     "ROUNDINGS",

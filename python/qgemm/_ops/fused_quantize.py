@@ -16,8 +16,8 @@ from qgemm._ops import arguments, outputs
 from qgemm._ops.autograd import refusal
 from qgemm._ops.library import op
 
-_NAMES = ("fp8", "int8", "fp8_block")
-_OP_NAMES = (*_NAMES, None)  # None leaves the values in the dtype of x
+FUSED_FORMATS = ("fp8", "int8", "fp8_block")
+_OP_NAMES = (*FUSED_FORMATS, None)  # None leaves the values in the dtype of x
 
 
 def rms_norm_quantize(
@@ -39,7 +39,7 @@ def rms_norm_quantize(
         residual: Shaped as `x`, which is first added into it in place. It is then normalized.
         scale: "fp8" and "int8" only: one static scale, in place of the dynamic ones.
     """
-    checks.one_of("format", format, _NAMES)
+    checks.one_of("format", format, FUSED_FORMATS)
     refused = None
     if scale is not None:
         inputs = {"x": x, "weight": weight, "residual": residual, "scale": scale}
@@ -59,7 +59,7 @@ def gate_quantize(
         activation: One of the gates that docs/epilogues.md lists.
         scale: "fp8" and "int8" only: one static scale, in place of the dynamic ones.
     """
-    checks.one_of("format", format, _NAMES)
+    checks.one_of("format", format, FUSED_FORMATS)
     checks.one_of("activation", activation, GATED_ACTIVATIONS)
     refused = None if scale is None else refusal("gate_quantize", {"x": x, "scale": scale})
     return _as_quantized(GATE_QUANTIZE(x, format, activation, scale), format, scale, refused)
@@ -147,7 +147,7 @@ def _target(
     """The op's results, and the same as an operand of `m` rows."""
     checks.one_of("format", name, _OP_NAMES)
     if scale is not None:
-        checks.one_of("format, with a static scale,", name, _NAMES[:2])
+        checks.one_of("format, with a static scale,", name, FUSED_FORMATS[:2])
         scale = arguments.float32(checks.scalar("scale", scale, checks.FLOATS))
     parts = data, scales = _empty_parts(x, k, name, scale)
     if name is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from qgemm._ops import (
+    FUSED_FORMATS,
     GATE_QUANTIZE,
     RMS_NORM_QUANTIZE,
     fused_mlp,
@@ -18,7 +19,6 @@ from qgemm.nn._joined import Joined
 from qgemm.nn._linear import Linear, Projected
 
 QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
-_QUANTIZED_BY_NORMS = ("fp8", "int8", "fp8_block")  # each names its tokens' format too
 
 
 class Fusion(NamedTuple):
@@ -138,7 +138,7 @@ def _attention_input(x: Tensor, weight: Tensor, eps: float, joined: Joined | Non
     if joined is None:
         return _normalized(x, weight, eps)
     scheme, parts = joined.scheme, joined.parts
-    if scheme.name in _QUANTIZED_BY_NORMS:
+    if scheme.name in FUSED_FORMATS:  # each such scheme has the name of its tokens' format
         tokens = rms_norm_quantize(x, weight, scheme.name, eps=eps)
         out = linear(tokens, parts["weight"], parts["weight_scale"], joined.bias, out_dtype=x.dtype)
     else:
@@ -157,7 +157,7 @@ def _gated_mlp(
 ) -> Tensor:
     scheme, up = joined.scheme, joined.parts
     is_alike = type(down) is Linear and down._scheme_name == scheme.name and not down._sharding
-    is_one_op = scheme.name in _QUANTIZED_BY_NORMS and is_alike and len(down._buffers) == 2
+    is_one_op = scheme.name in FUSED_FORMATS and is_alike and len(down._buffers) == 2
     if is_one_op and joined.bias is None and down.bias is None:
         codes, scales = down._buffers["weight"], down._buffers["weight_scale"]
         if codes.dtype == up["weight"].dtype:  # and not values, from `functional_call`

@@ -46,9 +46,10 @@ class ExpertParallel(ParallelStyle):
         if isinstance(module, Experts):
             for stack in module.stacks.values():
                 shard(stack, device_mesh, (Shard(0),))
-        for name, each in () if isinstance(module, Experts) else [*module.named_parameters()]:
-            shards = distribute_tensor(each, device_mesh, [Shard(0)], src_data_rank=None)
-            module.register_parameter(name, nn.Parameter(shards, each.requires_grad))
+        else:
+            for name, each in [*module.named_parameters()]:
+                shards = distribute_tensor(each, device_mesh, [Shard(0)], src_data_rank=None)
+                module.register_parameter(name, nn.Parameter(shards, each.requires_grad))
         module.num_experts = count // device_mesh.size()
         held: dict[str, Any] = {}
         module.register_forward_pre_hook(functools.partial(_to_local, device_mesh, held))
