@@ -99,10 +99,13 @@ class Epilogue(NamedTuple):
     """In float32, rounded once to the dtype of the output:
 
         scaled = a.scales * b.scales * (accumulators - a.zero_points * column_sums)
-        out = activation(alpha * scaled + bias) + beta * residual
+        out = (activation(alpha * scaled + bias + row_bias) + beta * residual) / out_scale
 
-    Block scales are applied in the mainloop. Where A has no zero points, `column_sums` is
-    subtracted as it is.
+    Block scales are applied in the mainloop, and scales that are None are 1. Where A has no zero
+    points, `column_sums` is subtracted as it is. An FP8 output saturates, and keeps a NaN. An int32
+    output takes INT8's corrected accumulators as they are, so it comes with nothing else.
+
+    In a batch, every tensor but `out_scale` has the batch's axis first. Any stride may be 0.
     """
 
     bias: Tensor | None = None  # [N], or [E, N] with groups; bfloat16, float16 or float32
@@ -111,6 +114,8 @@ class Epilogue(NamedTuple):
     residual: Tensor | None = None  # shaped as the output, and may be it; unread if `beta` is 0
     alpha: float = 1.0
     beta: float = 1.0
+    row_bias: Tensor | None = None  # [M]; it and `residual` have any dtype that `bias` may
+    out_scale: Tensor | None = None  # float32 [1]; given if the output is FP8, and only then
 
 
 NO_EPILOGUE = Epilogue()

@@ -19,6 +19,11 @@ class GroupLayout(NamedTuple):
     | "offsets" | [M, K], [E, N, K], [M, N] | ends before row `offsets[e]`; later rows become 0 |
     | "problem_sizes" | the same | starts at row `offsets[e]`; other rows are left as they are |
     | "along_k" | [M, K], [N, K], [E, M, N] | ends before column `offsets[e]` |
+    | "batched" | [E, M, K], [E, N, K], [E, M, N] | is matrix e |
+    | "masked" | the same | is its first `counts[e]` rows; other rows are left as they are |
+
+    Under "batched" and "masked", scales and zero points have the axis E too, and their full shape.
+    Only "dense" and "batched" have more in their epilogue than a bias, or codes without scales.
 
     Under "problem_sizes", group e has `problem_sizes[e, 0] + problem_sizes[e, 1] - N` rows. With
     `strides`, the three tensors are contiguous. The group starts at element `offsets[e] * K` of A,
@@ -29,15 +34,17 @@ class GroupLayout(NamedTuple):
     are padded as `padded_length` says, and "row" scales are [rows, E].
     """
 
-    kind: Literal["dense", "offsets", "problem_sizes", "along_k"]
+    kind: Literal["dense", "offsets", "problem_sizes", "along_k", "batched", "masked"]
     offsets: Tensor | None = None
     problem_sizes: Tensor | None = None  # int32 [E, 3]
     strides: tuple[Tensor, Tensor, Tensor] | None = None  # between the rows of A, B and out; [E]
     # How an error begins, in the caller's terms, if a group's end is out of place.
     blame: str = "offsets[{group}] is {end}"
+    counts: Tensor | None = None  # int32 or int64 [E], which kernels clamp to between 0 and M
 
 
 DENSE = GroupLayout("dense")
+BATCHED = GroupLayout("batched")
 GROUP_SPLIT = "group_split ends group {group} before row {end}"
 
 

@@ -22,7 +22,8 @@ class Operand(NamedTuple):
     | "block" | [..., ceil(rows / block[0]), ceil(K / block[1])] |
 
     They have the format's `scale_dtype` and `zero_point_dtype`, but the scales of a weight's
-    `groups` may also be 16-bit. Any stride may be 0. `prepacked` describes a prepacked operand.
+    `groups` may also be 16-bit. Any stride may be 0. In W8A8, "row" scales may be None, for 1.
+    `prepacked` describes a prepacked operand.
     """
 
     format: Format

@@ -9,9 +9,12 @@ from qgemm._core.sizes import ALIGNMENT
 
 
 def _unsupported(problem: Gemm) -> str | None:
-    if problem.epilogue.residual is not None:
-        return "the native W8A8 kernels add no residual"
-    return native.lacks(problem.epilogue.activation, False)
+    _, a, b, epilogue, _, _ = problem
+    if epilogue.residual is not None or epilogue.row_bias is not None:
+        return "the native W8A8 kernels add no residual and no row bias"
+    if epilogue.out_scale is not None or a.scales is None or b.scales is None:
+        return "the native W8A8 kernels need both scales, and write no FP8"
+    return native.lacks(epilogue.activation, False)
 
 
 def _run(problem: Gemm) -> None:
