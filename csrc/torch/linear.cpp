@@ -97,22 +97,23 @@ MaybeTensor run(Gemm gemm, const View& x, int32_t out_dtype, bool asymmetric, bo
   const int64_t sums_start = padded_bytes + token_bytes(gemm);
   const OnDevice device(x.device);
   const MaybeTensor out = allocate_rows(x, gemm.n, out_dtype);
-  const MaybeTensor workspace = allocate_bytes(sums_start + int64_t(4) * sums * gemm.n, x.device);
-  if (!out || !workspace) return {};
+  const Workspace workspace(sums_start + int64_t(4) * sums * gemm.n);
+  if (!out || !workspace.data()) return {};
 
-  auto* const padded = static_cast<uint8_t*>(workspace->data_ptr());
+  const cudaStream_t stream = device.stream();
+  uint8_t* const padded = workspace.data();
   if (pads || sums) {
     const Rows<void> copy{pads ? padded : nullptr, gemm.a.pitch};
     auto* const column_sums = sums ? reinterpret_cast<int32_t*>(padded + sums_start) : nullptr;
-    prepare_weights({gemm.n, gemm.k, gemm.b, copy, column_sums}, device.stream());
+    prepare_weights({gemm.n, gemm.k, gemm.b, copy, column_sums}, stream);
     if (pads) gemm.b = {copy.data, copy.pitch};
     if (sums) gemm.epilogue.column_sum = {column_sums, 1};
   }
   const Rows<const void> rows{x.data, x.matrix()->row_stride};
   quantize_tiles(place_tokens(gemm, padded + padded_bytes, rows, *x.float_type(), asymmetric),
-                 device.stream());
+                 stream);
   gemm.out.data = out->data_ptr();
-  launch(gemm, device.stream());
+  launch(gemm, stream);
   return out;
 }
 

@@ -12,6 +12,25 @@ namespace qgemm::ops {
 constexpr ScaleRule kFp8Rule{-448, 448, 0, FLT_MIN, false, false};
 constexpr ScaleRule kInt8Rule{-128, 127, 0, FLT_MIN, false, true};
 
+// Bytes from torch's allocator, on the current device and stream. A tensor would take longer to
+// make and to free.
+class Workspace {
+ public:
+  explicit Workspace(int64_t bytes) {
+    if (aoti_torch_cuda_caching_allocator_raw_alloc(bytes, &data_)) data_ = nullptr;
+  }
+  ~Workspace() {
+    if (data_) aoti_torch_cuda_caching_allocator_raw_delete(data_);
+  }
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  uint8_t* data() const { return static_cast<uint8_t*>(data_); }  // null if memory has run out
+
+ private:
+  void* data_ = nullptr;
+};
+
 // The GEMM of `m` tokens, in the codes that the weight would give them, but for their memory and
 // that of the result.
 std::optional<Gemm> accept_weight(int64_t m, const View& weight, const View& scales, Float output);

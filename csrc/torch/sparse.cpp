@@ -1,5 +1,5 @@
-// The 2:4 sparse GEMM's op. It only accepts or declines: every error message is Python's.
-#include "torch/gemm.h"
+// The ops of 2:4 weights. They only accept or decline: every error message is Python's.
+#include "torch/linear.h"
 
 namespace qgemm::ops {
 namespace {
@@ -65,10 +65,59 @@ bool sparse_mm(Tensor out, Tensor a, Tensor kept, Tensor meta, Tensor a_scales, 
   return try_launch(accept(given), given.out.device);
 }
 
+struct LinearArguments {
+  View x, kept, scales, meta, bias;
+};
+
+// A layer's GEMM, but for what the quantizer and the allocator will give it.
+std::optional<SparseGemm> accept_linear(const LinearArguments& given, int64_t k) {
+  const auto x = given.x.matrix();
+  const auto output = given.x.float_type();
+  if (given.x.rank < 2 || !x || !x->has_dense_rows() || x->columns != k || !output) return {};
+  std::optional<Gemm> gemm = accept_weight(x->rows, given.kept, given.scales, *output);
+  if (!gemm || k % 4 || k != int64_t(2) * gemm->k || !given.scales.has_shape(gemm->n, 1) ||
+      !suits_tma(*given.kept.matrix()) || !accept_bias(given.bias, *gemm)) {
+    return {};
+  }
+  gemm->k = k, gemm->a.pitch = round_up<int64_t>(k, 16);
+  const SparseGemm sparse{*gemm, static_cast<const uint8_t*>(given.meta.data)};
+  const bool has_kernel = gemm->operands == Operands::kE4M3 ||
+                          (gemm->operands == Operands::kInt8 && k <= kLongestInt8Sum);
+  if (has_kernel && holds_positions(given.meta, sparse)) return sparse;
+  return {};
+}
+
+MaybeTensor try_linear(const LinearArguments& given, int64_t k) {
+  const auto& [x, kept, scales, meta, bias] = given;
+  if (!runs_here({}, {&x, &kept, &scales, &meta, &bias})) return {};
+  std::optional<SparseGemm> sparse = accept_linear(given, k);
+  if (!sparse) return {};
+  Gemm& gemm = sparse->gemm;
+  const OnDevice device(x.device);
+  const MaybeTensor out = allocate_rows(x, gemm.n, x.dtype());
+  const Workspace tokens(token_bytes(gemm));
+  if (!out || !tokens.data()) return {};
+
+  const cudaStream_t stream = device.stream();
+  const Rows<const void> rows{x.data, x.matrix()->row_stride};
+  quantize_tiles(place_tokens(gemm, tokens.data(), rows, *x.float_type()), stream);
+  gemm.out.data = out->data_ptr();
+  launch(*sparse, stream);
+  return out;
+}
+
+Tensor sparse_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor weight_meta, int64_t k,
+                     MaybeTensor bias) {
+  if (MaybeTensor out = try_linear({x, weight, weight_scales, weight_meta, bias}, k)) return *out;
+  decline("qgemm::_declined__sparse_linear", x, weight, weight_scales, weight_meta, k, bias);
+  return declined_result();
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
   library.impl("cutlass_scaled_sparse_mm", TORCH_BOX(&cutlass_scaled_sparse_mm));
+  library.impl("_sparse_linear", TORCH_BOX(&sparse_linear));
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {

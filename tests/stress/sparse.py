@@ -4,7 +4,7 @@ from tests.stress import plans
 from tests.stress.dense import MOST
 from tests.stress.dice import ELEMENTS, FLOATS, Source
 from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8
-from tests.support.sparse_cases import Compression, Sparse
+from tests.support.sparse_cases import Compression, Sparse, SparseLinear
 
 _NATIVE_PAIRS = [(dtype, dtype) for dtype in (E4M3, E4M3, INT8, INT8, BF16, FP16)]
 _MULTIPLES = (1, 1, 4)
@@ -21,6 +21,13 @@ def gemm(dice):
     return pick.forced(dice.trial(case, pick.shape(_MULTIPLES, (1, 1, 1), ELEMENTS // 2)))
 
 
+def linear(dice):
+    case = SparseLinear(
+        "sparse", dice.pick(E4M3, INT8), x=dice.pick(*FLOATS), bias=dice.chance(0.5)
+    )
+    return dice.trial(case, dice.shape(MOST, ELEMENTS // 2, _MULTIPLES))
+
+
 def compression(dice):
     case = Compression("compression", dice.pick(E4M3, E5M2, INT8, BF16, FP16))
     return dice.trial(case, dice.shape((300, 1, 1200), ELEMENTS // 2, _MULTIPLES))
@@ -28,5 +35,6 @@ def compression(dice):
 
 SOURCES = [
     Source("cutlass_scaled_sparse_mm", gemm, 80, 3, 3),
+    Source("_sparse_linear", linear, 20, 1, 1),
     Source("cutlass_sparse_compress", compression, triton=5),  # it compiles nothing
 ]

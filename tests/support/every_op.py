@@ -36,7 +36,7 @@ from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQu
 from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
-from tests.support.sparse_cases import SPARSE_FP8, SPARSE_INT8, Compression
+from tests.support.sparse_cases import SPARSE_FP8, SPARSE_INT8, SPARSE_LINEARS, Compression
 
 SMALL = (7, 144, 272)
 
@@ -201,6 +201,7 @@ BY_OP = {
     "_scaled_mm_out": BY_NAME["fp8_promoted"],
     "_linear": BY_NAME["linear_fp8"],
     "_scheme_linear": WeightOnlyLinear("weight_only_linear"),
+    "_sparse_linear": SPARSE_LINEARS[0],
     "_prepacked_linear": PACKED_UINT4,
     "_quantized_linear": QUANTIZED_LINEAR,
     "_rms_norm_quantize": NORM,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.support import oracles
-from tests.support.cases import OPS, Case
+from tests.support.cases import OPS, Case, Linear
 from tests.support.operands import BF16, E4M3, E5M2, FP16, FP32, INT8, blocks, poisoned, raw
 
 # Every set of at most two places in a group.
@@ -74,6 +74,22 @@ class Sparse(Case):
 
 
 @dataclass(frozen=True)
+class SparseLinear(Linear):
+    """A sparse layer's op."""
+
+    def arguments(self, m, n, k, draw):
+        kept, meta = compressed(draw_weight(n, k, self.weight, draw))
+        return super().arguments(m, n, k, draw) | {"weight": kept, "weight_meta": meta}
+
+    def call(self, x, bias=None, **weight):
+        return (OPS._sparse_linear(x, **weight, k=2 * weight["weight"].shape[-1], bias=bias),)
+
+    def check(self, arguments, results):
+        dense = expanded(arguments["weight"], arguments["weight_meta"])
+        super().check(arguments | {"weight": dense}, results)
+
+
+@dataclass(frozen=True)
 class Compression(Case):
     """Of an [M, K] weight."""
 
@@ -96,6 +112,7 @@ class Compression(Case):
 SPARSE_FP8 = Sparse("sparse_fp8")
 SPARSE_INT8 = Sparse("sparse_int8", INT8, INT8)
 SPARSE_BF16 = Sparse("sparse_bf16", BF16, BF16)
+SPARSE_LINEARS = [SparseLinear("sparse_linear_fp8"), SparseLinear("sparse_linear_int8", INT8)]
 CORE_SPARSE = [SPARSE_FP8, SPARSE_INT8, SPARSE_BF16]
 SPARSE = [
     *CORE_SPARSE,

@@ -16,6 +16,7 @@ from tests.support.format_cases import PLAIN
 from tests.support.fused.fused_cases import EPS, Mlp, QuantizedLinear
 from tests.support.mixed_cases import MixedInputLayer, MixedInputLinear
 from tests.support.operands import E4M3
+from tests.support.sparse_cases import expanded
 
 
 def _straight_through(x, rounded):
@@ -36,7 +37,8 @@ def _values(codes, scales, zero_points=None):
     return (codes.double() - (0 if zero_points is None else zero_points.view(-1, 1))) * scales
 
 
-def _linear(case, x, weight, weight_scales, bias=0, **static):
+def _linear(case, x, weight, weight_scales, bias=0, weight_meta=None, **static):
+    weight = weight if weight_meta is None else expanded(weight, weight_meta)
     rounded = _values(*case._quantized(x.detach().to(case.x), static).values())
     y = _straight_through(x, rounded) @ _values(weight, weight_scales).T + bias
     return _activated(case.activation, y)

@@ -12,6 +12,7 @@ from qgemm import _backends
 from qgemm._core import checks, limits, sparsity
 from qgemm._core.epilogue import ACTIVATIONS, Epilogue
 from qgemm._core.formats import (
+    ALL_SCHEMES,
     BLOCK,
     FORMATS,
     KEYED,
@@ -134,10 +135,35 @@ def _keys(scheme: Scheme) -> tuple[str, str | None]:
     return scheme.weight.key, None if scheme.activation is None else scheme.activation.key
 
 
+# By the names of layers' schemes, what each op must be told. A decoding model is bound by the host,
+# so a layer's call works none of this out.
+_ASYMMETRIC = {name: each.asymmetric for name, each in ALL_SCHEMES.items() if _keys(each) in _W8A8}
+_LAYOUTS = {
+    name: tuple(PREPACKED[_keys(each)].prepacked)
+    for name, each in ALL_SCHEMES.items()
+    if _keys(each) in PREPACKED
+}
+_SPARSE = {each.weight.dtype: each for each in SCHEMES.values() if each.weight.sparse}
+
+
 def scheme_linear(
     x: Tensor, scheme: Scheme, k: int, parts: Mapping[str, Any], bias: Tensor | None
 ) -> Tensor:
     """`x` [..., k] by a weight whose `parts` are those of `_core.parts`, or are prepacked."""
+    if "input_scale" not in parts:
+        name = scheme.name
+        if name in _ASYMMETRIC:
+            codes, scales = parts["weight"], parts["weight_scale"]
+            return _LINEAR(x, codes, scales, bias, None, _ASYMMETRIC[name], None, None, None)
+        if "packed_data" in parts and name in _LAYOUTS:
+            data, records = parts["packed_data"], parts["packed_records"]
+            scales, (element, group, fp8_tokens) = parts["packed_channel_scales"], _LAYOUTS[name]
+            return _PREPACKED_LINEAR(
+                x, data, records, scales, bias, None, element, group, fp8_tokens, k
+            )
+        if "weight_meta" in parts:
+            codes, scales = parts["weight"], parts["weight_scale"]
+            return _SPARSE_LINEAR(x, codes, scales, parts["weight_meta"], k, bias)
     static = parts.get("input_scale"), parts.get("input_zero_point")
     return _by_scheme(x, scheme, k, parts, bias, None, scheme.asymmetric, *static)
 
@@ -197,7 +223,7 @@ def _gradients(grad: Tensor, b: Operand, wanted: Wanted) -> dict[str, Tensor]:
 
 def _backward(name: str, weight: Callable[[Call], Operand]) -> Gradient:
     def backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
-        if call.activation is not None:
+        if getattr(call, "activation", None) is not None:
             with torch.enable_grad():
                 changes = {"activation": None, "out_dtype": torch.float32}
                 before = getattr(torch.ops.qgemm, name).default(**vars(call) | changes)
@@ -217,6 +243,12 @@ def _stored_operand(call: Call) -> Operand:
     return b._replace(meta=call.weight_meta)
 
 
+def _sparse_operand(call: Call) -> Operand:
+    format = _SPARSE[call.weight.dtype].weight.key
+    extras = {"format": format, "weight_zero_points": None, "weight_global_scale": None}
+    return _stored_operand(Call(**vars(call), **extras))
+
+
 def _either_operand(call: Call) -> Operand:
     tensors = call.weight, call.weight_scales, call.weight_zero_points, call.weight_global_scale
     return _any_weight(call.format, call.k, *tensors)
@@ -232,7 +264,7 @@ def _floats(call: Call) -> tuple[str, ...]:
 
 
 def _unread(call: Call, wanted: Wanted) -> tuple[str, ...]:
-    return () if call.activation else _floats(call)
+    return () if getattr(call, "activation", None) else _floats(call)
 
 
 @op(
@@ -309,6 +341,21 @@ def _scheme_linear(x: Tensor, *inputs: Any) -> Tensor:
         )
     scale, _ = _static_parameters(scale, None, False)
     return _run(x, m, format, b, _epilogue(bias, activation, n), scale, None, *inputs[11:])
+
+
+@op(
+    "_sparse_linear(Tensor x, Tensor weight, Tensor weight_scales, Tensor weight_meta, int k, "
+    "Tensor? bias) -> Tensor",
+    fake=_empty_result,
+    gradient=_backward("_sparse_linear", _sparse_operand),
+    starts_in_cpp=True,
+)
+def _sparse_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, meta: Tensor, k: int, bias: Tensor | None
+) -> Tensor:
+    checks.dtype("weight", weight, tuple(_SPARSE))
+    key, x_key = _keys(_SPARSE[weight.dtype])
+    return _scheme_linear(x, weight, scales, None, None, key, meta, x_key, k, bias, None, None)
 
 
 @op(
@@ -392,6 +439,7 @@ _PREPACKED_LINEAR = torch.ops.qgemm._prepacked_linear.default
 _LINEAR = torch.ops.qgemm._linear.default
 _QUANTIZED_LINEAR = torch.ops.qgemm._quantized_linear.default
 _SCHEME_LINEAR = torch.ops.qgemm._scheme_linear.default
+_SPARSE_LINEAR = torch.ops.qgemm._sparse_linear.default
 
 
 def _run(

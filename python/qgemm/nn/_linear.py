@@ -19,9 +19,12 @@ from qgemm.nn._float_layers import (
     only_multiplies,
     take_over,
 )
-from qgemm.nn._prepacked import Parts, stored
+from qgemm.nn._prepacked import Parts, PlainPart, stored
 from qgemm.nn._values import ORDER, quantized_parts
 from qgemm.nn._weights import Weights, check_sizes, check_width
+
+_FLOATS = frozenset(FLOATS)
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 class Projected:
@@ -54,23 +57,26 @@ class Dense(Weights):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., in_features] to [..., out_features], in the dtype of `x`, or in autocast's."""
-        if isinstance(x, Projected):
+        if type(x) is Projected:
             return x.by(self)
         if self._sharding:
             return self._sharding.multiply(self, x)
-        return self._multiply(x, self._buffers, self.in_features, self.bias)
+        own = self._parameters  # `Module.__getattr__` would take as long as all the rest
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        return self._multiply(x, self._buffers, self.in_features, bias)
 
     def _multiply(self, x: Tensor, buffers: Parts, k: int, bias: Tensor | None) -> Tensor:
-        parts = stored(buffers)
-        if "weight" in parts and parts["weight"].dtype in FLOATS:
+        parts, codes = buffers, buffers["weight"]
+        if type(codes) is PlainPart:
+            parts = stored(buffers)
+        elif codes.dtype in _FLOATS:
             return functional.linear(x, self._values.oriented(self._float_weight()), bias)
-        if torch._C._is_any_autocast_enabled():
+        if _is_any_autocast_enabled():
             x = _autocast(x)
         if ORDER in buffers:
             check_width(x, k)
             x = x.index_select(-1, buffers[ORDER])
-        scheme = ALL_SCHEMES[self._scheme_name]
-        return scheme_linear(x, scheme, k, parts, bias)
+        return scheme_linear(x, ALL_SCHEMES[self._scheme_name], k, parts, bias)
 
     def _empty_float(self) -> nn.Module:
         return nn.Linear(self.in_features, self.out_features, bias=False)

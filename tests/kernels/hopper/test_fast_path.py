@@ -9,7 +9,7 @@ import torch
 import qgemm
 from qgemm import _backends
 from qgemm._backends import tuning
-from qgemm._core.formats import KEYED
+from qgemm._core.formats import KEYED, SCHEMES
 from qgemm._core.prepacked import PREPACKED
 from tests.kernels.hopper.test_dispatch import VLLM_CALLS
 from tests.support.cases import BY_NAME, each
@@ -17,7 +17,7 @@ from tests.support.fused.fused_cases import FUSED
 from tests.support.fused.router_cases import ROUTER
 from tests.support.fused.vllm_fused_cases import VLLM_FUSED
 from tests.support.operands import BF16, FP32, Draw
-from tests.support.sparse_cases import CORE_SPARSE
+from tests.support.sparse_cases import CORE_SPARSE, SPARSE_LINEARS
 
 pytestmark = pytest.mark.hopper
 
@@ -85,6 +85,22 @@ def test_linear_pads_and_sums_a_layer_s_weights_itself(k, offset, asymmetric, de
     scales = torch.ones(37, device=device)
     out = torch.ops.qgemm._linear(x, weight, scales, None, None, asymmetric, None, None, None)
     assert torch.equal(out, (x.double() @ weight.double().t()).float())
+
+
+@each(SPARSE_LINEARS)
+@pytest.mark.parametrize("shape", [(1, 4096, 1024), (5, 37, 32), (300, 272, 416)], ids=str)
+def test_a_sparse_layer_takes_no_python(case, shape, device, no_python):
+    case.verify(case.build(shape, device))
+
+
+@pytest.mark.parametrize("format", SCHEMES)
+def test_a_layer_of_every_format_is_one_call_of_cpp(format, device, request):
+    layer = qgemm.nn.Linear.from_float(torch.nn.Linear(512, 256).to(device, BF16), format)
+    x = Draw().normal(2, 3, 512, dtype=BF16).to(device)
+    with _backends.through_python():
+        expected = layer(x)
+    request.getfixturevalue("no_python")
+    assert torch.equal(layer(x), expected)
 
 
 def current_context():
