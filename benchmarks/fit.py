@@ -46,7 +46,7 @@ class Shape:
 
 def load(path: Path) -> list[Shape]:
     sweep, shapes = json.loads(path.read_text()), []
-    device = _plan.Device(sweep["clusters"])
+    device = _plan.Device(sweep["clusters"], *sweep["rates"])
     for row in sweep["rows"]:
         problems = planner_problems(row["kind"], *row["shape"])
         known = candidates(problems, device)

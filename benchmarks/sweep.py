@@ -194,8 +194,9 @@ def main() -> None:
     parser.add_argument("--plans", type=int, default=30, help="plans to time for each shape")
     args = parser.parse_args()
 
-    clusters = tuning.device_clusters()
-    device, rows = _plan.Device(clusters), []
+    clusters, rates = tuning.device_clusters(), tuning.device_rates()
+    device, rows = _plan.Device(clusters, *rates), []
+    card = {"device": torch.cuda.get_device_name(), "clusters": clusters, "rates": rates}
     kinds = SPARSE_KINDS if args.sparse else tuple(MIXED_KINDS) if args.mixed else KINDS
     shapes = default_shapes(kinds, args.grouped)
     if args.shapes:
@@ -215,8 +216,7 @@ def main() -> None:
         floor = least_microseconds(2 * m * n * k, m * k + matrices * n * k + 2 * m * n)
         times = time_plans(gemm, plans, floor)
         rows.append({"kind": kind, "shape": [m, n, k, *groups], "microseconds": times})
-        sweep = {"device": torch.cuda.get_device_name(), "clusters": clusters, "rows": rows}
-        args.output.write_text(json.dumps(sweep))
+        args.output.write_text(json.dumps(card | {"rows": rows}))
 
 
 if __name__ == "__main__":

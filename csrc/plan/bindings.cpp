@@ -77,7 +77,8 @@ PYBIND11_MODULE(_plan, module) {
            "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false, "decoder"_a = kNoDecoder,
            "invariant"_a = false);
   py::class_<Device>(module, "Device")
-      .def(py::init<std::array<int, kLargestCluster>>(), "clusters"_a);
+      .def(py::init<std::array<int, kLargestCluster>, double, double>(), "clusters"_a,
+           "bandwidth"_a = 1.0, "tensor_rate"_a = 1.0);
   py::class_<Pin>(module, "Pin")
       .def(py::init<int, int, int, int, int>(), "kernel"_a = Pin::kAny,
            "cluster_tokens"_a = Pin::kAny, "cluster_channels"_a = Pin::kAny, "split"_a = Pin::kAny,

@@ -54,12 +54,20 @@ Costs for_experts(Costs costs) {
   return costs;
 }
 
+Costs on(const Device& device, Costs costs) {
+  costs.dram_megabyte /= device.bandwidth;
+  costs.mma_column /= device.tensor_rate;
+  costs.sparse_column /= device.tensor_rate;
+  costs.mixed_column /= device.tensor_rate;
+  return costs;
+}
+
 class Estimate {
  public:
   Estimate(const Plan& plan, const Problem& problem, const Device& device, const Costs& costs)
       : plan_(plan),
         problem_(problem),
-        costs_(costs),
+        costs_(on(device, costs)),
         kernel_(kCatalogue[plan.kernel]),
         tile_(kernel_.tile),
         sms_(device.sms()),
@@ -231,7 +239,7 @@ class Estimate {
 
   const Plan& plan_;
   const Problem& problem_;
-  const Costs& costs_;
+  const Costs costs_;
   const KernelSpec& kernel_;
   const Tile& tile_;
   const double sms_;

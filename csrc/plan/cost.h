@@ -5,7 +5,7 @@
 
 namespace qgemm {
 
-// Times are microseconds. benchmarks/fit.py finds the values, and writes them into costs.inc.
+// Times are microseconds on an H100 SXM. benchmarks/fit.py finds them, and writes costs.inc.
 struct Costs {
   double launch;             // from the kernel before to the first data, and the last flush
   double late_start;         // more, where a CTA cannot start beside the kernel before

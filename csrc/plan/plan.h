@@ -43,6 +43,8 @@ constexpr int kLargestCluster = 8;
 // GPC, and GPCs differ in size from card to card, so large clusters leave some SMs idle.
 struct Device {
   std::array<int, kLargestCluster> clusters;
+  // Of its memory, and of one SM's tensor cores, as multiples of an H100 SXM's.
+  double bandwidth = 1, tensor_rate = 1;
 
   int sms() const { return clusters[0]; }
 };

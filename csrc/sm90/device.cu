@@ -1,5 +1,7 @@
 #include <cuda.h>
 
+#include <cctype>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -29,9 +31,28 @@ int sms_of(CUcontext context) {
   return known && resource.sm.smCount ? resource.sm.smCount : INT_MAX;
 }
 
+// Sets the rates of the current card.
+void read_rates(Device& device) {
+  constexpr double kH100MemoryKilohertz = 2'619'000, kH100BusBits = 5120,
+                   kH100Kilohertz = 1'980'000;
+  constexpr double kH20TensorRate = 0.25;  // by its data sheet, since no attribute tells
+  int index = 0, memory_kilohertz = 0, kilohertz = 0;
+  cudaDeviceProp card{};
+  check(cudaGetDevice(&index), "find the current device");
+  check(cudaGetDeviceProperties(&card, index), "read the device's properties");
+  cudaDeviceGetAttribute(&memory_kilohertz, cudaDevAttrMemoryClockRate, index);
+  cudaDeviceGetAttribute(&kilohertz, cudaDevAttrClockRate, index);
+  if (!memory_kilohertz || !kilohertz || !card.memoryBusWidth) return;
+  const char* const h20 = std::strstr(card.name, " H20");
+  const bool is_h20 = h20 && !std::isdigit(h20[4]);
+  device.bandwidth = memory_kilohertz / kH100MemoryKilohertz * card.memoryBusWidth / kH100BusBits;
+  device.tensor_rate = kilohertz / kH100Kilohertz * (is_h20 ? kH20TensorRate : 1);
+}
+
 Device measure(CUcontext context) {
   allow_whole_smem(reinterpret_cast<const void*>(fill_an_sm));
   Device device{};
+  read_rates(device);
   for (unsigned size = 1; size <= kLargestCluster; ++size) {
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;

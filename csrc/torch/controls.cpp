@@ -35,12 +35,21 @@ std::string activations(bool gated) {
   return names;
 }
 
-// How many clusters of each size fit on a device at once.
-std::vector<int64_t> device_clusters(int64_t device) {
+const Device& planned_for(int64_t device) {
   if (!is_hopper(device)) throw std::invalid_argument("the device is not a Hopper card");
   const OnDevice guard(device);
-  const auto& clusters = current_context().device.clusters;
+  return current_context().device;
+}
+
+// How many clusters of each size fit on a device at once.
+std::vector<int64_t> device_clusters(int64_t device) {
+  const auto& clusters = planned_for(device).clusters;
   return {clusters.begin(), clusters.end()};
+}
+
+std::vector<double> device_rates(int64_t device) {
+  const Device& card = planned_for(device);
+  return {card.bandwidth, card.tensor_rate};
 }
 
 void pin(std::vector<int64_t> fields) {
@@ -67,6 +76,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def("activations(bool gated) -> str");
   library.def("driver_obstacle() -> str");
   library.def("device_clusters(int device) -> int[]");
+  library.def("device_rates(int device) -> float[]");
   library.def("divert(bool to_python) -> ()");
   library.def("set_batch_invariant(bool on) -> ()");
   library.def("pin(int[] fields) -> ()");
@@ -79,6 +89,7 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
   library.impl("activations", TORCH_BOX(&activations));
   library.impl("driver_obstacle", TORCH_BOX(&driver_obstacle));
   library.impl("device_clusters", TORCH_BOX(&device_clusters));
+  library.impl("device_rates", TORCH_BOX(&device_rates));
   library.impl("divert", TORCH_BOX(&divert));
   library.impl("set_batch_invariant", TORCH_BOX(&set_batch_invariant));
   library.impl("pin", TORCH_BOX(&pin));

@@ -230,6 +230,17 @@ void large_gemms_leave_little_of_their_last_wave_empty() {
   }
 }
 
+// An H20 has 4 TB/s, and 296 TFLOPS in FP8.
+void no_estimate_outruns_the_card() {
+  for (int m : {1, 40, 200, 4096}) {
+    const Problem problem{m, 14336, 4096};
+    const double bytes = double(problem.n) * problem.k;
+    const double least = std::max(bytes / 4e6, 2 * m * bytes / 296e6);
+    const double time = estimate(choose(problem, kH20), problem, kH20);
+    EXPECT(time > 0.9 * least && time < 1.5 * least, std::to_string(time / least));
+  }
+}
+
 }  // namespace
 
 int main() {
@@ -253,5 +264,6 @@ int main() {
   a_pin_that_nothing_matches_is_refused();
   a_few_tokens_swap_and_a_narrow_layer_splits_k();
   large_gemms_leave_little_of_their_last_wave_empty();
+  no_estimate_outruns_the_card();
   return testing::finish();
 }

@@ -13,6 +13,11 @@ def device_clusters(device: int = 0) -> list[int]:
     return torch.ops.qgemm_hopper.device_clusters(device)
 
 
+def device_rates(device: int = 0) -> list[float]:
+    """The card's bandwidth and an SM's tensor rate beside an H100 SXM's: the rest of a `Device`."""
+    return torch.ops.qgemm_hopper.device_rates(device)
+
+
 @contextlib.contextmanager
 def pinned(fields: Sequence[int]) -> Iterator[None]:
     """Hold every GEMM in the process to plans that match `fields`, as `_plan.Pin` orders them.
