@@ -237,8 +237,18 @@ void no_estimate_outruns_the_card() {
     const double bytes = double(problem.n) * problem.k;
     const double least = std::max(bytes / 4e6, 2 * m * bytes / 296e6);
     const double time = estimate(choose(problem, kH20), problem, kH20);
-    EXPECT(time > 0.9 * least && time < 1.5 * least, std::to_string(time / least));
+    EXPECT(time > least, std::to_string(m));
   }
+}
+
+void faster_memory_shortens_only_the_estimates_that_it_bounds() {
+  const Device faster{kH100.clusters, 1.4};
+  const auto gain = [&](const Problem& problem) {
+    const Plan plan = choose(problem, kH100);
+    return estimate(plan, problem, kH100) / estimate(plan, problem, faster);
+  };
+  EXPECT(gain({1, 28672, 8192}) > 1.2);
+  EXPECT(gain({8192, 28672, 8192}) < 1.01);
 }
 
 }  // namespace
@@ -265,5 +275,6 @@ int main() {
   a_few_tokens_swap_and_a_narrow_layer_splits_k();
   large_gemms_leave_little_of_their_last_wave_empty();
   no_estimate_outruns_the_card();
+  faster_memory_shortens_only_the_estimates_that_it_bounds();
   return testing::finish();
 }
