@@ -6,7 +6,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm
 from tests.support.cases import BY_NAME, CORE, each
-from tests.support.expert_cases import EXPERTS, GROUPED_INT8, MOE_BLOCK, MOE_FP8, PROBLEMS
+from tests.support.epilogue_cases import FEW_EPILOGUES
+from tests.support.expert_cases import (
+    EXPERTS,
+    GROUPED_INT8,
+    MASKED_BLOCK,
+    MOE_BLOCK,
+    MOE_FP8,
+    PROBLEMS,
+)
 from tests.support.operands import E4M3
 
 
@@ -15,7 +23,12 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@each([*CORE, GROUPED_INT8, PROBLEMS, MOE_FP8, MOE_BLOCK, "fp8_gelu", "token_int8"])
+@each(
+    [
+        *(*CORE, *FEW_EPILOGUES, "fp8_gelu", "token_int8"),
+        *(GROUPED_INT8, MASKED_BLOCK, PROBLEMS, MOE_FP8, MOE_BLOCK),
+    ]
+)
 def test_one_graph_serves_every_m_but_1(device, case):
     compiled = torch.compile(case.call, fullgraph=True, dynamic=True, backend="aot_eager")
     for m in (131, 200, 300, 1):
@@ -56,7 +69,7 @@ def opcheck(function, **arguments):
     assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
 
 
-@each([*CORE, *EXPERTS, "int8", "int8_gelu_tanh", "quantize_int8_tensor"])
+@each([*CORE, *FEW_EPILOGUES, *EXPERTS, "int8", "int8_gelu_tanh", "quantize_int8_tensor"])
 def test_schema_and_fake_kernel_match_the_op(device, case):
     opcheck(case.call, **case.build((7, 144, 272), device))
 

@@ -11,6 +11,7 @@ import qgemm
 from tests import ROOT
 from tests.support import graphs, oracles
 from tests.support.cases import BY_NAME, CORE, CORE_GEMMS, OPS, each, shapes
+from tests.support.epilogue_cases import FEW_EPILOGUES
 from tests.support.expert_cases import EXPERTS, FEW_EXPERTS, on_kernels
 from tests.support.operands import map_tensors
 
@@ -19,7 +20,7 @@ BUSY_CYCLES = 20_000_000  # about 10 ms, far longer than the host needs to queue
 
 
 @pytest.mark.gpu
-@each(CORE)
+@each(CORE + FEW_EPILOGUES)
 @shapes(SMALL, LARGE)
 def test_a_graph_replays_with_new_values(backend, case, shape):
     # The reference backend's cuBLAS cannot start up during a capture.
@@ -46,7 +47,7 @@ def test_the_very_first_call_can_be_captured(name):
 
 
 @pytest.mark.gpu
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 def test_two_streams_each_keep_their_own_order(backend, case):
     case.verify(case.build(SMALL, backend.device))
     wanted = [case.build(SMALL, backend.device, seed) for seed in (1, 2)]
@@ -75,13 +76,13 @@ def verify_on_two_threads(case, device):
                 case.check(arguments, results)
 
 
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 def test_two_threads_get_the_serial_result_on_the_cpu(case):
     verify_on_two_threads(case, "cpu")
 
 
 @pytest.mark.gpu
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 def test_two_threads_get_the_serial_result(backend, case):
     case.verify(case.build(SMALL, backend.device))  # Triton's compiler is not what is tested
     verify_on_two_threads(case, backend.device)
@@ -117,7 +118,7 @@ def test_the_same_inputs_give_the_same_bits(backend, case):
 
 
 @pytest.mark.two_gpus
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 def test_tensors_may_be_on_a_card_that_is_not_current(backend, case):
     arguments = map_tensors(lambda tensor: tensor.to("cuda:1"), case.build(SMALL, "cpu"))
     case.verify(arguments)

@@ -5,6 +5,7 @@ import torch
 
 import qgemm
 from tests.support.cases import BY_NAME, CORE, OPS, each
+from tests.support.epilogue_cases import FEW_EPILOGUES
 from tests.support.expert_cases import FEW_EXPERTS
 from tests.support.operands import E4M3, FP32, INT8, is_poisoned
 
@@ -17,7 +18,7 @@ def assert_refused(case, arguments, changes, message):
     assert all(is_poisoned(arguments[name]) for name in case.writes)
 
 
-@each([*CORE, *FEW_EXPERTS, "linear_int8_static_azp", "token_fp8_bounded"])
+@each([*CORE, *FEW_EPILOGUES, *FEW_EXPERTS, "linear_int8_static_azp", "token_fp8_bounded"])
 def test_each_argument_of_a_wrong_dtype_is_named(backend, case):
     arguments = case.build(SHAPE, backend.device)
     for name, tensor in arguments.items():
@@ -26,7 +27,7 @@ def test_each_argument_of_a_wrong_dtype_is_named(backend, case):
     case.verify(arguments)
 
 
-@each([case for case in CORE if case.name != "quantize_square"] + FEW_EXPERTS)
+@each([case for case in CORE if case.name != "quantize_square"] + FEW_EPILOGUES + FEW_EXPERTS)
 def test_each_argument_on_a_wrong_device_is_named(backend, case):
     arguments = case.build(SHAPE, backend.device)
     for other in {"meta", "cpu"} - {backend.device.type}:

@@ -134,7 +134,7 @@ def lengthened(case, small, shape, elements):
             head.zero_()
         else:
             head.unflatten(0, (periods, -1)).copy_(rows)
-    for name in {"ends", "offsets"} & set(large):
+    for name in {"ends", "offsets", "counts"} & set(large):
         large[name] += periods * PERIOD
     if "problem_sizes" in large:
         large["expert_offsets"][1:] += periods * PERIOD

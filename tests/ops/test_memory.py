@@ -5,7 +5,8 @@ import torch
 
 from tests.support import oracles
 from tests.support.cases import BY_NAME, CORE, CORE_GEMMS, CORE_LINEARS, each, shapes
-from tests.support.expert_cases import FEW_EXPERTS, GROUPED_FP8, PROBLEMS
+from tests.support.epilogue_cases import FEW_EPILOGUES, TO_FP8
+from tests.support.expert_cases import FEW_EXPERTS, GROUPED_FP8, MASKED_FP8, PROBLEMS
 from tests.support.operands import (
     E4M3,
     LAYOUTS,
@@ -18,7 +19,7 @@ from tests.support.operands import (
 SMALL = (5, 144, 272)
 
 
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_views_give_the_contiguous_result(backend, case, layout):
     verify_in_layout(case, case.build(SMALL, backend.device), layout, backend.device)
@@ -31,7 +32,7 @@ def test_poison_past_ragged_edges_is_neither_read_nor_written(backend, case, lay
     verify_in_layout(case, case.build(shape, backend.device), layout, backend.device)
 
 
-@each(CORE_GEMMS + CORE_LINEARS + FEW_EXPERTS)
+@each(CORE_GEMMS + CORE_LINEARS + FEW_EPILOGUES + FEW_EXPERTS)
 def test_scales_and_bias_may_have_a_stride_of_zero(backend, case):
     arguments = case.build(SMALL, backend.device)
     for name in [name for name in arguments if name.endswith(("scales", "bias", "azp"))]:
@@ -39,7 +40,7 @@ def test_scales_and_bias_may_have_a_stride_of_zero(backend, case):
     case.verify(arguments)
 
 
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 @pytest.mark.parametrize("stride", [0, 7])
 def test_an_axis_of_one_may_have_any_stride(backend, case, stride):
     def restride(tensor):
@@ -49,7 +50,7 @@ def test_an_axis_of_one_may_have_any_stride(backend, case, stride):
     case.verify(map_tensors(restride, case.build((1, 144, 272), backend.device)))
 
 
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 def test_inputs_may_require_grad(backend, case):
     arguments = case.build(SMALL, backend.device)
     tracked = {
@@ -60,7 +61,7 @@ def test_inputs_may_require_grad(backend, case):
     case.check(arguments, [result.detach() for result in case.call(**arguments | tracked)])
 
 
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 def test_inference_tensors_are_taken(backend, case):
     with torch.inference_mode():
         case.verify(case.build(SMALL, backend.device))
@@ -99,7 +100,7 @@ def test_a_bad_value_shows_in_the_scale_that_it_shares(backend, case, bad):
 WRITERS = [case for case in CORE if case.writes] + [GROUPED_FP8, PROBLEMS]
 
 
-@each(WRITERS)
+@each([*WRITERS, TO_FP8, MASKED_FP8])
 def test_an_output_that_overlaps_another_argument_is_refused(backend, case):
     arguments = case.build(SMALL, backend.device)
     for output in case.writes:

@@ -7,13 +7,21 @@ import torch
 
 import qgemm
 from tests.support.cases import CORE, CORE_GEMMS, CORE_LINEARS, each, shapes
-from tests.support.expert_cases import FEW_EXPERTS, GROUPED_BLOCK, GROUPED_FP8, MOE_FP8, PROBLEMS
+from tests.support.epilogue_cases import BATCH, FEW_EPILOGUES
+from tests.support.expert_cases import (
+    FEW_EXPERTS,
+    GROUPED_BLOCK,
+    GROUPED_FP8,
+    MASKED_BLOCK,
+    MOE_FP8,
+    PROBLEMS,
+)
 from tests.support.operands import is_column_major, map_tensors
 
 MULTIPLYING = CORE_GEMMS + CORE_LINEARS
 
 
-@each(MULTIPLYING)
+@each(MULTIPLYING + FEW_EPILOGUES)
 @shapes((1, 3420, 128), (5, 16, 100), (5, 192, 256), (67, 33, 131))
 def test_awkward_sizes_are_multiplied(backend, case, shape):
     case.verify(case.build(shape, backend.device))
@@ -25,19 +33,19 @@ def test_the_ragged_layers_of_real_models_are_multiplied(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each(CORE)
+@each(CORE + FEW_EPILOGUES)
 @shapes((144, 144, 32), (5, 272, 272), (1, 256, 128), (2, 2, 256), (1, 1, 1), (3, 129, 100))
 def test_look_alike_sizes_keep_their_axes_apart(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each(CORE + FEW_EXPERTS)
+@each(CORE + FEW_EPILOGUES + FEW_EXPERTS)
 @shapes((0, 32, 256), (5, 0, 256), (5, 32, 0), (0, 0, 0))
 def test_empty_axes_give_an_empty_result_or_the_bias(backend, case, shape):
     case.verify(case.build(shape, backend.device))
 
 
-@each([*MULTIPLYING, GROUPED_FP8, PROBLEMS])
+@each([*MULTIPLYING, BATCH, MASKED_BLOCK, GROUPED_FP8, PROBLEMS])
 @shapes((0, 32, 256), (5, 0, 256))
 def test_an_empty_result_launches_nothing(backend, case, shape):
     (call,) = qgemm.explain(case.call, **case.build(shape, backend.device)).calls
@@ -64,14 +72,14 @@ def far_apart(tensor):
     return rows.copy_(tensor)
 
 
-@each([*CORE, GROUPED_FP8, MOE_FP8])
+@each([*CORE, *FEW_EPILOGUES, GROUPED_FP8, MOE_FP8])
 def test_rows_may_start_past_2_to_the_31(backend, case, spare_memory):
     arguments = case.build((3, 16, 256), backend.device)
     large = (case.tokens, *case.writes[:1])
     case.verify(arguments | {name: far_apart(arguments[name]) for name in large})
 
 
-@each([GROUPED_BLOCK.with_sizes((1, 0, 4)), MOE_FP8])
+@each([GROUPED_BLOCK.with_sizes((1, 0, 4)), MASKED_BLOCK.with_sizes((1, 0, 4)), BATCH, MOE_FP8])
 def test_experts_may_start_past_2_to_the_31(backend, case, spare_memory):
     arguments = case.build((5, 144, 272), backend.device)
     stacks = {"b", "w13", "w2"} & set(arguments)

@@ -4,8 +4,9 @@ from functools import partial
 
 from qgemm._core.epilogue import DENSE_ACTIVATIONS
 from tests.stress import plans
-from tests.stress.dice import FLOATS, Source
+from tests.stress.dice import ELEMENTS, FLOATS, Source
 from tests.support.cases import Gemm, Linear
+from tests.support.epilogue_cases import ADDENDS, INT32, UNSCALED, Fused
 from tests.support.every_op import ScaledMm
 from tests.support.operands import E4M3, E5M2, INT8
 
@@ -53,6 +54,27 @@ def gemm(dice, zero_points=False, writes=None):
     return pick.forced(dice.trial(case, shape, _CUTLASS_LAYOUTS if pick.cutlass else None))
 
 
+def fused(dice, writes):
+    """What only `qgemm.scaled_mm` takes, in the kernel that the planner picks."""
+    (a, b), batch = dice.pick(*PAIRS), dice.pick(None, None, None, 1, 2, 5)
+    blocks = a != INT8 and dice.chance(0.3)
+    options = {"zero_points": dice.pick(None, "token", "tensor") if a == INT8 else None}
+    if a == INT8 and dice.chance(0.3):
+        options |= UNSCALED | {"out": INT32}
+    else:
+        out = dice.pick(*FLOATS, E4M3, E4M3, E5M2)
+        options |= {name: dice.pick(None, None, *FLOATS) for name in ADDENDS}
+        options |= {
+            "a_scales": "block" if blocks else dice.pick("token", "token", "tensor", None),
+            "b_scales": dice.pick("channel", "channel", "tensor", *[None][blocks:]),
+            "out": out,
+            "activation": activation(dice),
+            "fast_accum": dice.chance(0.7),
+        }
+    case = Fused("fused", a, b, **options, batch=batch, writes=writes)
+    return dice.trial(case, dice.shape(MOST, 2 * ELEMENTS // ((batch or 1) + 1)))
+
+
 def linear_case(dice):
     weight = dice.pick(E4M3, E4M3, E4M3, INT8, INT8, E5M2)
     blocks = weight != INT8 and dice.chance(0.4)
@@ -83,5 +105,7 @@ SOURCES = [
     Source("cutlass_scaled_mm_azp", partial(gemm, zero_points=True), 50),
     Source("_scaled_mm", partial(gemm, writes=()), 50),
     Source("_scaled_mm_out", partial(gemm, writes=("out",)), 50),
+    Source("_scaled_mm", partial(fused, writes=()), 40),
+    Source("_scaled_mm_out", partial(fused, writes=("out",)), 80),
     Source("_linear", linear, 50, 2, 4),
 ]

@@ -7,7 +7,7 @@ from tests.stress import plans
 from tests.stress.dense import least_shape
 from tests.stress.dice import ELEMENTS, FLOATS, Source
 from tests.support.every_op import NewGrouped
-from tests.support.expert_cases import INT32, INT64, Grouped, Problems
+from tests.support.expert_cases import INT32, INT64, Grouped, Masked, Problems
 from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, LAYOUTS
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
 
@@ -53,6 +53,25 @@ def gemm(dice, kind):
     return pick.forced(trial) if pick else trial
 
 
+def masked(dice, writes):
+    a, b = dice.pick(*_NATIVE_PAIRS, *([] if dice.native else _OTHER_PAIRS))
+    scales = dice.pick("channel", "tensor", *2 * ["block"][: a != INT8])
+    count = dice.pick(1, 2, 2, 3, 3, 4, 5, 9)
+    least = 1, 1, max(least_shape(scales == "block")[2], 2)
+    shape = dice.shape(
+        (400, 500, 2000), 2 * ELEMENTS // count, least=least if dice.native else None
+    )
+    m = shape[0]
+    case = Masked(
+        "masked",
+        *(a, b, scales if a.itemsize == 1 else None),
+        *(dice.pick(*FLOATS), dice.pick(None, *FLOATS), dice.pick(INT32, INT64)),
+        tuple(dice.own.choice((0, m, *3 * [dice.own.randint(0, m)])) for _ in range(count)),
+        writes,
+    )
+    return dice.trial(case, shape, {"b": weight_layouts(dice, shape[2])})
+
+
 def description(dice, kind):
     options = {
         Sorting: {"topk": dice.size(8), "padded": dice.chance(0.5), "gated": dice.chance(0.5)},
@@ -66,6 +85,8 @@ def description(dice, kind):
 SOURCES = [
     Source("_grouped_mm", partial(gemm, kind=NewGrouped), 30),
     Source("_grouped_mm_out", partial(gemm, kind=Grouped), 50),
+    Source("_masked_mm", partial(masked, writes=()), 20),
+    Source("_masked_mm_out", partial(masked, writes=("out",)), 50),
     Source("cutlass_moe_mm", partial(gemm, kind=Problems), 20),
     Source("get_cutlass_moe_mm_data", partial(description, kind=Sorting)),
     Source(

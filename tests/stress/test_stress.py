@@ -92,6 +92,7 @@ def a_plain_gemm(op):
         trial = table.trial_of(seed)
         if (
             table.lane_of(seed).source.op == op
+            and trial.case.name == "gemm"
             and trial.case.a_scales != "block"
             and all(trial.shape)
         ):

@@ -12,13 +12,16 @@ from qgemm._core.formats import FORMATS, SCHEMES
 from tests.support import format_oracles, oracles
 from tests.support.addmm_cases import Addmm
 from tests.support.cases import BY_NAME, CORE_GEMMS, CORE_LINEARS, OPS, Case, Gemm
+from tests.support.epilogue_cases import FEW_EPILOGUES
 from tests.support.expert_cases import (
     GROUPED_BLOCK,
     GROUPED_INT8,
+    MASKED_BLOCK,
     MOE_BLOCK,
     MOE_FP8,
     PROBLEMS,
     Grouped,
+    Masked,
 )
 from tests.support.format_cases import (
     BLOCK_GRADIENT,
@@ -221,6 +224,8 @@ BY_OP = {
     "_matmul_out": MXFP8_GRADIENT,
     "_grouped_mm": NewGrouped("new_grouped_fp8"),
     "_grouped_mm_out": GROUPED_BLOCK,
+    "_masked_mm": Masked("new_masked_fp8", writes=()),
+    "_masked_mm_out": MASKED_BLOCK,
     "cutlass_moe_mm": PROBLEMS,
     "_fused_moe": MOE_FP8,
     "get_cutlass_moe_mm_data": Sorting("sorting"),
@@ -243,6 +248,7 @@ BY_OP = {
 BY_TRAITS = [
     *(*CORE_GEMMS, BY_NAME["e4m3_e5m2"]),
     *(GROUPED_INT8, GROUPED_BLOCK, MOE_FP8),
+    *(*FEW_EPILOGUES, MASKED_BLOCK),
     *(NewAddmm("addmm"), Combine("reduce_e4m3"), Combine("reduce_e5m2", E5M2)),
     *(DUAL_BLOCK, MXFP8_GRADIENT, BLOCK_GRADIENT, SPARSE_FP8),
 ]

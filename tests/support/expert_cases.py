@@ -84,6 +84,54 @@ class Grouped(Case):
 
 
 @dataclass(frozen=True)
+class Masked(Case):
+    """Each group has room for M rows. Those past its count must keep their poison."""
+
+    a: torch.dtype = E4M3
+    b: torch.dtype = E4M3
+    scales: str | None = "channel"
+    out: torch.dtype = BF16
+    bias: torch.dtype | None = BF16
+    index: torch.dtype = INT32
+    sizes: tuple[int, ...] | None = None  # by default four: drawn, empty, full and drawn
+    writes: tuple[str, ...] = ("out",)
+
+    tokens = "a"
+    with_sizes = Grouped.with_sizes
+
+    def arguments(self, m, n, k, draw):
+        first, last = draw.integers(min(m, 1), m, 2).tolist()
+        counts = (first, 0, m, last) if self.sizes is None else self.sizes
+        count = len(counts)
+        full = Grouped("", self.a, self.b, self.scales, self.out, self.bias, sizes=(m,) * count)
+        arguments = full.arguments(count * m, n, k, draw)
+        for name in ("out", "a", "a_scales")[: 2 if self.scales in (None, "tensor") else 3]:
+            arguments[name] = arguments[name].unflatten(0, (count, m))
+        del arguments["offsets"]
+        if not self.writes:
+            del arguments["out"]
+        return arguments | {"counts": torch.tensor(counts, dtype=self.index)}
+
+    def call(self, **arguments):
+        return (qgemm.grouped_mm(**arguments, out_dtype=self.out),)
+
+    def check(self, arguments, results):
+        (result,), counts = results, arguments["counts"]
+        a, b, a_scales, *rest = map(arguments.get, ("a", "b", "a_scales", "b_scales", "bias"))
+        count, m, _ = a.shape
+        assert (result.dtype, result.shape) == (self.out, (count, m, b.shape[2]))
+        if a_scales is not None and a_scales.dim() == 3:
+            a_scales = a_scales.flatten(0, 1)
+        spans = [(group * m, group * m + size) for group, size in enumerate(counts.tolist())]
+        by_block = self.scales == "block"
+        value, error = expert_oracles.grouped(a.flatten(0, 1), b, a_scales, *rest, spans, by_block)
+        covered = torch.arange(m, device=a.device) < counts[:, None]
+        rows = covered.flatten()
+        oracles.assert_rounded_once(result[covered], value[rows], error[rows])
+        assert not self.writes or is_poisoned(result[~covered])
+
+
+@dataclass(frozen=True)
 class Problems(Grouped):
     """`cutlass_moe_mm`, as vLLM calls it. Rows in no group must keep their poison."""
 
@@ -218,6 +266,13 @@ GROUPED_FP8 = Grouped("grouped_fp8")
 GROUPED_INT8 = Grouped("grouped_int8", INT8, INT8, index=INT64)
 GROUPED_BLOCK = Grouped("grouped_block", scales="block")
 GROUPED_BF16 = Grouped("grouped_bf16", BF16, BF16, scales=None)
+MASKED_FP8 = Masked("masked_fp8")
+MASKED_BLOCK = Masked("masked_block", scales="block")
+MASKED = [
+    *(MASKED_FP8, MASKED_BLOCK),
+    Masked("masked_int8", INT8, INT8, index=INT64),
+    Masked("masked_bf16", BF16, BF16, scales=None),
+]
 PROBLEMS = Problems("cutlass_moe_mm")
 MOE_FP8 = Layer("moe_fp8")
 MOE_INT8 = Layer("moe_int8", INT8, index=INT64)
@@ -226,6 +281,6 @@ MOE_BF16 = Layer("moe_bf16", BF16, scales=None)
 
 GROUPED = [GROUPED_FP8, GROUPED_INT8, GROUPED_BLOCK, GROUPED_BF16]
 LAYERS = [MOE_FP8, MOE_INT8, MOE_BLOCK, MOE_BF16]
-EXPERTS = [*GROUPED, PROBLEMS, *LAYERS]
+EXPERTS = [*GROUPED, *MASKED[:3], PROBLEMS, *LAYERS]
 # For the faults that make Triton compile more kernels for each case.
-FEW_EXPERTS = [GROUPED_BLOCK, PROBLEMS, MOE_FP8]
+FEW_EXPERTS = [GROUPED_BLOCK, MASKED_BLOCK, PROBLEMS, MOE_FP8]

@@ -101,6 +101,12 @@ def after_activation(name, value, error):
     return result, error + _ACTIVATION_ERROR * value.abs().fmax(result.abs())
 
 
+def plus(value, error, addend):
+    """`value` + `addend`, with one more rounding, wherever among the others the addition comes."""
+    addend = addend.double()
+    return value + addend, error + 2 * ROUNDOFF * (value.abs() + addend.abs())
+
+
 def _sum(a, b, k, from_gpu=False):
     """`a @ b`, and how far a backend's sum of it may be off, as part of one over `k` terms."""
     is_int8, a, b = a.dtype == INT8, a.double(), b.double()
@@ -130,6 +136,17 @@ def assert_rounded_once(result, value, error):
     assert result.shape == value.shape
     low, high = ((value + side * error).float().to(result.dtype) for side in (-1, 1))
     good = torch.where(value.isfinite(), (low <= result) & (result <= high), ~result.isfinite())
+    _assert_all(good, result, value)
+
+
+def assert_saturated(result, value, error, scale):
+    """The same for FP8 codes of `value / scale`, which may be a product by its reciprocal."""
+    assert result.shape == value.shape
+    value, error = (value / scale.double().view(())).cpu(), (error / scale.abs().view(())).cpu()
+    error = (error + 3 * ROUNDOFF * value.abs()).nan_to_num(0, 0)
+    low, high = (_codes(_numpy(value + side * error), result.dtype).float() for side in (-1, 1))
+    result = result.cpu().float()
+    good = torch.where(value.isnan(), result.isnan(), (low <= result) & (result <= high))
     _assert_all(good, result, value)
 
 

@@ -117,5 +117,11 @@ class Epilogue(NamedTuple):
     row_bias: Tensor | None = None  # [M]; it and `residual` have any dtype that `bias` may
     out_scale: Tensor | None = None  # float32 [1]; given if the output is FP8, and only then
 
+    def matrix(self, index: int) -> "Epilogue":
+        """That of one group, or of one matrix of a batch."""
+        parts = self._replace(out_scale=None)
+        own = self._make(part[index] if isinstance(part, Tensor) else part for part in parts)
+        return own._replace(out_scale=self.out_scale)
+
 
 NO_EPILOGUE = Epilogue()

@@ -40,15 +40,15 @@ def addend(name: str, bias: Tensor) -> Tensor:
 
 
 def bias_vector(bias: Tensor | None, n: int) -> Tensor | None:
-    return None if bias is None else _per_column("bias", addend("bias", bias), n)
+    return None if bias is None else per_column("bias", addend("bias", bias), n)
 
 
 def column_sums(name: str, sums: Tensor, n: int) -> Tensor:
     checks.dtype(name, sums, checks.INT32)
-    return _per_column(name, sums, n)
+    return per_column(name, sums, n)
 
 
-def _per_column(name: str, tensor: Tensor, n: int) -> Tensor:
+def per_column(name: str, tensor: Tensor, n: int) -> Tensor:
     if tensor.shape not in ((n,), (1, n)):
         raise checks.bad_shape(name, tensor, f"shape ({n},) or (1, {n}): one for each channel")
     return vector(tensor)

@@ -25,6 +25,12 @@ def check_writable(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -
         inputs[name] = output
 
 
+def is_same(first: Tensor, second: Tensor) -> bool:
+    """Whether they are one tensor, element for element."""
+    alike = first.dtype == second.dtype and first.shape == second.shape
+    return alike and first.data_ptr() == second.data_ptr() and _axes(first) == _axes(second)
+
+
 def as_matrix(output: Tensor, columns: int) -> Tensor:
     """`output` as a matrix to write to: a view, or else a copy that needs `write_back`."""
     if output.dim() == 2 and output.shape[1] == columns:

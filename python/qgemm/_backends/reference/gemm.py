@@ -26,8 +26,22 @@ def gemm(problem: Gemm) -> None:
         _dense(out, a, b, epilogue)
     elif layout.kind == "along_k":
         _along_k(problem)
+    elif layout.kind in ("batched", "masked"):
+        _each_matrix(problem)
     else:
         _along_m(problem)
+
+
+def _each_matrix(problem: Gemm) -> None:
+    out, a, b, epilogue, layout, _ = problem
+    count, m, _ = out.shape
+    for index, size in enumerate(
+        [m] * count if layout.counts is None else groups.counts(layout, m)
+    ):
+        if size:
+            rows = slice(0, size)
+            operands = a.matrix(index).rows(rows), b.matrix(index)
+            _dense(out[index, rows], *operands, epilogue.matrix(index))
 
 
 def _along_m(problem: Gemm) -> None:
@@ -41,8 +55,7 @@ def _along_m(problem: Gemm) -> None:
     # Every group is checked before any is written.
     found = {e: _views(problem, e, rows) for e, rows in enumerate(spans) if rows.start != rows.stop}
     for group, views in found.items():
-        bias = None if epilogue.bias is None else epilogue.bias[group]
-        _dense(*views, epilogue._replace(bias=bias))
+        _dense(*views, epilogue.matrix(group))
 
 
 def _views(problem: Gemm, group: int, rows: slice) -> tuple[Tensor, Operand, Operand]:
@@ -60,11 +73,10 @@ def _along_k(problem: Gemm) -> None:
     out, a, b, epilogue, layout, _ = problem
     spans = [None] if layout.offsets is None else groups.spans(layout, a.k)
     for group, span in enumerate(spans):
-        residual = None if epilogue.residual is None else epilogue.residual[group]
         if span is None or span.start != span.stop:
             pair = _group(a, group, span), _group(b, group, span)
-            _dense(out[group], *pair, epilogue._replace(residual=residual))
-        elif residual is None:
+            _dense(out[group], *pair, epilogue.matrix(group))
+        elif epilogue.residual is None:
             out[group] = 0
 
 
@@ -91,7 +103,15 @@ def _dense(out: Tensor, a: Operand, b: Operand, epilogue: Epilogue) -> None:
         for rows in strips(m, max(right.shape), a.format.block_rows):
             a_strip, left = _multiplicand(a.rows(rows), as_codes)
             total = _accumulators(a_strip, left, b_strip, right)
-            out[rows, columns] = _finish(total, a_strip, b_strip, epilogue, rows, columns)
+            if epilogue.column_sums is not None:
+                zero_points = 1 if a_strip.zero_points is None else a_strip.zero_points[:, None]
+                total -= zero_points * epilogue.column_sums[columns]
+            if out.is_floating_point():
+                total = _finish(total, a_strip, b_strip, epilogue, rows, columns)
+            if epilogue.out_scale is not None:
+                largest = torch.finfo(out.dtype).max
+                total = (total / epilogue.out_scale).clamp(-largest, largest)
+            out[rows, columns] = total
 
 
 def _multiplicand(operand: Operand, as_codes: bool) -> tuple[Operand, Tensor]:
@@ -141,9 +161,6 @@ def _accumulators(a: Operand, left: Tensor, b: Operand, right: Tensor) -> Tensor
 def _finish(
     total: Tensor, a: Operand, b: Operand, epilogue: Epilogue, rows: slice, columns: slice
 ) -> Tensor:
-    if epilogue.column_sums is not None:
-        zero_points = 1 if a.zero_points is None else a.zero_points[:, None]
-        total -= zero_points * epilogue.column_sums[columns]
     values, as_codes = total.float(), is_w8a8(a.format, b.format)
     if b.scales is not None and _scaled_last(b, as_codes):
         values *= b.scales
@@ -153,6 +170,8 @@ def _finish(
         values *= epilogue.alpha
     if epilogue.bias is not None:
         values += epilogue.bias[columns]
+    if epilogue.row_bias is not None:
+        values += epilogue.row_bias[rows, None]
     if epilogue.activation is not None:
         values = invariance.by_token(ACTIVATIONS[epilogue.activation].function, values)
     if epilogue.residual is not None and epilogue.beta != 0:

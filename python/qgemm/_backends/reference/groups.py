@@ -21,6 +21,17 @@ def spans(layout: GroupLayout, total: int) -> list[slice]:
     return found
 
 
+def counts(layout: GroupLayout, most: int) -> list[int]:
+    assert layout.counts is not None
+    found = layout.counts.tolist()
+    for group, count in enumerate(found):
+        if not 0 <= count <= most:
+            raise ValueError(
+                f"counts[{group}] is {count}. It must be from 0 to {most}, the rows of each matrix."
+            )
+    return found
+
+
 def sized_spans(starts: Tensor, problem_sizes: Tensor, m: int, n: int) -> list[slice]:
     sizes = (problem_sizes[:, :2].sum(1) - n).tolist()
     found = [slice(start, start + size) for start, size in zip(starts.tolist(), sizes, strict=True)]

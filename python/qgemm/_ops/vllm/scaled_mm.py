@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from qgemm._core.checks import FLOATS
 from qgemm._ops.library import op
 from qgemm._ops.scaled_mm import OPERANDS, check_matrix, write
 
@@ -16,7 +17,7 @@ def cutlass_scaled_mm(
     bias: Tensor | None = None,
 ) -> None:
     check_matrix("a", a, "(M, K)")
-    write("cutlass_scaled_mm", out, a, b, a_scales, b_scales, bias, None, None, None, True)
+    write("cutlass_scaled_mm", FLOATS, out, a, b, a_scales, b_scales, True, bias)
 
 
 @op(
@@ -35,4 +36,4 @@ def cutlass_scaled_mm_azp(
     bias: Tensor | None = None,
 ) -> None:
     check_matrix("a", a, "(M, K)")
-    write("cutlass_scaled_mm_azp", out, a, b, a_scales, b_scales, bias, azp_adj, azp, None, True)
+    write("cutlass_scaled_mm_azp", FLOATS, out, a, b, a_scales, b_scales, True, bias, azp_adj, azp)

@@ -43,7 +43,25 @@ def calls():
     def static():
         qgemm.linear(x, int8, one, activation="silu", input_scale=one, input_zero_point=zero)
 
+    @forced_tiling(4)
+    def residual():
+        qgemm.scaled_mm(fp8, fp8.t(), one, one, row_bias=bias, residual=x.float())
+
+    @forced_tiling(1, parts=2)
+    def to_fp8():
+        qgemm.scaled_mm(fp8, fp8.t(), one, one, E4M3, residual=x, out_scale=one)
+
+    def batch():
+        a, b = long.expand(2, -1, -1), long.t().expand(2, -1, -1)
+        qgemm.scaled_mm(a, b, one, one, E5M2, bias, residual=x.expand(2, -1, -1), out_scale=one)
+        qgemm.scaled_mm(int8[None, :16], int8.t()[None], out_dtype=torch.int32)
+
+    def masked():
+        a, b = fp8[None], fp8.t()[None]
+        qgemm.grouped_mm(a, b, scales[None], blocks[None], counts=zero)
+
     products = (few_tokens, zero_points, promoted, many_blocks, few_blocks, many_tokens, static)
+    products += (residual, to_fp8, batch, masked)
     resized = (few_tokens, zero_points, many_blocks)
     return {call.__name__: call for call in products} | {
         "other_m": lambda: [call(m) for call in resized for m in (1, 2, 17, 128, 255)],

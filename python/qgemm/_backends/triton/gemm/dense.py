@@ -8,7 +8,7 @@ import torch
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import operands, tilings
 from qgemm._backends.triton.gemm.dense_kernel import dense_gemm
-from qgemm._backends.triton.gemm.epilogue import epilogue_inputs
+from qgemm._backends.triton.gemm.epilogue import epilogue_inputs, storable
 from qgemm._backends.triton.gemm.split_k import finish_split_k
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import descriptor, launch
@@ -23,14 +23,14 @@ _MANY_ROWS = 512  # of one operand: each row of the other is then worth decoding
 def run(problem: Gemm) -> None:
     out, a, b, epilogue, _, fast_accum = problem
     (m, n), k, device = out.shape, a.k, traits.of(out.device)
-    mma, residual = formats.mma_type(a.format, b.format, device.fp8), epilogue.residual
+    mma = formats.mma_type(a.format, b.format, device.fp8)
     # The tensor cores keep few bits of an FP8 sum.
     promoted, planned = mma is E4M3, invariance.planned(m)
     headroom = formats.headroom(a.format, mma) * formats.headroom(b.format, mma)
     if b.meta is not None:
         tiling, splits = tilings.for_sparse(device, planned, n, k, a.format, mma)
         promoted = promoted and not fast_accum
-    elif residual is None and is_w8a8(a.format, b.format) and b.zero_points is None:
+    elif is_w8a8(a.format, b.format) and b.zero_points is None:
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
         tiling, splits = tilings.choose(device, planned, n, k, promoted, mma.bits > 8)
     else:
@@ -53,6 +53,7 @@ def run(problem: Gemm) -> None:
             (descriptor(codes, rows, tiling.step), None) if described else (codes, codes.stride(0))
         )
     inputs = epilogue_inputs(a, b, epilogue)
+    out, fraction_bits = storable(out, device)
     target, split_steps, activation = out, None, epilogue.activation
     if splits > 1:
         target = out.new_empty(splits * m, n, dtype=torch.int32 if mma is INT8 else torch.float32)
@@ -67,9 +68,10 @@ def run(problem: Gemm) -> None:
         *(inputs if splits == 1 else (None,) * len(inputs)),
         **_constants(tiling, device, k, a.format, b.format, promoted, splits, activation),
         HEADROOM=headroom,
+        FRACTION_BITS=fraction_bits,
     )
     if splits > 1:
-        finish_split_k(out, target, inputs, epilogue.activation, headroom)
+        finish_split_k(out, target, inputs, epilogue.activation, headroom, fraction_bits)
 
 
 @functools.lru_cache(maxsize=4096)

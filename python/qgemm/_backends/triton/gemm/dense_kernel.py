@@ -1,4 +1,4 @@
-"""The dense GEMM. A program computes a tile of the output, over all of K or one split of it."""
+"""Dense GEMMs, alone or in a batch. A program computes tiles, over all of K or one split of it."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,7 @@ from qgemm._backends.triton.gemm.tilings import MAX_SPLITS
 
 SPLIT_COLUMNS = tl.constexpr(512)  # that one program of `reduce_splits` sums
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
+_SMALL = [*VECTORS, "out_scale", "a_blocks", "b_blocks", "b_zero_points"]
 
 
 # Only what decides the width of the main loads and stores is specialised, and M never is.
@@ -20,7 +21,7 @@ _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
         *("m", "k", "split_steps", "first_program", *VECTOR_STRIDES),
         *("a_blocks_down", "a_blocks_right", "b_blocks_down"),
     ],
-    do_not_specialize_on_alignment=[*VECTORS, "a_blocks", "b_blocks", "b_zero_points"],
+    do_not_specialize_on_alignment=_SMALL,
 )
 def dense_gemm(
     out: tl.tensor,
@@ -53,9 +54,12 @@ def dense_gemm(
     column_sums_stride: tl.tensor,
     zero_points: tl.tensor,
     zero_points_stride: tl.tensor,
+    row_bias: tl.tensor,
+    row_bias_stride: tl.tensor,
     residual: tl.tensor,
     residual_down: tl.tensor,
     residual_right: tl.tensor,
+    out_scale: tl.tensor,
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -70,6 +74,7 @@ def dense_gemm(
     B: tl.constexpr,
     ACTIVATION: tl.constexpr,
     HEADROOM: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
     SLICES: tl.constexpr = 1,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
@@ -122,14 +127,17 @@ def dense_gemm(
             tile, rows, columns, in_rows, in_columns,
             a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
             column_sums, column_sums_stride, zero_points, zero_points_stride,
-            residual, residual_down, residual_right, ACTIVATION=ACTIVATION, HEADROOM=HEADROOM,
+            row_bias, row_bias_stride, residual, residual_down, residual_right,
+            ACTIVATION=ACTIVATION, HEADROOM=HEADROOM, INTEGERS=out.dtype.element_ty == tl.int32,
         )  # fmt: skip
-    store_tile(tile, rows, columns, in_rows, in_columns, out, out_down, out_right)
+    store_tile(
+        tile, rows, columns, in_rows, in_columns, out, out_down, out_right, out_scale, FRACTION_BITS
+    )
 
 
 @triton.jit(
     do_not_specialize=["m", "across", "splits", "first_program", *VECTOR_STRIDES],
-    do_not_specialize_on_alignment=VECTORS,
+    do_not_specialize_on_alignment=[*VECTORS, "out_scale"],
 )
 def reduce_splits(
     out: tl.tensor,
@@ -150,12 +158,16 @@ def reduce_splits(
     column_sums_stride: tl.tensor,
     zero_points: tl.tensor,
     zero_points_stride: tl.tensor,
+    row_bias: tl.tensor,
+    row_bias_stride: tl.tensor,
     residual: tl.tensor,
     residual_down: tl.tensor,
     residual_right: tl.tensor,
+    out_scale: tl.tensor,
     first_program: tl.tensor,
     ACTIVATION: tl.constexpr,
     HEADROOM: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
 ) -> None:
     """Adds the splits' accumulators in order, then runs the epilogue."""
     program = first_program + tl.program_id(0)
@@ -166,10 +178,150 @@ def reduce_splits(
     for split in tl.static_range(_MAX_SPLITS):  # unrolled, so that the loads overlap
         addresses = totals + (rows[:, None] + m * split) * n + columns[None, :]
         total += tl.load(addresses, mask=in_columns[None, :] & (splits > split), other=0)
-    values = epilogue(
+    tile = epilogue(
         total, rows, columns, in_rows, in_columns,
         a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
         column_sums, column_sums_stride, zero_points, zero_points_stride,
-        residual, residual_down, residual_right, ACTIVATION=ACTIVATION, HEADROOM=HEADROOM,
+        row_bias, row_bias_stride, residual, residual_down, residual_right,
+        ACTIVATION=ACTIVATION, HEADROOM=HEADROOM, INTEGERS=out.dtype.element_ty == tl.int32,
     )  # fmt: skip
-    store_tile(values, rows, columns, in_rows, in_columns, out, out_down, out_right)
+    store_tile(
+        tile, rows, columns, in_rows, in_columns, out, out_down, out_right, out_scale, FRACTION_BITS
+    )
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("m", "lanes", "counts_stride", "first_program", *VECTOR_STRIDES),
+        *(f"{name}_next" for name in (*VECTORS, "a_blocks", "b_blocks")),
+        *("a_blocks_down", "a_blocks_right", "b_blocks_down"),
+    ],
+    do_not_specialize_on_alignment=[*_SMALL, "counts"],
+)
+def batched_gemm(
+    out: tl.tensor,
+    out_next: tl.tensor,
+    out_down: tl.tensor,
+    out_right: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    lanes: tl.tensor,
+    counts: tl.tensor,
+    counts_stride: tl.tensor,
+    a: tl.tensor,
+    a_next: tl.tensor,
+    a_down: tl.tensor,
+    b: tl.tensor,
+    b_next: tl.tensor,
+    b_down: tl.tensor,
+    b_right: tl.tensor,
+    b_width: tl.tensor,
+    a_blocks: tl.tensor,
+    a_blocks_next: tl.tensor,
+    a_blocks_down: tl.tensor,
+    a_blocks_right: tl.tensor,
+    b_blocks: tl.tensor,
+    b_blocks_next: tl.tensor,
+    b_blocks_down: tl.tensor,
+    b_blocks_right: tl.tensor,
+    b_zero_points: tl.tensor,
+    a_scales: tl.tensor,
+    a_scales_next: tl.tensor,
+    a_scales_stride: tl.tensor,
+    b_scales: tl.tensor,
+    b_scales_next: tl.tensor,
+    b_scales_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_next: tl.tensor,
+    bias_stride: tl.tensor,
+    column_sums: tl.tensor,
+    column_sums_next: tl.tensor,
+    column_sums_stride: tl.tensor,
+    zero_points: tl.tensor,
+    zero_points_next: tl.tensor,
+    zero_points_stride: tl.tensor,
+    row_bias: tl.tensor,
+    row_bias_next: tl.tensor,
+    row_bias_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_next: tl.tensor,
+    residual_down: tl.tensor,
+    residual_right: tl.tensor,
+    out_scale: tl.tensor,
+    first_program: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    CLAMPED: tl.constexpr,
+    RAGGED: tl.constexpr,
+    MMA: tl.constexpr,
+    PROMOTE: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    IN_ONE_BLOCK: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
+    SLICES: tl.constexpr = 1,
+) -> None:
+    """A stack's `next` is its stride to the next matrix, which has `counts` rows if they are given.
+
+    So many `lanes` of programs take turns at the tiles down some columns of a matrix. With few
+    lanes, the rows past a count then cost no programs.
+    """
+    program, across = first_program + tl.program_id(0), tl.cdiv(n, COLUMNS)
+    matrix = (program // (lanes * across)).to(tl.int64)
+    lane, place = tile_of(program % (lanes * across), lanes, across)
+    if counts is not None:
+        m = tl.minimum(tl.maximum(tl.load(counts + matrix * counts_stride), 0), m).to(tl.int32)
+
+    out, a, b = out + matrix * out_next, a + matrix * a_next, b + matrix * b_next
+    if a_scales is not None:
+        a_scales += matrix * a_scales_next
+    if b_scales is not None:
+        b_scales += matrix * b_scales_next
+    if bias is not None:
+        bias += matrix * bias_next
+    if column_sums is not None:
+        column_sums += matrix * column_sums_next
+    if zero_points is not None:
+        zero_points += matrix * zero_points_next
+    if row_bias is not None:
+        row_bias += matrix * row_bias_next
+    if residual is not None:
+        residual += matrix * residual_next
+
+    left = place.to(tl.int64) * COLUMNS
+    columns = left + tl.arange(0, COLUMNS)
+    in_columns, b_rows = columns < n, tl.minimum(columns, n - 1)
+    b_offsets = 0
+    if b_blocks is not None:
+        b_offsets = (left if IN_ONE_BLOCK else b_rows) // B.value.block_rows * b_blocks_down
+        b_offsets += matrix * b_blocks_next
+    for tile_row in range(lane, tl.cdiv(m, ROWS), lanes):
+        rows = tl.cast(tile_row, tl.int64) * ROWS + tl.arange(0, ROWS)
+        in_rows, a_rows = rows < m, tl.minimum(rows, m - 1)
+        a_offsets = 0
+        if a_blocks is not None:
+            a_offsets = matrix * a_blocks_next + a_rows * a_blocks_down
+        tile = mainloop(
+            a + (a_rows if CLAMPED else rows) * a_down, None, None if CLAMPED else in_rows,
+            k, a_blocks, a_offsets, a_blocks_right,
+            b + (b_rows if CLAMPED else columns) * b_down, None, None if CLAMPED else in_columns,
+            b_width, b_blocks, b_offsets, b_blocks_right,
+            0, tl.cdiv(k, STEP), k, ROWS, COLUMNS, STEP, None, SWAPPED, RAGGED, MMA, PROMOTE,
+            A, B, IN_ONE_BLOCK, SLICES, b_zero_points, b_right,
+        )  # fmt: skip
+        tile = epilogue(
+            tile, rows, columns, in_rows, in_columns,
+            a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
+            column_sums, column_sums_stride, zero_points, zero_points_stride,
+            row_bias, row_bias_stride, residual, residual_down, residual_right,
+            ACTIVATION=ACTIVATION, HEADROOM=A.value.headroom * B.value.headroom,
+            INTEGERS=out.dtype.element_ty == tl.int32,
+        )  # fmt: skip
+        store_tile(
+            tile, rows, columns, in_rows, in_columns,
+            out, out_down, out_right, out_scale, FRACTION_BITS,
+        )  # fmt: skip

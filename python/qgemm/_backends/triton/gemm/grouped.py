@@ -71,7 +71,7 @@ def tile_rows(m: int, count: int, a: Format, *weights: Operand) -> int:
     return rows
 
 
-def _tiling(
+def choose_tiling(
     a: Format, b: Format, shape: tuple[int, ...], rows: int, slots: int, device: traits.Traits
 ) -> Tiling:
     (count, n, k), step = shape, _STEP_BYTES // b.dtype.itemsize
@@ -157,7 +157,7 @@ def _plan(
     device: traits.Traits,
 ) -> tuple[int, dict[str, Any]]:
     """The programs and the constants of a launch."""
-    tiling = _tiling(a, b, shape, rows, slots, device)
+    tiling = choose_tiling(a, b, shape, rows, slots, device)
     pair = gate.halves if gate else 1
     n, width = shape[1] // pair, tiling.columns // pair
     in_one_block = False

@@ -1,7 +1,7 @@
 """Hands a GEMM to the kernel for its group layout."""
 
 from qgemm._backends.triton import formats
-from qgemm._backends.triton.gemm import addmm, dense, grouped, operands
+from qgemm._backends.triton.gemm import addmm, batched, dense, grouped, operands
 from qgemm._backends.triton.gemm.wgrad import launcher as wgrad
 from qgemm._core.problems import Gemm
 
@@ -10,6 +10,8 @@ _BY_LAYOUT = {
     "offsets": grouped.run,
     "problem_sizes": grouped.run,
     "along_k": wgrad.run,
+    "batched": batched.run,
+    "masked": batched.run,
 }
 
 
@@ -25,6 +27,7 @@ def unsupported(problem: Gemm) -> str | None:
         return "Triton has alpha and beta only for addmm"
     if groups.kind == "along_k" and ((a.format.groups and a.format.block) or a.format.global_scale):
         return f"Triton has no weight gradient in {a.format.name}"
-    if groups.kind != "dense" and (epilogue.activation or epilogue.column_sums is not None):
+    whole_epilogue = groups.kind in ("dense", "batched")
+    if not whole_epilogue and (epilogue.activation or epilogue.column_sums is not None):
         return "Triton's grouped GEMMs have no activation and no zero points"
     return formats.unreadable(a.format) or formats.unreadable(b.format)

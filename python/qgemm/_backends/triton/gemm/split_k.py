@@ -12,13 +12,20 @@ from qgemm._core.sizes import ceil_div
 
 
 def finish_split_k(
-    out: Tensor, totals: Tensor, inputs: list[Any], activation: str | None, headroom: float
+    out: Tensor,
+    totals: Tensor,
+    inputs: list[Any],
+    activation: str | None,
+    headroom: float,
+    fraction_bits: int,
 ) -> None:
     """`totals` is [splits * M, N], and `inputs` are what `epilogue_inputs` gives."""
     m, n = out.shape
     splits, across = len(totals) // m, ceil_div(n, SPLIT_COLUMNS.value)
-    if activation is None and headroom == 1 and all(each is None for each in inputs):
+    bare = activation is None and headroom == 1 and all(each is None for each in inputs)
+    if bare and totals.is_floating_point():
         reduce(Reduce(out, totals.view(splits, m, n), 0))
         return
     arguments = out, *out.stride(), totals, splits, m, n, across, *inputs
-    launch(reduce_splits, m * across, *arguments, ACTIVATION=activation, HEADROOM=headroom)
+    constants = {"ACTIVATION": activation, "HEADROOM": headroom, "FRACTION_BITS": fraction_bits}
+    launch(reduce_splits, m * across, *arguments, **constants)
