@@ -10,7 +10,18 @@ import qgemm
 from tests.support import oracles
 from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32, Addmm, exact_addmm
 from tests.support.cases import OPS, each
-from tests.support.operands import BF16, FP16, FP32, Draw, is_poisoned, map_tensors, place, poisoned
+from tests.support.operands import (
+    BF16,
+    E4M3,
+    E5M2,
+    FP16,
+    FP32,
+    Draw,
+    is_poisoned,
+    map_tensors,
+    place,
+    poisoned,
+)
 
 ALIGNED = (72, 136, 200)
 INPUTS = ("bias", "mat1", "mat2")
@@ -113,6 +124,64 @@ def test_each_layout_is_read_in_place(backend, layout, shape):
         assert kernel.startswith("addmm_by_descriptors" if described else "addmm_by_pointers")
 
 
+@pytest.mark.parametrize(
+    ("layout", "dtypes"),
+    [
+        ("rc", (E4M3, E4M3, BF16)),
+        ("rc", (E5M2, E4M3, E4M3)),
+        ("rr", (E4M3, E5M2, FP32)),
+        ("cr", (E5M2, E5M2, E5M2)),
+        ("cc", (E4M3, E4M3, FP16)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(80, 144, 272), (67, 131, 203)], ids=["aligned", "odd"])
+def test_fp8_operands_give_the_dtype_of_the_bias(backend, layout, dtypes, shape):
+    case = Addmm("fp8", dtypes[0], layout, "mn", 0.5, -8, (), None, *dtypes[1:])
+    case.verify(case.build(shape, backend.device))
+
+
+def test_an_out_of_fp8_operands_keeps_its_dtype_and_may_be_the_bias(backend):
+    case = Addmm("fp8", E4M3, bias="mn")
+    arguments = case.build((40, 48, 64), backend.device)
+    wide = torch.empty_like(arguments["out"], dtype=FP32)
+    dataclasses.replace(case, out=FP32).verify(arguments | {"out": wide})
+    out = arguments["out"].copy_(arguments["bias"])
+    case.check(arguments, case.call(**arguments | {"bias": out}))
+
+
+def test_a_long_sum_of_fp8_keeps_its_small_terms(backend):
+    ones = torch.ones(16, 2**15, device=backend.device).to(E4M3)
+    result = qgemm.addmm(torch.ones((), device=backend.device), ones, ones.t())
+    assert (result == 2**15 + 1).all()
+
+
+def test_beside_fp8_operands_only_the_bias_has_a_gradient(device):
+    bias, mat1, mat2 = Addmm("fp8", E4M3, writes=(), out=FP32).build((3, 16, 32), device).values()
+    result = qgemm.addmm(bias.requires_grad_(), mat1, mat2, beta=2)
+    oracles.assert_same(torch.autograd.grad(result.sum(), bias)[0], torch.full((16,), 6.0))
+    with pytest.raises(NotImplementedError, match="no gradient for mat1"):
+        qgemm.addmm(bias, mat1.requires_grad_(), mat2).sum().backward()
+
+
+@pytest.mark.parametrize("kernel", ["descriptors", "pointers"])
+@pytest.mark.parametrize("dtype", [BF16, FP32, E4M3], ids=str)
+@pytest.mark.parametrize("shape", [(48, 64, 80), (1, 35, 41)], ids=["aligned", "odd"])
+def test_the_kernel_that_is_asked_for_runs_whatever_the_layouts(backend, kernel, dtype, shape):
+    case = Addmm(kernel, dtype, "rr", kernel=kernel)
+    arguments = case.build(shape, backend.device)
+    if backend.name == "reference":
+        case.verify(arguments)
+        return
+    from qgemm._backends.triton.runtime import traits
+
+    if kernel == "pointers" or traits.of(backend.device).descriptors:
+        assert kernel_of(case, arguments).startswith(f"addmm_by_{kernel}")
+    else:
+        with pytest.raises(ValueError, match=r"^kernel is 'descriptors', but"):
+            case.call(**arguments)
+
+
 def test_a_column_major_out_is_written_in_place(backend):
     arguments = ADDMM.build(ALIGNED, backend.device)
     ADDMM.verify(arguments | {"out": place(arguments["out"], "transposed")})
@@ -203,6 +272,9 @@ def test_out_cannot_spoil_a_gradient_unnoticed():
         ({"out": torch.ones(4, 3)}, "^out has shape"),
         ({"out": torch.ones(3, 4).half()}, "^out has dtype"),
         ({"alpha": 1j}, "^alpha is 1j"),
+        ({"kernel": "tma"}, "^kernel is 'tma'.*'descriptors' or 'pointers'"),
+        ({"mat1": torch.ones(3, 5).to(E4M3)}, "^mat2 has dtype.*float8_e5m2, as mat1 is"),
+        ({"bias": torch.ones(4).to(E4M3)}, "^bias has dtype"),
     ],
 )
 def test_a_bad_argument_is_named(changes, message):

@@ -12,6 +12,7 @@ from tests.support.cases import OPS, each
 from tests.support.operands import BF16, E4M3, E5M2, FP16, FP32, Draw, raw
 from tests.support.reduce_cases import (
     COMBINE,
+    FNUZ,
     LIMITS,
     REDUCE_MX,
     Reduce,
@@ -22,7 +23,7 @@ from tests.support.reduce_cases import (
 )
 
 dims = pytest.mark.parametrize("dim", [0, 1, 2])
-fp8 = pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+fp8 = pytest.mark.parametrize("dtype", [E4M3, E5M2, FNUZ], ids=str)
 
 
 def one_term(values, device):
@@ -173,6 +174,24 @@ def test_flexpoint_measures_against_each_types_limit(backend, dtype):
     case.verify(case.build((5, 600, 3), backend.device))
 
 
+@dims
+@pytest.mark.parametrize(("shape", "batches"), [((6, 40, 3), 3), ((6, 6, 6), 6), ((2, 5, 9001), 2)])
+def test_each_batch_of_rows_has_its_own_scales_and_statistics(backend, dim, shape, batches):
+    case = Reduce("batches", dim, FNUZ, E4M3, mask="mk", flex=True, batches=batches)
+    case.verify(case.build(shape, backend.device))
+
+
+def test_one_flexpoint_tensor_may_have_batches_and_any_stride(backend):
+    values, actual = Draw().normal(6, 48), torch.zeros(3, 2, device=backend.device)
+    flex = dataclasses.replace(flex_data(backend.device, 2.0), actual_scale=actual[:, :1])
+    assert flex.is_per_batch and not qgemm.InFlexData(scale=flex.expected_scale).is_per_batch
+    y, _ = qgemm.reduce(one_term(values, backend.device), 0, y_flex=flex)
+    oracles.assert_same(y, values / 2)
+    oracles.assert_same(flex.checksum_scale, flex_statistics(values, FP32)[1][0])
+    wanted = torch.cat([flex_statistics(batch, FP32)[0] for batch in values.chunk(3)])
+    oracles.assert_same(actual, torch.stack([wanted, 0 * wanted], 1))
+
+
 def test_flexpoint_only_raises_the_scale_and_adds_to_the_checksum(backend):
     values = Draw().normal(5, 48)
     flex = flex_data(backend.device, 1.0, actual=3.0, checksum=2**31 - 1)
@@ -248,7 +267,12 @@ def test_the_op_is_the_function_without_callbacks(backend):
         ({"y_dtype": torch.int32}, "^y_dtype is torch.int32"),
         ({"x_flex": qgemm.InFlexData()}, "^x has dtype torch.uint8.*x_flex.dtype"),
         ({"x_flex": qgemm.InFlexData(FP16)}, "^x_flex.dtype is torch.float16"),
-        ({"y_flex": qgemm.OutFlexData(E4M3, torch.ones(2))}, "^expected_scale has shape"),
+        ({"y_flex": qgemm.OutFlexData(E4M3, torch.ones(3))}, "^expected_scale has shape.*2 rows"),
+        ({"x_flex": qgemm.InFlexData(E4M3, torch.ones(1, 2))}, "^x_flex.scale has shape"),
+        (
+            {"x": (6, 3, 40), "y_flex": qgemm.OutFlexData(E4M3, torch.ones(2), torch.ones(3))},
+            "^actual_scale has shape.*or 2 as the others",
+        ),
         (
             {"y_flex": qgemm.OutFlexData(E4M3, None, torch.ones(1).half())},
             "^actual_scale has dtype",

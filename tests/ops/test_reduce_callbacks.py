@@ -10,14 +10,15 @@ from torch._subclasses import FakeTensorMode
 import qgemm
 from tests.support import oracles
 from tests.support.operands import BF16, E4M3, FP32, Draw, is_poisoned, poisoned
-from tests.support.reduce_cases import flex_statistics, mx_codes, stored
+from tests.support.reduce_cases import FNUZ, flex_statistics, mx_codes, stored
 
 PLAIN = {
     "gated": lambda tile, offset, limit: tile[:, ::2].clamp(max=limit) * tile[:, 1::2] + offset,
     "shifted": lambda tile, shift, target_dtype: tile + shift * 8 * target_dtype.itemsize,
     "doubled": lambda tile: tile * 2,
+    "pooled": lambda tile, run: tile.unflatten(1, (-1, run)).sum(2),
 }
-ARGUMENTS = {"gated": ("offset", "limit"), "shifted": ("shift",), "doubled": ()}
+ARGUMENTS = {"gated": ("offset", "limit"), "shifted": ("shift",), "doubled": (), "pooled": ("run",)}
 
 
 def callback(backend_name, name, *args, **changes):
@@ -49,7 +50,18 @@ def test_the_first_may_halve_the_last_axis_before_mx_scales_are_taken(backend, d
         oracles.assert_same(result, wanted)
 
 
-@pytest.mark.parametrize("dtype", [BF16, E4M3], ids=str)
+@pytest.mark.parametrize("dim", [0, 2])
+@pytest.mark.parametrize(("run", "mx"), [(32, True), (64, False), (128, False), (128, True)])
+def test_reduction_n_may_be_any_factor_of_128(backend, dim, run, mx):
+    x = integers(backend.device, 3, 2, 35 * run).movedim(0, dim).contiguous()
+    first = callback(backend.name, "pooled", run, reduction_n=run, fn_arg_do_not_specialize=())
+    results = qgemm.reduce(x, dim, y_has_mx=mx, postprocess_fn1=first)
+    values = x.cpu().sum(dim).view(2, 35, run).sum(2)
+    for result, wanted in zip(results, mx_codes(values, E4M3) if mx else [values], strict=False):
+        oracles.assert_same(result, wanted)
+
+
+@pytest.mark.parametrize("dtype", [BF16, E4M3, FNUZ], ids=str)
 def test_flexpoint_lies_between_the_two_and_sees_no_lane_past_the_edge(backend, dtype):
     # Past the edge the first gives 1000, which is more than any true value.
     x = integers(backend.device, 3, 5, 140).abs() + 1
@@ -87,7 +99,9 @@ def test_overwriting_a_saved_y_fails_its_backward_pass(backend):
 
 def test_empty_records_ask_for_nothing(device):
     x, nothing = integers(device, 3, 5, 16), qgemm.PostprocessFn()
-    y, _ = qgemm.reduce(x, 0, postprocess_fn1=nothing, postprocess_fn2=nothing)
+    y, _ = qgemm.reduce(
+        x, 0, postprocess_fn1=qgemm.PostprocessFn(qgemm.FnSpecs.default()), postprocess_fn2=nothing
+    )
     oracles.assert_same(y, x.sum(0))
 
 

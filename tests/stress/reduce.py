@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from tests.stress.dice import FLOATS, Source
 from tests.support.addmm_cases import Addmm
 from tests.support.cases import OPS
 from tests.support.operands import E4M3, E5M2
-from tests.support.reduce_cases import Reduce
+from tests.support.reduce_cases import FNUZ, Reduce
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,19 @@ class ReduceOp(Reduce):
 
 
 def addmm(dice, writes):
+    dtype = dice.pick(*FLOATS, E4M3, E5M2)
+    of_fp8 = () if dtype in FLOATS else (dice.pick(E4M3, E5M2), dice.pick(*FLOATS, E4M3, E5M2))
+    described = torch.cuda.get_device_capability()[0] >= 9 if torch.cuda.is_available() else True
     case = Addmm(
         "addmm",
-        dice.pick(*FLOATS),
+        dtype,
         dice.pick("rr", "rc", "cr", "cc"),
         dice.pick("n", "1n", "mn", "m1", "11", ""),
         dice.pick(0, 1, 0.5),
         dice.pick(1, -2.0),
         writes,
+        dice.pick(None, None, "pointers", "descriptors" if described else None),
+        *of_fp8,
     )
     return dice.trial(case, dice.shape((600, 600, 1500)))
 
@@ -39,9 +46,10 @@ def reduce(dice, kind):
     case = kind(
         "reduce",
         dim,
-        dice.pick(E4M3, E5M2, *([] if x_mx else FLOATS)),
-        dice.pick(E4M3, E5M2, *([] if y_mx else FLOATS)),
+        dice.pick(E4M3, E5M2, FNUZ, *([] if x_mx else FLOATS)),
+        dice.pick(E4M3, E5M2, FNUZ, *([] if y_mx else FLOATS)),
         *(dice.pick(*axes), dice.pick(*axes), x_mx, y_mx, flex),
+        batches=dice.pick(1, 12),
         writes=dice.pick((), ("y",)) if kind is Reduce else (),
     )
     return dice.trial(case, dice.shape(dice.pick((60, 600, 9), (6, 24, 3000), (50, 100, 70))))

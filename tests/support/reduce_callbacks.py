@@ -16,5 +16,10 @@ def shifted(tile, shift, target_dtype: tl.constexpr):
 
 
 @triton.jit
+def pooled(tile, RUN: tl.constexpr):
+    return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] // RUN, RUN)), 2)
+
+
+@triton.jit
 def doubled(tile):
     return tile * 2

@@ -1,5 +1,6 @@
 """Cases for `reduce`, as cases.py describes them, and their oracle."""
 
+import math
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -11,8 +12,20 @@ from tests.support import oracles
 from tests.support.cases import Case
 from tests.support.operands import BF16, E4M3, E5M2, FP16, FP32, blocks, poisoned
 
-LIMITS = {E4M3: 448, E5M2: 57344, FP16: 65472, BF16: 2.0**128 - 2.0**120, FP32: 2.0**128 - 2.0**104}
-_NUMPY_FP8 = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
+FNUZ = torch.float8_e4m3fnuz
+LIMITS = {
+    E4M3: 448,
+    E5M2: 57344,
+    FP16: 65472,
+    BF16: 2.0**128 - 2.0**120,
+    FP32: 2.0**128 - 2.0**104,
+    FNUZ: 240,
+}
+_NUMPY_FP8 = {
+    E4M3: ml_dtypes.float8_e4m3fn,
+    E5M2: ml_dtypes.float8_e5m2,
+    FNUZ: ml_dtypes.float8_e4m3fnuz,
+}
 
 
 def exact_terms(x, mask=None, scale=None, x_mxscale=None, x_scale=None):
@@ -69,6 +82,7 @@ class Reduce(Case):
     x_mx: bool = False
     y_mx: bool = False
     flex: bool = False
+    batches: int = 1  # the most that flexpoint's tensors have: they divide M
     writes: tuple[str, ...] = ("y",)
 
     tokens = "x"
@@ -89,12 +103,13 @@ class Reduce(Case):
             sizes = (*shape("mk")[:2], blocks(n, 32))
             arguments["x_mxscale"] = draw.integers(124, 130, *sizes, dtype=torch.uint8)
         if self.flex:
-            arguments["x_scale"] = torch.tensor([1.5])
-            arguments["expected_scale"] = draw.scales(1)
+            count = math.gcd(m, self.batches)
+            arguments["x_scale"] = 1.5 - torch.arange(count) % 4
+            arguments["expected_scale"] = draw.scales(count)
         return arguments | {name: poisoned(m, n, dtype=self.y) for name in self.writes}
 
     def call(self, x, x_scale=None, expected_scale=None, **arguments):
-        statistics = [x.new_zeros(1, dtype=dtype) for dtype in (FP32, torch.int32) if self.flex]
+        statistics = [x.new_zeros(len(x_scale), dtype=t) for t in (FP32, torch.int32) if self.flex]
         y, y_mxscale = qgemm.reduce(
             x,
             self.dim,
@@ -108,10 +123,18 @@ class Reduce(Case):
 
     def check(self, arguments, results):
         inputs = {name: t for name, t in arguments.items() if name not in ("y", "expected_scale")}
+        if self.flex:
+            count, rows = len(inputs["x_scale"]), inputs["x"].shape[self.dim == 0]
+            x_scale, divisor = (
+                arguments[name].detach().cpu().repeat_interleave(rows // count)[:, None]
+                for name in ("x_scale", "expected_scale")
+            )
+            inputs["x_scale"] = x_scale.unsqueeze(self.dim)
         values, statistics = (exact_terms(**inputs).sum(self.dim) + 0.0).float(), ()
         if self.flex:
-            statistics = flex_statistics(values, self.y)
-            values = values / arguments["expected_scale"].detach().cpu().expand_as(values).clone()
+            each = (flex_statistics(batch, self.y) for batch in values.tensor_split(count))
+            statistics = [torch.cat(parts) for parts in zip(*each, strict=True)]
+            values = values / divisor.expand_as(values).clone()
         expected = mx_codes(values, self.y) if self.y_mx else (stored(values, self.y),)
         # An empty result leaves the statistics alone.
         statistics = statistics if values.numel() else [0 * each for each in statistics]

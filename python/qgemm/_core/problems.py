@@ -17,6 +17,7 @@ from qgemm._core.formats import E4M3, E5M2, INT8, ROW_BLOCK, SQUARE_BLOCK, Forma
 from qgemm._core.groups import DENSE, GroupLayout
 from qgemm._core.operand import Operand
 
+ADDMM_KERNELS = ("descriptors", "pointers")
 SCORINGS = ("softmax", "sigmoid")
 LEAST_ACTUAL_SCALE = 1e-30
 # Flexpoint's limit is a type's largest value, but for float16, where it is the one below.
@@ -26,6 +27,7 @@ FLEX_LIMITS = {
     torch.float16: 65472.0,
     torch.float8_e5m2: 57344.0,
     torch.float8_e4m3fn: 448.0,
+    torch.float8_e4m3fnuz: 240.0,
 }
 
 
@@ -54,6 +56,13 @@ def is_w8a8(a: Format, b: Format) -> bool:
     if elements <= {E4M3, E5M2}:
         return blocks in ((None, None), (ROW_BLOCK, SQUARE_BLOCK))
     return elements == {INT8} and blocks == (None, None) and not b.zero_points
+
+
+class Addmm(NamedTuple):
+    """alpha * A @ B.T + beta * residual. Operands have no scales, and an FP8 `out` saturates."""
+
+    gemm: Gemm
+    kernel: str | None = None  # one of ADDMM_KERNELS, if the caller insists on it
 
 
 class Norm(NamedTuple):
@@ -199,7 +208,8 @@ class Reduce(NamedTuple):
     mask: Tensor | None = None  # rank 3, and each size is that of x or 1
     scale: Tensor | None = None  # the same
     x_mxscale: Tensor | None = None  # uint8
-    x_scale: Tensor | None = None  # one element, as have the next three
+    # This and the next three are [1], or [B] for B batches: equal runs of the rows of y.
+    x_scale: Tensor | None = None
     expected_scale: Tensor | None = None
     actual_scale: Tensor | None = None  # float32
     checksum_scale: Tensor | None = None  # int32
@@ -209,4 +219,4 @@ class Reduce(NamedTuple):
     second: Callback | None = None  # applied before the store; never with `y_mxscale`
 
 
-Problem = Gemm | Quantize | Moe | Route | Router | Reduce
+Problem = Gemm | Addmm | Quantize | Moe | Route | Router | Reduce

@@ -15,10 +15,11 @@ from qgemm._ops.autograd import overwrite
 from qgemm._ops.library import decomposed, op
 from qgemm._ops.reduce_options import InFlexData, OutFlexData, PostprocessFn, callback, record
 
-_VALUES = checks.FLOATS + checks.FP8
+_FP8 = (*checks.FP8, torch.float8_e4m3fnuz)
+_VALUES = checks.FLOATS + _FP8
 _BYTES = (torch.uint8, torch.int8)
 _MASKS = (torch.bool, *_BYTES, torch.int16, *checks.INDICES, *checks.FLOATS)
-_SHRINKS = (1, 2, 4, 8, 16, 32)
+_SHRINKS = (1, 2, 4, 8, 16, 32, 64, 128)
 _NO_IN_FLEX, _NO_OUT_FLEX = InFlexData(), OutFlexData()
 
 
@@ -45,9 +46,10 @@ def reduce(
         mask: Broadcasts to `x`. Elements where it is 0 are dropped, even NaNs.
         scale: Broadcasts to `x`.
         x_mxscale: An E8M0 byte for each 32 of the last axis of `x`, which then cannot be `dim`.
-        x_flex: One more scale for all of `x`, and the type of its bytes.
+        x_flex: One more scale for `x`, and the type of its bytes.
         y_dtype: By default that of `y`, or else E4M3 with `y_has_mx`, or else that of `x`.
         y_flex: A scale to divide the result by, statistics of it, and the type of its bytes.
+            Like that of `x_flex`, each may have an element for each equal run of the result's rows.
         y_flex_saturate_inf: Clamp to the range of `y` after dividing by `y_flex.expected_scale`.
         y_has_mx: Quantize the result to MXFP8. By default, only if `x_mxscale` is given.
         y: Where to write the result.
@@ -65,7 +67,7 @@ def reduce(
         checks.one_of("y_dtype", y_dtype, _VALUES if y_flex.dtype is None else _VALUES + _BYTES)
         if y is not None:
             checks.dtype("y", y, (y_dtype,), ", as y_dtype is")
-    elif y_flex.dtype in checks.FP8 and (y_has_mx or x.dtype.itemsize == 1):
+    elif y_flex.dtype in _FP8 and (y_has_mx or x.dtype.itemsize == 1):
         y_dtype = y_flex.dtype
 
     x = _typed("x_flex.dtype", x, x_flex.dtype)
@@ -86,9 +88,9 @@ def reduce(
 
 def _typed(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """`tensor`, viewed as `dtype` if it holds bytes."""
-    if dtype is None or dtype == tensor.dtype or tensor.dtype not in _BYTES + checks.FP8:
+    if dtype is None or dtype == tensor.dtype or tensor.dtype not in _BYTES + _FP8:
         return tensor
-    checks.one_of(name, dtype, checks.FP8)
+    checks.one_of(name, dtype, _FP8)
     return tensor.view(dtype)
 
 
@@ -209,9 +211,10 @@ def _canonical(given: Reduce) -> Reduce:
     if given.y_mxscale is None:
         checks.dtype("y", y, _VALUES, ", or hold bytes of the FP8 type that y_flex.dtype names")
     else:
-        checks.dtype("y", y, checks.FP8, " with y_has_mx, which x_mxscale turns on by default")
+        checks.dtype("y", y, _FP8, " with y_has_mx, which x_mxscale turns on by default")
     if y.shape != shape:
         raise checks.bad_shape("y", y, f"shape {shape}", x=x)
+    x_scale, expected_scale, actual_scale, checksum_scale = _flex_tensors(given, shape[0])
     problem = Reduce(
         y,
         x,
@@ -219,10 +222,10 @@ def _canonical(given: Reduce) -> Reduce:
         _broadcast("mask", given.mask, _MASKS, x),
         _broadcast("scale", given.scale, checks.FLOATS, x),
         _mx_scales(given.x_mxscale, x, dim),
-        _scalar("x_flex.scale", given.x_scale, checks.FLOATS),
-        _scalar("expected_scale", given.expected_scale, checks.FLOATS),
-        _scalar("actual_scale", given.actual_scale, checks.FLOAT32),
-        _scalar("checksum_scale", given.checksum_scale, checks.INT32),
+        x_scale,
+        expected_scale,
+        actual_scale,
+        checksum_scale,
         given.saturate_inf,
         given.y_mxscale,
         given.first,
@@ -240,8 +243,27 @@ def _canonical(given: Reduce) -> Reduce:
     return problem
 
 
-def _scalar(name: str, tensor: Tensor | None, allowed: tuple[torch.dtype, ...]) -> Tensor | None:
-    return None if tensor is None else checks.scalar(name, tensor, allowed)
+def _flex_tensors(given: Reduce, rows: int) -> list[Tensor | None]:
+    """Flexpoint's four, as vectors. Those of more than one element agree on the batches."""
+    vectors, batches = [], None
+    for name, tensor, allowed in (
+        ("x_flex.scale", given.x_scale, checks.FLOATS),
+        ("expected_scale", given.expected_scale, checks.FLOATS),
+        ("actual_scale", given.actual_scale, checks.FLOAT32),
+        ("checksum_scale", given.checksum_scale, checks.INT32),
+    ):
+        if tensor is not None:
+            checks.dtype(name, tensor, allowed)
+            if (count := tensor.numel()) != 1:
+                if batches not in (None, count):
+                    raise checks.bad_shape(name, tensor, f"one element, or {batches} as the others")
+                if count != len(tensor) or (rows % count if count else rows):
+                    wanted = f"one element, or shape (B,), where B divides the result's {rows} rows"
+                    raise checks.bad_shape(name, tensor, wanted)
+                batches = count
+            tensor = tensor if tensor.dim() == 1 else tensor.view(count)
+        vectors.append(tensor)
+    return vectors
 
 
 def _broadcast(

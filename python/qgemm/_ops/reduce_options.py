@@ -15,15 +15,19 @@ Record = TypeVar("Record")
 
 @dataclass(frozen=True)
 class InFlexData:
-    """The FP8 type of an input's bytes, and one scale that multiplies all of it."""
+    """The FP8 type of an input's bytes, and a scale for all of it, or for each batch."""
 
     dtype: torch.dtype | None = None
     scale: Tensor | None = None
 
+    @property
+    def is_per_batch(self) -> bool:
+        return self.scale is not None and self.scale.numel() > 1
+
 
 @dataclass(frozen=True)
 class OutFlexData:
-    """The FP8 type of an output's bytes, and tensors of one element each.
+    """The FP8 type of an output's bytes, and tensors of one element, or one for each batch.
 
     Attributes:
         expected_scale: What the output is divided by.
@@ -36,6 +40,11 @@ class OutFlexData:
     actual_scale: Tensor | None = None
     checksum_scale: Tensor | None = None
 
+    @property
+    def is_per_batch(self) -> bool:
+        parts = self.expected_scale, self.actual_scale, self.checksum_scale
+        return any(each is not None and each.numel() > 1 for each in parts)
+
 
 @dataclass(frozen=True)
 class FnSpecs:
@@ -44,7 +53,7 @@ class FnSpecs:
     Attributes:
         fn_arg_names: The names of its arguments after the tile.
         fn_arg_do_not_specialize: Those of them whose values must not cause a new compile.
-        reduction_n: The power of two, up to 32, that it divides the tile's last axis by.
+        reduction_n: What it divides the tile's last axis by: a factor of 128.
     """
 
     name: str
@@ -52,6 +61,11 @@ class FnSpecs:
     fn_arg_names: tuple[str, ...]
     fn_arg_do_not_specialize: tuple[str, ...] = ()
     reduction_n: int = 1
+
+    @classmethod
+    def default(cls) -> "FnSpecs":
+        """No function."""
+        return cls("dflt", None, ())
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 
 import qgemm
 from tests.support.addmm_cases import ADDMM, ADDMM_FLOAT32, Addmm
-from tests.support.operands import BF16, FP32
+from tests.support.operands import BF16, E4M3, FP32
 
 pytestmark = pytest.mark.triton
 
@@ -54,6 +54,26 @@ def test_every_tile_gives_the_product(monkeypatch, device, dtype, k, half):
     ]:
         monkeypatch.setattr(tiles, "likely_best", lambda *_, tiling=tiling: tiling)
         case.verify(case.build((tiling.rows + 9, 2 * tiling.columns - 16, k), device))
+
+
+@pytest.mark.parametrize("kernel", ["descriptors", "pointers"])
+@pytest.mark.parametrize(("row", "layout"), [("hopper", "rc"), ("ampere", "rc"), ("musa", "cr")])
+def test_every_tile_of_fp8_gives_the_product(monkeypatch, device, row, layout, kernel):
+    tiles, traits = module("gemm.addmm_tilings"), module("runtime.traits")
+    own, given = traits.of(device), traits.TABLE[row]
+    given = given._replace(
+        fp8=given.fp8 and own.fp8, descriptors=given.descriptors and own.descriptors
+    )
+    given = given._replace(shared_memory=min(given.shared_memory, own.shared_memory), processors=2)
+    monkeypatch.setattr(traits, "of", lambda device: given)
+    case, described = Addmm("tiles", E4M3, layout, kernel=kernel, out=BF16), kernel != "pointers"
+    if described and not given.descriptors:
+        with pytest.raises(ValueError, match=r"^kernel is 'descriptors', but"):
+            case.call(**case.build(SHAPE, device))
+        return
+    for tiling in tiles.candidates(given, 1, described, 0, 2, not given.fp8):
+        monkeypatch.setattr(tiles, "likely_best", lambda *_, tiling=tiling: tiling)
+        case.verify(case.build((tiling.rows + 16, 2 * tiling.columns - 16, 272), device))
 
 
 def test_the_heuristic_fills_the_processors_before_it_takes_large_tiles():

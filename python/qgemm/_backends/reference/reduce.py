@@ -1,16 +1,21 @@
 """`reduce`, one step after another in float32."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qgemm._core import invariance, trace
-from qgemm._core.formats import E8M0, FORMATS, MX_BLOCK, divide
+from qgemm._core.formats import E8M0, FORMATS, MX_BLOCK, MX_NAN, UNSCALED, divide
 from qgemm._core.problems import FLEX_LIMITS, LEAST_ACTUAL_SCALE, Callback, Reduce
 from qgemm._core.sizes import strips
 
-_MXFP8 = {FORMATS[name].dtype: FORMATS[name] for name in ("mxfp8_e4m3", "mxfp8_e5m2")}
+_MXFP8 = {
+    dtype: dataclasses.replace(FORMATS["mxfp8_e4m3"], element=format.element, rule=format.rule)
+    for dtype, format in UNSCALED.items()
+    if dtype.itemsize == 1
+}
 
 
 def reduce(problem: Reduce) -> None:
@@ -27,17 +32,22 @@ def reduce(problem: Reduce) -> None:
     # Nothing is written until both callbacks have returned.
     unscaled, limit = values, FLEX_LIMITS[problem.y.dtype]
     if problem.expected_scale is not None:
-        values = values / problem.expected_scale.float().view(1, 1)
+        values = values / _by_row(problem.expected_scale, len(values))[:, None]
         if problem.saturate_inf:
             values = values.clamp(-limit, limit)
     if problem.y_mxscale is not None:
         codes, scales, _ = _MXFP8[problem.y.dtype].quantize(values)
-        values = codes.float()
+        is_nan = (scales == MX_NAN).repeat_interleave(MX_BLOCK, 1)[:, : codes.shape[1]]
+        values = codes.float().masked_fill_(is_nan, torch.nan)
         problem.y_mxscale.copy_(scales)
     elif problem.second is not None:
         values = _apply(problem.second, values, problem.y.shape, target_dtype=problem.y.dtype)
     _record(problem, unscaled, limit)
     problem.y.copy_(values.clamp(-limit, limit) if problem.y.itemsize == 1 else values)
+
+
+def _by_row(scales: Tensor, rows: int) -> Tensor:
+    return scales.float().repeat_interleave(rows // len(scales))
 
 
 def _total(problem: Reduce) -> Tensor:
@@ -53,7 +63,7 @@ def _total(problem: Reduce) -> Tensor:
             scales = E8M0.decode(as_terms(problem.x_mxscale)[rows], 0)
             terms *= scales.repeat_interleave(MX_BLOCK, 2)[:, :, : x.shape[2]]
         if problem.x_scale is not None:
-            terms *= problem.x_scale.view(1)
+            terms *= _by_row(problem.x_scale, len(x))[rows, None, None]
         if problem.scale is not None:
             terms *= as_terms(problem.scale).expand(x.shape)[rows]
         if problem.mask is not None:
@@ -76,7 +86,9 @@ def _apply(callback: Callback, values: Tensor, shape: torch.Size, **keywords: An
 
 def _record(problem: Reduce, values: Tensor, limit: float) -> None:
     if problem.actual_scale is not None:
-        amax = values.abs().amax().nan_to_num(torch.inf, torch.inf)
+        amax = values.abs().reshape(len(problem.actual_scale), -1).amax(1)
+        amax = amax.nan_to_num(torch.inf, torch.inf)
         problem.actual_scale.clamp_(min=divide(amax, limit) + LEAST_ACTUAL_SCALE)
     if problem.checksum_scale is not None:
-        problem.checksum_scale.add_(values.view(torch.int32).sum().int())
+        bits = values.view(torch.int32).reshape(len(problem.checksum_scale), -1)
+        problem.checksum_scale.add_(bits.sum(1).int())

@@ -26,6 +26,7 @@ from qgemm._core.formats.registry import (
     ROW_BLOCK,
     SCHEMES,
     SQUARE_BLOCK,
+    UNSCALED,
     Scheme,
     format_named,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "SMALLEST_NORMAL",
     "SQUARE_BLOCK",
     "UINT4",
+    "UNSCALED",
     "Block",
     "Element",
     "Format",

@@ -117,6 +117,8 @@ BFLOAT16 = _float("bfloat16", torch.bfloat16)
 FLOAT16 = _float("float16", torch.float16)
 E4M3 = _float("e4m3", torch.float8_e4m3fn, fraction_bits=3, least_exponent=-6)
 E5M2 = _float("e5m2", torch.float8_e5m2, fraction_bits=2, least_exponent=-14)
+# AMD's E4M3, which only `reduce` takes. Its bias is 8, and NaN has the code of -0.
+E4M3FNUZ = Element("e4m3fnuz", torch.float8_e4m3fnuz, 8, 240.0, fraction_bits=3, least_exponent=-7)
 INT8 = Element("int8", torch.int8, 8, 127.0, is_integer=True)
 INT4 = _Int4("int4", torch.uint8, 4, 7.0, is_integer=True)
 UINT4 = _Int4("uint4", torch.uint8, 4, 15.0, is_integer=True)

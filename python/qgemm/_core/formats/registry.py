@@ -106,6 +106,11 @@ PLAIN = {
     element.dtype: Format(element.name, element, None, _up_to(element.largest))
     for element in (elements.BFLOAT16, elements.FLOAT16, elements.FLOAT32)
 }
+# For `addmm` and `reduce`, which also take FP8 values without scales.
+UNSCALED = PLAIN | {
+    element.dtype: Format(element.name, element, None, _up_to(element.largest))
+    for element in (E4M3, E5M2, elements.E4M3FNUZ)
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,10 @@
 import torch
 
 import qgemm
-from tests.support.operands import BF16, FP16, FP32
+from tests.support.operands import BF16, E4M3, FP16, FP32
 
 
-def product(m, n, k, dtype, layout="rr", bias=()):
+def product(m, n, k, dtype, layout="rr", bias=(), out=None):
     """`layout` has a letter for each operand: row-major or column-major."""
     mat1, mat2 = (
         torch.empty(shape, dtype=dtype)
@@ -14,7 +14,7 @@ def product(m, n, k, dtype, layout="rr", bias=()):
         else torch.empty(shape[::-1], dtype=dtype).t()
         for shape, letter in zip(((m, k), (k, n)), layout, strict=True)
     )
-    return qgemm.addmm(torch.empty(bias, dtype=dtype), mat1, mat2, beta=0.5, alpha=2)
+    return qgemm.addmm(torch.empty(bias, dtype=out or dtype), mat1, mat2, beta=0.5, alpha=2)
 
 
 def calls():
@@ -26,4 +26,6 @@ def calls():
         "few_rows": lambda: product(8, 2048, 256, BF16, bias=(8, 1)),
         "odd_n": lambda: product(4096, 4099, 200, BF16, "rc", bias=(4099,)),
         "float32": lambda: product(4096, 4096, 256, FP32),
+        "fp8": lambda: product(4096, 4096, 256, E4M3, "rc", (4096,), BF16),
+        "fp8_decoded": lambda: product(4096, 4096, 256, E4M3, "cr"),
     }

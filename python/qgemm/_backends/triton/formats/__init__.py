@@ -16,15 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qgemm._core.formats import E4M3, E5M2, FORMATS, INT8, PLAIN, Element, Format
+from qgemm._core.formats import E4M3, E5M2, INT8, PLAIN, Element, Format
 
 BFLOAT16, FLOAT16, FLOAT32 = (
     PLAIN[dtype].element for dtype in (torch.bfloat16, torch.float16, torch.float32)
 )
 FP8 = (E4M3, E5M2)
 NIBBLE_HEADROOM = 2.0**20
-# For `reduce`, whose tensors come without a format.
-BY_DTYPE = {each.dtype: each for each in (*PLAIN.values(), FORMATS["fp8"], FORMATS["fp8_e5m2"])}
 
 
 @dataclasses.dataclass(eq=False)

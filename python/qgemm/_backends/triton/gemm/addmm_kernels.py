@@ -3,9 +3,30 @@
 import triton
 import triton.language as tl
 
+from qgemm._backends.triton.formats.encode import encode
 from qgemm._backends.triton.gemm.epilogue import epilogue, store_tile
 from qgemm._backends.triton.gemm.raster import tile_of
 from qgemm._backends.triton.reduce.kernel import in_grains
+
+
+@triton.jit
+def _step(
+    a: tl.tensor,
+    b: tl.tensor,
+    total: tl.tensor,
+    A_DECODER: tl.constexpr,
+    B_DECODER: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """`total` + `a` @ `b`. FP8 has decoders, unless the tensor cores are to take its codes."""
+    if A_DECODER is not None:
+        total = tl.dot(A_DECODER.value.decode(a), B_DECODER.value.decode(b), total)
+    elif a.dtype.is_fp8():
+        # The tensor cores keep few bits of an FP8 sum, so each step's is added in float32.
+        total += tl.dot(a, b, max_num_imprecise_acc=a.shape[1])
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit
@@ -20,12 +41,20 @@ def _finish(
     columns: tl.tensor,
     m: tl.tensor,
     n: tl.tensor,
+    FRACTION_BITS: tl.constexpr,
 ) -> tl.tensor:
-    """alpha * `total` + beta * `bias`. The bias has None for each stride that would be 0."""
-    return epilogue(
+    """alpha * `total` + beta * `bias`, or with FRACTION_BITS, the bytes of that in FP8.
+
+    The bias has None for each stride that would be 0.
+    """
+    values = epilogue(
         total, rows, columns, rows < m, columns < n,
         residual=bias, residual_down=bias_down, residual_right=bias_right, alpha=alpha, beta=beta,
     )  # fmt: skip
+    if FRACTION_BITS != 0:
+        LARGEST: tl.constexpr = 448.0 if FRACTION_BITS == 3 else 57344.0
+        values = encode(values, 0.0, -LARGEST, LARGEST, FRACTION_BITS)
+    return values
 
 
 @triton.jit(do_not_specialize=["m", "down", "across", "steps", "programs", "first_program"])
@@ -51,6 +80,10 @@ def addmm_by_descriptors(
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
     HALVES: tl.constexpr,
+    A_DECODER: tl.constexpr,
+    B_DECODER: tl.constexpr,
+    PRECISION: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
 ) -> None:
     """Each program takes tile after tile, and loads for the next while it stores the last.
 
@@ -69,7 +102,7 @@ def addmm_by_descriptors(
             start = step * STEP
             a_tile = a.load([start, top]).T if A_TRANSPOSED else a.load([top, start])
             b_tile = b.load([left, start]).T if B_TRANSPOSED else b.load([start, left])
-            total = tl.dot(a_tile, b_tile, total)
+            total = _step(a_tile, b_tile, total, A_DECODER, B_DECODER, PRECISION)
 
         stored += programs
         out_row, out_column = tile_of(stored, down, across)
@@ -81,11 +114,15 @@ def addmm_by_descriptors(
             first, second = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, WIDTH)), (0, 2, 1)))
         else:
             first = total
-        first = _finish(first, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
+        first = _finish(
+            first, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
+        )
         out.store([out_top, out_left], first.to(out.dtype))
         if HALVES:
             columns += WIDTH
-            second = _finish(second, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
+            second = _finish(
+                second, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
+            )
             out.store([out_top, out_left + WIDTH], second.to(out.dtype))
 
 
@@ -150,7 +187,10 @@ def addmm_by_pointers(
     A_GRAIN: tl.constexpr,
     B_ALONG: tl.constexpr,
     B_GRAIN: tl.constexpr,
+    A_DECODER: tl.constexpr,
+    B_DECODER: tl.constexpr,
     PRECISION: tl.constexpr,
+    FRACTION_BITS: tl.constexpr,
 ) -> None:
     """A program computes one tile."""
     tile_row, tile_column = tile_of(first_program + tl.program_id(0), down, across)
@@ -166,6 +206,8 @@ def addmm_by_pointers(
         b_tile = _load_step(
             b, b_right, b_down, columns[None, :], inner[:, None], n, k, start, B_ALONG, B_GRAIN
         )
-        total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
-    values = _finish(total, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n)
+        total = _step(a_tile, b_tile, total, A_DECODER, B_DECODER, PRECISION)
+    values = _finish(
+        total, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
+    )
     store_tile(values, rows, columns, rows < m, columns < n, out, out_down, out_right)

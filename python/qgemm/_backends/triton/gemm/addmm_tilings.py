@@ -33,7 +33,15 @@ _BY_DESCRIPTORS = (
     Tiling(128, 128, 128, warps=8, stages=3),
     Tiling(64, 128, 128, warps=4, stages=4),
 )
+# A step's sum of FP8 leaves the tensor cores, so a tile needs its registers twice.
+_FP8 = (
+    Tiling(128, 128, 128, warps=8, stages=4, speed=1.0),
+    Tiling(64, 128, 128, warps=4, stages=4, speed=0.7),
+    Tiling(64, 64, 128, warps=4, stages=4, speed=0.45),
+    Tiling(32, 32, 64, warps=4, stages=3, speed=0.1),
+)
 _BY_POINTERS = {
+    1: _FP8,
     2: (
         Tiling(128, 128, 32, warps=8, stages=4, speed=1.0),
         Tiling(64, 64, 64, warps=4, stages=4, speed=0.6),
@@ -55,20 +63,26 @@ _BARRIER_BYTES = 2048  # and the rest that the compiler keeps in shared memory
 
 @functools.cache
 def candidates(
-    device: Traits, itemsize: int, descriptors: bool, bias_bytes: int
+    device: Traits,
+    itemsize: int,
+    descriptors: bool,
+    bias_bytes: int,
+    out_bytes: int = 2,
+    decoded: bool = False,
 ) -> tuple[Tiling, ...]:
     """The tiles that fit the device, each with as many stages as there is room for.
 
-    The bias passes through `bias_bytes` of shared memory for each element of the result.
+    The bias passes through `bias_bytes` of shared memory for each element of the result. FP8
+    that is `decoded` passes through it once more, in 16 bits.
     """
     fitted = []
-    for tiling in _BY_DESCRIPTORS if descriptors else _BY_POINTERS[itemsize]:
+    for tiling in _BY_DESCRIPTORS if descriptors and itemsize == 2 else _BY_POINTERS[itemsize]:
         room = device.shared_memory - _BARRIER_BYTES
         if descriptors:
             # The result and the bias need their room while the next tile's loads go on.
-            room -= tiling.rows * tiling.stored_columns * (itemsize + bias_bytes)
+            room -= tiling.rows * tiling.stored_columns * (out_bytes + bias_bytes)
         stage = (tiling.rows + tiling.columns) * tiling.step * itemsize
-        stages = min(tiling.stages, room // stage)
+        stages = min(tiling.stages, room // stage - 2 * decoded)
         if stages >= 2 and tiling.rows * tiling.columns <= device.largest_tile:
             # Two stages hide too little of a load's latency.
             speed = tiling.speed if stages > 2 else tiling.speed / 2

@@ -10,21 +10,21 @@ A tensor's `down`, `next` and `right` are its strides to the next row, term and 
 import triton
 import triton.language as tl
 
+from qgemm._backends.triton.formats.e4m3fnuz import encode as fnuz_codes
 from qgemm._backends.triton.formats.e8m0 import decode as mx_values
 from qgemm._backends.triton.formats.e8m0 import store_mx_scales
 from qgemm._backends.triton.formats.encode import cast_to_fp8, encode
 from qgemm._backends.triton.quantize.scales import magnitude_bits
-from qgemm._core.formats import E4M3, MX_BLOCK
+from qgemm._core.formats import MX_BLOCK
 from qgemm._core.problems import LEAST_ACTUAL_SCALE
 
 _BLOCK = tl.constexpr(MX_BLOCK)
-_MX_CARRY = tl.constexpr(E4M3.carry(round_up=True))  # and E5M2's
 _LEAST_ACTUAL_SCALE = tl.constexpr(LEAST_ACTUAL_SCALE)
 _INFINITY_BITS = tl.constexpr(0x7F800000)
 
 UNSPECIALISED = (
     *("x_down", "x_next", "x_right", "rows", "terms", "across", "steps", "splits"),
-    *("x_mx_down", "x_mx_next", "y_mx_down", "first_program"),
+    *("x_mx_down", "x_mx_next", "y_mx_down", "batch_rows", "first_program"),
 )
 
 
@@ -72,19 +72,29 @@ def _load_broadcast(
 
 
 @triton.jit
+def _of_batch(
+    vector: tl.tensor, stride: tl.tensor, row: tl.tensor, rows: tl.tensor, batch_rows: tl.tensor
+) -> tl.tensor:
+    """The address of each row's element, or without a `stride`, that of the only one."""
+    if stride is not None:
+        vector += (tl.minimum(row, rows - 1).to(tl.int32) // batch_rows).to(tl.int64) * stride
+    return vector
+
+
+@triton.jit
 def _quantize_mx(
     tile: tl.tensor,
     scales: tl.tensor,
     inside: tl.tensor,
     ROWS: tl.constexpr,
     BLOCKS: tl.constexpr,
-    FRACTION_BITS: tl.constexpr,
+    CARRY: tl.constexpr,
+    LARGEST_EXPONENT: tl.constexpr,
 ) -> tl.tensor:
     """Store each block's scale at `scales` [ROWS, BLOCKS], and return `tile` divided by it."""
-    LARGEST_EXPONENT: tl.constexpr = 8 if FRACTION_BITS == 3 else 15
     blocks = tl.reshape(tile, (ROWS, BLOCKS, _BLOCK))
     amax_bits = tl.max(magnitude_bits(blocks), 2)
-    inverse = store_mx_scales(scales, inside, amax_bits, _MX_CARRY, LARGEST_EXPONENT)
+    inverse = store_mx_scales(scales, inside, amax_bits, CARRY, LARGEST_EXPONENT)
     return tl.reshape(blocks * inverse[:, :, None], (ROWS, BLOCKS * _BLOCK))
 
 
@@ -119,9 +129,14 @@ def fused_reduce(
     y_mx: tl.tensor,
     y_mx_down: tl.tensor,
     x_scale: tl.tensor,
+    x_scale_stride: tl.tensor,
     expected_scale: tl.tensor,
+    expected_stride: tl.tensor,
     actual_scale: tl.tensor,
+    actual_stride: tl.tensor,
     checksum: tl.tensor,
+    checksum_stride: tl.tensor,
+    batch_rows: tl.tensor,
     first_program: tl.tensor,
     DEPTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -135,6 +150,9 @@ def fused_reduce(
     SATURATE: tl.constexpr,
     LIMIT: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
+    LARGEST_EXPONENT: tl.constexpr,
+    MX_CARRY: tl.constexpr,
+    FNUZ: tl.constexpr,
     DECODER: tl.constexpr,
     CASTS: tl.constexpr,
 ) -> None:
@@ -145,6 +163,7 @@ def fused_reduce(
 
     With `splits`, a program sums only one split of the terms, and `y` is [splits * rows, columns].
     An FP8 `y` comes as bytes, with its FRACTION_BITS. `actual_scale` comes as its bits.
+    A flexpoint tensor that has a stride has an element for each `batch_rows` of the rows.
     """
     x_down = 1 if ALONG == "rows" else in_grains(x_down, GRAIN)
     x_next = 1 if ALONG == "terms" else in_grains(x_next, GRAIN)
@@ -168,7 +187,7 @@ def fused_reduce(
     term_in_step = tl.arange(0, DEPTH)[None, None, None, :] * LANES + lane
     in_rows, in_columns = row < rows, column < columns
     if x_scale is not None:
-        x_factor = tl.load(x_scale).to(tl.float32)
+        x_factor = tl.load(_of_batch(x_scale, x_scale_stride, row, rows, batch_rows)).to(tl.float32)
 
     totals = tl.zeros((ROWS, LANES, COLUMNS), tl.float32)
     for _ in range(steps):
@@ -223,14 +242,23 @@ def fused_reduce(
     inside = (y_row < rows) & (y_column < y_columns)
     tile = tl.where(inside, tile, 0.0)
     if actual_scale is not None:
-        amax_bits = tl.minimum(tl.max(magnitude_bits(tile)), _INFINITY_BITS)
+        amax_bits = tl.max(magnitude_bits(tile), 1)[:, None]
+        if actual_stride is None:
+            amax_bits = tl.max(amax_bits)
+        amax_bits = tl.minimum(amax_bits, _INFINITY_BITS)
         least = tl.div_rn(amax_bits.to(tl.float32, bitcast=True), LIMIT) + _LEAST_ACTUAL_SCALE
-        tl.atomic_max(actual_scale, least.to(tl.int32, bitcast=True))
+        highest = _of_batch(actual_scale, actual_stride, y_row, rows, batch_rows)
+        tl.atomic_max(highest, least.to(tl.int32, bitcast=True))
     if checksum is not None:
-        bits = tl.sum(tile.to(tl.int32, bitcast=True).to(tl.int64))
-        tl.atomic_add(checksum, bits.to(tl.int32))
+        bits = tl.sum(tile.to(tl.int32, bitcast=True).to(tl.int64), 1)[:, None]
+        if checksum_stride is None:
+            bits = tl.sum(bits)
+        tl.atomic_add(
+            _of_batch(checksum, checksum_stride, y_row, rows, batch_rows), bits.to(tl.int32)
+        )
     if expected_scale is not None:
-        tile = tl.div_rn(tile, tl.load(expected_scale).to(tl.float32))
+        divisor = tl.load(_of_batch(expected_scale, expected_stride, y_row, rows, batch_rows))
+        tile = tl.div_rn(tile, divisor.to(tl.float32))
         if SATURATE:
             tile = tl.where(tile > LIMIT, LIMIT, tl.where(tile < -LIMIT, -LIMIT, tile))
     if y_mx is not None:
@@ -241,10 +269,13 @@ def fused_reduce(
             (y_row < rows) & (y_block * _BLOCK < y_columns),
             ROWS,
             Y_COLUMNS // _BLOCK,
-            FRACTION_BITS,
+            MX_CARRY,
+            LARGEST_EXPONENT,
         )
     if FRACTION_BITS == 0:
         result = second_callback(tile, target_dtype=y.dtype.element_ty).to(y.dtype.element_ty)
+    elif FNUZ:
+        result = fnuz_codes(second_callback(tile, target_dtype=tl.float8e4b8).to(tl.float32))
     else:
         if FRACTION_BITS == 3:
             tile = second_callback(tile, target_dtype=tl.float8e4nv)

@@ -13,7 +13,7 @@ from qgemm._backends.triton.reduce.kernel import fused_reduce
 from qgemm._backends.triton.runtime import traits
 from qgemm._backends.triton.runtime.launch import launch, power_of_two
 from qgemm._core import invariance
-from qgemm._core.formats import MX_BLOCK
+from qgemm._core.formats import MX_BLOCK, UNSCALED
 from qgemm._core.problems import FLEX_LIMITS, Reduce
 from qgemm._core.sizes import ceil_div
 
@@ -86,9 +86,10 @@ def reduce(problem: Reduce) -> None:
         problem = Reduce(y, *problem[1:7])
         programs, steps = programs * splits, ceil_div(steps, splits)
 
-    decoder = formats.decoder(formats.BY_DTYPE[x.dtype], formats.FLOAT32)
-    x = formats.loadable(x, device.fp8)
-    x_mx, y_mx, actual_scale = problem.x_mxscale, problem.y_mxscale, problem.actual_scale
+    decoder = formats.decoder(UNSCALED[x.dtype], formats.FLOAT32)
+    x = formats.loadable(x, device.fp8 and x.dtype != torch.float8_e4m3fnuz)
+    element = UNSCALED[y.dtype].element
+    x_mx, y_mx = problem.x_mxscale, problem.y_mxscale
     launch(
         kernel,
         programs,
@@ -97,8 +98,8 @@ def reduce(problem: Reduce) -> None:
         *mask,
         *scale,
         *(_ABSENT if x_mx is None else (x_mx, *(x_mx.stride(axis) for axis in axes))),
-        *(y_mx, None if y_mx is None else y_mx.stride(0), problem.x_scale, problem.expected_scale),
-        *(None if actual_scale is None else actual_scale.view(torch.int32), problem.checksum_scale),
+        *(y_mx, None if y_mx is None else y_mx.stride(0)),
+        *_flexpoint(problem, rows),
         *extras,
         DEPTH=tiling.depth,
         ROWS=tiling.rows,
@@ -111,13 +112,30 @@ def reduce(problem: Reduce) -> None:
         SCALE_IN_FULL=scale[fast] is not None,
         SATURATE=problem.saturate_inf,
         LIMIT=FLEX_LIMITS[y.dtype],
-        FRACTION_BITS=formats.BY_DTYPE[y.dtype].element.fraction_bits,
+        FRACTION_BITS=element.fraction_bits,
+        LARGEST_EXPONENT=None if y_mx is None else element.largest_exponent,
+        MX_CARRY=None if y_mx is None else element.carry(round_up=True),
+        FNUZ=y.dtype == torch.float8_e4m3fnuz,
         DECODER=decoder,
         CASTS=y.itemsize == 1 and device.fp8_casts,
         num_warps=tiling.warps,
     )
     if rest is not None:
         reduce(rest)
+
+
+def _flexpoint(problem: Reduce, rows: int) -> list[Any]:
+    """Each tensor, and its stride if it has batches. Then the rows of a batch."""
+    actual = None if problem.actual_scale is None else problem.actual_scale.view(torch.int32)
+    arguments: list[Any] = []
+    batch_rows = None
+    for vector in (problem.x_scale, problem.expected_scale, actual, problem.checksum_scale):
+        if vector is None or len(vector) == 1:
+            arguments += (vector, None)
+        else:
+            arguments += (vector, vector.stride(0))
+            batch_rows = rows // len(vector)
+    return [*arguments, batch_rows]
 
 
 def _broadcast(tensor: Tensor | None, axes: tuple[int, int, int], rows: int) -> tuple[Any, ...]:
@@ -150,6 +168,8 @@ def _tiling(
     warps, size = 4, 128 * load
     in_flight = power_of_two(_BYTES_IN_FLIGHT // (load * sum(widths)) + 1) // 2
     deepest = min(in_flight, most_depth, largest_tile // size)
+    if least_columns > size:  # a callback's whole runs, which leave room for fewer terms
+        size, deepest = least_columns, max(deepest * size // least_columns, 1)
     if along == "terms":
         lanes = min(terms, 32 * load)
         depth = min(terms // lanes, deepest)
