@@ -4,7 +4,14 @@ from functools import partial
 
 from tests.stress.dice import ELEMENTS, FLOATS, Source
 from tests.support.gradient_cases import FLOATS as PLAIN
-from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
+from tests.support.gradient_cases import (
+    GATES,
+    GateQuantizer,
+    GroupedGradient,
+    GroupedMatmul,
+    GroupQuantizer,
+    PickedQuantizer,
+)
 from tests.training.training_oracles import RECIPES
 
 # Each recipe's activation or gradient, and what it meets.
@@ -23,7 +30,16 @@ def _trial(dice, case):
 
 def quantizer(dice):
     options = dice.pick(*RECIPES), dice.chance(0.5), dice.pick(*FLOATS), dice.size(6)
-    return dice.trial(GroupQuantizer("quantizer", *options), dice.shape((700, 1, 400), _ELEMENTS))
+    case = dice.pick(GroupQuantizer, PickedQuantizer)("quantizer", *options)
+    return dice.trial(case, dice.shape((700, 1, 400), _ELEMENTS))
+
+
+def gate(dice):
+    """A Hadamard transform of its values would round, so the oracle's codes might differ."""
+    recipe = dice.pick(*(name for name, each in RECIPES.items() if not each.with_rht))
+    options = recipe, dice.chance(0.5), dice.pick(*FLOATS), dice.size(6)
+    case = GateQuantizer("gate", *options, dice.pick(*GATES), dice.chance(0.3))
+    return dice.trial(case, dice.shape((700, 1, 200), _ELEMENTS // 2))
 
 
 def matmul(dice):
@@ -41,6 +57,7 @@ def gradient(dice, writes):
 
 SOURCES = [
     Source("_quantize_groups", quantizer, 0, 3, 3),
+    Source("_quantize_gate", gate),
     Source("_gemm", matmul, 0, 3, 3),
     Source("_wgrad", partial(gradient, writes=()), 0, 3, 3),
     Source("_wgrad_add", partial(gradient, writes=("out",))),

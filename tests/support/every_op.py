@@ -23,6 +23,7 @@ from tests.support.expert_cases import (
     Grouped,
     Masked,
 )
+from tests.support.foreach_cases import FOREACH_FP8, NEW_FOREACH
 from tests.support.format_cases import (
     BLOCK_GRADIENT,
     DUAL_BLOCK,
@@ -35,7 +36,12 @@ from tests.support.format_cases import (
 from tests.support.fused.fused_cases import GATE, MLP, NORM, QUANTIZED_LINEAR
 from tests.support.fused.router_cases import ROUTER
 from tests.support.fused.vllm_fused_cases import BY_VLLM_OP
-from tests.support.gradient_cases import GroupedGradient, GroupedMatmul, GroupQuantizer
+from tests.support.gradient_cases import (
+    GateQuantizer,
+    GroupedGradient,
+    GroupedMatmul,
+    GroupQuantizer,
+)
 from tests.support.mixed_cases import PACKED_UINT4
 from tests.support.operands import BF16, E4M3, E5M2, FP32
 from tests.support.routing_cases import BatchedSizes, SizesFromOffsets, Sorting
@@ -202,6 +208,8 @@ BY_OP = {
     "cutlass_scaled_mm_azp": BY_NAME["int8_azp_token"],
     "_scaled_mm": ScaledMm("new_block", a_scales="block", bias=BF16, writes=()),
     "_scaled_mm_out": BY_NAME["fp8_promoted"],
+    "_foreach_scaled_mm": NEW_FOREACH,
+    "_foreach_scaled_mm_out": FOREACH_FP8,
     "_linear": BY_NAME["linear_fp8"],
     "_scheme_linear": WeightOnlyLinear("weight_only_linear"),
     "_sparse_linear": SPARSE_LINEARS[0],
@@ -238,6 +246,7 @@ BY_OP = {
     "reduce": ReduceOp("reduce_op"),
     "_reduce_out": Combine("reduce_e4m3"),
     "_quantize_groups": GroupQuantizer("quantize_groups"),
+    "_quantize_gate": GateQuantizer("quantize_gate", gradient=True),
     "_gemm": GroupedMatmul("grouped_matmul"),
     "_decoded_gemm": DecodedGemm("decoded_gemm"),
     "_wgrad": GroupedGradient("grouped_gradient"),

@@ -123,6 +123,78 @@ class GroupQuantizer(Case):
 
 
 @dataclass(frozen=True)
+class PickedQuantizer(GroupQuantizer):
+    """Of rows in any order, some of them many times."""
+
+    def arguments(self, m, n, k, draw):
+        given = super().arguments(m, n, k, draw)
+        picks = draw.integers(0, m // 3, m, dtype=torch.int64)
+        return given | {"x": given["x"][: m // 3 + 1].clone(), "picks": picks}
+
+    def call(self, x, ends, picks):
+        recipe = training_oracles.RECIPES[self.recipe]
+        options = recipe.rounding, self.gradient, recipe.with_rht
+        return OPS._quantize_groups(x, ends, self.format, *options, picks)
+
+    def check(self, arguments, results):
+        super().check(arguments | {"x": arguments["x"][arguments["picks"]]}, results)
+
+
+GATES = {
+    "silu": lambda gate, up: gate / (1 + (-gate).exp()) * up,
+    "gelu": lambda gate, up: gate * torch.special.ndtr(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "swiglu_oai": lambda gate, up: (
+        gate.where(gate <= 7, 7)
+        * (1.702 * gate.where(gate <= 7, 7)).sigmoid()
+        * (up.where(up.abs() <= 7, 7 * up.sign()) + 1)
+    ),
+}
+
+
+@dataclass(frozen=True)
+class GateQuantizer(GroupQuantizer):
+    """K hidden units, or with `gradient`, the gradient of their 2K inputs."""
+
+    activation: str = "silu"
+    interleaved: bool = False
+
+    def arguments(self, m, n, k, draw):
+        return {
+            "x": 4 * values(draw, m, 2 * k, dtype=self.x),
+            "ends": draw_ends(m, self.groups, draw),
+            "weights": draw.normal(m, dtype=FP32),
+        } | ({"grad": values(draw, m, k, dtype=self.x)} if self.gradient else {})
+
+    def call(self, x, ends, weights, grad=None, keep=True):
+        options = self.format, training_oracles.RECIPES[self.recipe].rounding, False
+        gate = self.activation, self.interleaved, weights, grad
+        *parts, weights_grad, kept = OPS._quantize_gate(x, ends, *options, *gate, keep)
+        return *parts, kept, *([weights_grad] if self.gradient else [])
+
+    def check(self, arguments, results):
+        """The values are held to float64's, and the codes to those of the values."""
+        x, weights = (arguments[name].detach().cpu().double() for name in ("x", "weights"))
+        in_groups, k = torch.arange(len(x)) < int(arguments["ends"][-1]), x.shape[1] // 2
+        with torch.enable_grad():
+            x.requires_grad_(), weights.requires_grad_()
+            halves = (x[:, ::2], x[:, 1::2]) if self.interleaved else (x[:, :k], x[:, k:])
+            expected = GATES[self.activation](*halves) * (weights * in_groups)[:, None]
+        # Sigmoids and error functions are within 2^-20 of their range, and each factor grows that.
+        error = 2.0**-20 * (1 + halves[0].detach().abs()) * (1 + halves[1].detach().abs())
+        if self.gradient:
+            grad = arguments["grad"].detach().cpu().double()
+            expected, dots = torch.autograd.grad(expected, (x, weights), grad)
+            error = error * grad.abs()
+            summing = 1 + k * oracles.ROUNDOFF * 2.0**20
+            oracles.assert_rounded_once(results[5].cpu(), dots, summing * error.sum(1))
+            error = error.repeat_interleave(2, 1) if self.interleaved else error.repeat(1, 2)
+        error = error * weights.detach().abs()[:, None]
+        oracles.assert_rounded_once(results[4].cpu(), expected.detach(), error)
+        super().check({"x": results[4], "ends": arguments["ends"]}, results[:4])
+
+
+@dataclass(frozen=True)
 class GroupedMatmul(Case):
     """Each operand is a kind of format_cases.py, or "fp32"."""
 

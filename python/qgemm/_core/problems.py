@@ -16,6 +16,7 @@ from qgemm._core.epilogue import NO_EPILOGUE, Epilogue, ExpertGate
 from qgemm._core.formats import E4M3, E5M2, INT8, ROW_BLOCK, SQUARE_BLOCK, Format, ScaleRule
 from qgemm._core.groups import DENSE, GroupLayout
 from qgemm._core.operand import Operand
+from qgemm._core.sources import Gate, Gather
 
 ADDMM_KERNELS = ("descriptors", "pointers")
 SCORINGS = ("softmax", "sigmoid")
@@ -111,6 +112,7 @@ class Quantize(NamedTuple):
     groups: GroupLayout = DENSE
     hadamard: bool = False  # whether grouped MX `columns` are transformed first
     prologue: Norm | Glu | None = None
+    source: Gather | Gate | None = None  # with groups: what is quantized in place of `x`
 
 
 class Moe(NamedTuple):
@@ -215,6 +217,8 @@ class Reduce(NamedTuple):
     checksum_scale: Tensor | None = None  # int32
     saturate_inf: bool = False
     y_mxscale: Tensor | None = None  # uint8
+    # With dim 1, and no mask or scale: int64 [rows, terms], those that each row sums of its own.
+    picks: Tensor | None = None
     first: Callback | None = None  # applied to the sum
     second: Callback | None = None  # applied before the store; never with `y_mxscale`
 

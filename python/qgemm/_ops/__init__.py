@@ -8,6 +8,7 @@ from qgemm._ops import vllm
 from qgemm._ops.addmm import addmm
 from qgemm._ops.arguments import bias_vector, group_bias
 from qgemm._ops.autograd import marked, refusal, stored
+from qgemm._ops.foreach_scaled_mm import foreach_scaled_mm
 from qgemm._ops.fused_mlp import fused_mlp
 from qgemm._ops.fused_moe import fused_moe, scheme_moe
 from qgemm._ops.fused_quantize import (
@@ -30,8 +31,15 @@ from qgemm._ops.grouped_mm import grouped_mm
 from qgemm._ops.linear import linear, scheme_linear
 from qgemm._ops.matmul import as_operand, fields, matmul
 from qgemm._ops.prepacked import PrepackedWeight, plain_parts, prepack, prepack_parts
-from qgemm._ops.quantize import ROUNDINGS, quantize, quantize_both, quantize_dual, quantize_rows
-from qgemm._ops.reduce import reduce
+from qgemm._ops.quantize import (
+    ROUNDINGS,
+    quantize,
+    quantize_both,
+    quantize_dual,
+    quantize_gate,
+    quantize_rows,
+)
+from qgemm._ops.reduce import reduce, sum_rows
 from qgemm._ops.reduce_options import FnSpecs, InFlexData, OutFlexData, PostprocessFn
 from qgemm._ops.scaled_mm import scaled_mm
 from qgemm._ops.weights import quantize_weight
@@ -52,6 +60,7 @@ __all__ = [
     "check_by_weight",
     "check_over_tokens",
     "fields",
+    "foreach_scaled_mm",
     "fused_mlp",
     "fused_moe",
     "fused_router",
@@ -68,6 +77,7 @@ __all__ = [
     "quantize",
     "quantize_both",
     "quantize_dual",
+    "quantize_gate",
     "quantize_rows",
     "quantize_weight",
     "reduce",
@@ -78,6 +88,7 @@ __all__ = [
     "scheme_moe",
     "stored",
     "sum_each_group",
+    "sum_rows",
     "vllm",
     "wgrad",
     "wgrad_add",

@@ -1,5 +1,6 @@
 """`quantize` and `quantize_dual`, and the quantizers of layers. Ops work along the last axis."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from qgemm._core.groups import GROUP_SPLIT, GroupLayout, padded_length
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Quantize
 from qgemm._core.quantized import QuantizedTensor, checked_block
+from qgemm._core.sources import BACKWARDS, Gate, Gather
 from qgemm._ops.autograd import marked, refusal, stored
 from qgemm._ops.library import op
 
@@ -114,14 +116,47 @@ def quantize_both(
     gradient: bool,
     offsets: Tensor | None = None,
     hadamard: bool = False,
+    picks: Tensor | None = None,
 ) -> tuple[Operand, Operand]:
-    """The rows of `x`, and its columns, which `offsets` puts in groups along K."""
-    tokens, k = x.shape[-2:]
+    """The rows of `x`, and its columns. `offsets` puts those of `x[picks]` in groups along K."""
     if offsets is None:
         block = format.block if format.blocks else None
         parts = _QUANTIZE_DUAL(x, format.name, block, rounding, gradient)
     else:
-        parts = _QUANTIZE_GROUPS(x, offsets, format.name, rounding, gradient, hadamard)
+        parts = _QUANTIZE_GROUPS(x, offsets, format.name, rounding, gradient, hadamard, picks)
+    return _both(parts, format, x.shape[-1], offsets)
+
+
+def quantize_gate(
+    x: Tensor,
+    gate: Gate,
+    format: Format,
+    rounding: str,
+    offsets: Tensor,
+    hadamard: bool,
+    keep: bool = False,
+) -> tuple[Operand, Operand, Tensor, Tensor]:
+    """`quantize_both` of the gate's values. Then its `weights_grad`, and if asked, the values."""
+    *parts, weights_grad, kept = _QUANTIZE_GATE(
+        x,
+        offsets,
+        format.name,
+        rounding,
+        hadamard,
+        gate.activation,
+        gate.interleaved,
+        gate.weights,
+        gate.grad,
+        keep,
+    )
+    return *_both(parts, format, _gate_width(x, gate.grad), offsets), weights_grad, kept
+
+
+def _both(
+    parts: Sequence[Tensor], format: Format, k: int, offsets: Tensor | None
+) -> tuple[Operand, Operand]:
+    tokens = parts[0].shape[-2]
+    if offsets is not None:
         tokens = padded_length(format, tokens, offsets.shape[0])
     by_group = offsets is not None and format.granularity == "row"
     columns = (Operand if by_group else Operand.from_grid)(format, parts[2], parts[3], tokens)
@@ -247,9 +282,11 @@ def _quantize_dual(
     return parts
 
 
-def _empty_groups(x: Tensor, offsets: Tensor, name: str, *_: Any) -> tuple[Tensor, ...]:
-    (tokens, k), count, format = x.shape, offsets.shape[0], FORMATS[name]
-    data, scales = _empty_parts(x, format, x.shape)
+def _empty_in_groups(
+    x: Tensor, offsets: Tensor, name: str, tokens: int, k: int
+) -> tuple[Tensor, ...]:
+    count, format = offsets.shape[0], FORMATS[name]
+    data, scales = _empty_parts(x, format, (tokens, k))
     columns, column_scales = _empty_parts(x, format, (k, padded_length(format, tokens, count)))
     if format.granularity == "row":
         column_scales = column_scales.new_empty(k, count)
@@ -258,21 +295,100 @@ def _empty_groups(x: Tensor, offsets: Tensor, name: str, *_: Any) -> tuple[Tenso
     return data, scales, columns, column_scales
 
 
+def _empty_groups(
+    x: Tensor,
+    offsets: Tensor,
+    name: str,
+    rounding: str,
+    gradient: bool,
+    hadamard: bool,
+    picks: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    return _empty_in_groups(x, offsets, name, (x if picks is None else picks).shape[0], x.shape[1])
+
+
 @op(
     "_quantize_groups(Tensor x, Tensor offsets, str format, str rounding, bool gradient, "
-    f"bool hadamard) -> {_FOUR}",
+    f"bool hadamard, Tensor? picks=None) -> {_FOUR}",
     fake=_empty_groups,
 )
 def _quantize_groups(
-    x: Tensor, offsets: Tensor, name: str, rounding: str, gradient: bool, hadamard: bool
+    x: Tensor,
+    offsets: Tensor,
+    name: str,
+    rounding: str,
+    gradient: bool,
+    hadamard: bool,
+    picks: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The codes and scales of `x` [T, K], then those of its columns, in groups along K."""
-    format, (tokens, k) = FORMATS[name], limits.matrix("x", x.shape)
+    tokens, k = limits.matrix("x", x.shape)
+    if picks is None:
+        return _in_groups(x, offsets, name, rounding, gradient, hadamard, (tokens, k), None)
+    source = Gather(picks.contiguous())
+    return _in_groups(x, offsets, name, rounding, gradient, hadamard, (len(picks), k), source)
+
+
+def _gate_width(x: Tensor, grad: Tensor | None) -> int:
+    return x.shape[1] // 2 if grad is None else x.shape[1]
+
+
+def _empty_beside_gate(x: Tensor, grad: Tensor | None, keep: bool) -> tuple[Tensor, Tensor]:
+    """The weights' gradient and the values. Each has no rows unless it is wanted."""
+    weights_grad = x.new_zeros(0 if grad is None else x.shape[0], dtype=torch.float32)
+    return weights_grad, x.new_empty(x.shape[0] if keep else 0, _gate_width(x, grad))
+
+
+def _empty_gate(x: Tensor, offsets: Tensor, name: str, *rest: Any) -> tuple[Tensor, ...]:
+    grad, keep = rest[-2:]
+    parts = _empty_in_groups(x, offsets, name, x.shape[0], _gate_width(x, grad))
+    return *parts, *_empty_beside_gate(x, grad, keep)
+
+
+@op(
+    "_quantize_gate(Tensor x, Tensor offsets, str format, str rounding, bool hadamard, "
+    "str activation, bool interleaved, Tensor weights, Tensor? grad, bool keep) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    fake=_empty_gate,
+)
+def _quantize_gate(
+    x: Tensor,
+    offsets: Tensor,
+    name: str,
+    rounding: str,
+    hadamard: bool,
+    activation: str,
+    interleaved: bool,
+    weights: Tensor,
+    grad: Tensor | None,
+    keep: bool,
+) -> tuple[Tensor, ...]:
+    """`_quantize_groups` of a `Gate`, and then its two outputs."""
+    checks.one_of("activation", activation, tuple(BACKWARDS))
+    shape = limits.matrix("x", x.shape)[0], _gate_width(x, grad)
+    weights_grad, kept = _empty_beside_gate(x, grad, keep)
+    of_grad = (None, None) if grad is None else (grad.contiguous(), weights_grad)
+    source = Gate(activation, interleaved, weights.contiguous(), *of_grad, kept if keep else None)
+    parts = _in_groups(x, offsets, name, rounding, grad is not None, hadamard, shape, source)
+    return *parts, weights_grad, kept
+
+
+def _in_groups(
+    x: Tensor,
+    offsets: Tensor,
+    name: str,
+    rounding: str,
+    gradient: bool,
+    hadamard: bool,
+    shape: tuple[int, int],
+    source: Gather | Gate | None,
+) -> tuple[Tensor, ...]:
+    format, (tokens, k) = FORMATS[name], shape
     padded, rule = padded_length(format, tokens, len(offsets)), _rule(format, gradient)
     limits.matrix("x, with each group padded to whole blocks,", (padded, k))
     dispatcher = _backends.select("quantize_groups", x.device)
-    parts = data, scales, column_data, column_scales = _empty_groups(x, offsets, name)
-    if not x.numel():
+    parts = data, scales, column_data, column_scales = _empty_in_groups(x, offsets, name, *shape)
+    if not (tokens and k):
         column_data.zero_()
         for each in (scales, column_scales):
             each.fill_(rule.least_scale)
@@ -281,12 +397,14 @@ def _quantize_groups(
     shared = format.granularity == "tensor"
     columns = Operand(format, column_data[None], column_scales[0 if shared else None], padded)
     groups = GroupLayout("along_k", offsets, blame=GROUP_SPLIT)
-    dispatcher.run(
-        Quantize(x[None], rows, rule, False, None, rounding == "up", columns, groups, hadamard)
+    problem = Quantize(
+        x[None], rows, rule, False, None, rounding == "up", columns, groups, hadamard
     )
+    dispatcher.run(problem._replace(source=source))
     return parts
 
 
 _QUANTIZE = torch.ops.qgemm._quantize.default
 _QUANTIZE_DUAL = torch.ops.qgemm._quantize_dual.default
+_QUANTIZE_GATE = torch.ops.qgemm._quantize_gate.default
 _QUANTIZE_GROUPS = torch.ops.qgemm._quantize_groups.default

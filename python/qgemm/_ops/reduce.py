@@ -80,10 +80,17 @@ def reduce(
     if first is None and second is None:
         _REDUCE_OUT(*fields)
     elif torch.compiler.is_compiling():
-        torch.compiler.disable(_run_with_callbacks)(Reduce(*fields, first, second))
+        torch.compiler.disable(_run_with_callbacks)(Reduce(*fields, None, first, second))
     else:
-        _run_with_callbacks(Reduce(*fields, first, second))
+        _run_with_callbacks(Reduce(*fields, None, first, second))
     return y, y_mxscale
+
+
+def sum_rows(x: Tensor, picks: Tensor) -> Tensor:
+    """`x[picks].sum(1)` in one pass. `picks` is int64 [T, count], and each names a row of `x`."""
+    y = x.new_empty(picks.shape[0], x.shape[1])
+    _REDUCE_OUT(y, x[None], 1, *(None,) * 7, False, None, picks)
+    return y
 
 
 def _typed(name: str, tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -147,7 +154,8 @@ def _run(given: Reduce) -> None:
 @op(
     "_reduce_out(Tensor(a!) y, Tensor x, int dim, Tensor? mask, Tensor? scale, Tensor? x_mxscale, "
     "Tensor? x_scale, Tensor? expected_scale, Tensor(b!)? actual_scale, "
-    "Tensor(c!)? checksum_scale, bool saturate_inf, Tensor(d!)? y_mxscale) -> ()"
+    "Tensor(c!)? checksum_scale, bool saturate_inf, Tensor(d!)? y_mxscale, "
+    "Tensor? picks=None) -> ()"
 )
 def _reduce_out(*fields: Any) -> None:
     _run(Reduce(*fields))
@@ -204,6 +212,8 @@ def _result_shape(x: Tensor, dim: int, shrink: int) -> tuple[int, int]:
 
 def _canonical(given: Reduce) -> Reduce:
     x, y = given.x, given.y
+    if given.picks is not None:
+        x = x.expand(len(given.picks), -1, -1)
     checks.dtype("x", x, _VALUES, ", or hold bytes of the FP8 type that x_flex.dtype names")
     shape = _result_shape(x, given.dim, 1 if given.first is None else given.first.shrink)
     limits.axes("x", x.shape)
@@ -228,6 +238,7 @@ def _canonical(given: Reduce) -> Reduce:
         checksum_scale,
         given.saturate_inf,
         given.y_mxscale,
+        None if given.picks is None else given.picks.contiguous(),
         given.first,
         given.second,
     )

@@ -1,5 +1,6 @@
 """Training in low precision: a linear layer's three GEMMs, dense and grouped."""
 
+from qgemm.training._cache import cached_weights
 from qgemm.training._convert import convert
 from qgemm.training._dense import general_gemm, general_gemm_add, matmul_add
 from qgemm.training._fsdp import enable_fp8_all_gather
@@ -20,6 +21,7 @@ __all__ = [
     "MXFP8MatMul",
     "Recipe",
     "autocast",
+    "cached_weights",
     "checkpoint",
     "convert",
     "enable_fp8_all_gather",

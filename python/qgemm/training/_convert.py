@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from qgemm._convert import Model, skip_patterns, swap_layers
+from qgemm._core import checks
+from qgemm._core.epilogue import ExpertGate
+from qgemm._core.sources import BACKWARDS
 from qgemm.nn import DOWN, Arithmetic, is_float_linear, recognize
-from qgemm.training._layers import Layer, Linear, trainable_layers
-from qgemm.training._recipe import Recipe, check_recipe
+from qgemm.training import _experts
+from qgemm.training._layers import Layer, Linear, is_distributed, lowered, trainable_layers
+from qgemm.training._recipe import Recipe, check_recipe, effective
 
 logger = logging.getLogger("qgemm.nn")
 
@@ -59,28 +63,45 @@ class Experts(Layer):
             self.register_parameter(name, parameter)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        _check_routing(hidden_states, top_k_index, top_k_weights)
+        arithmetic, recipe = self.arithmetic, effective(self._recipe)
         # Under expert parallelism the stacks hold only this rank's experts during a call.
-        ids, count = top_k_index.flatten(), getattr(self, self.arithmetic.names[0]).shape[0]
-        ids, order = ids.masked_fill(ids < 0, count).sort(stable=True)
-        experts = torch.arange(count, dtype=ids.dtype, device=ids.device)
-        offsets = torch.searchsorted(ids, experts, right=True)
-        rows = hidden_states[order // top_k_index.shape[1]]
-        both = self._by_stack(self.arithmetic.first, rows, offsets)
-        if self.arithmetic.interleaved:
+        first, second = self._projection(arithmetic.first), self._projection(DOWN)
+        is_local = not any(map(is_distributed, (hidden_states, first[0], second[0])))
+        if recipe is not None and is_local and _fuses(arithmetic.gate):
+            routed = lowered(hidden_states), top_k_index, top_k_weights
+            gate = arithmetic.activation, arithmetic.interleaved
+            return _experts.experts(*routed, first, second, *gate, recipe).to(hidden_states.dtype)
+        order, rows, offsets = _experts.sort_choices(top_k_index, first[0].shape[0])
+        both = self._project(hidden_states[order // top_k_index.shape[1]], *first, offsets)
+        if arithmetic.interleaved:
             both = torch.cat([both[:, ::2], both[:, 1::2]], 1)
-        results = self._by_stack(DOWN, self.arithmetic.gate(both), offsets)
-        choices = results[order.argsort()].unflatten(0, top_k_index.shape)
+        choices = self._project(arithmetic.gate(both), *second, offsets)[rows]
         return (choices * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _weight_names(self) -> tuple[str, ...]:
         return self.arithmetic.names
 
-    def _by_stack(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
+    def _projection(self, name: str) -> _experts.Projection:
         (source,) = self.arithmetic.sources(name)
         weight, bias = getattr(self, source), getattr(self, f"{source}_bias", None)
-        return self._project(
-            x, weight.mT if self.arithmetic.is_transposed(name) else weight, bias, offsets
-        )
+        return weight.mT if self.arithmetic.is_transposed(name) else weight, bias
+
+
+def _fuses(gate: ExpertGate) -> bool:
+    """Whether the quantizers can compute it."""
+    is_plain = gate.gated and gate.gate_limit is None and gate.up_limit is None
+    return is_plain and gate.activation in BACKWARDS
+
+
+def _check_routing(x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    checks.dtype("top_k_index", ids, checks.INDICES)
+    if x.dim() != 2:
+        raise checks.bad_shape("hidden_states", x, "shape (T, H)")
+    if ids.dim() != 2 or ids.shape[0] != x.shape[0]:
+        raise checks.bad_shape("top_k_index", ids, "shape (T, topk)", hidden_states=x)
+    if weights.shape != ids.shape:
+        raise checks.bad_shape("top_k_weights", weights, "the same shape", top_k_index=ids)
 
 
 def _converted(layer: nn.Module) -> nn.Module:

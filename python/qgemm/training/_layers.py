@@ -126,9 +126,13 @@ def is_distributed(tensor: Tensor) -> bool:
 def _project(
     x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, recipe: Recipe | None
 ) -> Tensor:
-    """A layer's result, whose dtype follows `torch.autocast` as that of torch's own layer does."""
+    weight = lowered(weight) if recipe is None else weight
+    return _autograd.linear(lowered(x), weight, bias, offsets, recipe)
+
+
+def lowered(x: Tensor) -> Tensor:
+    """`x`, in the dtype that `torch.autocast` would give the operand of torch's own layer."""
     device = x.device.type
     if x.dtype in checks.FLOATS and not x.is_meta and torch.is_autocast_enabled(device):
-        x = x.to(torch.get_autocast_dtype(device))
-        weight = weight.to(x.dtype) if recipe is None else weight
-    return _autograd.linear(x, weight, bias, offsets, recipe)
+        return x.to(torch.get_autocast_dtype(device))
+    return x

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from qgemm import _ops
 from qgemm._core.operand import Operand
-from qgemm.training._recipe import GRADIENT, WEIGHT, Recipe, format_of
+from qgemm._core.sources import Gate
+from qgemm.training._recipe import ACTIVATION, GRADIENT, WEIGHT, Recipe, format_of
 
 
 def along_rows(x: Tensor, recipe: Recipe | None, role: str) -> Operand:
@@ -15,16 +16,30 @@ def along_rows(x: Tensor, recipe: Recipe | None, role: str) -> Operand:
 
 
 def dual(
-    x: Tensor, recipe: Recipe | None, role: str, offsets: Tensor | None = None
+    x: Tensor,
+    recipe: Recipe | None,
+    role: str,
+    offsets: Tensor | None = None,
+    picks: Tensor | None = None,
 ) -> tuple[Operand, Operand]:
-    """The rows of `x`, and its columns. With `offsets`, those are in groups along K."""
+    """The rows of `x`, and its columns. `offsets` puts those of `x[picks]` in groups along K."""
     if recipe is None:
         return Operand.plain(x), Operand.plain(x.mT)
     hadamard = recipe.with_rht and role != WEIGHT
     if hadamard and offsets is None:  # as one group, which keeps its padding
         offsets = x.new_full((1,), x.shape[-2], dtype=torch.int64)
     format = format_of(recipe, role)
-    return _ops.quantize_both(x, format, recipe.rounding, role == GRADIENT, offsets, hadamard)
+    return _ops.quantize_both(
+        x, format, recipe.rounding, role == GRADIENT, offsets, hadamard, picks
+    )
+
+
+def of_gate(
+    x: Tensor, gate: Gate, recipe: Recipe, offsets: Tensor, keep: bool = False
+) -> tuple[Operand, Operand, Tensor, Tensor]:
+    """`dual` of the gate's values. Then its weights' gradient, and if asked, the values."""
+    format = format_of(recipe, ACTIVATION if gate.grad is None else GRADIENT)
+    return _ops.quantize_gate(x, gate, format, recipe.rounding, offsets, recipe.with_rht, keep)
 
 
 def by_weight(

@@ -16,6 +16,13 @@ from qgemm._core.sizes import ceil_div, strips
 def quantize(problem: Quantize) -> None:
     x, rows, columns = problem.x, problem.rows, problem.columns
     trace.kernel("torch ops: each scale, then divide and round")
+    if problem.source is not None:
+        tokens = rows.data.shape[1]
+        in_groups = (
+            torch.arange(tokens, device=x.device) < groups.spans(problem.groups, tokens)[-1].stop
+        )
+        x = problem.source.values(x[0], in_groups[:, None])[None]
+        problem = problem._replace(x=x)
     if problem.prologue is not None:
         for each in strips(len(x), 2 * x.shape[1]):
             values, strip = prologues.values(problem.prologue, x, each), rows.rows(each)

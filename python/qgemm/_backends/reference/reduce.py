@@ -56,6 +56,8 @@ def _total(problem: Reduce) -> Tensor:
         return tensor.movedim(problem.dim, 1)
 
     x = as_terms(problem.x)
+    if problem.picks is not None:
+        x = x.gather(1, problem.picks[:, :, None].expand(-1, -1, x.shape[2]))
     total = x.new_empty(x.shape[0], x.shape[2], dtype=torch.float32)
     for rows in strips(len(x), x.shape[1] * x.shape[2]):
         terms = x[rows].to(torch.float32, copy=True)

@@ -25,10 +25,16 @@ def tile_amax(
     across: tl.tensor,
     table: tl.tensor,
     last_group: tl.tensor,
+    picks: tl.tensor,
+    weights: tl.tensor,
+    grad: tl.tensor,
+    units: tl.tensor,
     of_rows: tl.tensor,
     of_columns: tl.tensor,
     programs: tl.tensor,
     first_program: tl.tensor,
+    GATE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -37,9 +43,10 @@ def tile_amax(
     Tiles go from last to first, so the pass that follows starts on what is still in L2.
     """
     program = programs - 1 - first_program - tl.program_id(0)
-    tile, matrix, _, top, left, stop = load_tile(
-        x, x_next, x_down, x_right, m, k, down, across, table, last_group, program, ROWS, COLUMNS
-    )
+    tile, matrix, _, top, left, stop, _ = load_tile(
+        x, x_next, x_down, x_right, m, k, down, across, table, last_group,
+        picks, weights, grad, units, program, GATE, INTERLEAVED, ROWS, COLUMNS,
+    )  # fmt: skip
     rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     bits, strip = magnitude_bits(tile.to(tl.float32)), matrix * across + left // COLUMNS
     tl.store(of_rows + strip * m + rows, tl.max(bits, 1), mask=rows < stop)

@@ -19,6 +19,7 @@ from qgemm._core.groups import block_length
 from qgemm._core.operand import Operand
 from qgemm._core.problems import Quantize
 from qgemm._core.sizes import aligned, ceil_div
+from qgemm._core.sources import Gate, Gather
 
 # Rows, columns and warps, measured on an H100: for `rows` alone, and with `columns`.
 _TILES = {
@@ -62,9 +63,14 @@ def run(problem: Quantize) -> None:
     x, kind, groups = x if x.dim() == 3 else x[None], _kind(rows.format), None
     if problem.groups.offsets is not None:
         length = block_length(rows.format)
-        groups = _Groups(*block_table(problem.groups.offsets, x.shape[1], length), length)
+        groups = _Groups(*block_table(problem.groups.offsets, rows.data.shape[1], length), length)
 
-    if kind in ("block", "square") and traits.of(x.device).largest_tile < BLOCK * BLOCK:
+    by_strips = kind in ("block", "square") and traits.of(x.device).largest_tile < BLOCK * BLOCK
+    if groups is not None and problem.source is not None and (by_strips or kind == "tensor"):
+        in_groups = torch.arange(rows.data.shape[1], device=x.device)[:, None] < groups.offsets[-1]
+        x = problem.source.values(x[0], in_groups)[None]
+        problem = problem._replace(source=None)
+    if by_strips:
         by_rows = [(x, rows), (x.mT, columns)]
         if groups is not None:
             in_groups = torch.arange(x.shape[1], device=x.device)[:, None] < groups.offsets[-1]
@@ -98,13 +104,13 @@ def _find_row_scales(
     groups: _Groups | None,
 ) -> None:
     """No tile holds a whole row and a whole column, so a first pass finds the scales."""
-    (count, m, k), (height, width, warps) = x.shape, _AMAX_TILE
+    (count, m, k), (height, width, warps) = _shape(problem, x), _AMAX_TILE
     width = min(width, traits.of(x.device).largest_tile // height)
-    source, down, across = _source(x, height, width, groups)
+    source, constants, down, across = _source(problem, x, height, width, groups)
     of_rows = x.new_empty((count, across, m), dtype=torch.int32)
     of_columns = x.new_empty((count, down, k), dtype=torch.int32)
     programs, tile = count * down * across, {"ROWS": height, "COLUMNS": width, "num_warps": warps}
-    launch(tile_amax, programs, *source, of_rows, of_columns, programs, **tile)
+    launch(tile_amax, programs, *source, of_rows, of_columns, programs, **constants, **tile)
     for amax, target, offsets in (
         (of_rows, rows, None),
         (of_columns, columns, None if groups is None else groups.offsets),
@@ -116,15 +122,26 @@ def _find_row_scales(
             launch(row_scales, scales.numel() // size * shares, *arguments)
 
 
+def _shape(problem: Quantize, x: Tensor) -> tuple[int, ...]:
+    """That of the stack which is quantized."""
+    return x.shape if problem.source is None else (*problem.rows.data.shape[:2], problem.rows.k)
+
+
 def _source(
-    x: Tensor, height: int, width: int, groups: _Groups | None
-) -> tuple[tuple[Any, ...], int, int]:
-    """What `load_tile` reads, and the tiles down and across each matrix."""
-    count, m, k = x.shape
+    problem: Quantize, x: Tensor, height: int, width: int, groups: _Groups | None
+) -> tuple[tuple[Any, ...], dict[str, Any], int, int]:
+    """The arguments and constants of `load_tile`, and the tiles down and across each matrix."""
+    (count, m, k), source = _shape(problem, x), problem.source
     down, across = ceil_div(m, height) if groups is None else len(groups.table), ceil_div(k, width)
     table = (None, 0) if groups is None else (groups.table, len(groups.offsets) - 2)
     strides = x.stride(0) if count > 1 else 0, *x.stride()[1:]
-    return (x, *strides, m, k, down, across, *table), down, across
+    picks = source.picks if isinstance(source, Gather) else None
+    gate: tuple[Any, ...] = None, None, None
+    constants: dict[str, Any] = {"GATE": None, "INTERLEAVED": False}
+    if isinstance(source, Gate):
+        gate = source.weights, source.grad, x.shape[2] // 2
+        constants = {"GATE": source.activation, "INTERLEAVED": source.interleaved}
+    return (x, *strides, m, k, down, across, *table, picks, *gate), constants, down, across
 
 
 def _launch(
@@ -139,7 +156,9 @@ def _launch(
     height, width, warps = _TILES[str(kind)][columns is not None]
     if groups is not None and (height != groups.length or rows is None):
         height, width, warps = groups.length, _GROUP_TILE // groups.length, 4
-    source, down, across = _source(x, height, width, groups)
+    source, constants, down, across = _source(problem, x, height, width, groups)
+    weights_grad, kept = problem.source[-2:] if isinstance(problem.source, Gate) else (None, None)
+    shares = None if weights_grad is None else weights_grad.new_empty(across, len(weights_grad))
     # Columns are written in whole wide stores, so that one kernel serves every M.
     padded = columns
     if columns is not None and (length := aligned(columns.data.shape[2])) != columns.data.shape[2]:
@@ -148,10 +167,11 @@ def _launch(
     launch(
         dual_codes,
         len(x) * down * across,
-        *(*source, *_outputs(rows), *_outputs(padded)),
+        *(*source, shares, kept, *_outputs(rows), *_outputs(padded)),
         code_table(x.device) if kind == "tensor" else None,
         # Under an MX scale that is rounded up, a cast needs no clamp.
         *(None if casts and carry else rule.highest, rule.least_scale, carry),
+        **constants,
         KIND=kind,
         BY_BLOCK=problem.columns is not None,
         FRACTION_BITS=element.fraction_bits,
@@ -165,6 +185,8 @@ def _launch(
         # Only NVIDIA's compiler has the option.
         **({"maxnreg": _REGISTERS} if casts and warps == 16 else {}),
     )
+    if shares is not None:
+        torch.sum(shares, 0, out=weights_grad)
     if padded is not columns and padded is not None and columns is not None:
         columns.data.copy_(padded.data[..., : columns.data.shape[2]])
 

@@ -7,6 +7,7 @@ from qgemm._backends.triton.formats.e8m0 import store_mx_scales
 from qgemm._backends.triton.formats.encode import cast_to_fp8, divide, e2m1_codes, encode, fp8_codes
 from qgemm._backends.triton.formats.hifloat8 import hifloat8_codes
 from qgemm._backends.triton.gemm.schedule import read_slot
+from qgemm._backends.triton.quantize.dual_gate import gate_tile
 from qgemm._backends.triton.quantize.scales import magnitude_bits
 from qgemm._core.formats import MX_BLOCK
 from qgemm._core.groups import HADAMARD, HADAMARD_SIGNS
@@ -28,7 +29,13 @@ def load_tile(
     across: tl.tensor,
     table: tl.tensor,
     last_group: tl.tensor,
+    picks: tl.tensor,
+    weights: tl.tensor,
+    grad: tl.tensor,
+    units: tl.tensor,
     program: tl.tensor,
+    GATE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
@@ -36,6 +43,9 @@ def load_tile(
 
     Then its matrix, its group (or its matrix again), its first row and column, and the row before
     which it stops. The last group's tiles also cover the rows in no group, as zeros.
+
+    The matrix may be the rows that `picks` names, or the values of a GATE of so many `units`. Last
+    comes a gate's share of its weights' gradient.
     """
     band, left = program // across, program % across * COLUMNS
     matrix = (band // down).to(tl.int64)
@@ -45,9 +55,19 @@ def load_tile(
         group, top, end = read_slot(table, band)
         group, stop = group.to(tl.int64), tl.where(group == last_group, m, end)
     rows, columns = top + tl.arange(0, ROWS)[:, None], left + tl.arange(0, COLUMNS)[None, :]
-    addresses = x + matrix * x_next + rows.to(tl.int64) * x_down + columns.to(tl.int64) * x_right
-    tile = tl.load(addresses, mask=(rows < end) & (columns < k), other=0.0)
-    return tile, matrix, group, top, left, stop
+    in_rows, rows = rows < end, rows.to(tl.int64)
+    picked = rows if picks is None else tl.load(picks + rows, mask=in_rows, other=0)
+    starts, dots = x + matrix * x_next + picked * x_down, 0.0
+    if GATE is None:
+        tile = tl.load(
+            starts + columns.to(tl.int64) * x_right, mask=in_rows & (columns < k), other=0.0
+        )
+    else:
+        tile, dots = gate_tile(
+            starts, x_right, rows, columns, in_rows, k, weights, grad, units, GATE, INTERLEAVED
+        )
+        tile = tile.to(x.dtype.element_ty)
+    return tile, matrix, group, top, left, stop, dots
 
 
 @triton.jit
@@ -195,6 +215,12 @@ def dual_codes(
     across: tl.tensor,
     table: tl.tensor,
     last_group: tl.tensor,
+    picks: tl.tensor,
+    weights: tl.tensor,
+    grad: tl.tensor,
+    units: tl.tensor,
+    weights_grad: tl.tensor,
+    kept: tl.tensor,
     row_codes: tl.tensor,
     row_bytes: tl.tensor,
     row_scales: tl.tensor,
@@ -206,6 +232,8 @@ def dual_codes(
     least_scale: tl.tensor,
     carry: tl.tensor,
     first_program: tl.tensor,
+    GATE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
     KIND: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
@@ -223,11 +251,20 @@ def dual_codes(
     square  a float for the tile
     row     a float for each row, or each column of a group, which is already written
     tensor  HiFloat8's one float, which is already written
+
+    `weights_grad` is [across, m], for the caller to sum.
     """
     program = first_program + tl.program_id(0)
-    loaded, matrix, group, top, left, stop = load_tile(
-        x, x_next, x_down, x_right, m, k, down, across, table, last_group, program, ROWS, COLUMNS
-    )
+    loaded, matrix, group, top, left, stop, dots = load_tile(
+        x, x_next, x_down, x_right, m, k, down, across, table, last_group,
+        picks, weights, grad, units, program, GATE, INTERLEAVED, ROWS, COLUMNS,
+    )  # fmt: skip
+    if weights_grad is not None:
+        row = top + tl.arange(0, ROWS)[:, None]
+        tl.store(weights_grad + (left // COLUMNS).to(tl.int64) * m + row, dots, mask=row < stop)
+    if kept is not None:
+        places, within = _places(top, left, stop, k, ROWS, COLUMNS)
+        tl.store(kept + places, loaded, mask=within)
     tile, scale = loaded.to(tl.float32), 1.0
     if KIND == "square":
         scale = _scale_of(tl.max(magnitude_bits(tile)), highest, least_scale, CASTS)

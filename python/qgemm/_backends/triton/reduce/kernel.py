@@ -114,6 +114,7 @@ def fused_reduce(
     across: tl.tensor,
     steps: tl.tensor,
     splits: tl.tensor,
+    picks: tl.tensor,
     mask: tl.tensor,
     mask_down: tl.tensor,
     mask_next: tl.tensor,
@@ -212,6 +213,8 @@ def fused_reduce(
             mx_tile = x_mx + row * x_mx_down + term * x_mx_next + block * x_mx_right
             in_blocks = in_rows & kept & (block * _BLOCK < columns)
             exponents = tl.load(mx_tile, mask=in_blocks, other=0)
+        if picks is not None:
+            term = tl.load(picks + row * terms + term, mask=in_rows & in_terms, other=0)
         x_tile = x + row * x_down + term * x_next + column * x_right
         codes = tl.load(x_tile, mask=in_rows & kept & in_columns, other=0.0)
 

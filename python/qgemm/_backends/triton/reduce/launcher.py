@@ -49,6 +49,8 @@ def reduce(problem: Reduce) -> None:
         shrink = 1 if problem.first is None else problem.first.shrink
     shape, strides = x.shape, x.stride()
     rows, terms, columns = shape[axes[0]], shape[axes[1]], shape[axes[2]]
+    if problem.picks is not None:
+        terms = problem.picks.shape[1]
     down, next_, right = strides[axes[0]], strides[axes[1]], strides[axes[2]]
     mask, scale = _broadcast(problem.mask, axes, rows), _broadcast(problem.scale, axes, rows)
 
@@ -56,7 +58,7 @@ def reduce(problem: Reduce) -> None:
     along: str | None
     if right == 1 and (columns > 1 or next_ != 1):
         along, fast, grain = "columns", 3, math.gcd(16, columns, down, next_)
-    elif next_ == 1:
+    elif next_ == 1 and problem.picks is None:
         along, fast, grain = "terms", 2, math.gcd(16, terms, down, right)
     else:
         along, fast, grain = "rows" if down == 1 else None, 1, 1
@@ -80,10 +82,10 @@ def reduce(problem: Reduce) -> None:
     if splits > 1:
         partial = x.new_empty((splits, rows, columns), dtype=torch.float32)
         rest = problem._replace(
-            x=partial, dim=0, mask=None, scale=None, x_mxscale=None, x_scale=None
+            x=partial, dim=0, mask=None, scale=None, x_mxscale=None, x_scale=None, picks=None
         )
         y, kernel, extras, shrink = partial[0], fused_reduce, (), 1
-        problem = Reduce(y, *problem[1:7])
+        problem = Reduce(y, *problem[1:7])._replace(picks=problem.picks)
         programs, steps = programs * splits, ceil_div(steps, splits)
 
     decoder = formats.decoder(UNSCALED[x.dtype], formats.FLOAT32)
@@ -95,6 +97,7 @@ def reduce(problem: Reduce) -> None:
         programs,
         *(y.view(torch.int8) if y.itemsize == 1 else y, *y.stride(), x, down, next_, right),
         *(rows, terms, columns, columns // shrink, across, steps, splits if splits > 1 else None),
+        problem.picks,
         *mask,
         *scale,
         *(_ABSENT if x_mx is None else (x_mx, *(x_mx.stride(axis) for axis in axes))),
