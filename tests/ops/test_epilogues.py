@@ -204,6 +204,37 @@ def test_a_batch_promotes_long_sums_on_request(backend):
     case.verify(arguments)
 
 
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "message"),
+    [
+        ((2**16, 2**15, 1, 1), E4M3, r"a has shape.*at most 2\^31 - 2\^16 rows"),
+        ((2**16, 1, 2**15, 1), E4M3, r"b has shape.*at most 2\^31 - 2\^16 rows"),
+        ((2**9, 2**15, 2**15, 1), E4M3, r"a and b give a result.*at most 2\^38"),
+        ((2, 1, 1, 131072), INT8, "a has K = 131072"),
+    ],
+)
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_batch_past_a_limit_is_refused(device, sizes, dtype, message, masked):
+    (count, m, n, k), one = sizes, torch.ones((), device=device)
+    operands = one.to(dtype).expand(count, m, k), one.to(dtype).expand(count, k, n), one
+    with pytest.raises(ValueError, match=f"^{message}"):
+        if masked:
+            qgemm.grouped_mm(*operands, one.expand(count), counts=one.int().expand(count))
+        else:
+            qgemm.scaled_mm(*operands, one)
+
+
+@each([RESIDUAL, TO_FP8, BATCH])
+def test_batch_invariance_gives_a_row_the_same_bits_alone(backend, case):
+    m = 600 if backend.device.type == "cuda" else 19
+    given = case.build((m, 48, 1280), backend.device, exact=False) | {"out": None}
+    axis, by_row = 1 if case.batch else 0, ("a", "a_scales", "row_bias", "residual")
+    with qgemm.batch_invariant():
+        (whole,) = case.call(**given)
+        (alone,) = case.call(**given | {name: given[name].narrow(axis, 17, 1) for name in by_row})
+    oracles.assert_same(alone, whole.narrow(axis, 17, 1))
+
+
 def new(*shape, dtype=FP32):
     return torch.ones(shape).to(dtype)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -119,9 +119,9 @@ class Epilogue(NamedTuple):
 
     def matrix(self, index: int) -> "Epilogue":
         """That of one group, or of one matrix of a batch."""
-        parts = self._replace(out_scale=None)
-        own = self._make(part[index] if isinstance(part, Tensor) else part for part in parts)
-        return own._replace(out_scale=self.out_scale)
+        stacks = self._replace(out_scale=None)._asdict().items()
+        own: dict[str, Any] = {name: t[index] for name, t in stacks if isinstance(t, Tensor)}
+        return self._replace(**own)
 
 
 NO_EPILOGUE = Epilogue()

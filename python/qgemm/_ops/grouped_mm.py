@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qgemm import _backends
 from qgemm._core import checks, limits
-from qgemm._core.epilogue import Epilogue
+from qgemm._core.epilogue import NO_EPILOGUE, Epilogue
 from qgemm._core.formats import BLOCK
 from qgemm._core.groups import GroupLayout
 from qgemm._core.operand import Operand
@@ -73,6 +73,7 @@ def grouped_mm(
         raise ValueError(f"offsets {given} counts. Exactly one of them must be a tensor.")
     sizes = offsets if counts is None else counts
     inputs: tuple[Any, ...] = a, b, a_scales, b_scales, sizes, bias
+    refusal = None
     if isinstance(b, QuantizedTensor):
         scheme, shape, parts = as_weight("b", b.t(), b_scales, 3)
         checks.tensor("a", a)
@@ -82,13 +83,12 @@ def grouped_mm(
             raise checks.bad_shape("a", a, wanted)
         codes, scales, *extras = weight_fields(scheme, parts)
         inputs = a, codes.mT, a_scales, scales, sizes, bias, *extras
+        refusal = b._refusal
     if out is None:
         out = (_GROUPED_MM if counts is None else _MASKED_MM)(out_dtype, *inputs)
     else:
         (_GROUPED_MM_OUT if counts is None else _MASKED_MM_OUT)(out, *inputs)
-    return (
-        out.add_(b._refusal) if isinstance(b, QuantizedTensor) and b._refusal is not None else out
-    )
+    return out if refusal is None else out.add_(refusal)
 
 
 def _floats(call: Call) -> tuple[str, ...]:
@@ -183,7 +183,7 @@ def _canonical(
     if rows != k and not quantized:
         raise checks.bad_shape("b", b, f"shape (E, {k}, N)", a=a)
     limits.result("a", m, "b", n)
-    if a.dtype == torch.int8:
+    if (dtype := a.dtype) == torch.int8:
         limits.int8_sum("a", k)
     checks.dtype(by, sizes, checks.INDICES)
     if sizes.shape != (count,):
@@ -191,18 +191,20 @@ def _canonical(
         raise checks.bad_shape(by, sizes, f"shape ({count},): each group's {each}", b=b)
     shape = (*a_shape[:2], n) if masked else (m, n)
     groups = GroupLayout("masked", counts=sizes) if masked else GroupLayout("offsets", sizes)
-    a_scales = arguments.code_scales("a_scales", a_scales, "a", a.dtype)
-    rest = Epilogue(arguments.group_bias("bias", bias, count, n)), groups
+    a_scales = arguments.code_scales("a_scales", a_scales, "a", dtype)
+    epilogue = (
+        NO_EPILOGUE if bias is None else Epilogue(arguments.group_bias("bias", bias, count, n))
+    )
     if quantized:
-        return shape, (Operand.plain(a), _weights(a, b, b_scales, *quantized), *rest)
+        return shape, (Operand.plain(a), _weights(a, b, b_scales, *quantized), epilogue, groups)
     b_scales = arguments.code_scales("b_scales", b_scales, "b", b.dtype)
     blocks = False
     if a_scales is not None and b_scales is not None:
         a_scales, b_scales, blocks = _canonical_scales(a, b, a_scales, b_scales, shape, count)
     a_formats, b_formats = (BY_ROW_BLOCK, BY_SQUARE_BLOCK) if blocks else (BY_ROW, BY_ROW)
-    left = Operand(a_formats[a.dtype], a, a_scales, k)
+    left = Operand(a_formats[dtype], a, a_scales, k)
     right = Operand(b_formats[b.dtype], b.mT, b_scales, k)
-    return shape, (left, right, *rest)
+    return shape, (left, right, epilogue, groups)
 
 
 def _weights(a: Tensor, codes: Tensor, *fields: Any) -> Operand:

@@ -28,7 +28,7 @@ _INPUTS = (
 )
 _NAMES = tuple(each.split()[1].partition("=")[0] for each in _INPUTS.split(", "))
 _IS_TENSOR = tuple(each.startswith("Tensor") for each in _INPUTS.split(", "))
-_RESULTS = checks.FLOATS + checks.FP8 + checks.INT32
+RESULTS = checks.FLOATS + checks.FP8 + checks.INT32
 _Parts = tuple[Operand, Operand, Epilogue, GroupLayout, bool]
 
 
@@ -86,19 +86,19 @@ def scaled_mm(
     return out
 
 
-def _empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tensor:
+def empty_result(out_dtype: torch.dtype, a: Tensor, b: Tensor, *_: Any) -> Tensor:
     return a.new_empty((*a.shape[:-1], *b.shape[-1:]), dtype=out_dtype)
 
 
-@op(f"_scaled_mm(ScalarType out_dtype, {_INPUTS}) -> Tensor", fake=_empty_result)
+@op(f"_scaled_mm(ScalarType out_dtype, {_INPUTS}) -> Tensor", fake=empty_result)
 def _scaled_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
-    checks.one_of("out_dtype", out_dtype, _RESULTS)
-    shape, parts = _canonical(out_dtype, *inputs)
-    as_given = inputs[0].dim() == len(shape)
+    checks.one_of("out_dtype", out_dtype, RESULTS)
+    shape, parts = canonical(out_dtype, *inputs)
+    as_given = parts[0].data is inputs[0]
     if as_given:
         out = inputs[0].new_empty(*shape, dtype=out_dtype)
     else:
-        out = _empty_result(out_dtype, *inputs)
+        out = empty_result(out_dtype, *inputs)
     dispatcher = _backends.select("scaled_mm", out.device)
     if 0 not in shape:
         dispatcher.run(Gemm(out if as_given else out.view(shape), *parts))
@@ -107,7 +107,7 @@ def _scaled_mm(out_dtype: torch.dtype, *inputs: Any) -> Tensor:
 
 @op(f"_scaled_mm_out(Tensor! out, {_INPUTS}) -> ()")
 def _scaled_mm_out(out: Tensor, *inputs: Any) -> None:
-    write("scaled_mm", _RESULTS, out, *inputs)
+    write("scaled_mm", RESULTS, out, *inputs)
 
 
 _SCALED_MM = torch.ops.qgemm._scaled_mm.default
@@ -117,8 +117,9 @@ _SCALED_MM_OUT = torch.ops.qgemm._scaled_mm_out.default
 def write(name: str, dtypes: Sequence[torch.dtype], out: Tensor, *inputs: Any) -> None:
     """The op `name`, whose `out` may have one of `dtypes`."""
     checks.dtype("out", out, dtypes)
-    shape, (a, b, epilogue, groups, fast_accum) = _canonical(out.dtype, *inputs)
-    wanted = (*inputs[0].shape[:-1], shape[-1])
+    shape, (a, b, epilogue, groups, fast_accum) = canonical(out.dtype, *inputs)
+    as_given = a.data is inputs[0]
+    wanted = shape if as_given else (*inputs[0].shape[:-1], shape[-1])
     if out.shape != wanted:
         raise checks.bad_shape("out", out, f"shape {wanted}", a=inputs[0], b=inputs[1])
     read = dict(itertools.compress(zip(_NAMES, inputs, strict=False), _IS_TENSOR))
@@ -127,14 +128,14 @@ def write(name: str, dtypes: Sequence[torch.dtype], out: Tensor, *inputs: Any) -
     outputs.check_writable({"out": out}, **read)
     dispatcher = _backends.select(name, out.device)
     if 0 not in shape:
-        target = outputs.as_matrix(out, shape[1]) if groups is DENSE else out
+        target = out if as_given else outputs.as_matrix(out, shape[1])
         if in_place and out.dtype in checks.FLOATS:  # or it has been widened already
             epilogue = epilogue._replace(residual=target)
         dispatcher.run(Gemm(target, a, b, epilogue, groups, fast_accum))
         outputs.write_back(out, target)
 
 
-def _canonical(
+def canonical(
     out_dtype: torch.dtype,
     a: Tensor,
     b: Tensor,

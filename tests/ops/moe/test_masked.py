@@ -133,6 +133,17 @@ def test_16_bit_tokens_take_quantized_weights(backend, format, m):
         oracles.assert_rounded_once(result[group, :count].cpu(), *expected)
 
 
+@first_everywhere([MASKED_BLOCK, MASKED_FP8])
+def test_batch_invariance_gives_a_row_the_same_bits_at_any_count(backend, case):
+    m = 300 if backend.device.type == "cuda" else 19
+    given = build(case, (m, m), m, backend.device, 48, 1280, exact=False) | {"out": None}
+    few = {name: given[name][:, 17:19] for name in ("a", "a_scales")}
+    with qgemm.batch_invariant():
+        (whole,) = case.call(**given)
+        (alone,) = case.call(**given | few | {"counts": torch.ones_like(given["counts"])})
+    oracles.assert_same(alone[:, 0], whole[:, 17])
+
+
 WRONG_COUNTS = [(31, -1, 5, 2**31 - 1), (-(2**31), 7, 0, 99), (4, 2**32 + 9, -(2**63), 2**63 - 1)]
 
 

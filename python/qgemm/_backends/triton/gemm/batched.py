@@ -14,7 +14,7 @@ from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.sizes import ceil_div
 
 # The rows that a tile is chosen for, at most, if masks may leave it nearly empty or if a promoted
-# sum needs room for a second one.
+# sum or a residual needs registers for a second one.
 _FEW_ROWS = 64
 _WAVES = 8  # of programs, past which masked groups get no more lanes
 
@@ -24,7 +24,8 @@ def run(problem: Gemm) -> None:
     (count, m, n), device, masked = out.shape, traits.of(out.device), groups.counts is not None
     promoted = not fast_accum and formats.mma_type(a.format, b.format, device.fp8) is E4M3
     # `tile_rows` leaves room for groups of twice the mean size.
-    usual = ceil_div(min(m, _FEW_ROWS) if masked or promoted else m, 2)
+    few = masked or promoted or epilogue.residual is not None
+    usual = ceil_div(min(m, _FEW_ROWS) if few else m, 2)
     rows = grouped.tile_rows(usual, 1, a.format, b)
 
     b = operands.zero_points_in_blocks(b)

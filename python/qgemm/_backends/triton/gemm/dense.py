@@ -32,7 +32,8 @@ def run(problem: Gemm) -> None:
         promoted = promoted and not fast_accum
     elif is_w8a8(a.format, b.format) and b.zero_points is None:
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
-        tiling, splits = tilings.choose(device, planned, n, k, promoted, mma.bits > 8)
+        two_tiles = promoted or epilogue.residual is not None  # in a program's registers
+        tiling, splits = tilings.choose(device, planned, n, k, two_tiles, mma.bits > 8)
     else:
         b = operands.zero_points_in_blocks(b)
         if a.zero_points is not None and epilogue.column_sums is None:

@@ -267,8 +267,8 @@ def batched_gemm(
 ) -> None:
     """A stack's `next` is its stride to the next matrix, which has `counts` rows if they are given.
 
-    So many `lanes` of programs take turns at the tiles down some columns of a matrix. With few
-    lanes, the rows past a count then cost no programs.
+    So many `lanes` of programs take turns at the tiles down some columns of a matrix, so the rows
+    past a count need no programs. Without `counts`, each tile has a lane.
     """
     program, across = first_program + tl.program_id(0), tl.cdiv(n, COLUMNS)
     matrix = (program // (lanes * across)).to(tl.int64)
@@ -299,8 +299,8 @@ def batched_gemm(
     if b_blocks is not None:
         b_offsets = (left if IN_ONE_BLOCK else b_rows) // B.value.block_rows * b_blocks_down
         b_offsets += matrix * b_blocks_next
-    for tile_row in range(lane, tl.cdiv(m, ROWS), lanes):
-        rows = tl.cast(tile_row, tl.int64) * ROWS + tl.arange(0, ROWS)
+    for turn in range(0, 1 if counts is None else tl.cdiv(tl.cdiv(m, ROWS) - lane, lanes)):
+        rows = (lane + turn * lanes).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         in_rows, a_rows = rows < m, tl.minimum(rows, m - 1)
         a_offsets = 0
         if a_blocks is not None:
