@@ -42,12 +42,15 @@ class Contest:
     out: Tensor | None = None  # where contenders write, so that none passes on another's result
     decoders: dict[str, Callable[[Any], Tensor]] = field(default_factory=dict)  # untimed
     is_layer: bool = False  # whether to report each contender's error and memory
+    # Microseconds that the ratio adds to a peer's time, for work that only qgemm does.
+    allowances: dict[str, float] = field(default_factory=dict)
 
     def measure(self, apart: bool) -> dict[str, Any]:
         errors = self._errors()
         runs = {name: run for name, run in self.runs.items() if name in errors or name == COPY}
         times = timing.time_runs(runs, self.expected.device, copies=self.copies, apart=apart)
-        peers = [time for name, time in times.items() if name not in ("qgemm", CONTEXT)]
+        others = times.keys() - {"qgemm", CONTEXT}
+        peers = [times[name] + self.allowances.get(name, 0) for name in others]
         row = {"microseconds": times, "ratio": min(peers) / times["qgemm"] if peers else None}
         if self.is_layer:
             row |= {"error": errors, "peak_bytes": {n: peak_bytes(run) for n, run in runs.items()}}
