@@ -299,7 +299,7 @@ def batched_gemm(
     if b_blocks is not None:
         b_offsets = (left if IN_ONE_BLOCK else b_rows) // B.value.block_rows * b_blocks_down
         b_offsets += matrix * b_blocks_next
-    for turn in range(0, 1 if counts is None else tl.cdiv(tl.cdiv(m, ROWS) - lane, lanes)):
+    for turn in range(1 if counts is None else tl.cdiv(tl.cdiv(m, ROWS) - lane, lanes)):
         rows = (lane + turn * lanes).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         in_rows, a_rows = rows < m, tl.minimum(rows, m - 1)
         a_offsets = 0
