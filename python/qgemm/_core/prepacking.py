@@ -90,6 +90,24 @@ def unpack(layout: Layout, prepacked: Prepacked, k: int) -> tuple[Tensor, Tensor
     return codes[..., :width].contiguous(), scales.contiguous(), zero_points
 
 
+def with_one_scale(prepacked: Prepacked) -> Prepacked:
+    """The same weight under one channel scale for each matrix, [..., 1], for bfloat16 tokens.
+
+    The rest of each channel's power of two goes back into its groups' scales. Decoded weights have
+    room for that down to 2^-60 of the matrix's largest. NVFP4's channels must all have one scale.
+    """
+    data, records, channel_scales = prepacked
+    largest = channel_scales.amax(-1, keepdim=True)
+    shifts = _exponents((channel_scales.double() / largest).nan_to_num(1))
+    shifts = functional.pad(shifts, (0, records.shape[-2] - shifts.shape[-1]))[..., None, :]
+    records, scales = records.clone(), records[..., 0]
+    if records.dtype == torch.uint8:
+        records[..., 0] = (scales + shifts.short()).clamp_(min=0)
+    else:
+        records[..., 0] = scales * _power_of_two(shifts).to(scales.dtype)
+    return Prepacked(data, records, largest)
+
+
 def _room(layout: Layout, zero_points: Tensor | None) -> Tensor | int:
     """How much smaller each row's scales are kept, so that E4M3 holds codes less zero points."""
     if zero_points is None or not layout.fp8_tokens:

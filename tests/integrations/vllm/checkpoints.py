@@ -4,7 +4,9 @@ Codes and scales are drawn at random, and the values that they stand for go into
 """
 
 import functools
+import importlib.metadata
 import json
+import zlib
 from typing import NamedTuple
 
 import torch
@@ -46,12 +48,13 @@ def draw_scales(shape, k, code_spread, dtype=torch.float32):
 
 
 def words(values, order=range(8)):
-    """Eight 4-bit values of the last axis in each int32, `order[i]` at bit 4 * i."""
-    eights = values.long().unflatten(-1, (-1, 8))[..., list(order)]
-    return (eights << 4 * torch.arange(8)).sum(-1).int()
+    """As many values of the last axis as `order` has in each int32, `order[0]` lowest."""
+    count = len(order)
+    runs = values.long().unflatten(-1, (-1, count))[..., list(order)]
+    return (runs << 32 // count * torch.arange(count)).sum(-1).int()
 
 
-def eight_bits(n, k, dtype, grid, name="weight_scale", static=False, zero_point=None):
+def eight_bits(n, k, dtype, grid, name="weight_scale", static=False, zero_point=None, **_):
     codes = (32 * torch.randn(n, k)).round().clamp(-127, 127).to(dtype)
     shape = {"tensor": (1, 1), "channel": (n, 1), "block": (n // 128, k // 128)}[grid]
     scales = draw_scales(shape, k, 32)
@@ -65,27 +68,33 @@ def eight_bits(n, k, dtype, grid, name="weight_scale", static=False, zero_point=
     return stored, codes.float() * spread(scales, n, k)
 
 
-def four_bits(n, k, group, asymmetric, family):
-    codes, shape = torch.randint(16, (n, k)), (n, k // group if group > 0 else 1)
-    zeros = torch.randint(6, 10, shape) if asymmetric else torch.full(shape, 8)
-    scales = draw_scales(shape, k, 4.6, torch.bfloat16)
-    values = (codes - spread(zeros, n, k)) * spread(scales, n, k)
+def integers(n, k, group, asymmetric, family, bits=4, reordered=False, seed=0):
+    """Layers that read one input have one `seed`, and so one activation order."""
+    codes, shape = torch.randint(2**bits, (n, k)), (n, k // group if group > 0 else 1)
+    zeros = torch.randint(6, 10, shape) if asymmetric else torch.full(shape, 2 ** (bits - 1))
+    scales = draw_scales(shape, k, 0.29 * 2**bits, torch.bfloat16)
+    g_idx, packed = torch.arange(k) // (k // shape[1]), range(32 // bits)
+    if reordered:
+        g_idx = g_idx[torch.randperm(k, generator=torch.Generator().manual_seed(seed))]
+    values = (codes - zeros[:, g_idx]) * scales.float()[:, g_idx]
     if family == "gptq":
-        stored = {"qweight": words(codes).T, "scales": scales.T, "qzeros": words(zeros.T - 1)}
-        stored["g_idx"] = torch.arange(k, dtype=torch.int32) // (k // shape[1])
+        stored = {"qweight": words(codes, packed).T, "qzeros": words(zeros.T - 1, packed)}
+        stored |= {"scales": scales.T, "g_idx": g_idx.int()}
     elif family == "awq":
         order = 0, 2, 4, 6, 1, 3, 5, 7
         stored = {"qweight": words(codes.T, order), "qzeros": words(zeros.T, order)}
         stored["scales"] = scales.T
     else:
-        stored = {"weight_packed": words(codes), "weight_scale": scales}
+        stored = {"weight_packed": words(codes, packed), "weight_scale": scales}
         stored["weight_shape"] = torch.tensor([n, k])
+        if reordered:
+            stored["weight_g_idx"] = g_idx.int()
         if asymmetric:
             stored["weight_zero_point"] = words(zeros.T).T
     return stored, values
 
 
-def nvfp4(n, k, family):
+def nvfp4(n, k, family, weight_only=False, **_):
     codes = torch.randint(16, (n, k), dtype=torch.uint8)
     scales, factor = (8 * torch.rand(n, k // 16) + 4).to(FP8), torch.tensor([1 / (24 * k**0.5)])
     values = torch.cat((E2M1, -E2M1))[codes.long()] * spread(scales, n, k) * factor
@@ -95,14 +104,25 @@ def nvfp4(n, k, family):
     else:
         stored = {"weight_packed": data, "weight_global_scale": 1 / factor}
         stored["input_global_scale"] = one
+    stored = {key: each for key, each in stored.items() if not (weight_only and "input" in key)}
     return stored | {"weight_scale": scales}, values
+
+
+def mxfp4(n, k, **_):
+    """Rows differ in their largest scale."""
+    codes = torch.randint(16, (n, k), dtype=torch.uint8)
+    exponents = torch.randint(-8, -5, (n, k // 32)) + torch.randint(2, (n, 1))
+    values = torch.cat((E2M1, -E2M1))[codes.long()] * spread(2.0**exponents, n, k)
+    data = codes[:, ::2] | codes[:, 1::2] << 4
+    return {"weight_packed": data, "weight_scale": (127 + exponents).byte()}, values
 
 
 class Format(NamedTuple):
     config: dict
-    draw: object  # from N and K, a layer's stored tensors and their values
+    draw: object  # from N, K and a seed, a layer's stored tensors and their values
     name: str  # as the log has it
     exact_tokens: bool = False  # whether they stay in 16 bits
+    has_experts: bool = True  # whether vLLM takes MoE layers in it
 
 
 def compressed(form, weights, inputs=None):
@@ -125,7 +145,10 @@ def w8a8(kind, grid, inputs, **options):
     dtype, name = (FP8, "FP8") if kind == "float" else (torch.int8, "INT8")
     draw = functools.partial(eight_bits, dtype=dtype, grid=grid, **options)
     config = compressed(f"{kind}-quantized", weights, inputs)
-    return Format(config, draw, f"block {name}" if grid == "block" else name)
+    if inputs is None:
+        return Format(config, draw, f"weight-only {name}", True, False)
+    has_experts = kind == "float" or "static" not in options
+    return Format(config, draw, f"block {name}" if grid == "block" else name, False, has_experts)
 
 
 def fp8(scheme, block):
@@ -138,24 +161,28 @@ def fp8(scheme, block):
     return Format(config, draw, "block FP8" if block else "FP8")
 
 
-def int4(family, group, asymmetric, **more):
-    config = {"quant_method": family, "bits": 4, "group_size": group}
+def packed(family, group, asymmetric, bits=4, reordered=False, inputs=None):
+    config = {"quant_method": family, "bits": bits, "group_size": group}
     if family == "gptq":
-        config |= {"sym": True, "desc_act": False} | more
+        config |= {"sym": True, "desc_act": reordered}
     elif family == "awq":
         config |= {"zero_point": True, "version": "gemm"}
     else:
-        weights = {"num_bits": 4, "type": "int", "symmetric": not asymmetric, "strategy": "channel"}
+        weights = {"num_bits": bits, "type": "int", "strategy": "channel"}
         if group > 0:
             weights |= {"strategy": "group", "group_size": group}
-        config = compressed("pack-quantized", weights)
-    draw = functools.partial(four_bits, group=group, asymmetric=asymmetric, family=family)
-    return Format(config, draw, "INT4", True)
+        weights |= {"symmetric": not asymmetric} | ({"actorder": "group"} if reordered else {})
+        config = compressed("pack-quantized", weights, inputs)
+    options = {"asymmetric": asymmetric, "family": family, "bits": bits, "reordered": reordered}
+    draw = functools.partial(integers, group=group, **options)
+    return Format(config, draw, "W4A8" if inputs else {4: "INT4", 8: "W8A16"}[bits], not inputs)
 
 
 TOKEN, TENSOR = {"strategy": "token", "dynamic": True}, {"strategy": "tensor"}
 GROUP = {"strategy": "group", "group_size": 128, "dynamic": True, "block_structure": None}
 FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+MX = FP4 | {"strategy": "group", "group_size": 32}
+FP8_TOKEN = TOKEN | {"num_bits": 8, "type": "float", "group_size": None}
 MODELOPT = {"quant_method": "modelopt", "ignore": ["lm_head", "*mlp.gate"]}
 FORMATS = {
     "fp8": w8a8("float", "channel", TOKEN),
@@ -171,11 +198,11 @@ FORMATS = {
     "int8_static_azp": w8a8(
         "int", "channel", TENSOR | {"symmetric": False}, static=True, zero_point=-16
     ),
-    "w4a16": int4("compressed", 128, False),
-    "w4a16_asym": int4("compressed", 32, True),
-    "w4a16_channel": int4("compressed", -1, False),
-    "gptq": int4("gptq", 64, False),
-    "awq": int4("awq", 128, True),
+    "w4a16": packed("compressed", 128, False),
+    "w4a16_asym": packed("compressed", 32, True),
+    "w4a16_channel": packed("compressed", -1, False),
+    "gptq": packed("gptq", 64, False),
+    "awq": packed("awq", 128, True),
     "nvfp4": Format(
         compressed("nvfp4-pack-quantized", FP4, {"dynamic": "local"}),
         functools.partial(nvfp4, family="compressed"),
@@ -188,7 +215,68 @@ FORMATS = {
         "NVFP4",
         True,
     ),
+    "nvfp4a16": Format(
+        compressed("nvfp4-pack-quantized", FP4),
+        functools.partial(nvfp4, family="compressed", weight_only=True),
+        "NVFP4",
+        True,
+    ),
+    "modelopt_nvfp4a16": Format(
+        MODELOPT | {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+        functools.partial(nvfp4, family="modelopt"),
+        "NVFP4",
+        True,
+    ),
+    "mxfp4": Format(compressed("mxfp4-pack-quantized", MX), mxfp4, "MXFP4", True),
+    "mxfp4_a4": Format(
+        compressed("mxfp4-pack-quantized", MX, {"dynamic": True}), mxfp4, "MXFP4", True
+    ),
+    "mxfp4_a8": Format(compressed("mxfp4-pack-quantized", MX, FP8_TOKEN), mxfp4, "MXFP4"),
+    "w4a8": packed("compressed", 128, False, inputs=FP8_TOKEN),
+    "w8a16": packed("compressed", 128, False, bits=8),
+    "w8a16_channel": packed("compressed", -1, False, bits=8),
+    "gptq_8": packed("gptq", 32, False, bits=8),
+    "w8a16_fp8": w8a8("float", "channel", None),
+    "w8a16_fp8_tensor": w8a8("float", "tensor", None),
 }
+# In activation order, which only vLLM 0.26 reads.
+REORDERED = {
+    "gptq_reordered": packed("gptq", 64, False, reordered=True),
+    "gptq_8_reordered": packed("gptq", 128, False, bits=8, reordered=True),
+    "w4a16_asym_reordered": packed("compressed", 32, True, reordered=True),
+}
+if importlib.metadata.version("vllm").startswith("0.26."):
+    FORMATS |= REORDERED
+else:  # 0.26 fails on it, whatever the kernel
+    FORMATS["w8a16_fp8_block"] = w8a8("float", "block", None)
+
+
+def write_gpt_oss(folder, hidden=HIDDEN, inner=INNER):
+    """As OpenAI's: only the experts are quantized, and their gate and up rows alternate."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"hidden_size": hidden, "intermediate_size": inner, "head_dim": 64}
+    sizes |= {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}
+    config = transformers.AutoConfig.for_model("gpt_oss", **sizes)
+    oracle = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+    files = {}
+    for name, parameter in oracle.requires_grad_(False).named_parameters():
+        if name.endswith("_proj"):
+            count, k, n = parameter.shape
+            stored, values = mxfp4(count * n, k)
+            boost = 2 * name.endswith("up_proj")  # so that some values pass the gate's limit
+            parameter.copy_(values.view(count, n, k).mT * 2**boost)
+            files[f"{name}_blocks"] = stored["weight_packed"].view(count, n, k // 32, 16)
+            files[f"{name}_scales"] = stored["weight_scale"].view(count, n, -1) + boost
+        else:
+            mean, deviation = (1, 0.2) if "norm" in name else (0, 0.05)
+            deviation = 1 if "embed" in name or "proj_bias" in name else deviation
+            files[name] = parameter.normal_(mean, deviation).bfloat16()
+            parameter.copy_(files[name])
+    settings = config.to_dict() | {"architectures": [type(oracle).__name__], "dtype": "bfloat16"}
+    settings["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(settings))
+    save_file(files, folder / "model.safetensors")
+    return oracle
 
 
 def write(folder, model, format, seed=0):
@@ -199,7 +287,9 @@ def write(folder, model, format, seed=0):
     files = {}
 
     def fill(layer, weight):
-        stored, values = format.draw(*weight.shape)
+        block, _, leaf = layer.rpartition(".")
+        inputs = f"{seed}{layer if leaf in ('o_proj', 'down_proj') else block}"
+        stored, values = format.draw(*weight.shape, seed=zlib.crc32(inputs.encode()))
         weight.copy_(values)
         files.update({f"{layer}.{key}": each.contiguous().clone() for key, each in stored.items()})
 

@@ -8,7 +8,11 @@ from tests.integrations.vllm.checkpoints import HIDDEN, VOCABULARY
 JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 # A token's relative error after one rounding of its values: E4M3 has 3 bits, INT8 has 127 steps
 # for about 4 deviations, and bfloat16 has 7 bits.
-ROUNDING = {"FP8": 2**-5, "block FP8": 2**-5, "INT8": 0.012, "INT4": 2**-8, "NVFP4": 2**-8}
+ROUNDING = {"FP8": 2**-5, "block FP8": 2**-5, "INT8": 0.012, "W4A8": 2**-5, "MXFP4": 2**-5}
+
+
+def rounding(format):
+    return 2**-8 if format.exact_tokens else ROUNDING[format.name]
 
 
 def errors(result, expected):
@@ -43,13 +47,26 @@ def check_experts(engine, oracle, format):
     for rows, router in (x, []), (x[:3], ["fused_router"]):
         # Both GEMMs' inputs are rounded, and the gate multiplies two of the first's results.
         found = errors(engine.call(ours, rows), theirs(rows[None].float())[0])
-        assert found.max() < 3 * ROUNDING[format.name]
+        assert found.max() < 3 * rounding(format)
         calls = qgemm.explain(engine.call, ours, rows).calls
         assert [call.op for call in calls] == [*router, "fused_moe"]
+
+
+def check_gpt_oss(engine, oracle):
+    """Its experts, under a router whose logits are exact."""
+    ours, theirs = (each.model.layers[0].mlp for each in (engine.model, oracle))
+    x = torch.randn(12, theirs.router.weight.shape[1], generator=torch.Generator().manual_seed(0))
+    x[:, :4] = torch.tensor([[(row + column) % 4 / 2 for column in range(4)] for row in range(12)])
+    for block in ours, theirs:
+        block.router.weight.data.copy_(torch.eye(*block.router.weight.shape))
+        block.router.bias.data.zero_()
+    x = x.bfloat16()
+    assert [call.op for call in qgemm.explain(engine.call, ours, x).calls] == ["fused_moe"]
+    assert errors(engine.call(ours, x), theirs(x[None].float())[0][0]).max() < 3 * 2**-8
 
 
 def check_hidden_states(engine, oracle, format, length=9):
     """By the median token, since rounding may send one to another expert."""
     tokens = torch.randint(VOCABULARY, (length,))
     expected = oracle.model(tokens[None]).last_hidden_state[0]
-    assert errors(engine.hidden_states(tokens), expected).median() < 3 * ROUNDING[format.name]
+    assert errors(engine.hidden_states(tokens), expected).median() < 3 * rounding(format)

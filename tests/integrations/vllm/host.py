@@ -138,7 +138,8 @@ def logged():
 
 def kernel_of(layer):
     owners = getattr(layer, "scheme", None), layer.quant_method
-    found = (getattr(owner, name, None) for owner in owners for name in ("kernel", "fp8_linear"))
+    names = "kernel", "linear_kernel", "fp8_linear"
+    found = (getattr(owner, name, None) for owner in owners for name in names)
     return next(filter(None, found), None)
 
 

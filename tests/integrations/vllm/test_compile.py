@@ -153,5 +153,5 @@ def test_a_fused_graph_keeps_its_values_and_its_inputs(format, norm, gate, biase
     assert torch.equal(inputs[0], x) and torch.equal(inputs[1], residual)
     wanted, wanted_total, _ = layer(*inputs)
     assert torch.equal(total, wanted_total)
-    rounding = checks.ROUNDING[{"int8": "INT8", "int4": "INT4"}.get(format, "FP8")]
+    rounding = checks.rounding(FORMATS["w4a16" if format == "int4" else format])
     assert checks.errors(result, wanted.float()).max() < 3 * rounding

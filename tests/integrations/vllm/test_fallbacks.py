@@ -33,9 +33,10 @@ def test_engines_that_it_leaves(tmp_path, options, reason):
     assert line.startswith(f"qgemm leaves every layer to vLLM: {reason}")
 
 
-def test_another_card(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["fp8", "nvfp4a16", "modelopt_nvfp4a16", "mxfp4"])
+def test_another_card(tmp_path, monkeypatch, name):
     monkeypatch.setattr(host.engine, "card_obstacle", lambda: "cuda:0 is not a Hopper card")
-    served, lines = build(tmp_path, "moe", FORMATS["fp8"])
+    served, lines = build(tmp_path, "moe", FORMATS[name])
     assert served == (False, False)
     assert lines == ["qgemm leaves every layer to vLLM: cuda:0 is not a Hopper card."]
 
@@ -63,15 +64,18 @@ def test_lora_still_finds_the_experts_of_a_models_own_runner():
     assert not FusedMoEWithLoRA.can_replace_layer(object(), None, ["gate_proj", "up_proj"])
 
 
-def test_weights_of_eight_bits_without_quantized_tokens(tmp_path):
-    format = checkpoints.int4("gptq", 128, False, bits=8)
-    served, lines = build(tmp_path, "moe", format)
+def test_weights_of_eight_bits_with_zero_points(tmp_path):
+    served, lines = build(tmp_path, "llama", checkpoints.packed("compressed", 128, True, bits=8))
     assert served == (False, False)
-    assert [line.rpartition(": ")[2] for line in lines] == ["their weights have 8 bits."] * 2
+    assert lines == ["qgemm leaves W8A16 linear layers to vLLM: they have zero points."]
 
 
-def test_the_users_choice_of_kernel_stands(tmp_path):
-    assert build(tmp_path, "llama", FORMATS["fp8"], linear_backend="cutlass")[0] == (False, False)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [("fp8", "cutlass"), ("nvfp4a16", "marlin"), ("modelopt_nvfp4a16", "marlin")],
+)
+def test_the_users_choice_of_kernel_stands(tmp_path, name, backend):
+    assert build(tmp_path, "llama", FORMATS[name], linear_backend=backend)[0] == (False, False)
 
 
 def test_an_unquantized_model_is_untouched(tmp_path):

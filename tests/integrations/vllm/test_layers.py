@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 
 from qgemm._core import invariance
 from tests.integrations.vllm import checks, host
-from tests.integrations.vllm.checkpoints import FORMATS, write
+from tests.integrations.vllm.checkpoints import EXPERTS, FORMATS, write
 
-WITH_EXPERTS = [name for name in FORMATS if "int8_static" not in name]  # vLLM refuses those
+WITH_EXPERTS = [name for name, format in FORMATS.items() if format.has_experts]
 
 
 def start(tmp_path, model, name, **options):
@@ -45,12 +45,22 @@ def test_experts(tmp_path, name):
     rows = sum(each.numel() // each.shape[-1] for each in oracle.parameters())
     # Beyond the file, each row may have a float32 scale, and each zero point a scale's 16 bits.
     zeros = sum(each.nbytes for key, each in stored.items() if "zero" in key)
-    whole_rows = 2 * rows * (name == "w4a16_channel")
+    whole_rows = 2 * rows * name.endswith("a16_channel")
     most = sum(each.nbytes for each in stored.values()) + 4 * rows + 4 * zeros + whole_rows
     assert held_bytes(engine.model) <= most
 
 
-@pytest.mark.parametrize("name", ["fp8", "w4a16"])
+@pytest.mark.parametrize("name", ["w4a16", "w8a16", "mxfp4"])
+def test_experts_take_only_the_bytes_of_their_codes_and_scales(tmp_path, name):
+    engine, _ = start(tmp_path, "moe", name)
+    stored = load_file(tmp_path / name / "model.safetensors")
+    own = [t for key, t in stored.items() if ".0.mlp.experts" in key]
+    needed = sum(each.nbytes for each in own if each.dim() == 2)
+    layer = engine.model.model.layers[0].mlp.experts.routed_experts
+    assert needed <= held_bytes(layer) <= needed + 32 * EXPERTS  # vLLM keeps each one's shape
+
+
+@pytest.mark.parametrize("name", ["fp8", "w4a16", "mxfp4", "w8a16"])
 @pytest.mark.parametrize(("model", "dtype"), [("moe", "float16"), ("shared", "bfloat16")])
 def test_float16_and_shared_experts(tmp_path, name, model, dtype):
     engine, oracle = start(tmp_path, model, name, dtype=dtype)
@@ -58,7 +68,7 @@ def test_float16_and_shared_experts(tmp_path, name, model, dtype):
     checks.check_hidden_states(engine, oracle, FORMATS[name])
 
 
-@pytest.mark.parametrize("name", ["fp8", "w4a16"])
+@pytest.mark.parametrize("name", ["fp8", "w4a16", "nvfp4", "nvfp4a16", "mxfp4", "w8a16_fp8"])
 def test_it_follows_vllms_batch_invariance(tmp_path, monkeypatch, name):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     with host.logged() as lines, host.engine._invariance:
@@ -68,7 +78,26 @@ def test_it_follows_vllms_batch_invariance(tmp_path, monkeypatch, name):
         assert torch.equal(engine.call(mlp, x)[:1], engine.call(mlp, x[:1]))
 
 
-@pytest.mark.parametrize("name", ["fp8_by_tensor", "deepseek_block", "w4a16", "awq", "nvfp4"])
+@pytest.mark.parametrize("name", ["mxfp4", "w4a8", *{"gptq_reordered"} & set(FORMATS)])
+def test_dummy_weights_load(tmp_path, name):
+    engine, _ = start(tmp_path, "moe", name, load_format="dummy")
+    assert engine.served() == (True, True)
+    assert engine.hidden_states(torch.arange(3)).shape == (3, 256)
+
+
+def test_an_activation_order_with_uneven_groups_is_refused():
+    from qgemm._integrations.vllm.packing import Integers
+
+    integers, g_idx = Integers(4, 32, False, True), torch.arange(64) % 2
+    assert integers.order(g_idx, False).tolist() == [*range(0, 64, 2), *range(1, 64, 2)]
+    with pytest.raises(ValueError, match="g_idx must give each group 32 columns"):
+        integers.order(torch.arange(64) // 33, False)
+
+
+RELOADED = "fp8_by_tensor", "deepseek_block", "w4a16", "awq", "nvfp4", "mxfp4", "w4a8", "w8a16"
+
+
+@pytest.mark.parametrize("name", [*RELOADED, *{"gptq_reordered"} & set(FORMATS)])
 def test_reloaded_weights_land_where_graphs_read_them(tmp_path, name):
     from vllm.model_executor.model_loader import reload
 

@@ -27,10 +27,15 @@ class LinearKernel:
     """Comes before a vLLM class among the bases of each of the plugin's kernels."""
 
     layers: str  # for the log
+    config: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        enlist(self.layers)
+        enlist(self.describe(self.config))
+
+    @classmethod
+    def describe(cls, config: Any) -> str:
+        return cls.layers
 
     @staticmethod
     def obstacle(config: Any) -> str | None:
@@ -38,7 +43,7 @@ class LinearKernel:
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        return verdict(cls.layers, cls.obstacle(config))
+        return verdict(cls.describe(config), cls.obstacle(config))
 
     @classmethod
     def supports_batch_invariance(cls) -> bool:
@@ -73,6 +78,10 @@ def announce() -> None:
         manner = ", batch-invariant" if envs.VLLM_BATCH_INVARIANT else ""
         _info_once("qgemm serves %s%s.", ", ".join(_unannounced), manner)
         _unannounced.clear()
+
+
+def has_dummy_weights() -> bool:
+    return get_current_vllm_config().load_config.load_format == "dummy"
 
 
 def card_obstacle() -> str | None:

@@ -5,7 +5,8 @@ In the names of a layer's parameters, `stack` is "w13" or "w2".
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,21 +15,27 @@ from vllm.model_executor.utils import replace_parameter
 from qgemm._core.epilogue import ExpertGate
 from qgemm._core.formats import BLOCK, SCHEMES, SQUARE_BLOCK, Scheme, pack_nibbles
 from qgemm._core.sizes import ALIGNMENT, ceil_div
-from qgemm._integrations.vllm import packing
+from qgemm._integrations.vllm import engine, packing
 from qgemm._ops import fused_moe, scheme_moe
 
 STACKS = ("w13", "w2")
 
 
-class Weights(Protocol):
-    @property
-    def name(self) -> str: ...
+class Weights:
+    name: str  # for the log
+    interleaved = False  # whether gate and up rows alternate
+    pads_with_zeros = False  # whether what vLLM adds to the sizes changes no result
 
-    def obstacle(self, layer: Any) -> str | None: ...
+    def obstacle(self, layer: Any) -> str | None:
+        raise NotImplementedError
 
-    def process(self, layer: Any) -> None: ...
+    def process(self, layer: Any) -> None:
+        raise NotImplementedError
 
-    def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor: ...
+    def apply(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: ExpertGate
+    ) -> Tensor:
+        raise NotImplementedError
 
 
 def sizes(layer: Any, stack: str) -> tuple[int, int]:
@@ -47,8 +54,8 @@ def _by_row(scales: Tensor, n: int) -> Tensor:
     return scales.repeat_interleave(n // scales.shape[1], 1)
 
 
-@dataclass(frozen=True)
-class W8A8:
+@dataclass
+class W8A8(Weights):
     """The codes stay where they are. Tokens get dynamic scales, whatever the checkpoint has."""
 
     name: str
@@ -76,13 +83,16 @@ class W8A8:
             if type(parameter) is not torch.nn.Parameter:  # a subclass slows every call
                 replace_parameter(layer, name, parameter.data)
 
-    def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
+    def apply(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: ExpertGate
+    ) -> Tensor:
         scales = getattr(layer, f"w13_{self.scales}"), getattr(layer, f"w2_{self.scales}")
         operands = x, layer.w13_weight, layer.w2_weight, *scales, weights, ids
-        return fused_moe(*operands, activation=gate, expert_map=layer.expert_map, **_biases(layer))
+        options = gate._asdict() | {"weighted_inputs": layer.apply_router_weight_on_input}
+        return fused_moe(*operands, expert_map=layer.expert_map, **options, **_biases(layer))
 
 
-class _Prepacked:
+class _Prepacked(Weights):
     scheme: Scheme
     codes: str
     scales: str
@@ -91,54 +101,102 @@ class _Prepacked:
     def plain(self, layer: Any, stack: str) -> dict[str, Tensor]:
         raise NotImplementedError
 
+    def row_order(self, layer: Any) -> Tensor | None:
+        """[E, 2I], if the rows of w13 must move: the one that goes in each place."""
+        return None
+
+    def has_one_scale(self, layer: Any, stack: str) -> bool:
+        """Whether an expert's channels can share their float32, which vLLM's kernels lack."""
+        is_grouped = self.scheme.weight.block is not None
+        return is_grouped and not self.scheme.activation and layer.params_dtype == torch.bfloat16
+
     def slots(self, stack: str) -> packing.Slots:
         return packing.Slots(
             f"{stack}_{self.codes}", f"{stack}_{self.scales}", f"{stack}_channel_scales"
         )
 
     def process(self, layer: Any) -> None:
+        rows = self.row_order(layer)
+        if rows is not None and getattr(layer, "w13_bias", None) is not None:
+            replace_parameter(layer, "w13_bias", _rows_of(layer.w13_bias.data, rows))
         for stack in STACKS:
-            plain = self.plain(layer, stack)
-            self.slots(stack).store(layer, self.scheme, sizes(layer, stack)[1], plain)
+            plain, k = self.plain(layer, stack), sizes(layer, stack)[1]
+            if rows is not None and stack == "w13":
+                plain = {name: _rows_of(part, rows) for name, part in plain.items()}
+            self.slots(stack).store(layer, self.scheme, k, plain, self.has_one_scale(layer, stack))
             packing.release(layer, [f"{stack}_{name}" for name in self.spare])
 
-    def apply(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: str) -> Tensor:
+    def apply(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: ExpertGate
+    ) -> Tensor:
         w13, w2 = (self.slots(stack).load(layer) for stack in STACKS)
         operands: Any = x, self.scheme, w13, w2, *_biases(layer).values(), weights, ids
-        options: Any = ExpertGate(gate), False, layer.expert_map
+        options: Any = gate, layer.apply_router_weight_on_input, layer.expert_map
         return scheme_moe(*operands, *options)
 
 
+def _rows_of(stack: Tensor, rows: Tensor) -> Tensor:
+    return stack[torch.arange(len(stack), device=stack.device)[:, None], rows]
+
+
 @dataclass
-class Int4(_Prepacked):
+class Integer(_Prepacked):
     """Words of codes along K, and of zero points along N. Each may be stored transposed."""
 
     codes: str
     scales: str
-    zero_points: str | None
-    bits: int
-    group: int
-    reordered: bool = False
-
-    name = "INT4"
-    spare = ("qzeros", "weight_zero_point", "g_idx", "weight_g_idx", "g_idx_sort_indices")
+    zero_points: str
+    g_idx: str
+    integers: packing.Integers
 
     def __post_init__(self) -> None:
-        if packing.int4_obstacle(self.bits, self.group, 0, False) is None:
-            self.scheme = packing.int4_scheme(self.group, self.zero_points is not None)
+        self.name, self.is_dummy = self.integers.name, engine.has_dummy_weights()
+        self.spare = self.zero_points, self.g_idx, "g_idx_sort_indices", "weight_chan_scale"
+        if self.integers.obstacle(0, 0) is None:
+            self.scheme = self.integers.scheme
 
     def obstacle(self, layer: Any) -> str | None:
         ks = (sizes(layer, stack)[1] for stack in STACKS)
-        reasons = (packing.int4_obstacle(self.bits, self.group, k, self.reordered) for k in ks)
-        return next(filter(None, reasons), None)
+        whole_ks = layer.hidden_size, layer.moe_config.intermediate_size
+        return next(filter(None, map(self.integers.obstacle, ks, whole_ks)), None)
+
+    def order(self, layer: Any, stack: str) -> Tensor | None:
+        if not self.integers.reordered:
+            return None
+        return self.integers.order(getattr(layer, f"{stack}_{self.g_idx}").data, self.is_dummy)
+
+    def row_order(self, layer: Any) -> Tensor | None:
+        """The hidden units then come out in the order of the columns of w2."""
+        order = self.order(layer, "w2")
+        return None if order is None else torch.cat((order, order + order.shape[1]), 1)
 
     def plain(self, layer: Any, stack: str) -> dict[str, Tensor]:
         def read(name: str) -> Tensor:
             parameter = getattr(layer, f"{stack}_{name}")
-            return parameter.data.mT if parameter.is_transposed else parameter.data
+            is_transposed = getattr(parameter, "is_transposed", False)
+            return parameter.data.mT if is_transposed else parameter.data
 
-        zeros = self.along_n(read(self.zero_points).mT).mT if self.zero_points else None
-        return packing.int4_parts(self.words(read(self.codes)), read(self.scales), zeros)
+        zeros = self.along_n(read(self.zero_points).mT).mT if self.integers.zero_points else None
+        words = self.words(read(self.codes))
+        return self.integers.parts(words, read(self.scales), zeros, self.order(layer, stack))
+
+    def process(self, layer: Any) -> None:
+        order = self.order(layer, "w13")
+        super().process(layer)
+        if order is not None:
+            replace_parameter(layer, "w13_order", order)
+
+    def apply(
+        self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: ExpertGate
+    ) -> Tensor:
+        if not self.integers.reordered:
+            return super().apply(layer, x, weights, ids, gate)
+        # Each expert has its own order of columns, so each choice becomes a token. One that names
+        # no local expert adds nothing, in whatever order.
+        local = ids if layer.expert_map is None else layer.expert_map[ids]
+        choices = x.gather(1, layer.w13_order[local].flatten(1)).view(-1, x.shape[1])
+        out = super().apply(layer, choices, weights.reshape(-1, 1), ids.reshape(-1, 1), gate)
+        return out.view(*ids.shape, x.shape[1]).sum(1)
 
     def words(self, stored: Tensor) -> Tensor:
         return stored
@@ -147,8 +205,12 @@ class Int4(_Prepacked):
         return packing.nibbles(words)
 
 
-class Awq(Int4):
+class Awq(Integer):
     """Its codes too are packed along N, with a word's even channels first."""
+
+    def obstacle(self, layer: Any) -> str | None:
+        bits = self.integers.bits
+        return super().obstacle(layer) if bits == 4 else f"their weights have {bits} bits"
 
     def words(self, stored: Tensor) -> Tensor:
         experts = [pack_nibbles(self.along_n(each.t()).t()).contiguous() for each in stored]
@@ -166,6 +228,9 @@ class NvFp4(_Prepacked):
 
     name, scheme, scales = "NVFP4", SCHEMES["nvfp4"], "weight_scale"
 
+    def has_one_scale(self, layer: Any, stack: str) -> bool:
+        return stack == "w2"  # gate and up have a global scale each
+
     def obstacle(self, layer: Any) -> str | None:
         for stack in STACKS:
             (n, k), scales = sizes(layer, stack), getattr(layer, f"{stack}_{self.scales}")
@@ -182,24 +247,53 @@ class NvFp4(_Prepacked):
         return {"weight": codes, "weight_scale": scales, "weight_global_scale": factors}
 
 
-def _compressed_int4(method: Any) -> Int4:
+@dataclass
+class MxFp4(_Prepacked):
+    codes: str
+    scheme: Scheme
+    interleaved: bool = False
+
+    name, scales, pads_with_zeros = "MXFP4", "weight_scale", True
+
+    def obstacle(self, layer: Any) -> str | None:
+        if odd := [k for _, k in (sizes(layer, stack) for stack in STACKS) if k % packing.K_STEP]:
+            return f"{odd[0]} weights in a row are no multiple of {packing.K_STEP}"
+        return None
+
+    def row_order(self, layer: Any) -> Tensor | None:
+        if not self.interleaved:
+            return None
+        scales = layer.w13_weight_scale
+        return torch.arange(scales.shape[1], device=scales.device).view(-1, 2).t().reshape(1, -1)
+
+    def plain(self, layer: Any, stack: str) -> dict[str, Tensor]:
+        codes, scales = (getattr(layer, f"{stack}_{name}") for name in (self.codes, self.scales))
+        return {"weight": codes.data, "weight_scale": scales.data}
+
+
+def _compressed_integer(method: Any, fp8_tokens: bool = False) -> Integer:
     args = method.weight_quant
-    zero_points = None if args.symmetric else "weight_zero_point"
-    reordered = getattr(args, "actorder", None) == "group"
     group = args.group_size or packing.WHOLE_ROW
-    return Int4("weight_packed", "weight_scale", zero_points, args.num_bits, group, reordered)
+    reordered = getattr(args, "actorder", None) == "group" and group != packing.WHOLE_ROW
+    integers = packing.Integers(args.num_bits, group, not args.symmetric, reordered, fp8_tokens)
+    return Integer("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", integers)
 
 
-def _gptq(method: Any) -> Int4:
+def _gptq(method: Any) -> Integer:
     config = method.quant_config
-    reordered = getattr(config, "desc_act", False)
-    return Int4("qweight", "scales", None, config.weight_bits, config.group_size, reordered)
+    reordered = config.desc_act and config.group_size != packing.WHOLE_ROW
+    integers = packing.Integers(config.weight_bits, config.group_size, False, reordered)
+    return Integer("qweight", "scales", "qzeros", "g_idx", integers)
 
 
-def _awq(method: Any) -> Int4:
+def _awq(method: Any) -> Integer:
     config = method.quant_config
-    zero_points = "qzeros" if config.zero_point else None
-    return Awq("qweight", "scales", zero_points, config.weight_bits, config.group_size)
+    integers = packing.Integers(config.weight_bits, config.group_size, config.zero_point)
+    return Awq("qweight", "scales", "qzeros", "g_idx", integers)
+
+
+def _mxfp4(codes: str, method: Any, interleaved: bool = False) -> MxFp4:
+    return MxFp4(codes, packing.mxfp4_scheme(getattr(method, "activation_key", None)), interleaved)
 
 
 def _fp8(method: Any) -> W8A8:
@@ -213,10 +307,16 @@ BY_METHOD: dict[str, Callable[[Any], Weights]] = {
     "ModelOptFp8MoEMethod": _fp8,
     "CompressedTensorsW8A8Fp8MoEMethod": _fp8,
     "CompressedTensorsW8A8Int8MoEMethod": lambda _: W8A8("INT8", "weight_scale"),
-    "CompressedTensorsWNA16MoEMethod": _compressed_int4,
-    "CompressedTensorsWNA16MarlinMoEMethod": _compressed_int4,
+    "CompressedTensorsWNA16MoEMethod": _compressed_integer,
+    "CompressedTensorsWNA16MarlinMoEMethod": _compressed_integer,
+    "CompressedTensorsW4A8Fp8MoEMethod": partial(_compressed_integer, fp8_tokens=True),
     "AutoGPTQMoEMethod": _gptq,
     "AutoAWQMoEMethod": _awq,
+    "GptOssMxfp4MoEMethod": partial(_mxfp4, "weight", interleaved=True),
+    "Mxfp4MoEMethod": partial(_mxfp4, "weight"),
+    "PackedMxfp4MoEMethod": partial(_mxfp4, "weight_packed"),
+    "CompressedTensorsW4A4Mxfp4MoEMethod": partial(_mxfp4, "weight_packed"),
+    "CompressedTensorsW4A8Mxfp4MoEMethod": partial(_mxfp4, "weight_packed"),
     "ModelOptNvFp4FusedMoE": lambda _: NvFp4("weight", "weight_scale_2", False),
     "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: NvFp4(
         "weight_packed", "weight_global_scale", True
