@@ -16,7 +16,20 @@ import torch
 import qgemm
 from contest import Contest
 from problems import DENSE_SUITES
-from suites import addmm, dense, grouped, mixed_input, moe, mx, reduce, sparse, training
+from suites import (
+    addmm,
+    dense,
+    epilogues,
+    foreach,
+    grouped,
+    masked,
+    mixed_input,
+    moe,
+    mx,
+    reduce,
+    sparse,
+    training,
+)
 
 SHAPES = Path(__file__).with_name("suites.json")
 
@@ -24,6 +37,7 @@ SHAPES = Path(__file__).with_name("suites.json")
 ROUTED: dict[str, Callable[..., Contest]] = {
     "grouped": partial(grouped.contest, "fp8"),
     "grouped_block": partial(grouped.contest, "fp8_block"),
+    "cutlass_moe_mm": partial(grouped.contest, "fp8", as_vllm=True),
     "moe": partial(moe.contest, "fp8"),
     "moe_block": partial(moe.contest, "fp8_block"),
     "moe_mxfp4": partial(mx.layer, False),
@@ -33,6 +47,11 @@ ROUTED: dict[str, Callable[..., Contest]] = {
 SUITES: dict[str, Callable[..., Contest]] = {
     **{name: partial(dense.contest, name) for name in DENSE_SUITES},
     **ROUTED,
+    "masked": partial(masked.contest, "fp8"),
+    "masked_block": partial(masked.contest, "fp8_block"),
+    "residual": epilogues.residual,
+    "fp8_result": epilogues.fp8_result,
+    "foreach": foreach.contest,
     "sparse_fp8": partial(sparse.contest, "fp8", "dense"),
     "sparse_int8": partial(sparse.contest, "int8", "dense"),
     "cusparselt_fp8": partial(sparse.contest, "fp8", "cuSPARSELt"),
@@ -82,7 +101,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--shapes", type=Path, default=SHAPES, help="a file like suites.json")
     parser.add_argument("--apart", action="store_true", help="keep calls from overlapping")
     parser.add_argument("--skewed", action="store_true", help="send half the tokens to one expert")
-    parser.add_argument("--backend", choices=("hopper", "triton"), help="force qgemm's backend")
+    backends = "cutlass", "hopper", "triton"
+    parser.add_argument("--backend", choices=backends, help="force qgemm's backend")
     parser.add_argument("--keep-going", action="store_true", help="go on past a shape that fails")
     parser.add_argument("--json", type=Path, help="where to write the times, for plot.py")
     args = parser.parse_args()

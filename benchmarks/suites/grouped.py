@@ -1,6 +1,7 @@
 """Grouped GEMMs: rows that are sorted by expert, each times its expert's weights."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,10 @@ VLLM_SWAPS_UP_TO = 64  # rows; its kernel then reads each group's sizes as (N, m
 DEEP_GEMM_ROWS = 128  # each of its groups starts on a multiple of this
 
 
-def contest(format: str, m: int, count: int, n: int, k: int, *, skewed: bool) -> Contest:
+def contest(
+    format: str, m: int, count: int, n: int, k: int, *, skewed: bool, as_vllm: bool = False
+) -> Contest:
+    """With `as_vllm`, qgemm's call is `cutlass_moe_mm`, and vLLM's the only peer."""
     x, weights = gaussian(m, k), experts.stack(format, count, n, k)
     a, scales = qgemm.quantize(x, format), weights.scales
     sizes = experts.choices(m, count, 1, skewed).flatten().bincount(minlength=count)
@@ -33,11 +37,14 @@ def contest(format: str, m: int, count: int, n: int, k: int, *, skewed: bool) ->
     decoders: dict[str, Callable[[Tensor], Tensor]] = {}
     if format == "fp8":
         if installed("vllm"):
-            runs["vLLM"] = _vllm(a, copies, scales, sizes)
-        runs["torch"] = with_torch
+            runs["vLLM"] = _moe_mm(installed("vllm"), a, copies, scales, sizes)
+        if as_vllm:
+            runs["qgemm"] = _moe_mm(torch.ops.qgemm, a, copies, scales, sizes)
+        else:
+            runs["torch"] = with_torch
     elif installed("deep_gemm"):
         runs["DeepGEMM"], decoders["DeepGEMM"] = _deep_gemm(a, copies, scales, sizes)
-    if experts.torch_has_grouped_kernels():
+    if experts.torch_has_grouped_kernels() and not as_vllm:
         wide = [weights.wide.clone().mT for _ in copies]
         runs[CONTEXT] = lambda copy: torch._grouped_mm(x, wide[copy], ends)
 
@@ -48,8 +55,8 @@ def contest(format: str, m: int, count: int, n: int, k: int, *, skewed: bool) ->
     return Contest(label, floor, runs, expected, len(copies), decoders=decoders)
 
 
-def _vllm(
-    a: qgemm.QuantizedTensor, copies: list[Tensor], scales: Tensor, sizes: Tensor
+def _moe_mm(
+    ops: Any, a: qgemm.QuantizedTensor, copies: list[Tensor], scales: Tensor, sizes: Tensor
 ) -> Callable[[int], Tensor]:
     m, (count, n, k) = len(a.data), copies[0].shape
     swapped = m <= VLLM_SWAPS_UP_TO
@@ -61,7 +68,7 @@ def _vllm(
 
     def run(copy: int) -> Tensor:
         operands = a.data, copies[copy], a.scales, scales
-        installed("vllm").cutlass_moe_mm(out, *operands, *groups, True, True)
+        ops.cutlass_moe_mm(out, *operands, *groups, True, True)
         return out
 
     return run

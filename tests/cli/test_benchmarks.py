@@ -29,6 +29,10 @@ SHAPES = {
     **{suite: {"m": [20], "layers": [[16, 32, 256]]} for suite in ("grouped", "grouped_block")},
     **{suite: {"m": [20], "layers": [[16, 2, 144, 80]]} for suite in ("moe", "moe_block")},
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in SPARSE},
+    **{suite: {"m": [3], "layers": [[4, 32, 256, 8]]} for suite in ("masked", "masked_block")},
+    **{suite: {"m": [3], "layers": [[32, 256]]} for suite in ("residual", "fp8_result")},
+    "cutlass_moe_mm": {"m": [20], "layers": [[16, 32, 256]]},
+    "foreach": {"m": [5], "layers": [["fp8", 3, 32, 64]]},
     "moe_mxfp4": {"m": [5], "layers": [[4, 2, 64, 96]]},
     **{suite: {"m": [3], "layers": [[32, 64]]} for suite in ("mxfp4", "mxfp8", "mxfp8_pair")},
     "addmm": {"m": [16], "layers": [["bfloat16", "nt"], ["float16", "tn"]]},
@@ -53,7 +57,7 @@ def race(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr("problems.DEVICE", "cpu")
     monkeypatch.setattr("contest.peak_bytes", lambda run: run(0).nbytes)
-    for module in ("dense", "grouped", "moe", "mixed_input"):
+    for module in ("dense", "grouped", "masked", "moe", "mixed_input"):
         monkeypatch.setattr(f"suites.{module}.installed", lambda package: None)
     monkeypatch.setattr("suites.experts.torch_has_grouped_kernels", lambda: True)
     monkeypatch.setattr(timing, "time_runs", time_runs)
@@ -84,7 +88,7 @@ def test_the_dense_suites_run_by_default(race):
 @pytest.mark.parametrize(
     "suite",
     [
-        *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", "train_grouped"),
+        *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", "train_grouped", "foreach"),
         *(*SPARSE[:2], *QUANTIZE, *TRAIN, *PREPACKED_MX, "beside_bf16"),
     ],
 )
@@ -92,8 +96,20 @@ def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
 
 
+def test_an_epilogue_is_allowed_the_time_of_the_bytes_that_it_adds(race):
+    results = race("residual", "fp8_result")
+    assert results["residual"][0]["ratio"] == pytest.approx((3 + 2 * 3 * 32 / 3e6) / 2, rel=1e-9)
+    assert results["fp8_result"][0]["ratio"] == 1.5
+
+
+@pytest.mark.parametrize("suite", ["masked", "masked_block"])
+def test_masked_suites_check_only_the_rows_within_the_counts(race, suite):
+    assert race(suite)[suite][0]["microseconds"] == {"qgemm": 2}
+
+
 @pytest.mark.parametrize("options", [[], ["--skewed"]])
 def test_expert_suites_pass_their_check_and_layers_report_error_and_memory(race, options):
+    assert race("cutlass_moe_mm", *options)["cutlass_moe_mm"][0]["microseconds"] == {"qgemm": 2}
     results = race("grouped", "grouped_block", "moe", "moe_block", "moe_mxfp4", *options)
     assert "torch bf16" in results["grouped_block"][0]["microseconds"]
     for (row,) in results["moe"], results["moe_block"]:

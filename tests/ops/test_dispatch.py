@@ -93,8 +93,9 @@ def test_an_unknown_backend_is_refused():
         pass
 
 
-def test_a_forced_backend_says_why_it_cannot_serve_a_device():
-    with qgemm.backend("hopper"), pytest.raises(RuntimeError, match="cpu is not a Hopper card"):
+@pytest.mark.parametrize("name", ["hopper", "cutlass"])
+def test_a_forced_backend_says_why_it_cannot_serve_a_device(name):
+    with qgemm.backend(name), pytest.raises(RuntimeError, match="cpu is not a Hopper card"):
         qgemm.quantize(torch.ones(2, 2), "fp8")
 
 

@@ -10,6 +10,7 @@ from tests.stress import (
     fused,
     grouped,
     moe,
+    ptr_array,
     quantizers,
     queries,
     reduce,
@@ -21,7 +22,7 @@ from tests.stress.dice import Dice, Source
 FAMILIES = {
     module.__name__.rpartition(".")[2]: module.SOURCES
     for module in (
-        *(dense, quantizers, fused, grouped, moe),
+        *(dense, quantizers, fused, grouped, ptr_array, moe),
         *(sparse, formats, reduce, training, queries),
     )
 }

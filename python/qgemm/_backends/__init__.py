@@ -5,6 +5,7 @@ A backend is a module whose `KERNELS` maps each type of `_core.problems` to a `K
 
 from qgemm._backends.dispatch import (
     NAMES,
+    NATIVE,
     OLDEST_CAPABILITY,
     Dispatcher,
     backend,
@@ -19,6 +20,7 @@ from qgemm._backends.hopper import native, tuning
 
 __all__ = [
     "NAMES",
+    "NATIVE",
     "OLDEST_CAPABILITY",
     "Dispatcher",
     "backend",

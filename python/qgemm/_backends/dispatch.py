@@ -5,7 +5,7 @@ import functools
 import importlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,10 @@ from qgemm._core.prepacked import unpacked
 from qgemm._core.problems import Gemm, Kernel, Moe, Problem
 
 NAMES = ("hopper", "triton", "reference")  # in the order that they are tried
+# Hopper's CUTLASS kernels alone. They are tried first, but only where they are forced.
+_CUTLASS = "cutlass"
+_FORCIBLE = (_CUTLASS, *NAMES)
+NATIVE = (_CUTLASS, "hopper")
 OLDEST_CAPABILITY = 80  # Triton's tensor-core code starts at Ampere
 # AMD's cards are "cuda" too. The other two are names that torch_musa and torch_npu give to
 # PrivateUse1, which the ops are registered for whether or not it has a name yet.
@@ -44,20 +48,33 @@ class Dispatcher:
 
     @functools.cached_property
     def _next(self) -> "Dispatcher":
-        later = NAMES[NAMES.index(self.name) + 1 :]
+        later = _FORCIBLE[_FORCIBLE.index(self.name) + 1 :]
         name = next(name for name in later if not obstacle(name, self.device))
         return Dispatcher(name, self.reason, self.device)
 
     def run(self, problem: Problem) -> None:
-        if self.name != "hopper":
+        if self.name not in NATIVE:
             problem = _unpacked(problem)
-        reason: str | None = "this op has no native kernel"
+        kind = "collective" if self.name == _CUTLASS else "native kernel"
+        reason: str | None = f"this op has no {kind}"
         kernel = self._kernels.get(type(problem))
         if kernel is not None and (reason := kernel.unsupported(problem)) is None:
             return kernel.run(problem)
         if calls := trace.state.calls:
             calls[-1].backend, calls[-1].reason = self._next.name, str(reason)
         return self._next.run(problem)
+
+    def run_each(self, problems: Sequence[Gemm]) -> None:
+        """A backend's `FOREACH` takes a list of those that it supports. The rest run one by one."""
+        foreach: Kernel | None = getattr(named(self.name), "FOREACH", None)
+        together = []
+        for problem in problems:
+            if foreach is not None and foreach.unsupported(problem) is None:
+                together.append(problem)
+            else:
+                self.run(problem)
+        if foreach is not None and together:
+            foreach.run(together)
 
 
 def _unpacked(problem: Problem) -> Problem:
@@ -85,7 +102,7 @@ def choose(device: torch.device) -> tuple[str, str]:
 
 def obstacle(name: str, device: torch.device) -> str | None:
     """Why backend `name` cannot run on `device`, or None if it can."""
-    if name == "hopper":
+    if name in NATIVE:
         return native.obstacle(device)
     if name == "triton":
         return _triton_obstacle(device)
@@ -96,13 +113,15 @@ def obstacle(name: str, device: torch.device) -> str | None:
 def backend(name: str) -> Iterator[None]:
     """Run every op inside the `with` block on one backend: "hopper", "triton" or "reference".
 
+    "cutlass" is Hopper's backend, but with CUTLASS's collectives for each GEMM that they can run.
+
     The choice holds for the whole process, since autograd and compiled code run ops on other
     threads. Where blocks overlap, a thread follows its own innermost one, or else the newest. An op
     on a device that the backend cannot serve raises a RuntimeError.
     """
     global _blocks
-    if name not in NAMES:
-        raise ValueError(f"The backend's name is {name!r}. It must be one of {NAMES}.")
+    if name not in _FORCIBLE:
+        raise ValueError(f"The backend's name is {name!r}. It must be one of {_FORCIBLE}.")
     block = _Block(name, threading.get_ident())
     with contextlib.nullcontext() if name == "hopper" else through_python():
         with _lock:
@@ -154,7 +173,8 @@ def _count_diversion(change: int) -> None:
 @functools.cache
 def named(name: str) -> Any:
     """The backend called `name`, imported on first use."""
-    return importlib.import_module(f"{__package__}.{name}")
+    module = "hopper.cutlass" if name == _CUTLASS else name
+    return importlib.import_module(f"{__package__}.{module}")
 
 
 def _forced(blocks: tuple[_Block, ...], device: torch.device) -> Dispatcher:

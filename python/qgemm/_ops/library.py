@@ -5,12 +5,13 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.utils._pytree import tree_leaves
 
 from qgemm._core import checks
 from qgemm._ops.autograd import NO_GRADIENT, Gradient, differentiate, is_tracked, overwrite
@@ -50,9 +51,10 @@ def op(
         # One meta tensor among real ones sends a call to the fake kernel, so that checks too.
         torch.library.register_fake(overload, _guarded(fake, parameters, tracked), lib=_LIBRARY)
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        either = _either_of_lists if _lists(parameters) else _either
         for key in _UNWRAPPING:
             usual = torch.library.get_kernel(overload, key)
-            _LIBRARY.impl(name, functools.partial(_either, tracked, usual), key, with_keyset=True)
+            _LIBRARY.impl(name, functools.partial(either, tracked, usual), key, with_keyset=True)
         if starts_in_cpp:
             signature = re.sub(r"\bstr\b\??", "int", schema.rpartition("->")[0])
             declined = _LIBRARY.define(f"_declined_{signature}-> str")
@@ -70,23 +72,51 @@ def decomposed(schema: str, kernel: Callable[..., Any]) -> None:
         _LIBRARY.impl(schema.partition("(")[0], kernel, key)
 
 
+def members(arguments: Mapping[str, Any], lists: Collection[str]) -> dict[str, Any]:
+    """`arguments`, with each member of those in `lists` under a name of its own, such as a[2]."""
+    flat = {}
+    for name, value in arguments.items():
+        is_list = name in lists
+        flat |= {f"{name}[{i}]": each for i, each in enumerate(value)} if is_list else {name: value}
+    return flat
+
+
+def _lists(parameters: Sequence[Any]) -> list[str]:
+    """The names of those that are lists of tensors."""
+    return [each.name for each in parameters if re.match(r"List\[.*Tensor", str(each.type))]
+
+
 def _tracked(overload: Any, name: str, gradient: Gradient) -> Callable[..., Any]:
     """The op, for a call that autograd tracks. It comes back to the op with tracking off."""
     parameters, title = overload._schema.arguments, name.strip("_").removesuffix("_out")
     defaults = {each.name: each.default_value for each in parameters}
     writes = [each.name for each in parameters if each.alias_info and each.alias_info.is_write]
+    lists = _lists(parameters)
 
     def tracked(*args: Any) -> Any:
-        arguments = defaults | dict(zip(defaults, args, strict=False))
-        if any(arguments[key] is not None for key in writes):
-            return overwrite(title, functools.partial(overload, *args), arguments, writes)
-        return differentiate(title, overload, arguments, gradient)
+        given = defaults | dict(zip(defaults, args, strict=False))
+        arguments, written = members(given, lists), members({k: given[k] for k in writes}, lists)
+        if any(each is not None for each in written.values()):
+            return overwrite(title, functools.partial(overload, *args), arguments, written)
+
+        sizes = [len(each) if key in lists else None for key, each in given.items()]
+
+        def regrouped(*values: Any) -> Any:
+            rest = iter(values)
+            taken = (next(rest) if n is None else [*itertools.islice(rest, n)] for n in sizes)
+            return overload(*taken)
+
+        return differentiate(title, regrouped if lists else overload, arguments, gradient)
 
     return tracked
 
 
 def _either(tracked: Callable[..., Any], usual: Any, keys: Any, *args: Any) -> Any:
     return tracked(*args) if is_tracked(args) else usual.call_boxed(keys, *args)
+
+
+def _either_of_lists(tracked: Callable[..., Any], usual: Any, keys: Any, *args: Any) -> Any:
+    return tracked(*args) if is_tracked(tree_leaves(args)) else usual.call_boxed(keys, *args)
 
 
 def _guarded(
@@ -109,7 +139,17 @@ def _guarded(
         with torch._C._AutoDispatchBelowAutograd():  # the torch calls inside take less host time
             return kernel(*args)
 
-    return guarded
+    def guarded_lists(*args: Any) -> Any:
+        flat = members(dict(zip(names, args, strict=False)), lists)
+        if len({each.device for each in flat.values() if isinstance(each, Tensor)}) > 1:
+            _refuse_misplaced(flat)
+        if is_tracked([*flat.values()]):
+            return tracked(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return kernel(*args)
+
+    lists = _lists(parameters)
+    return guarded_lists if lists else guarded
 
 
 def _marking_writes(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Callable[..., Any]:
@@ -118,10 +158,12 @@ def _marking_writes(kernel: Callable[..., Any], parameters: Sequence[Any]) -> Ca
     is_written = [alias is not None and alias.is_write for alias in aliases]
     if not any(is_written):
         return kernel
+    has_lists = bool(_lists(parameters))
 
     def marking(*args: Any) -> Any:
         result = kernel(*args)
-        increment_version([arg for arg in itertools.compress(args, is_written) if arg is not None])
+        written = [arg for arg in itertools.compress(args, is_written) if arg is not None]
+        increment_version(tree_leaves(written) if has_lists else written)
         return result
 
     return marking

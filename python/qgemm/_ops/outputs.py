@@ -25,6 +25,21 @@ def check_writable(outputs: dict[str, Tensor | None], **inputs: Tensor | None) -
         inputs[name] = output
 
 
+def check_many_writable(outputs: dict[str, Tensor], inputs: dict[str, Tensor | None]) -> None:
+    """`check_writable`, which compares every pair, on each run of tensors whose bytes may meet."""
+    given = {name: each for name, each in (inputs | outputs).items() if each is not None}
+    runs: list[list[str]] = []
+    end = 0
+    for start, name in sorted((each.data_ptr(), name) for name, each in given.items()):
+        if start >= end:
+            runs.append([])
+        runs[-1].append(name)
+        end = max(end, start + _reach(given[name]))
+    for run in runs:
+        if written := {name: given[name] for name in run if name in outputs}:
+            check_writable({**written}, **{key: given[key] for key in run if key not in written})
+
+
 def is_same(first: Tensor, second: Tensor) -> bool:
     """Whether they are one tensor, element for element."""
     alike = first.dtype == second.dtype and first.shape == second.shape

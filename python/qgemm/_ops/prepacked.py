@@ -118,7 +118,8 @@ def prepack_parts(scheme: Scheme, k: int, plain: Mapping[str, Any]) -> dict[str,
     format, codes = prepacked_format(scheme), plain["weight"]
     if format is None or not codes.numel() or codes.is_meta:
         return None
-    if not (ON_EVERY_DEVICE or (codes.is_cuda and _backends.choose(codes.device)[0] == "hopper")):
+    is_native = codes.is_cuda and _backends.choose(codes.device)[0] in _backends.NATIVE
+    if not (ON_EVERY_DEVICE or is_native):
         return None
     with torch.no_grad():
         return prepacked.pack_parts(format, plain)

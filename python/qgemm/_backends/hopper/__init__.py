@@ -1,6 +1,6 @@
 """The Hopper backend: brings tensors to the layouts that the native kernels read, and runs them."""
 
-from qgemm._backends.hopper import dense, grouped, mixed, quantize, router
+from qgemm._backends.hopper import dense, grouped, mixed, ptr_array, quantize, router
 from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, Router, is_w8a8
 
 
@@ -24,3 +24,4 @@ KERNELS = {
     Quantize: quantize.QUANTIZE,
     Router: router.ROUTER,
 }
+FOREACH = ptr_array.FOREACH

@@ -2,7 +2,7 @@
 
 import torch
 
-from qgemm._backends.hopper import layouts, native
+from qgemm._backends.hopper import layouts, native, ptr_array
 from qgemm._core.epilogue import CLAMPS
 from qgemm._core.formats import E4M3, INT8, Format
 from qgemm._core.operand import Operand
@@ -42,11 +42,15 @@ def _unsupported(problem: Gemm) -> str | None:
     return _obstacle(a.format, b)
 
 
-def _run(problem: Gemm) -> None:
+def run_groups(problem: Gemm, own_kernel: bool = True) -> None:
+    """The ptr-array kernel takes groups with strides of their own, or without `own_kernel` all."""
     out, a, b, epilogue, groups, _ = problem
     target = layouts.writable(out)
     sizes = None if groups.problem_sizes is None else groups.problem_sizes.contiguous()
     operands = layouts.for_tma(a.data), b.data, a.scales, b.scales
+    strided: tuple = ()
+    if groups.strides or not own_kernel:
+        strided = *(groups.strides or [None] * 3), ptr_array.workspace(out, len(b.data)), own_kernel
     native.launch(
         "grouped_mm",
         target,
@@ -54,7 +58,7 @@ def _run(problem: Gemm) -> None:
         groups.offsets,
         sizes,
         epilogue.bias,
-        *(groups.strides or ()),
+        *strided,
     )
     if target is not out:
         out.copy_(target)
@@ -97,5 +101,5 @@ def run_layer(problem: Moe, mixed_workspace: tuple = (), mixed_weights: tuple = 
     )
 
 
-GEMM = Kernel(_run, _unsupported)
+GEMM = Kernel(run_groups, _unsupported)
 MOE = Kernel(run_layer, _moe_unsupported)
