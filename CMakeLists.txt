@@ -1,9 +1,12 @@
-# Builds libqgemm_ops.so, the _plan module and the C++ tests. setup.py drives it; see
-# docs/development.md for using it directly.
+# Builds the C++ library of docs/cpp.md. With QGEMM_PYTHON, which setup.py sets, it also builds
+# libqgemm_ops.so and the _plan module.
 cmake_minimum_required(VERSION 3.26)
 set(CMAKE_CUDA_ARCHITECTURES 90a-real)
-project(qgemm LANGUAGES CXX CUDA)
+file(STRINGS python/qgemm/__init__.py version REGEX "^__version__")
+string(REGEX MATCH "[0-9]+[.][0-9]+[.][0-9]+" version "${version}")
+project(qgemm VERSION ${version} LANGUAGES CXX CUDA)
 
+option(QGEMM_PYTHON "Build the Python package's modules, which need torch and pybind11" OFF)
 option(QGEMM_TESTS "Build the C++ tests" OFF)
 set(QGEMM_TORCH_DIR "" CACHE PATH "torch's package folder, for its headers; by default Python's")
 
@@ -19,7 +22,9 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wall>)
 
 find_package(CUDAToolkit 12.8 REQUIRED)
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(QGEMM_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 
 # Finds a package's folder without importing it.
 function(find_python_package name result)

@@ -49,13 +49,14 @@ class BuildWithCMake(build_ext):
     def run(self) -> None:
         prefix = Path(self.get_ext_fullpath("qgemm._plan")).resolve().parents[1]
         options = [f"-DCMAKE_CUDA_COMPILER={NVCC}", f"-DPython_EXECUTABLE={sys.executable}"]
+        options.append("-DQGEMM_PYTHON=ON")
         if HAS_TORCH_HEADERS:
             options.append(f"-DQGEMM_TORCH_DIR={TARGET_TORCH}")
         # --fresh, since the last build's tools may have gone with its isolated environment.
         for arguments in (
             ["--fresh", "-G", "Ninja", "-S", str(ROOT), "-B", str(BUILD), *options],
             ["--build", str(BUILD), "--parallel", parallel_jobs()],
-            ["--install", str(BUILD), "--prefix", str(prefix), "--strip"],
+            ["--install", str(BUILD), "--component", "python", "--prefix", str(prefix), "--strip"],
         ):
             subprocess.run(["cmake", *arguments], check=True)
 

@@ -60,6 +60,8 @@ void pin(std::vector<int64_t> fields) {
 
 void set_batch_invariant(bool on) { batch_invariant = on; }
 
+void prefer_collectives(bool on) { prefers_collectives = on; }
+
 thread_local std::string launched;
 
 void start_trace() { launch_trace = &launched; }
@@ -79,6 +81,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def("device_rates(int device) -> float[]");
   library.def("divert(bool to_python) -> ()");
   library.def("set_batch_invariant(bool on) -> ()");
+  library.def("prefer_collectives(bool on) -> ()");
   library.def("pin(int[] fields) -> ()");
   library.def("start_trace() -> ()");
   library.def("stop_trace() -> str");
@@ -92,6 +95,7 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CompositeExplicitAutograd, library) {
   library.impl("device_rates", TORCH_BOX(&device_rates));
   library.impl("divert", TORCH_BOX(&divert));
   library.impl("set_batch_invariant", TORCH_BOX(&set_batch_invariant));
+  library.impl("prefer_collectives", TORCH_BOX(&prefer_collectives));
   library.impl("pin", TORCH_BOX(&pin));
   library.impl("start_trace", TORCH_BOX(&start_trace));
   library.impl("stop_trace", TORCH_BOX(&stop_trace));

@@ -1,20 +1,18 @@
-// The groups of a grouped GEMM whose rows do not lie where TMA's descriptors expect them. Only the
-// device knows which those are, so this plain kernel follows the other, and usually finds none.
+// The groups of a grouped GEMM whose strides TMA cannot follow: those that are not multiples of 16
+// bytes, or that make rows overlap or leave their tensor. Plain loops multiply these.
+#pragma once
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
 #include "epilogue/arithmetic.h"
-#include "gemm/launch.h"
-#include "sm90/dependent.cuh"
-#include "sm90/device.h"
-#include "sm90/launch.h"
+#include "gemm/gemm.h"
 
-namespace qgemm {
-namespace {
+namespace qgemm::strided {
 
 // A CTA multiplies a square tile of this side, as much of K at a time.
-constexpr int kSide = 32, kWarps = 8, kRowsAWarp = kSide / kWarps;
+constexpr int kSide = 32, kWarps = 8, kRowsAWarp = kSide / kWarps, kThreads = kSide * kWarps;
 
 // One group's rows of `length` elements, in a tensor of `size`.
 struct Walk {
@@ -25,21 +23,40 @@ struct Walk {
     const __int128 first = start + __int128(row) * stride;
     return first >= 0 && first <= size - length ? int64_t(first) : -1;
   }
+
+  __device__ bool holds_apart(int rows) const { return stride >= length && at(rows - 1) >= 0; }
 };
 
+struct Walks {
+  Walk a, b, out;
+};
+
+// Of the group whose first row is `start`.
+__device__ inline Walks walks_of(const GroupedGemm& grouped, int group, int start) {
+  const Gemm& gemm = grouped.gemm;
+  const auto walk = [&](int64_t first, const Indices& strides, int64_t pitch, int length,
+                        int64_t last_row) {
+    return Walk{first, strides.data ? strides[group] : pitch, length, last_row + length};
+  };
+  const int64_t last_weights = (grouped.groups - 1) * grouped.weights_stride;
+  return {walk(start * gemm.a.pitch, grouped.strides.a, gemm.a.pitch, gemm.k,
+               (gemm.m - 1) * gemm.a.pitch),
+          walk(group * grouped.weights_stride, grouped.strides.b, gemm.b.pitch, gemm.k,
+               last_weights + (gemm.n - 1) * gemm.b.pitch),
+          walk(start * gemm.out.pitch, grouped.strides.out, gemm.out.pitch, gemm.n,
+               (gemm.m - 1) * gemm.out.pitch)};
+}
+
+// The whole grid shares the group's tiles.
 template <class Code, class Accumulator>
 __device__ void multiply_group(const GroupedGemm& grouped, int group) {
   __shared__ Accumulator tokens[kSide][kSide], weights[kSide][kSide + 1];
   const Gemm& gemm = grouped.gemm;
   const auto [start, end] = sized_rows(grouped.bounds, grouped.problem_sizes, group, gemm);
-  const Walk a{start * gemm.a.pitch, grouped.strides.a[group], gemm.k,
-               (gemm.m - 1) * gemm.a.pitch + gemm.k};
-  const Walk b{
-      group * grouped.weights_stride, grouped.strides.b[group], gemm.k,
-      (grouped.groups - 1) * grouped.weights_stride + (gemm.n - 1) * gemm.b.pitch + gemm.k};
-  const Walk out{start * gemm.out.pitch, grouped.strides.out[group], gemm.n,
-                 (gemm.m - 1) * gemm.out.pitch + gemm.n};
-  const int lane = threadIdx.x, first = threadIdx.y * kRowsAWarp, rows = end - start;
+  const Walks walks = walks_of(grouped, group, start);
+  const Walk &a = walks.a, &b = walks.b, &out = walks.out;
+  const int lane = threadIdx.x % kSide, first = threadIdx.x / kSide * kRowsAWarp,
+            rows = end - start;
   const int64_t across = divide_up(gemm.n, kSide), tiles = across * divide_up(rows, kSide);
 
   for (int64_t tile = (blockIdx.x + group) % gridDim.x; tile < tiles; tile += gridDim.x) {
@@ -86,32 +103,4 @@ __device__ void multiply_group(const GroupedGemm& grouped, int group) {
   }
 }
 
-template <class Code, class Accumulator>
-__global__ void __launch_bounds__(kSide* kWarps)
-    strided_gemm(const __grid_constant__ GroupedGemm grouped) {
-  const auto is_strided = [&](int group) { return !grouped.strides.match(grouped.gemm, group); };
-  wait_for_predecessor();
-  bool any = false;
-  for (int group = threadIdx.y * kSide + threadIdx.x; group < grouped.groups;
-       group += kSide * kWarps) {
-    any |= is_strided(group);
-  }
-  if (!__syncthreads_or(any)) return;
-  for (int group = 0; group < grouped.groups; ++group) {
-    if (is_strided(group)) multiply_group<Code, Accumulator>(grouped, group);
-  }
-}
-
-}  // namespace
-
-void launch_strided_groups(const GroupedGemm& grouped, cudaStream_t stream) {
-  constexpr int kCtasPerSm = 2;
-  trace([] { return "strided_gemm: any groups whose strides are not those of their tensors"; });
-  const auto kernel = grouped.gemm.operands == Operands::kInt8 ? strided_gemm<int8_t, int>
-                                                               : strided_gemm<__nv_fp8_e4m3, float>;
-  const dim3 grid(kCtasPerSm * current_context().device.sms());
-  launch_dependent(reinterpret_cast<const void*>(kernel), {grid, {kSide, kWarps}, stream},
-                   &grouped);
-}
-
-}  // namespace qgemm
+}  // namespace qgemm::strided
