@@ -23,4 +23,24 @@ QGEMM_PORTABLE float dequantize(float sum, float token_scale, float channel_scal
   return fmaf(token_scale, channel_scale * sum, bias);
 }
 
+// Divides by a scale in two instructions. A quotient that float32 holds comes out exactly, so FP8's
+// ties round as they should. Both parts have one sign, so an infinity stays one.
+class Reciprocal {
+ public:
+  QGEMM_PORTABLE explicit Reciprocal(float scale) {
+    constexpr float kJustUnderOne = 1 - 0x1p-21f;  // by more than the division's error
+#ifdef __CUDA_ARCH__
+    high_ = __fdividef(kJustUnderOne, scale);
+#else
+    high_ = kJustUnderOne / scale;
+#endif
+    low_ = high_ * fmaxf(fmaf(-high_, scale, 1.0f), 0x1p-30f);  // no NaN from 0 or an infinity
+  }
+
+  QGEMM_PORTABLE float times(float value) const { return fmaf(value, high_, value * low_); }
+
+ private:
+  float high_, low_;
+};
+
 }  // namespace qgemm

@@ -1,6 +1,7 @@
-// The Epilogue of every Kernel: from a tile's accumulators to global memory.
+// The Epilogue of most Kernels: from a tile's accumulators to global memory.
 #pragma once
 
+#include "epilogue/residual.cuh"
 #include "epilogue/visitor.cuh"
 #include "epilogue/writer.cuh"
 
@@ -30,6 +31,7 @@ struct ScaledEpilogue {
       Barrier& full = storage.vectors_full[tile % (C::kConsumers * C::kVectorSets)];
       full.arrive_after_copies();
       full.arrive();
+      if constexpr (C::kExtended) prefetch_residual(cta, origin);
       ++tile;
     });
     wait_for_copies();

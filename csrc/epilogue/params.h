@@ -21,7 +21,7 @@ struct EpilogueParams {
   Vector<int32_t> zero_point, column_sum;
   Vector<void> bias;
   Float bias_type = Float::kFP32;
-  Activation activation = Activation::kNone;  // a grouped GEMM has none
+  Activation activation = Activation::kNone;  // in a grouped GEMM, it takes an extended tile
   // Whether the output has n / 2 columns: SiLU of the first half of the channels, times the second
   // half. It needs a tile that `gates`, and an aligned 16-bit output.
   bool gated = false;
@@ -39,8 +39,9 @@ struct EpilogueParams {
 };
 
 // The shared memory that the vectors of one tile take.
-constexpr int vector_bytes(int tokens, int channels, bool zero_points) {
-  return 4 * (tokens + 2 * channels + (zero_points ? tokens + channels : 2));
+constexpr int vector_bytes(int tokens, int channels, bool zero_points, bool extended) {
+  return 4 * (tokens + 2 * channels + (zero_points ? tokens + channels : 2) +
+              (extended ? tokens + 4 : 0));
 }
 
 }  // namespace qgemm

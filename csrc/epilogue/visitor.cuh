@@ -57,9 +57,34 @@ __device__ __forceinline__ void load_floats(float (&to)[kCount], Vector<void> fr
   }
 }
 
+template <class C, bool = C::kExtended>
+struct ExtraVectors {};
+
+template <class C>
+struct alignas(16) ExtraVectors<C, true> {
+  float row_bias[C::kTokens], out_scale, padding[3];
+
+  template <class Token>
+  __device__ __forceinline__ void load_extras(const Cta<C>& cta, Token token) {
+    const Extras& from = cta.params.gemm.extras;
+    if (from.row_bias.data) {
+      load_floats(row_bias, from.row_bias, from.row_bias_type, 0, token, kNoBias, cta.lane);
+    }
+    if (from.out_scale && cta.lane == 0) copy_word(&out_scale, from.out_scale);
+  }
+
+  __device__ __forceinline__ void add_row_bias(const Cta<C>& cta,
+                                               float (&values)[C::kAccumulators]) const {
+    if (!cta.params.gemm.extras.row_bias.data) return;
+    const float* const own = row_bias + cta.first_accumulator().token;
+#pragma unroll
+    for (int i = 0; i < C::kAccumulators; ++i) values[i] += own[C::offset_of_accumulator(i).token];
+  }
+};
+
 // The inputs for one tile. `vector_bytes` counts them.
 template <class C>
-struct alignas(16) Vectors {
+struct alignas(16) Vectors : ExtraVectors<C> {
   using Accumulators = typename C::Accumulator[C::kAccumulators];
 
   float token_scale[C::kTokens], channel_scale[C::kChannels], bias[C::kChannels];
@@ -96,6 +121,7 @@ struct alignas(16) Vectors {
     }
     if (wanted(from.bias))
       load_floats(bias, from.bias, from.bias_type, group, channel, kNoBias, lane);
+    if constexpr (C::kExtended) this->load_extras(cta, token);
     if (lane == 0) origin = at;
   }
 

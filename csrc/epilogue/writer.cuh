@@ -1,7 +1,5 @@
-// Takes a warp's finished values to global memory.
-//
-// A chunk is a strip's 16 rows by up to 64 columns of 16-bit results. It passes through a slot of
-// shared memory, which turns it into runs of channels whichever way the tile lies.
+// Takes a warp's finished values to global memory, a chunk at a time. An FP8 code has 16 bits of
+// its own until it leaves its slot.
 //
 // All SMs end a tile at about the same time, and L2 takes microseconds to absorb what they write.
 // So where nothing else hides that, a tile is parked in spare registers and slots, and leaves a
@@ -14,7 +12,8 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "epilogue/activations.h"
-#include "gemm/cta.cuh"
+#include "epilogue/chunks.cuh"
+#include "formats/floats.cuh"
 #include "gemm/gemm.h"
 #include "sm90/store.cuh"
 
@@ -33,13 +32,12 @@ __device__ __forceinline__ uint4 gate_unit(uint4 gates, uint4 ups) {
 
 template <class C>
 class Writer {
-  static constexpr int kChunks = C::kTile.chunks(), kSlots = C::kTile.slots();
-  static constexpr int kMmaChunks = kChunks / C::kMmaTiles;
+  using Layout = Chunks<C>;
+  static constexpr int kChunks = Layout::kChunks, kMmaChunks = Layout::kMmaChunks;
+  static constexpr int kRowUnits = Layout::kRowUnits, kSlots = C::kTile.slots();
   // A promoted mainloop has no cycle to spare, so it keeps a slot for each chunk, and TMA takes the
   // whole ones.
   static constexpr bool kHasTmaChunks = C::kPromoted && C::kWidth >= kChunkColumns;
-  // In a slot, a token's row is this many units of 16 bytes.
-  static constexpr int kRowUnits = (C::kSwapped ? kStripRows : kChunkColumns) / 8;
 
  public:
   __device__ Writer(const Cta<C>& cta, uint8_t* scratch)
@@ -49,7 +47,7 @@ class Writer {
   __device__ __forceinline__ void park(const float (&values)[C::kAccumulators],
                                        typename C::Origin origin) {
     origin_ = origin;
-    if (cta_.params.gemm.output == Float::kFP32) {
+    if (output() == Float::kFP32 || (C::kExtended && output() == Float::kInt32)) {
       write_float32(values);
       // Or ptxas would keep the tile before in its registers, all through this one's epilogue.
 #pragma unroll
@@ -70,6 +68,14 @@ class Writer {
   }
 
   __device__ __forceinline__ void write_parked() { write_until(0); }
+
+  // The same, by TMA where that can be.
+  __device__ __forceinline__ void write_all_parked() {
+    if constexpr (kHasTmaChunks) {
+      if (cta_.params.aligned_output) give_to_tma(), waiting_ = 0;
+    }
+    write_parked();
+  }
 
   // Returns once TMA has read all that this warp gave it.
   __device__ __forceinline__ void wait_for_slots() const {
@@ -107,11 +113,9 @@ class Writer {
   }
 
  private:
-  // A chunk's part of the output: `span` channels of each of `rows` tokens.
-  struct Extent {
-    uint16_t* out;
-    int rows, span;
-  };
+  using Extent = typename Layout::template Extent<uint16_t>;
+
+  __device__ __forceinline__ Float output() const { return cta_.params.gemm.output; }
 
   template <int kCount>
   __device__ __forceinline__ void round_to_pairs(const float* values, uint32_t* pairs) const {
@@ -122,14 +126,23 @@ class Writer {
         pairs[i / 2] = reinterpret_cast<const uint32_t&>(pair);
       }
     };
-    if (cta_.params.gemm.output == Float::kBF16) {
+    const auto each_code = [&](Float type) {
+      each([=](float low, float high) {
+        return __byte_perm(round_to_codes(low, high, type), 0, 0x4140);
+      });
+    };
+    if (output() == Float::kBF16) {
       each([](float low, float high) { return __floats2bfloat162_rn(low, high); });
+    } else if (C::kExtended && output() == Float::kE4M3) {
+      each_code(Float::kE4M3);
+    } else if (C::kExtended && output() == Float::kE5M2) {
+      each_code(Float::kE5M2);
     } else {
       each([](float low, float high) { return __floats2half2_rn(low, high); });
     }
   }
 
-  // A warp's float32 stores fill whole sectors as they are.
+  // A warp's float32 stores fill whole sectors as they are. An int32 passes as a float's bits.
   __device__ __forceinline__ void write_float32(const float (&values)[C::kAccumulators]) const {
     const Gemm& gemm = cta_.params.gemm;
     const Position first = cta_.first_accumulator();
@@ -143,25 +156,17 @@ class Writer {
     }
   }
 
-  // Spreads any 8 rows' units over all the banks, as TMA's swizzle of a row's width does.
-  static __device__ __forceinline__ int swizzle(unsigned unit) {
-    return unit ^ (unit / 8 % kRowUnits);
-  }
-
   // `chunk` must be known at compile time, since it picks registers.
   __device__ __forceinline__ void fill_slot(int slot, int chunk) {
-    const int lane = cta_.lane, half = lane / 8 % 2;
     const int first = chunk % kMmaChunks * kChunkColumns;
     const uint32_t* const mma_tile = pairs_ + chunk / kMmaChunks * (C::kWidth / 4);
 #pragma unroll
     for (int column = 0; column < kChunkColumns; column += 16) {
       if (first + column >= C::kWidth) break;
       const uint32_t* from = mma_tile + (first + column) / 4;
-      const int eight = column / 8 + lane / 16;
-      const int unit = C::kSwapped ? (8 * eight + lane % 8) * kRowUnits + half
-                                   : (8 * half + lane % 8) * kRowUnits + eight;
-      auto& to =
-          reinterpret_cast<cute::uint128_t&>(slots_[slot * kChunkBytes / 16 + swizzle(unit)]);
+      const int unit = Layout::matrix_unit(cta_.lane, column);
+      auto& to = reinterpret_cast<cute::uint128_t&>(
+          slots_[slot * kChunkBytes / 16 + Layout::swizzle(unit)]);
       if constexpr (!C::kSwapped) {
         static_assert(C::kWidth % 16 == 0);
         cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], to);
@@ -189,9 +194,33 @@ class Writer {
 
   __device__ __forceinline__ void write_slot(int slot, int chunk) const {
     const uint4* units = slots_ + slot * kChunkBytes / 16;
+    if constexpr (C::kExtended) {
+      if (is_fp8(output())) return write_codes(units, chunk);
+    }
     const Extent extent = extent_of(chunk);
     __syncwarp();
     cta_.params.aligned_output ? write_units(units, extent) : write_values(units, extent);
+  }
+
+  __device__ __forceinline__ void write_codes(const uint4* slot, int chunk) const {
+    const Gemm& gemm = cta_.params.gemm;
+    const auto extent = Layout::template extent_of<uint8_t>(cta_, gemm.out, origin_, chunk);
+    const int64_t pitch = gemm.out.pitch;
+    uint8_t* out = extent.first;
+    __syncwarp();
+    if (!gemm.aligned(gemm.out, Float::kE4M3, sizeof(uint2))) {
+      return Layout::for_each_value(extent, cta_.lane, [&](int index, int row, int column) {
+        out[row * pitch + column] = reinterpret_cast<const uint16_t*>(slot)[index];
+      });
+    }
+    const int row = cta_.lane / kRowUnits, offset = cta_.lane % kRowUnits * 8;
+    out += row * pitch + offset;
+#pragma unroll
+    for (int i = 0; i < Layout::kUnitTurns; ++i, out += Layout::kTurnRows * pitch) {
+      const uint4 unit = slot[Layout::swizzle(32 * i + cta_.lane)];
+      store_if(offset < extent.span && i * Layout::kTurnRows < extent.rows - row, out,
+               uint2{__byte_perm(unit.x, unit.y, 0x6420), __byte_perm(unit.z, unit.w, 0x6420)});
+    }
   }
 
   // A token's row is a unit of gates and a unit of ups. In the epilogue their arithmetic would
@@ -200,12 +229,13 @@ class Writer {
     const Gemm& gemm = cta_.params.gemm;
     const uint4* units = slots_ + slot * kChunkBytes / 16;
     const Extent extent = extent_of(chunk);
-    uint16_t* const out = extent.out - position_of_chunk(chunk).channel / 2;
+    uint16_t* const out = extent.first - position_of_chunk(chunk).channel / 2;
     __syncwarp();
 #pragma unroll 1
     for (int first = 0; first < extent.rows && extent.span > 0; first += 32) {
       const int row = first + cta_.lane;
-      const uint4 gates = units[swizzle(2 * row)], ups = units[swizzle(2 * row + 1)];
+      const uint4 gates = units[Layout::swizzle(2 * row)],
+                  ups = units[Layout::swizzle(2 * row + 1)];
       store_if(row < extent.rows, out + row * gemm.out.pitch,
                gemm.output == Float::kBF16 ? gate_unit<__nv_bfloat162>(gates, ups)
                                            : gate_unit<__half2>(gates, ups));
@@ -213,9 +243,7 @@ class Writer {
   }
 
   __device__ __forceinline__ Position position_of_chunk(unsigned chunk) const {
-    const Position at =
-        C::position_of(cta_.strip_row(chunk / kMmaChunks), chunk % kMmaChunks * kChunkColumns);
-    return {origin_.token + at.token, origin_.channel + at.channel};
+    return Layout::position_of(cta_, origin_, chunk);
   }
 
   // One fence serves all the slots, since it takes longer than filling one.
@@ -245,24 +273,17 @@ class Writer {
   }
 
   __device__ __forceinline__ Extent extent_of(unsigned chunk) const {
-    const Gemm& gemm = cta_.params.gemm;
-    const int columns = min(kChunkColumns, C::kWidth - int(chunk % kMmaChunks * kChunkColumns));
-    const auto [token, channel] = position_of_chunk(chunk);
-    return {static_cast<uint16_t*>(gemm.out.data) + token * gemm.out.pitch + channel,
-            min(C::kSwapped ? columns : kStripRows, cta_.token_end(origin_) - token),
-            min(C::kSwapped ? kStripRows : columns, gemm.n - channel)};
+    return Layout::template extent_of<uint16_t>(cta_, cta_.params.gemm.out, origin_, chunk);
   }
 
   __device__ __forceinline__ void write_units(const uint4* slot, Extent extent) const {
     auto [out, rows, span] = extent;
-    constexpr int kRowsAtOnce = 32 / kRowUnits;
-    constexpr int kTurns =
-        C::kSwapped && C::kWidth < kChunkColumns ? divide_up(C::kWidth, kRowsAtOnce) : 4;
+    constexpr int kRowsAtOnce = Layout::kTurnRows, kTurns = Layout::kUnitTurns;
     const int64_t pitch = cta_.params.gemm.out.pitch;
     const int row = cta_.lane / kRowUnits, offset = cta_.lane % kRowUnits * 8;
     uint4 units[kTurns];
 #pragma unroll
-    for (int i = 0; i < kTurns; ++i) units[i] = slot[swizzle(32 * i + cta_.lane)];
+    for (int i = 0; i < kTurns; ++i) units[i] = slot[Layout::swizzle(32 * i + cta_.lane)];
     out += row * pitch + offset;
 #pragma unroll
     for (int i = 0; i < kTurns; ++i, out += kRowsAtOnce * pitch) {
@@ -285,7 +306,7 @@ class Writer {
       uint16_t values[kTurns];
 #pragma unroll
       for (int i = 0; i < kTurns; ++i) {
-        const int unit = swizzle(4 * i);
+        const int unit = Layout::swizzle(4 * i);
         values[i] = (from + 8 * (unit % 4 ^ cta_.lane / 8))[8 * (unit - unit % 4)];
       }
 #pragma unroll

@@ -22,7 +22,7 @@ struct TileShape {
                        kScaleBytes = kTile.scale_bytes();
   static constexpr bool kNarrows = kTile.narrows(), kGates = kTile.gates();
   static constexpr bool kInteger = kOperands == Operands::kInt8;
-  static constexpr bool kSharesScales = kTile.shares_scales;
+  static constexpr bool kSharesScales = kTile.shares_scales, kExtended = kTile.extended;
   static constexpr bool kZeroPoints = kTile.has_zero_points();
   static constexpr int kMmaTiles = kTile.mma_tiles, kWidth = kTile.width;
   static constexpr int kWarps = kTile.warps(), kConsumers = kTile.consumers;

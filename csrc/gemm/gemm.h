@@ -17,7 +17,8 @@ struct Rows {
   int64_t pitch;
 };
 
-// A scale for each token, or each 128 channels, and each 128 of K.
+// A scale for each token, or each 128 channels, and each 128 of K. Tokens count from the first
+// group's, so their `group_stride` is 0 unless the scales of `group_rows` tokens lie together.
 struct BlockScales {
   const float* data = nullptr;
   int64_t stride = 0, k_stride = 0, group_stride = 0;
@@ -39,6 +40,15 @@ struct MixedWeights {
   ScaleRecords scales;
 };
 
+// The inputs that only an extended epilogue takes. Null data is absent:
+//   out = (activation(scaled + bias + row_bias) + residual) / *out_scale
+struct Extras {
+  Vector<void> row_bias;  // one for each token
+  Float row_bias_type = Float::kFP32, residual_type = Float::kFP32;
+  Rows<const void> residual{};  // it may be `out`
+  const float* out_scale = nullptr;
+};
+
 struct Gemm {
   int m, n, k;
   Operands operands;
@@ -51,11 +61,23 @@ struct Gemm {
   BlockScales token_blocks, channel_blocks;
   bool fast_accum = true;
   MixedWeights mixed;
+  // For 8-bit operands. An int32 output takes INT8's sums, with zero points and nothing else.
+  Extras extras;
 
-  // Whether each row of `out` starts and ends on 16 bytes.
-  bool aligned_output() const {
-    const int64_t size = bytes_of(output);
-    return (reinterpret_cast<uintptr_t>(out.data) | out.pitch * size | n * size) % 16 == 0;
+  bool is_extended() const {
+    return extras.row_bias.data || extras.residual.data || extras.out_scale ||
+           output > Float::kFP32;
+  }
+
+  // Whether each of these rows starts and ends on `bytes`.
+  template <class T>
+  QGEMM_PORTABLE bool aligned(Rows<T> rows, Float type, int bytes = 16) const {
+    const int64_t size = bytes_of(type);
+    return (reinterpret_cast<uintptr_t>(rows.data) | rows.pitch * size | n * size) % bytes == 0;
+  }
+  bool aligned_output() const { return aligned(out, output); }
+  QGEMM_PORTABLE bool aligned_residual() const {
+    return aligned(extras.residual, extras.residual_type);
   }
 };
 
@@ -106,8 +128,7 @@ QGEMM_PORTABLE RowRange sized_rows(const Indices& starts, const int32_t* sizes, 
   return {start, clamp(int64_t(start) + sizes[3 * group] + sizes[3 * group + 1] - gemm.n, start)};
 }
 
-// A GEMM for each group of tokens. `gemm` has all the tokens and the first group's weights, and
-// no zero points or activation.
+// A GEMM for each group of tokens. `gemm` has all the tokens and the first group's weights.
 struct GroupedGemm {
   Gemm gemm;
   int groups;
@@ -117,7 +138,7 @@ struct GroupedGemm {
   Indices bounds;
   const int32_t* problem_sizes;
   bool clears_rest;   // whether the rows past the last end become zero
-  int expected_rows;  // in all groups, for the planner
+  int expected_rows;  // in all groups, for the planner; 0 if those of masked ones are unknown
 
   // For the first GEMM of an MoE layer, whose `clears_rest` is false. If given, a token's codes are
   // row `sources[token]` of `a`. It needs a k that the kernel's step divides.
@@ -125,6 +146,16 @@ struct GroupedGemm {
 
   // With problem sizes, vectors of scales and no bias.
   RowStrides strides;
+
+  // If not 0, group g starts at row g * group_rows, and `bounds` counts its rows, up to that many.
+  // Without `bounds` the groups are full: a batch. `clears_rest` must be false.
+  int group_rows = 0;
+
+  bool is_extended() const {
+    const EpilogueParams& epilogue = gemm.epilogue;
+    return gemm.is_extended() || epilogue.column_sum.data ||
+           epilogue.activation != Activation::kNone;
+  }
 };
 
 }  // namespace qgemm

@@ -1,5 +1,5 @@
 // Builds each of the catalogue's kernels from its parts. Compiled once for each QGEMM_SHARD.
-#include "epilogue/epilogue.cuh"
+#include "epilogue/extended.cuh"
 #include "gemm/instances.h"
 #include "gemm/kernel.cuh"
 #include "gemm/mainloop/block_scaled.cuh"
@@ -36,7 +36,8 @@ const void* find(int index) {
     if constexpr (kCatalogue[kIndex].family != Family::kCutlass) {
       using Shape = TileShape<kIndex>;
       using Scheduler = std::conditional_t<Shape::kGrouped, GroupedScheduler, DenseScheduler>;
-      using K = Kernel<decltype(mainloop_for<Shape>()), Scheduler, ScaledEpilogue>;
+      using Epilogue = std::conditional_t<Shape::kExtended, ExtendedEpilogue, ScaledEpilogue>;
+      using K = Kernel<decltype(mainloop_for<Shape>()), Scheduler, Epilogue>;
       if (index == kIndex) return reinterpret_cast<const void*>(gemm_kernel<K>);
     }
     return find<kIndex + QGEMM_SHARDS>(index);

@@ -10,8 +10,8 @@
 //              group  vectors_full   vectors_empty  Epilogue::Consumer: the results, and the writes
 //
 // Consumer warps never wait for each other outside wgmma, so one warpgroup's epilogue overlaps
-// another's mainloop. They touch global memory only after a producer has waited for the kernel
-// before this one.
+// another's mainloop. They touch global memory only after they or a producer have waited for the
+// kernel before this one.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -42,7 +42,8 @@ namespace qgemm {
 //   token_end(cta, origin), group(origin)   the first token that it must not write, and its group
 //   first_step(split), steps(split)         the steps of K that one split takes
 //
-// An Epilogue has a Storage<C>, load(cta) and a Consumer<C>.
+// An Epilogue has a Storage<C>, load(cta) and a Consumer<C>. An extended one's
+// begin(cluster_tile) comes before the mainloop.
 template <class MainloopType, class SchedulerType, class EpilogueType>
 struct Kernel : MainloopType::Shape {
   using Mainloop = MainloopType;
@@ -113,6 +114,7 @@ __device__ __forceinline__ void consume(const Cta<C>& cta) {
        cta.exists(cluster_tile);) {
     typename C::Accumulator acc[C::kAccumulators];
     if constexpr (C::kSharesScales) mainloop.share(epilogue.channel_scales());
+    if constexpr (C::kExtended) epilogue.begin(cluster_tile);
     mainloop.run(acc, cluster_tile, [&](int step, int left) { epilogue.keep_pace(step, left); });
     cluster_tile = cta.next_tile(cluster_tile, C::kConsumers);
     if (kSplits && cta.cluster.z > 1 && !reduce_splits(cta, owner, acc)) return;

@@ -15,10 +15,25 @@ using DenseParams = KernelParams<DenseSchedule, DenseLoads>;
 constexpr int kEarlyBytes = 16384;
 
 template <Operands kOperands>
-auto cutlass_launcher(Float output) {
-  return output == Float::kBF16   ? collective::launch<kOperands, Float::kBF16>
-         : output == Float::kFP16 ? collective::launch<kOperands, Float::kFP16>
-                                  : collective::launch<kOperands, Float::kFP32>;
+auto cutlass_launcher(const KernelSpec& kernel) {
+  const Float output = kernel.output;
+  if (kernel.tile.extended) {
+    constexpr Float kOther = is_fp8(kOperands) ? Float::kE4M3 : Float::kFP32;
+    return output == Float::kBF16 ? collective::launch<kOperands, Float::kBF16, true>
+                                  : collective::launch<kOperands, kOther, true>;
+  }
+  return output == Float::kBF16   ? collective::launch<kOperands, Float::kBF16, false>
+         : output == Float::kFP16 ? collective::launch<kOperands, Float::kFP16, false>
+                                  : collective::launch<kOperands, Float::kFP32, false>;
+}
+
+void launch_cutlass(const Gemm& gemm, collective::Batch batch, const Plan& plan,
+                    cudaStream_t stream) {
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
+  const auto launcher = kernel.operands == Operands::kInt8
+                            ? cutlass_launcher<Operands::kInt8>(kernel)
+                            : cutlass_launcher<Operands::kE4M3>(kernel);
+  launcher(gemm, batch, plan, stream);
 }
 
 bool starts_on_16_bytes(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
@@ -88,8 +103,8 @@ void launch_grouped(Params& params, const GroupedGemm& grouped, const Plan& plan
   const BlockScales& scales = gemm.token_blocks;
   static_cast<GroupedLoads&>(params.loads) = {
       grouped.sources, 1 + (grouped.sources ? 32 * gathering_warps(tile.promoted) : 0),
-      scales.data && !tile.swapped && scales.k_stride == 1 && scales.stride % 4 == 0 &&
-          scales.stride >= steps && scales.stride < kLargestPitch &&
+      scales.data && !tile.swapped && scales.k_stride == 1 && !scales.group_stride &&
+          scales.stride % 4 == 0 && scales.stride >= steps && scales.stride < kLargestPitch &&
           starts_on_16_bytes(scales.data)};
   params.maps.weights = (gemm.epilogue.gated ? describe_zipped_stack : describe_stack)(
       gemm.b.data, grouped.groups, grouped.weights_stride, {gemm.n, weight_columns(gemm, tile)},
@@ -113,7 +128,8 @@ Problem problem_of(const Gemm& gemm) {
   const bool exact = gemm.operands == Operands::kInt8;
   problem.promoted = gemm.token_blocks.data || (!gemm.fast_accum && !exact);
   problem.aligned_output = gemm.aligned_output();
-  problem.plain_epilogue = gemm.epilogue.is_plain(gemm.output);
+  problem.extended = gemm.is_extended();
+  problem.plain_epilogue = collective::has_tree(gemm, problem.extended);
   problem.decoder = gemm.mixed.decoder;
   problem.invariant = batch_invariant.load(std::memory_order_relaxed);
   return problem;
@@ -129,23 +145,31 @@ Problem problem_of(const GroupedGemm& grouped) {
   Problem problem = problem_of(grouped.gemm);
   problem.groups = grouped.groups;
   problem.expected_rows = grouped.expected_rows;
+  problem.extended = grouped.is_extended();
+  if (grouped.group_rows) {
+    const bool full = !grouped.bounds.data;
+    problem.group_rows = grouped.group_rows;
+    problem.plain_epilogue = full && collective::has_tree(grouped.gemm, /*extended=*/true);
+    if (full) problem.expected_rows = problem.m;
+  }
   return problem;
 }
 
 const Plan& plan_for(const Problem& problem) {
   const Context& context = current_context();
+  if (prefers_collectives) {
+    thread_local Plan collective;
+    for (const Plan& plan : candidates(problem, context.device)) {
+      if (kCatalogue[plan.kernel].family == Family::kCutlass) return collective = plan;
+    }
+  }
   return PlanCache::get(problem, context.index, context.device);
 }
 
 void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
   trace([&] { return describe(plan); });
   const KernelSpec& kernel = kCatalogue[plan.kernel];
-  if (kernel.family == Family::kCutlass) {
-    const auto launcher = kernel.operands == Operands::kInt8
-                              ? cutlass_launcher<Operands::kInt8>(kernel.output)
-                              : cutlass_launcher<Operands::kE4M3>(kernel.output);
-    return launcher(gemm, plan, stream);
-  }
+  if (kernel.family == Family::kCutlass) return launch_cutlass(gemm, {}, plan, stream);
   if (kernel.tile.mixed()) {
     KernelParams<DenseSchedule, MixedLoads<DenseLoads>> params;
     describe_scales(params, gemm, 1, plan);
@@ -173,6 +197,9 @@ void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream) {
     return describe(plan) + (grouped.sources ? ", gathering" : "") +
            (grouped.gemm.epilogue.gated ? ", gated" : "");
   });
+  if (kCatalogue[plan.kernel].family == Family::kCutlass) {
+    return launch_cutlass(grouped.gemm, {grouped.groups, grouped.weights_stride}, plan, stream);
+  }
   if (kCatalogue[plan.kernel].tile.mixed()) {
     KernelParams<GroupedSchedule, MixedLoads<GroupedLoads>> params;
     describe_scales(params, grouped.gemm, grouped.groups, plan);
@@ -180,7 +207,6 @@ void launch(const GroupedGemm& grouped, const Plan& plan, cudaStream_t stream) {
   }
   KernelParams<GroupedSchedule, GroupedLoads> params;
   launch_grouped(params, grouped, plan, stream);
-  if (grouped.strides.a.data) launch_strided_groups(grouped, stream);
 }
 
 }  // namespace qgemm

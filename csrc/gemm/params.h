@@ -18,7 +18,7 @@ struct DenseSchedule {
 struct GroupedSchedule {
   Indices bounds;
   const int32_t* problem_sizes;
-  int groups, channel_tiles, steps;
+  int groups, group_rows, channel_tiles, steps;
   bool clears_rest;
   RowStrides strides;
 };
@@ -103,8 +103,14 @@ inline DenseSchedule schedule_of(const Gemm& gemm, const Plan& plan) {
 
 inline GroupedSchedule schedule_of(const GroupedGemm& grouped, const Plan& plan) {
   const int steps = divide_up(grouped.gemm.k, kCatalogue[plan.kernel].step());
-  return {grouped.bounds, grouped.problem_sizes, grouped.groups, plan.raster.channel_tiles(),
-          steps,          grouped.clears_rest,   grouped.strides};
+  return {grouped.bounds,
+          grouped.problem_sizes,
+          grouped.groups,
+          grouped.group_rows,
+          plan.raster.channel_tiles(),
+          steps,
+          grouped.clears_rest,
+          grouped.strides};
 }
 
 // Fills in all but the `schedule`, `loads` and `maps` of `params`, and launches the plan's kernel.
@@ -116,7 +122,7 @@ void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& pla
   params.stages = plan.stages;
   params.promotion = plan.promotion;
   params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
-  params.aligned_output = gemm.aligned_output() && gemm.output != Float::kFP32;
+  params.aligned_output = gemm.aligned_output() && bytes_of(gemm.output) == 2;
   if (tile.promoted && params.aligned_output) {
     const Box chunk =
         tile.swapped ? Box{kChunkColumns, kStripRows} : Box{kStripRows, kChunkColumns};

@@ -22,6 +22,7 @@
 #include "sm90/device.h"
 #include "sm90/launch.h"
 #include "sm90/pipeline.cuh"
+#include "sm90/scan.cuh"
 
 namespace qgemm::moe {
 namespace {
@@ -77,14 +78,6 @@ __device__ __forceinline__ float2 dot(uint4 first, uint4 second, uint4 tokens) {
 }
 
 __device__ __forceinline__ bool holds_diagonal() { return threadIdx.x % 4 == threadIdx.x % 32 / 8; }
-
-__device__ __forceinline__ float2 sum_warp(float2 acc) {
-#pragma unroll
-  for (int step = 16; step > 0; step /= 2) {
-    acc.x += __shfl_xor_sync(~0u, acc.x, step), acc.y += __shfl_xor_sync(~0u, acc.y, step);
-  }
-  return acc;
-}
 
 template <class T, bool kInteger, bool kDown>
 class Pass {
@@ -253,7 +246,8 @@ class Pass {
       acc.x = fmaf(partials.x, __shfl_sync(~0u, factor, 2 * i, kSegmentLanes), acc.x);
       acc.y = fmaf(partials.y, __shfl_sync(~0u, factor, 2 * i + 1, kSegmentLanes), acc.y);
     }
-    acc = sum_warp(holds_diagonal() ? acc : float2{});
+    if (!holds_diagonal()) acc = {};
+    acc = {sum_over_warp(acc.x), sum_over_warp(acc.y)};
     if (exists && lane_ == 0) batch_acc_[batch] = acc;
   }
 

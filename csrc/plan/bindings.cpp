@@ -42,7 +42,10 @@ PYBIND11_MODULE(_plan, module) {
   py::enum_<Float>(module, "Float")
       .value("bfloat16", Float::kBF16)
       .value("float16", Float::kFP16)
-      .value("float32", Float::kFP32);
+      .value("float32", Float::kFP32)
+      .value("float8_e4m3fn", Float::kE4M3)
+      .value("float8_e5m2", Float::kE5M2)
+      .value("int32", Float::kInt32);
 
   py::class_<Tile>(module, "Tile")
       .def_readonly("swapped", &Tile::swapped)
@@ -53,6 +56,7 @@ PYBIND11_MODULE(_plan, module) {
       .def_readonly("promoted", &Tile::promoted)
       .def_readonly("grouped", &Tile::grouped)
       .def_readonly("sparse", &Tile::sparse)
+      .def_readonly("extended", &Tile::extended)
       .def_property_readonly("tokens", &Tile::tokens)
       .def_property_readonly("channels", &Tile::channels);
   py::class_<KernelSpec>(module, "Kernel")
@@ -71,11 +75,12 @@ PYBIND11_MODULE(_plan, module) {
       "element"_a, "fp8_tokens"_a, "group"_a, "A Problem's decoder, for a prepacked layout.");
 
   py::class_<Problem>(module, "Problem")
-      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int, bool>(),
+      .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int, bool,
+                    bool, int>(),
            "m"_a, "n"_a, "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16,
            "promoted"_a = false, "aligned_output"_a = true, "plain_epilogue"_a = true,
            "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false, "decoder"_a = kNoDecoder,
-           "invariant"_a = false);
+           "invariant"_a = false, "extended"_a = false, "group_rows"_a = 0);
   py::class_<Device>(module, "Device")
       .def(py::init<std::array<int, kLargestCluster>, double, double>(), "clusters"_a,
            "bandwidth"_a = 1.0, "tensor_rate"_a = 1.0);

@@ -208,7 +208,7 @@ class Estimate {
   }
 
   double write_factor() const {
-    if (problem_.output == Float::kFP32)
+    if (bytes_of(problem_.output) == 4)
       return kernel_.family == Family::kCutlass ? 2 : 2 * kUnalignedWrite;
     if (!problem_.aligned_output) return tile_.swapped ? kUnalignedSwappedWrite : kUnalignedWrite;
     return 1 + costs_.swapped_write * tile_.swapped;

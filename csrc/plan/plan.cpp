@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <sstream>
@@ -54,15 +55,20 @@ bool sums_as_others_do(const KernelSpec& kernel, const Problem& problem) {
 }
 
 bool serves(const KernelSpec& kernel, const Problem& problem) {
+  const bool extended = kernel.tile.extended, cutlass = kernel.family == Family::kCutlass;
+  const bool takes_batch = cutlass && extended && problem.group_rows;
+  if (extended != problem.extended && !takes_batch) return false;
   if (problem.invariant && !sums_as_others_do(kernel, problem)) return false;
   if (kernel.packs_high_part() && terms_in(problem.k, kernel) > kMostPackedTerms) return false;
-  if (kernel.operands != problem.operands || kernel.tile.grouped != (problem.groups > 0))
+  if (kernel.operands != problem.operands ||
+      (kernel.tile.grouped || takes_batch) != (problem.groups > 0))
     return false;
   if (kernel.decoder != problem.decoder) return false;
   if (kernel.tile.sparse || problem.sparse) return kernel.tile.sparse == problem.sparse;
-  if (kernel.family == Family::kCutlass) {
+  if (cutlass) {
     return !problem.promoted && problem.aligned_output && problem.plain_epilogue &&
-           kernel.output == problem.output;
+           (extended ? bytes_of(kernel.output) == bytes_of(problem.output)
+                     : kernel.output == problem.output);
   }
   // E5M2 has few tiles to pick from.
   return kernel.tile.promoted == problem.promoted ||
@@ -130,6 +136,36 @@ std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupan
   return with_stages(plan, problem);
 }
 
+// CUTLASS's grid has the tiles of each matrix in turn.
+std::optional<Plan> lay_out_batch(int index, const Cluster& cluster, Occupancy occupancy,
+                                  const Problem& problem, const Device& device) {
+  Problem matrix = problem;
+  matrix.m = problem.group_rows, matrix.groups = 0;
+  std::optional<Plan> plan = lay_out(index, cluster, occupancy, matrix, device);
+  if (plan) {
+    const int64_t tiles = int64_t(problem.groups) * plan->raster.cluster_tiles();
+    plan->clusters = std::min<int64_t>(room_for(cluster, occupancy, device), tiles);
+  }
+  return plan;
+}
+
+// What `choose` minimises. A plan for masked groups must do well however full they are, so it has
+// the geometric mean of its times from a few rows a group up to the most that are usual.
+double score(const Plan& plan, Problem problem, const Device& device) {
+  constexpr int kFewRows = 4, kMostUsualRows = 1024;
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
+  // The costs are not fitted to the extended trees, which serve only on request.
+  if (kernel.family == Family::kCutlass && kernel.tile.extended) return HUGE_VAL;
+  if (!problem.group_rows || problem.expected_rows) return estimate(plan, problem, device);
+  double sum = 0;
+  int rows = std::min(problem.group_rows, kMostUsualRows);
+  do {
+    problem.expected_rows = rows * problem.groups;
+    sum += std::log(estimate(plan, problem, device));
+  } while ((rows /= 2) >= kFewRows);
+  return sum;
+}
+
 bool allows(int pinned, int value) { return pinned == Pin::kAny || pinned == value; }
 
 }  // namespace
@@ -141,8 +177,10 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
         !allows(pin.cluster_channels, cluster.channels) || !allows(pin.occupancy, int(occupancy))) {
       return;
     }
-    if (auto plan = (problem.groups ? lay_out_groups : lay_out)(index, cluster, occupancy, problem,
-                                                                device)) {
+    const auto arrange = kCatalogue[index].tile.grouped ? lay_out_groups
+                         : problem.groups               ? lay_out_batch
+                                                        : lay_out;
+    if (auto plan = arrange(index, cluster, occupancy, problem, device)) {
       if (kCatalogue[index].family == Family::kCutlass) plan->stages = kCutlassStages;
       plan->promotion = promotion_of(kCatalogue[index], problem, pin);
       plans.push_back(*plan);
@@ -180,7 +218,7 @@ Plan choose(const Problem& problem, const Device& device, const Pin& pin) {
   std::optional<Plan> best;
   double least = 0;
   for (const Plan& plan : candidates(problem, device, pin)) {
-    const double time = estimate(plan, problem, device);
+    const double time = score(plan, problem, device);
     if (!best || time < least) best = plan, least = time;
   }
   if (!best) throw std::invalid_argument("no plan for this GEMM matches the pin");
@@ -199,7 +237,7 @@ std::string describe(const Plan& plan) {
   if (tile.mixed()) text << " x " << kElementNames[int(kDecoders[kernel.decoder].element)];
   text << ", " << tile.tokens() << " tokens x " << tile.channels() << " channels"
        << (tile.swapped ? ", swapped" : "") << (tile.promoted ? ", promoted" : "")
-       << (tile.consumers > 1 ? ", ping-pong" : "");
+       << (tile.consumers > 1 ? ", ping-pong" : "") << (tile.extended ? ", extended" : "");
   if (plan.cluster_tokens * plan.cluster_channels > 1) {
     text << ", multicast " << plan.cluster_tokens << "x" << plan.cluster_channels;
   }

@@ -18,19 +18,22 @@ struct Problem {
   Float output = Float::kBF16;
   bool promoted = false;       // block scales, or fast_accum=False
   bool aligned_output = true;  // each row starts and ends on 16 bytes
-  bool plain_epilogue = true;  // no activation, dense vectors, and a bias of the output's type
+  bool plain_epilogue = true;  // whether CUTLASS has a tree for it, and can take its groups
   // A grouped GEMM has these. Only the device knows how many of its m rows each group has.
   int groups = 0, expected_rows = 0;
   bool sparse = false;  // whether the weights are 2:4
   int decoder = kNoDecoder;
   bool invariant = false;  // whether every plan, for any m, must give a token the same bits
+  bool extended = false;   // whether it needs an extended tile's epilogue
+  // The room that each masked group has. `expected_rows` is then m for a batch, or 0 if unknown.
+  int group_rows = 0;
 
   // The binding makes a new field an error here, until it joins the key.
   auto key() const {
     const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse, decoder,
-                 invariant] = *this;
-    return std::tuple{m,     n,      k,    codes,  output,  promoted, aligned,
-                      plain, groups, rows, sparse, decoder, invariant};
+                 invariant, extended, room] = *this;
+    return std::tuple{m,      n,    k,      codes,   output,    promoted, aligned, plain,
+                      groups, rows, sparse, decoder, invariant, extended, room};
   }
 };
 

@@ -44,6 +44,7 @@ struct Tile {
   // For a mixed-input tile, each channel's bytes of codes in a panel, and of scales in a stage.
   int panel_bytes = 0, record_bytes = 0;
   bool shares_scales = false;  // its mainloop takes a part of the channels' scales, at its start
+  bool extended = false;       // its epilogue takes a Gemm's Extras, and writes any type
 
   constexpr bool mixed() const { return panel_bytes > 0; }
   constexpr int rows() const { return kMmaRows * warpgroups * mma_tiles; }
@@ -117,10 +118,12 @@ struct Tile {
   constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
   // An expert's K may be so short that several tiles pass in the time of one load.
   constexpr int vector_sets() const { return !grouped ? 1 + shares_scales : tokens() > 64 ? 2 : 4; }
-  constexpr bool gates() const { return narrows(); }
-  constexpr bool has_zero_points() const { return !promoted && !grouped && !sparse && !mixed(); }
+  constexpr bool gates() const { return narrows() && !extended; }
+  constexpr bool has_zero_points() const {
+    return !promoted && (!grouped || extended) && !sparse && !mixed();
+  }
   constexpr int header_bytes() const {
-    const int set_bytes = vector_bytes(tokens(), channels(), has_zero_points()) + 48;
+    const int set_bytes = vector_bytes(tokens(), channels(), has_zero_points(), extended) + 48;
     return round_up(16 * most_stages() + vector_sets() * set_bytes + 8 * batch_scales() + 48,
                     kSmemAlignment);
   }

@@ -15,8 +15,12 @@ struct Spread {
 };
 
 // Tokens are taken to pick their groups at random, which makes each group's count Poisson.
-Spread spread_of(double mean, const Tile& tile) {
+// A group that has `room` for only so many holds no more.
+Spread spread_of(double mean, int room, const Tile& tile) {
   constexpr double kWiderThanAGranule = 4096, kDeviations = 4;
+  if (room && mean >= room) {
+    return {1, double(divide_up(room, tile.tokens())), double(round_up(room, tile.granule()))};
+  }
   if (mean > kWiderThanAGranule) return {1, mean / tile.tokens() + 0.5, mean + tile.granule() / 2};
   const double reach = kDeviations * (std::sqrt(mean) + 1);
   Spread sum{};
@@ -24,8 +28,9 @@ Spread spread_of(double mean, const Tile& tile) {
   for (int rows = std::max(0.0, mean - reach); rows <= mean + reach; chance *= mean / ++rows) {
     total += chance;
     sum.filled += chance * (rows > 0);
-    sum.tiles += chance * divide_up(rows, tile.tokens());
-    sum.rows += chance * round_up(rows, tile.granule());
+    const int held = room ? std::min(rows, room) : rows;
+    sum.tiles += chance * divide_up(held, tile.tokens());
+    sum.rows += chance * round_up(held, tile.granule());
   }
   return {sum.filled / total, sum.tiles / total, sum.rows / total};
 }
@@ -52,7 +57,7 @@ Work work_of(const Plan& plan, const Problem& problem) {
 
   if (problem.groups) {
     const double rows = std::max(problem.expected_rows, 1);
-    const Spread spread = spread_of(rows / problem.groups, tile);
+    const Spread spread = spread_of(rows / problem.groups, problem.group_rows, tile);
     cluster_tiles *= std::max(1.0, problem.groups * spread.tiles);
     work.tokens = spread.rows / spread.tiles;
     if (tile.narrows()) work.width = work.tokens;

@@ -63,10 +63,6 @@ auto kernel_of(const FusedQuantization& fused, int packets) {
   return usual ? kernel_of<T, true>(fused, packets) : kernel_of<T, false>(fused, packets);
 }
 
-bool has_packets(const void* data, int64_t pitch, int value_bytes) {
-  return reinterpret_cast<uintptr_t>(data) % (kPacket * value_bytes) == 0 && pitch % kPacket == 0;
-}
-
 }  // namespace
 
 bool can_launch(const FusedQuantization& fused) {

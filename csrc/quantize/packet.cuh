@@ -10,8 +10,6 @@
 
 namespace qgemm::quantize {
 
-constexpr int kPacket = 8;
-
 template <class T>
 struct alignas(16) Packet {
   T at[kPacket];

@@ -48,4 +48,12 @@ void quantize_tensor(const Quantization& job, cudaStream_t stream);
 // Writes each tile's scale and zero point, and divides.
 void quantize_tiles(const Quantization& job, cudaStream_t stream);
 
+// The values that a thread loads at once.
+constexpr int kPacket = 8;
+
+// Whether each row starts on a whole packet.
+inline bool has_packets(const void* data, int64_t pitch, int value_bytes) {
+  return reinterpret_cast<uintptr_t>(data) % (kPacket * value_bytes) == 0 && pitch % kPacket == 0;
+}
+
 }  // namespace qgemm

@@ -90,7 +90,7 @@ std::optional<TwoTensors> try_format(const View& x, int64_t k, const Name& forma
   const bool integer = format == "int8", blocks = format == "fp8_block";
   const bool by_row = integer || format == "fp8";
   if (!(by_row || ((blocks || !format) && scale.absent())) || !x.matrix() ||
-      x.count > kMostElements || !runs_here({&residual}, {&x, &scale, &weight})) {
+      !runs_here({&residual}, {&x, &scale, &weight})) {
     return {};
   }
   options.scaling = !format           ? Scaling::kNone

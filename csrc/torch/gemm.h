@@ -63,11 +63,12 @@ inline bool per_channel(const View& view, int n) {
   return view.has_shape(n) || view.has_shape(1, n);
 }
 
+// Either may be absent, for 1.
 inline bool accept_scale_vectors(const View& a_scales, const View& b_scales, Gemm& gemm) {
-  if (!a_scales.is_float32() || !b_scales.is_float32() || !per_token(a_scales, gemm.m) ||
-      !(per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n))) {
-    return false;
-  }
+  const bool tokens = a_scales.is_float32() && per_token(a_scales, gemm.m);
+  const bool channels =
+      b_scales.is_float32() && (per_token(b_scales, gemm.n) || per_channel(b_scales, gemm.n));
+  if (!(tokens || a_scales.absent()) || !(channels || b_scales.absent())) return false;
   gemm.epilogue.token_scale = vector_of<float>(a_scales);
   gemm.epilogue.channel_scale = vector_of<float>(b_scales);
   return true;
@@ -101,6 +102,18 @@ inline bool accept_channel_blocks(const std::optional<Matrix>& b_scales, Gemm& g
   }
   gemm.channel_blocks = block_scales_of(*b_scales);
   return true;
+}
+
+// Python's Hopper backend has checked these, and given the residual dense rows.
+inline Extras extras_of(const View& row_bias, const View& residual, const View& out_scale) {
+  Extras extras{vector_of<void>(row_bias)};
+  if (!row_bias.absent()) extras.row_bias_type = row_bias.float_type().value();
+  if (!residual.absent()) {
+    extras.residual_type = residual.float_type().value();
+    extras.residual = {residual.data, pitch_of(residual.matrix().value())};
+  }
+  extras.out_scale = static_cast<const float*>(out_scale.data);
+  return extras;
 }
 
 template <class AnyGemm>

@@ -2,6 +2,7 @@
 // and brought its tensors to the layouts that the kernels read.
 #include <stdexcept>
 
+#include "cutlass/ptr_array/launch.h"
 #include "moe/layer.h"
 #include "torch/mixed.h"
 #include "torch/routing.h"
@@ -20,7 +21,7 @@ GroupedGemm with_groups(const Gemm& gemm, const View& weights, const View& bias)
   return grouped;
 }
 
-// `weights` is [E, N, K], and `scales` [E, N] or [E, N / 128, K / 128].
+// `weights` is [E, N, K], and `scales` [E, N], [E, N / 128, K / 128] or absent.
 GroupedGemm grouped_gemm_of(const View& weights, const View& scales, const View& bias,
                             Float output) {
   Gemm gemm{0, int(weights.size(1)), int(weights.size(2))};
@@ -31,7 +32,7 @@ GroupedGemm grouped_gemm_of(const View& weights, const View& scales, const View&
   const auto* const first_scale = static_cast<const float*>(scales.data);
   if (scales.rank == 3) {
     gemm.channel_blocks = {first_scale, scales.stride(1), scales.stride(2), scales.stride(0)};
-  } else {
+  } else if (!scales.absent()) {
     gemm.epilogue.channel_scale = {first_scale, scales.stride(1), scales.stride(0)};
   }
   return with_groups(gemm, weights, bias);
@@ -47,15 +48,22 @@ GroupedGemm grouped_gemm_of(const MixedViews& weights, const WeightLayout& layou
   return with_groups(gemm, weights.data, bias);
 }
 
+void place_rows(const View& a, const View& out, Gemm& gemm) {
+  gemm.m = a.size(0);
+  gemm.a = {a.data, pitch_of(a.matrix().value())};
+  gemm.out = {out.data, pitch_of(out.matrix().value())};
+}
+
+// Strides need the ptr-array kernel's `workspace`. Without `own_kernel`, it takes every group.
 void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_scales_tensor,
                 Tensor scales, Tensor bounds, MaybeTensor problem_sizes, MaybeTensor bias,
-                MaybeTensor a_strides, MaybeTensor b_strides, MaybeTensor c_strides) {
+                MaybeTensor a_strides, MaybeTensor b_strides, MaybeTensor c_strides,
+                MaybeTensor workspace, bool own_kernel) {
   const View out(out_tensor), a(a_tensor), a_scales(a_scales_tensor);
   GroupedGemm grouped = grouped_gemm_of(weights, scales, bias, out.float_type().value());
   Gemm& gemm = grouped.gemm;
-  grouped.expected_rows = gemm.m = a.size(0);
-  gemm.a = {a.data, pitch_of(a.matrix().value())};
-  gemm.out = {out.data, pitch_of(out.matrix().value())};
+  place_rows(a, out, gemm);
+  grouped.expected_rows = gemm.m;
   if (gemm.channel_blocks.data) {
     gemm.token_blocks = block_scales_of(a_scales.matrix().value());
   } else {
@@ -65,6 +73,42 @@ void grouped_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, Tensor a_sca
   grouped.problem_sizes = static_cast<const int32_t*>(View(problem_sizes).data);
   grouped.clears_rest = !problem_sizes;
   grouped.strides = {indices_of(a_strides), indices_of(b_strides), indices_of(c_strides)};
+
+  const OnDevice device(out.device);
+  if (own_kernel) launch(grouped, device.stream());
+  if (!workspace) return;
+  const auto taken = own_kernel ? ptr_array::Taken::kStrided : ptr_array::Taken::kAll;
+  ptr_array::launch(grouped, taken, workspace->data_ptr(), device.stream());
+}
+
+// A batch, or with `counts` masked groups. What belongs to tokens has E * M rows, but for block
+// scales, which are [E, M, K / 128].
+void batched_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, MaybeTensor a_scales_tensor,
+                MaybeTensor scales, MaybeTensor bias, MaybeTensor column_sums_tensor,
+                MaybeTensor zero_points, MaybeString activation, bool fast_accum,
+                MaybeTensor row_bias, MaybeTensor residual, MaybeTensor out_scale,
+                MaybeTensor counts) {
+  const View out(out_tensor), a(a_tensor), a_scales(a_scales_tensor), sums(column_sums_tensor);
+  GroupedGemm grouped = grouped_gemm_of(weights, scales, bias, out.result_type().value());
+  Gemm& gemm = grouped.gemm;
+  gemm.epilogue.activation = take_activation(activation, /*gated=*/false);
+  place_rows(a, out, gemm);
+  grouped.group_rows = gemm.m / grouped.groups;
+  grouped.bounds = indices_of(counts);
+  if (gemm.channel_blocks.data) {
+    const int64_t stride = a_scales.stride(1), apart = a_scales.stride(0);
+    gemm.token_blocks = {static_cast<const float*>(a_scales.data), stride, a_scales.stride(2),
+                         grouped.groups > 1 ? apart - grouped.group_rows * stride : 0};
+  } else {
+    gemm.epilogue.token_scale = vector_of<float>(a_scales);
+  }
+  if (!sums.absent()) {
+    gemm.epilogue.column_sum = {static_cast<const int32_t*>(sums.data), sums.stride(1),
+                                sums.stride(0)};
+    gemm.epilogue.zero_point = vector_of<int32_t>(zero_points);
+  }
+  gemm.fast_accum = fast_accum;
+  gemm.extras = extras_of(row_bias, residual, out_scale);
 
   launch(grouped, OnDevice(out.device).stream());
 }
@@ -118,7 +162,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "grouped_mm(Tensor(a!) out, Tensor a, Tensor weights, Tensor a_scales, Tensor scales, "
       "Tensor bounds, Tensor? problem_sizes, Tensor? bias, Tensor? a_strides=None, "
-      "Tensor? b_strides=None, Tensor? c_strides=None) -> ()");
+      "Tensor? b_strides=None, Tensor? c_strides=None, Tensor(b!)? workspace=None, "
+      "bool own_kernel=True) -> ()");
+  library.def(
+      "batched_mm(Tensor(a!) out, Tensor a, Tensor weights, Tensor? a_scales, Tensor? scales, "
+      "Tensor? bias, Tensor? column_sums, Tensor? zero_points, str? activation, bool fast_accum, "
+      "Tensor? row_bias, Tensor? residual, Tensor? out_scale, Tensor? counts) -> ()");
   library.def(
       "moe_workspace(int choices, int experts, int hidden, int inner, bool float16, "
       "bool weight_only=False, bool staged=False) -> int");
@@ -133,6 +182,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {
   library.impl("grouped_mm", TORCH_BOX(&grouped_mm));
+  library.impl("batched_mm", TORCH_BOX(&batched_mm));
   library.impl("fused_moe", TORCH_BOX(&fused_moe));
 }
 

@@ -34,11 +34,12 @@ MaybeTensor try_mlp(const Arguments& given, const std::string& activation, doubl
   }
 
   const OnDevice device(x.device);
-  const int64_t both_bytes = round_up<int64_t>(int64_t(up->m) * up->n * bytes_of(up->output), 256);
   const MaybeTensor out = allocate_rows(x, down->n, x.dtype());
+  if (!out || int64_t(up->m) * up->n > kMostElements) return {};
+  const int64_t both_bytes = round_up<int64_t>(int64_t(up->m) * up->n * bytes_of(up->output), 256);
   const MaybeTensor workspace =
       allocate_bytes(both_bytes + std::max(token_bytes(*up), token_bytes(*down)), x.device);
-  if (!out || !workspace) return {};
+  if (!workspace) return {};
   auto* const both = static_cast<uint8_t*>(workspace->data_ptr());
   up->out.data = both;
   down->out.data = out->data_ptr();

@@ -19,11 +19,6 @@ struct Arguments {
   double scale;
 };
 
-bool has_packets(const Matrix& rows) {
-  return rows.has_dense_rows() && rows.columns % 8 == 0 && rows.row_stride % 8 == 0 &&
-         reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
-}
-
 bool accept_bias(const View& given, int experts, ExpertBias& bias) {
   if (given.absent()) return true;
   if (!given.float_type() || !given.has_shape(experts)) return false;
@@ -39,7 +34,9 @@ std::optional<Router> accept(const Arguments& given) {
   if (x.rank < 2 || !tokens || !tokens->has_dense_rows() || !x.float_type()) return {};
   if (!weight.absent() &&
       !(weight.rank == 2 && rows && rows->columns == tokens->columns && !x.is_float32() &&
-        weight.dtype() == x.dtype() && has_packets(*tokens) && has_packets(*rows))) {
+        weight.dtype() == x.dtype() && rows->has_dense_rows() && rows->columns % kPacket == 0 &&
+        has_packets(x.data, tokens->row_stride, 2) &&
+        has_packets(weight.data, rows->row_stride, 2))) {
     return {};
   }
   const int64_t experts = rows ? rows->rows : tokens->columns;

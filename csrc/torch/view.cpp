@@ -70,6 +70,12 @@ std::optional<Float> float_type_of(int32_t dtype) {
   return {};
 }
 
+std::optional<Float> View::result_type() const {
+  if (code() == Code::kE4M3) return Float::kE4M3;
+  if (code() == Code::kE5M2) return Float::kE5M2;
+  return is_int32() ? Float::kInt32 : float_type();
+}
+
 std::optional<Code> View::code() const {
   if (dtype_ == aoti_torch_dtype_float8_e4m3fn()) return Code::kE4M3;
   if (dtype_ == aoti_torch_dtype_int8()) return Code::kInt8;

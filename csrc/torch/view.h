@@ -57,6 +57,7 @@ class View {
   bool is_float32() const { return float_type() == Float::kFP32; }
   bool is_int32() const { return dtype_ == aoti_torch_dtype_int32(); }
   std::optional<Float> float_type() const { return float_type_of(dtype_); }
+  std::optional<Float> result_type() const;  // of an extended epilogue
   std::optional<Code> code() const;
 
   // Whether it needs a gradient, or carries a tangent.

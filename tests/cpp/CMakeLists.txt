@@ -10,9 +10,9 @@ endfunction()
 find_package(Threads REQUIRED)
 add_tests(qgemm_plan cache epilogue planner)
 target_link_libraries(cache_test PRIVATE Threads::Threads)
-add_tests(qgemm_kernels kernels grouped mixed sparse)
+add_tests(qgemm_kernels kernels extended grouped mixed sparse)
 # They skip where there is no Hopper card.
-set_tests_properties(kernels grouped mixed sparse PROPERTIES SKIP_RETURN_CODE 77)
+set_tests_properties(kernels extended grouped mixed sparse PROPERTIES SKIP_RETURN_CODE 77)
 
 add_tests(qgemm_kernels library ptr_array)
 target_link_libraries(library_test PRIVATE qgemm)

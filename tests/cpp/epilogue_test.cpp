@@ -35,6 +35,15 @@ void absent_inputs_change_no_bit() {
   EXPECT(dequantize(1e-42f, kNoScale, kNoScale, kNoBias) == 1e-42f);
 }
 
+void a_reciprocal_gives_exact_quotients_and_keeps_infinities() {
+  for (float scale : {1.0f, 3.0f, -7.0f, 0x1p-100f, 0x5p90f, 0.1875f, 4093.0f}) {
+    const Reciprocal reciprocal(scale);
+    for (int tie = -63; tie <= 63; ++tie) EXPECT(reciprocal.times(tie * scale) == tie);
+    EXPECT(reciprocal.times(INFINITY) == INFINITY / scale && std::isnan(reciprocal.times(NAN)));
+  }
+  EXPECT(Reciprocal(0).times(-1) == -INFINITY && Reciprocal(INFINITY).times(1) == 0);
+}
+
 template <class Formula>
 void matches(double (*exact)(double)) {
   std::mt19937 random(1);
@@ -74,6 +83,7 @@ int main() {
   the_bias_joins_before_the_last_rounding();
   the_channel_scale_is_applied_first();
   absent_inputs_change_no_bit();
+  a_reciprocal_gives_exact_quotients_and_keeps_infinities();
   matches<Relu>([](double x) { return std::fmax(x, 0); });
   matches<Silu>([](double x) { return x / (1 + std::exp(-x)); });
   matches<Gelu>([](double x) { return x * std::erfc(-x / std::sqrt(2)) / 2; });

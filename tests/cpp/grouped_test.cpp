@@ -192,7 +192,7 @@ int main() {
   }
   for (int index = 0; index < kKernelCount; ++index) {
     const Tile& tile = kCatalogue[index].tile;
-    if (tile.grouped && !tile.mixed()) takes_every_kind_of_group(index);
+    if (tile.grouped && !tile.mixed() && !tile.extended) takes_every_kind_of_group(index);
   }
   std::string launched;
   launch_trace = &launched;

@@ -106,7 +106,8 @@ int main() {
   }
   for (int index = 0; index < kKernelCount; ++index) {
     const KernelSpec& kernel = kCatalogue[index];
-    if (kernel.tile.grouped || kernel.tile.sparse || kernel.tile.mixed()) continue;
+    if (kernel.tile.grouped || kernel.tile.sparse || kernel.tile.mixed() || kernel.tile.extended)
+      continue;
     const int tokens = kernel.tile.tokens(), channels = kernel.tile.channels();
     const int odd = kernel.family == Family::kDense;
     multiplies_exactly(index, tokens + 3, channels + 24, 1040);

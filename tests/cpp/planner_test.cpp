@@ -182,6 +182,41 @@ void no_fp8_plan_sums_more_than_1024_products_in_the_tensor_cores() {
   }
 }
 
+void every_extended_problem_gets_one_of_our_own_extended_tiles() {
+  std::mt19937 random(19);
+  const auto size = [&](int bits) { return int(std::exp2(bits * (random() / 4294967296.0))); };
+  for (int i = 0; i < 300; ++i) {
+    const bool batch = i % 3 == 0;
+    Problem problem{size(12), size(16), size(17), Operands(random() % (batch ? 2 : 5)),
+                    Float(random() % 6)};
+    problem.extended = true;
+    problem.promoted = problem.operands != Operands::kInt8 && random() % 2;
+    problem.invariant = random() % 2;
+    if (batch) {
+      problem.groups = i % 2 ? size(8) : kMostGroups, problem.group_rows = problem.m;
+      problem.expected_rows = problem.m *= problem.groups;
+    }
+    const Plan plan = choose(problem, kH100);
+    const KernelSpec& kernel = kCatalogue[plan.kernel];
+    EXPECT(kernel.tile.extended && kernel.family == (batch ? Family::kGrouped : Family::kDense));
+    if (!batch) expect_sound(plan, problem, kH100);
+  }
+}
+
+void a_plan_for_masked_groups_suits_few_rows_and_many() {
+  for (bool promoted : {false, true}) {
+    Problem problem{32 * 256, 4096, 7168};
+    problem.promoted = promoted, problem.plain_epilogue = false;
+    problem.groups = 32, problem.group_rows = 256;
+    const Plan blind = choose(problem, kH100);
+    for (int rows : {4, 32, 256}) {
+      problem.expected_rows = rows * problem.groups;
+      const double best = estimate(choose(problem, kH100), problem, kH100);
+      EXPECT(estimate(blind, problem, kH100) < 1.15 * best, describe(blind));
+    }
+  }
+}
+
 void the_largest_sizes_do_not_overflow() {
   constexpr int kLargest = INT32_MAX - 65535;
   for (const Problem& problem : {Problem{kLargest, 16, 16}, {16, kLargest, 16}, {1, 1, kLargest}}) {
@@ -196,6 +231,7 @@ void every_kernel_can_be_pinned() {
     problem.groups = kernel.tile.grouped;
     problem.sparse = kernel.tile.sparse;
     problem.decoder = kernel.decoder;
+    problem.extended = kernel.tile.extended;
     EXPECT(choose(problem, kH100, {index}).kernel == index);
   }
 }
@@ -269,6 +305,8 @@ int main() {
   every_mixed_input_problem_has_plans_that_fit(kH100);
   every_mixed_input_problem_has_plans_that_fit(kSmallestMigSlice);
   no_fp8_plan_sums_more_than_1024_products_in_the_tensor_cores();
+  every_extended_problem_gets_one_of_our_own_extended_tiles();
+  a_plan_for_masked_groups_suits_few_rows_and_many();
   the_largest_sizes_do_not_overflow();
   every_kernel_can_be_pinned();
   a_pin_that_nothing_matches_is_refused();

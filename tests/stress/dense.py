@@ -55,7 +55,7 @@ def gemm(dice, zero_points=False, writes=None):
 
 
 def fused(dice, writes):
-    """What only `qgemm.scaled_mm` takes, in the kernel that the planner picks."""
+    """What only `qgemm.scaled_mm` takes."""
     (a, b), batch = dice.pick(*PAIRS), dice.pick(None, None, None, 1, 2, 5)
     blocks = a != INT8 and dice.chance(0.3)
     options = {"zero_points": dice.pick(None, "token", "tensor") if a == INT8 else None}
@@ -72,6 +72,12 @@ def fused(dice, writes):
             "fast_accum": dice.chance(0.7),
         }
     case = Fused("fused", a, b, **options, batch=batch, writes=writes)
+    extended = case.row_bias or case.residual or case.out not in FLOATS
+    if extended and batch is None and plans.is_wanted(dice):
+        promoted = case.a_scales == "block" or not (case.fast_accum or a == INT8)
+        kind = {"promoted": promoted, "plain_epilogue": False, "extended": True}
+        pick = plans.Pick(dice, a, b, case.out, **kind)
+        return pick.forced(dice.trial(case, pick.shape((1, 1, 1), least_shape(blocks))))
     return dice.trial(case, dice.shape(MOST, 2 * ELEMENTS // ((batch or 1) + 1)))
 
 

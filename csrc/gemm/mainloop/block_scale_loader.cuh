@@ -59,6 +59,7 @@ __device__ __forceinline__ void copy_token_scales(const Cta<C>& cta, typename C:
   const int tokens = step < steps ? min(cta.token_end(origin) - origin.token, C::kTokens) : 0;
   const float* from =
       scales.data + (first + step) * scales.k_stride + (origin.token + token) * scales.stride;
+  if constexpr (C::kGrouped) from += origin.group * scales.group_stride;
 #pragma unroll 4
   for (int i = token; i < tokens; i += kAtOnce, from += kAtOnce * scales.stride) {
     copy_word(to + Batch<C>::token_at(step, i), from);
@@ -84,6 +85,25 @@ __device__ __forceinline__ void copy_scale_columns(const Cta<C>& cta, Position o
                    mine + 4 * Batch<C>::token_at(done, i), from + i);
     }
   }
+}
+
+// For a grouped GEMM's column-major scales, as masked groups often have: a line at a time.
+template <class C>
+__device__ __forceinline__ void copy_group_columns(const Cta<C>& cta, typename C::Origin origin,
+                                                   int first, int steps, float* to) {
+  const BlockScales& scales = cta.params.gemm.token_blocks;
+  const int left = origin.token_end - origin.token - cta.lane;
+  const float* from = scales.data + origin.group * scales.group_stride + first * scales.k_stride +
+                      origin.token + cta.lane;
+#pragma unroll 1
+  for (int step = 0; step < min(steps, Batch<C>::kSteps); ++step, from += scales.k_stride) {
+    float* const own = to + Batch<C>::token_at(step, cta.lane);
+#pragma unroll
+    for (int i = 0; i < C::kTokens; i += 32) {
+      if (i < left) copy_word(own + Batch<C>::token_at(0, i), from + i);
+    }
+  }
+  __syncwarp();
 }
 
 // For a grouped GEMM's row-major scales: by TMA, four steps at a time.
@@ -129,7 +149,13 @@ __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
       }
       copy_run_scales(cta, origin, first, steps, to);
       if (!cta.params.loads.scales_in_quads) {
-        copy_token_scales(cta, origin, first, steps, to);
+        if constexpr (C::kGrouped) {
+          cta.params.gemm.token_blocks.stride == 1
+              ? copy_group_columns(cta, origin, first, steps, to)
+              : copy_token_scales(cta, origin, first, steps, to);
+        } else {
+          copy_token_scales(cta, origin, first, steps, to);
+        }
       } else if constexpr (Batch<C>::kByToken) {
         load_scale_rows(cta, origin, first, to, full);
       } else if constexpr (!C::kGrouped) {

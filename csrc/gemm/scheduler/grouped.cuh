@@ -1,4 +1,4 @@
-// Finds a grouped GEMM's tiles from the groups' ends, which only the device knows.
+// Finds a grouped GEMM's tiles from the groups' ends or counts, which only the device knows.
 #pragma once
 
 #include "gemm/cta.cuh"
@@ -45,9 +45,13 @@ class GroupedScheduler {
 #pragma unroll 1
     for (int group = first; group < last; ++group) {
       if (const int32_t* sizes = schedule_.problem_sizes) {
-        // strided.cu takes the groups whose strides do not match.
+        // The ptr-array kernel takes the groups whose strides do not match.
         const auto [start, end] = sized_rows(schedule_.bounds, sizes, group, gemm);
         entries[group] = {start, schedule_.strides.match(gemm, group) ? end : start};
+      } else if (const int most = schedule_.group_rows) {
+        const int64_t count = schedule_.bounds.data ? schedule_.bounds[group] : most;
+        const int start = group * most;
+        entries[group] = {start, start + int(max(int64_t(0), min(count, int64_t(most))))};
       } else {
         entries[group].end = top = max(int64_t(top), min(schedule_.bounds[group], int64_t(gemm.m)));
       }
@@ -57,7 +61,9 @@ class GroupedScheduler {
 #pragma unroll 1
     for (int group = first; group < last; ++group) {
       Entry entry = entries[group];
-      if (!schedule_.problem_sizes) entry.start = top, entry.end = top = max(top, entry.end);
+      if (!schedule_.problem_sizes && !schedule_.group_rows) {
+        entry.start = top, entry.end = top = max(top, entry.end);
+      }
       cluster_tiles +=
           divide_up<unsigned>(entry.end - entry.start, C::kTokens) * schedule_.channel_tiles;
       entries[group] = {entry.start, entry.end, cluster_tiles};

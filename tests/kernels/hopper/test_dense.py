@@ -18,7 +18,10 @@ pytestmark = pytest.mark.hopper
 
 _plan = importlib.util.find_spec("qgemm._plan") and importlib.import_module("qgemm._plan")
 CATALOGUE = _plan.CATALOGUE if _plan else []
-UNMIXED = {index: kernel.tile for index, kernel in enumerate(CATALOGUE) if kernel.decoder < 0}
+EXTENDED = [i for i, kernel in enumerate(CATALOGUE) if getattr(kernel.tile, "extended", False)]
+UNMIXED = {
+    i: each.tile for i, each in enumerate(CATALOGUE) if each.decoder < 0 and i not in EXTENDED
+}
 DENSE = [index for index, tile in UNMIXED.items() if not (tile.grouped or tile.sparse)] or [0]
 CODES = {
     "e4m3": (E4M3, E4M3),

@@ -5,7 +5,7 @@ import torch
 
 import qgemm
 from qgemm._backends import tuning
-from tests.kernels.hopper.test_dense import CATALOGUE, CODES
+from tests.kernels.hopper.test_dense import CATALOGUE, CODES, UNMIXED
 from tests.support.operands import E4M3, E5M2, FP32
 from tests.support.sparse_cases import compressed
 
@@ -16,7 +16,7 @@ FAST_FP8 = [
     for index, kernel in enumerate(CATALOGUE)
     if kernel.operands.name.startswith(("e4m3", "e5m2"))
     and not kernel.tile.promoted
-    and kernel.decoder < 0
+    and index in UNMIXED
     and (not kernel.cutlass or kernel.output.name == "float32")
 ] or [0]
 

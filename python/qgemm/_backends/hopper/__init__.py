@@ -6,7 +6,8 @@ from qgemm._core.problems import Gemm, Kernel, Moe, Quantize, Router, is_w8a8
 
 def _gemm(problem: Gemm) -> Kernel:
     if problem.groups.kind != "dense":
-        return grouped.GEMM
+        has_batch_axis = problem.groups.kind in ("batched", "masked")
+        return grouped.BATCHED_GEMM if has_batch_axis else grouped.GEMM
     if problem.b.format.sparse:
         return dense.SPARSE_GEMM
     a, b = problem.a.format, problem.b.format

@@ -3,18 +3,21 @@
 import torch
 
 from qgemm._backends.hopper import layouts, native
+from qgemm._core.checks import FLOATS
+from qgemm._core.epilogue import Epilogue
 from qgemm._core.formats import E5M2
 from qgemm._core.problems import Gemm, Kernel
 from qgemm._core.sizes import ALIGNMENT
 
 
-def _unsupported(problem: Gemm) -> str | None:
-    _, a, b, epilogue, _, _ = problem
-    if epilogue.residual is not None or epilogue.row_bias is not None:
-        return "the native W8A8 kernels add no residual and no row bias"
-    if epilogue.out_scale is not None or a.scales is None or b.scales is None:
-        return "the native W8A8 kernels need both scales, and write no FP8"
+def epilogue_obstacle(epilogue: Epilogue) -> str | None:
+    if epilogue.alpha != 1 or epilogue.beta != 1:
+        return "the native W8A8 kernels take no alpha and no beta"
     return native.lacks(epilogue.activation, False)
+
+
+def _unsupported(problem: Gemm) -> str | None:
+    return epilogue_obstacle(problem.epilogue)
 
 
 def _run(problem: Gemm) -> None:
@@ -25,11 +28,16 @@ def _run(problem: Gemm) -> None:
         if a.format.block is not None:
             scales = (out.new_ones(1, dtype=torch.float32),) * 2
     rest = *scales, epilogue.bias, epilogue.column_sums, a.zero_points, epilogue.activation
+    name, row_bias, residual = "scaled_mm", epilogue.row_bias, epilogue.residual
+    extras: tuple = ()
+    if row_bias is not None or residual is not None or out.dtype not in FLOATS:
+        residual = None if residual is None else layouts.readable(residual)
+        name, extras = "extended_mm", (row_bias, residual, epilogue.out_scale)
     # The op looks at the layouts sooner than Python could, and declines those that need a copy.
-    if native.launch("scaled_mm", out, *codes, *rest, fast_accum):
+    if native.launch(name, out, *codes, *rest, fast_accum, *extras):
         return
     target = layouts.writable(out)
-    _insist("scaled_mm", target, *map(layouts.for_tma, codes), *rest, fast_accum)
+    _insist(name, target, *map(layouts.for_tma, codes), *rest, fast_accum, *extras)
     if target is not out:
         out.copy_(target)
 

@@ -1,8 +1,9 @@
-"""Grouped W8A8 GEMMs, and the MoE layer that is made of them."""
+"""Grouped and batched W8A8 GEMMs, and the MoE layer that is made of them."""
 
 import torch
+from torch import Tensor
 
-from qgemm._backends.hopper import layouts, native, ptr_array
+from qgemm._backends.hopper import dense, layouts, native, ptr_array
 from qgemm._core.epilogue import CLAMPS
 from qgemm._core.formats import E4M3, INT8, Format
 from qgemm._core.operand import Operand
@@ -30,8 +31,6 @@ def _unsupported(problem: Gemm) -> str | None:
     out, a, b, _, groups, _ = problem
     if groups.kind == "along_k":
         return "the native kernels take no groups along K"
-    if groups.kind in ("batched", "masked"):
-        return "the native kernels take no batch of tokens"
     if groups.problem_sizes is not None:
         # Wrong sizes may give every group all the rows, and the kernel counts its tiles in an int.
         m, n = out.shape
@@ -62,6 +61,34 @@ def run_groups(problem: Gemm, own_kernel: bool = True) -> None:
     )
     if target is not out:
         out.copy_(target)
+
+
+def _batch_unsupported(problem: Gemm) -> str | None:
+    return dense.epilogue_obstacle(problem.epilogue) or _obstacle(problem.a.format, problem.b)
+
+
+def _rows(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.flatten(0, 1)
+
+
+def _run_batch(problem: Gemm) -> None:
+    """The kernels take the matrices' rows as one run, which is a copy unless the strides allow."""
+    out, a, b, epilogue, groups, fast_accum = problem
+    target = out.flatten(0, 1)
+    if layouts.writable(target) is not target:
+        target = target.contiguous()  # with the rows that masked groups leave as they are
+    residual = _rows(epilogue.residual)
+    native.launch(
+        "batched_mm",
+        *(target, layouts.for_tma(a.data.flatten(0, 1)), b.data),
+        *(_rows(a.scales) if a.format.block is None else a.scales, b.scales, epilogue.bias),
+        *(epilogue.column_sums, _rows(a.zero_points), epilogue.activation, fast_accum),
+        _rows(epilogue.row_bias),
+        None if residual is None else layouts.readable(residual),
+        *(epilogue.out_scale, groups.counts),
+    )
+    if target.data_ptr() != out.data_ptr():
+        out.copy_(target.view(out.shape))
 
 
 def layer_obstacle(problem: Moe) -> str | None:
@@ -102,4 +129,5 @@ def run_layer(problem: Moe, mixed_workspace: tuple = (), mixed_weights: tuple = 
 
 
 GEMM = Kernel(run_groups, _unsupported)
+BATCHED_GEMM = Kernel(_run_batch, _batch_unsupported)
 MOE = Kernel(run_layer, _moe_unsupported)
