@@ -177,6 +177,17 @@ def test_one_graph_serves_every_m_but_1(device, case):
     test_compile.test_one_graph_serves_every_m_but_1(device, case)
 
 
+def test_a_tracked_bias_lets_a_compiled_call_run_and_refuses_its_gradient(device):
+    torch.compiler.reset()
+    case, arguments = NEW_FOREACH, NEW_FOREACH.build(SMALL, device)
+    bias = arguments["bias1"].clone().requires_grad_()
+    compiled = torch.compile(case.call, fullgraph=True, backend="aot_eager")
+    results = compiled(**arguments | {"bias1": bias})
+    case.check(arguments, [result.detach() for result in results])
+    with pytest.raises(NotImplementedError, match=r"has no gradient for biases\[1\]"):
+        results[1].sum().backward()
+
+
 @pytest.mark.parametrize("allocates", [False, True])
 def test_schema_and_fake_kernel_match_the_op(device, allocates):
     integers = Gemm("", INT8, INT8)

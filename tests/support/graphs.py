@@ -11,6 +11,7 @@ import torch
 import qgemm
 from tests.support.cases import CORE
 from tests.support.expert_cases import GROUPED_FP8, MOE_FP8
+from tests.support.foreach_cases import FOREACH_FP8
 
 
 def verify_replays(case, shape, device):
@@ -27,5 +28,5 @@ def verify_replays(case, shape, device):
 
 if __name__ == "__main__":
     with contextlib.nullcontext() if sys.argv[1] == "hopper" else qgemm.backend(sys.argv[1]):
-        for each_case in [*CORE, GROUPED_FP8, MOE_FP8]:
+        for each_case in [*CORE, FOREACH_FP8, GROUPED_FP8, MOE_FP8]:
             verify_replays(each_case, (7, 144, 272), torch.device("cuda", 0))

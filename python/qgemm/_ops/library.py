@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from qgemm._core import checks
 from qgemm._ops.autograd import NO_GRADIENT, Gradient, differentiate, is_tracked, overwrite
@@ -94,21 +94,22 @@ def _tracked(overload: Any, name: str, gradient: Gradient) -> Callable[..., Any]
     lists = _lists(parameters)
 
     def tracked(*args: Any) -> Any:
+        arguments = defaults | dict(zip(defaults, args, strict=False))
+        if any(arguments[key] is not None for key in writes):
+            return overwrite(title, functools.partial(overload, *args), arguments, writes)
+        return differentiate(title, overload, arguments, gradient)
+
+    def tracked_lists(*args: Any) -> Any:
         given = defaults | dict(zip(defaults, args, strict=False))
         arguments, written = members(given, lists), members({k: given[k] for k in writes}, lists)
-        if any(each is not None for each in written.values()):
+        if written:
             return overwrite(title, functools.partial(overload, *args), arguments, written)
+        structure = tree_structure([*given.values()])
+        return differentiate(
+            title, lambda *flat: overload(*tree_unflatten(flat, structure)), arguments, gradient
+        )
 
-        sizes = [len(each) if key in lists else None for key, each in given.items()]
-
-        def regrouped(*values: Any) -> Any:
-            rest = iter(values)
-            taken = (next(rest) if n is None else [*itertools.islice(rest, n)] for n in sizes)
-            return overload(*taken)
-
-        return differentiate(title, regrouped if lists else overload, arguments, gradient)
-
-    return tracked
+    return tracked_lists if lists else tracked
 
 
 def _either(tracked: Callable[..., Any], usual: Any, keys: Any, *args: Any) -> Any:
