@@ -75,7 +75,10 @@ SUITES: dict[str, Callable[..., Contest]] = {
     "train_fp8": partial(training.linear, "fp8"),
     "train_block": partial(training.linear, "fp8_block"),
     "train_mxfp8": partial(training.linear, "mxfp8"),
-    "train_grouped": partial(training.grouped, "fp8_block"),
+    "train_grouped": partial(training.grouped, 1),
+    "train_accumulated": partial(training.grouped, 4),
+    "train_experts": training.expert_layer,
+    "train_torchao": training.beside_torchao,
 }
 
 

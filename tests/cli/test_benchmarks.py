@@ -18,6 +18,7 @@ BENCHMARKS = ROOT / "benchmarks"
 DENSE = ["fp8", "fp8_tensor", "int8", "block", "linear"]
 SPARSE = ["sparse_fp8", "sparse_int8", "cusparselt_fp8", "cusparselt_int8"]
 QUANTIZE, TRAIN = ["quantize", "quantize_dual"], ["train_fp8", "train_block", "train_mxfp8"]
+TRAIN_EXPERTS = ["train_grouped", "train_accumulated", "train_experts"]
 MIXED_INPUT = ["w4a16", "w4a16_asym", "w4a8", "nvfp4", "w8a16"]
 PREPACKED_MX = ["mxfp4_prepacked", "mxfp8_prepacked"]
 WEIGHT_ONLY = {scheme.weight.name for scheme in SCHEMES.values() if scheme.activation is None}
@@ -40,7 +41,8 @@ SHAPES = {
     "combine": {"m": [3], "layers": [[8, 16]]},
     **{s: {"m": [2**-4], "layers": [["mxfp4"], ["fp8_block", 128]]} for s in QUANTIZE},
     **{suite: {"m": [20], "layers": [[32, 144]]} for suite in TRAIN},
-    "train_grouped": {"m": [20], "layers": [[4, 2, 32, 144]]},
+    **{s: {"m": [20], "layers": [[4, 2, 32, 144]]} for s in TRAIN_EXPERTS},
+    "train_torchao": {"m": [32], "layers": [[32, 144]]},
 }
 
 
@@ -88,12 +90,18 @@ def test_the_dense_suites_run_by_default(race):
 @pytest.mark.parametrize(
     "suite",
     [
-        *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", "train_grouped", "foreach"),
+        *("addmm", "reduce", "combine", "mxfp4", "mxfp8_pair", *TRAIN_EXPERTS, "foreach"),
         *(*SPARSE[:2], *QUANTIZE, *TRAIN, *PREPACKED_MX, "beside_bf16"),
     ],
 )
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
+
+
+def test_bf16_is_no_peer_beside_torchao(race):
+    (row,) = race("train_torchao")["train_torchao"]
+    assert row["microseconds"]["torch bf16"] == 3
+    assert row["ratio"] == (1.5 if "torchao" in row["microseconds"] else None)
 
 
 def test_an_epilogue_is_allowed_the_time_of_the_bytes_that_it_adds(race):

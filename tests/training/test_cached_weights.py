@@ -29,7 +29,8 @@ def layer(problem):
 
 
 def quantizers(call, *arguments, **options):
-    calls = qgemm.explain(call, *arguments, **options).calls
+    with training.autocast(None):  # which keeps the backward pass on this thread
+        calls = qgemm.explain(call, *arguments, **options).calls
     return sum(each.op.startswith("quantize") for each in calls)
 
 

@@ -134,11 +134,20 @@ SAME_CODES = 2**-7
     ],
     ids=["silu", "swiglu_oai", "gelu_tanh"],
 )
-def test_the_layer_is_its_grouped_layers_around_the_gate(backend, activation, recipe):
-    (floats, layer), inputs = pair(backend.device, activation), routed(backend.device)
+def test_the_layer_is_its_grouped_layers_around_the_gate(device, activation, recipe):
+    (floats, layer), inputs = pair(device, activation), routed(device)
     assert_near(
         step(layer, layer, recipe, *inputs), step(floats, floats, recipe, *inputs), SAME_CODES
     )
+
+
+def test_each_backend_gives_the_references_layer(backend):
+    (_, layer), inputs = pair(backend.device), routed(backend.device, 20)
+    with qgemm.backend("reference"):
+        expected = step(layer, layer, Recipe("fp8_block"), *inputs)
+    # FP8 tensor cores keep 13 bits, which moves some hidden units to the next code.
+    share = 2**-5 if backend.device.type == "cuda" else SAME_CODES
+    assert_near(step(layer, layer, Recipe("fp8_block"), *inputs), expected, share)
 
 
 @some_recipes("fp8_block", "mxfp8_floor", "hifloat8", "plain")
@@ -153,7 +162,8 @@ def test_the_layer_is_near_float64(device, recipe):
 
 def test_no_pass_stores_the_gate_or_a_copy_of_the_tokens(device):
     (_, layer), inputs = pair(device), routed(device)
-    calls = qgemm.explain(step, layer, layer, Recipe("fp8_block"), *inputs).calls
+    with autocast(None):  # which keeps the backward pass on this thread
+        calls = qgemm.explain(step, layer, layer, Recipe("fp8_block"), *inputs).calls
     ops = [call.op for call in calls]
     counts = {"quantize_groups": 4, "quantize_dual": 2, "grouped_mm": 4, "wgrad": 2, "reduce": 2}
     assert {op: ops.count(op) for op in ops} == counts

@@ -35,6 +35,7 @@ def tile_amax(
     first_program: tl.tensor,
     GATE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PTX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -45,7 +46,7 @@ def tile_amax(
     program = programs - 1 - first_program - tl.program_id(0)
     tile, matrix, _, top, left, stop, _ = load_tile(
         x, x_next, x_down, x_right, m, k, down, across, table, last_group,
-        picks, weights, grad, units, program, GATE, INTERLEAVED, ROWS, COLUMNS,
+        picks, weights, grad, units, program, GATE, INTERLEAVED, PTX, ROWS, COLUMNS,
     )  # fmt: skip
     rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     bits, strip = magnitude_bits(tile.to(tl.float32)), matrix * across + left // COLUMNS

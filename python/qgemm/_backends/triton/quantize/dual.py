@@ -13,7 +13,7 @@ from qgemm._backends.triton.quantize import rowwise
 from qgemm._backends.triton.quantize.amax import FINISHED_ROWS, row_scales, tile_amax
 from qgemm._backends.triton.quantize.dual_kernel import dual_codes
 from qgemm._backends.triton.runtime import traits
-from qgemm._backends.triton.runtime.launch import launch
+from qgemm._backends.triton.runtime.launch import INTERPRETED, launch
 from qgemm._core.formats import BLOCK, E2M1, HIFLOAT8, INT8, ROW_BLOCK, SQUARE_BLOCK, Format
 from qgemm._core.groups import block_length
 from qgemm._core.operand import Operand
@@ -31,7 +31,8 @@ _TILES = {
 }
 _AMAX_TILE = (BLOCK, BLOCK, 8)
 _GROUP_TILE = 4096  # elements, where a block of tokens sets the rows
-_REGISTERS = 64  # for a thread of 16 warps, so that two programs share a processor
+_REGISTERS = 1024  # for a thread of each warp, in all, so that two programs share a processor
+_GATE_WARPS = 8  # in place of 16, which would spill twice as much
 
 
 class _Groups(NamedTuple):
@@ -137,10 +138,11 @@ def _source(
     strides = x.stride(0) if count > 1 else 0, *x.stride()[1:]
     picks = source.picks if isinstance(source, Gather) else None
     gate: tuple[Any, ...] = None, None, None
-    constants: dict[str, Any] = {"GATE": None, "INTERLEAVED": False}
+    constants: dict[str, Any] = {"GATE": None, "INTERLEAVED": False, "PTX": False}
     if isinstance(source, Gate):
         gate = source.weights, source.grad, x.shape[2] // 2
-        constants = {"GATE": source.activation, "INTERLEAVED": source.interleaved}
+        ptx = traits.of(x.device).ptx and not INTERPRETED
+        constants = {"GATE": source.activation, "INTERLEAVED": source.interleaved, "PTX": ptx}
     return (x, *strides, m, k, down, across, *table, picks, *gate), constants, down, across
 
 
@@ -156,6 +158,9 @@ def _launch(
     height, width, warps = _TILES[str(kind)][columns is not None]
     if groups is not None and (height != groups.length or rows is None):
         height, width, warps = groups.length, _GROUP_TILE // groups.length, 4
+    is_large = warps == 16
+    if is_large and isinstance(problem.source, Gate):
+        warps = _GATE_WARPS
     source, constants, down, across = _source(problem, x, height, width, groups)
     weights_grad, kept = problem.source[-2:] if isinstance(problem.source, Gate) else (None, None)
     shares = None if weights_grad is None else weights_grad.new_empty(across, len(weights_grad))
@@ -183,7 +188,7 @@ def _launch(
         COLUMNS=width,
         num_warps=warps,
         # Only NVIDIA's compiler has the option.
-        **({"maxnreg": _REGISTERS} if casts and warps == 16 else {}),
+        **({"maxnreg": _REGISTERS // warps} if casts and is_large else {}),
     )
     if shares is not None:
         torch.sum(shares, 0, out=weights_grad)

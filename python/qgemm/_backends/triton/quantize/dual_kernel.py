@@ -36,6 +36,7 @@ def load_tile(
     program: tl.tensor,
     GATE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PTX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
@@ -64,9 +65,19 @@ def load_tile(
         )
     else:
         tile, dots = gate_tile(
-            starts, x_right, rows, columns, in_rows, k, weights, grad, units, GATE, INTERLEAVED
+            starts,
+            x_right,
+            rows,
+            in_rows,
+            left,
+            weights,
+            grad,
+            units,
+            GATE,
+            INTERLEAVED,
+            PTX,
+            COLUMNS,
         )
-        tile = tile.to(x.dtype.element_ty)
     return tile, matrix, group, top, left, stop, dots
 
 
@@ -234,6 +245,7 @@ def dual_codes(
     first_program: tl.tensor,
     GATE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    PTX: tl.constexpr,
     KIND: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
@@ -257,7 +269,7 @@ def dual_codes(
     program = first_program + tl.program_id(0)
     loaded, matrix, group, top, left, stop, dots = load_tile(
         x, x_next, x_down, x_right, m, k, down, across, table, last_group,
-        picks, weights, grad, units, program, GATE, INTERLEAVED, ROWS, COLUMNS,
+        picks, weights, grad, units, program, GATE, INTERLEAVED, PTX, ROWS, COLUMNS,
     )  # fmt: skip
     if weights_grad is not None:
         row = top + tl.arange(0, ROWS)[:, None]
