@@ -1,6 +1,7 @@
 """Small GEMMs of unequal sizes: `foreach_scaled_mm` beside a loop of `scaled_mm`."""
 
 import random
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def contest(m: int, format: str, count: int, n: int, k: int) -> Contest:
     turns = timing.copies_for(a[0].new_empty(weight_bytes))
     copies = [[each.data.clone().t() for each in weights] for _ in range(turns)]
 
-    def joined(results: list[Tensor]) -> Tensor:
+    def joined(results: Any) -> Tensor:
         return torch.cat([each.flatten() for each in results])
 
     runs: Runs = {

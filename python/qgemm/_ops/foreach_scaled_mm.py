@@ -78,9 +78,9 @@ def _empty_results(
 def _foreach_scaled_mm(out_dtype: torch.dtype, *inputs: list[Any]) -> list[Tensor]:
     checks.one_of("out_dtype", out_dtype, RESULTS)
     checked = []
-    for index, problem in enumerate(zip(*inputs, strict=True)):
+    for index, (a, b, a_scales, b_scales, bias) in enumerate(zip(*inputs, strict=True)):
         with _blaming(index):
-            checked.append(canonical(out_dtype, *problem[:4], bias=problem[4]))
+            checked.append(canonical(out_dtype, a, b, a_scales, b_scales, bias=bias))
     results = _empty_results(out_dtype, *inputs)
     _run(results, checked)
     return results

@@ -74,7 +74,7 @@ def decomposed(schema: str, kernel: Callable[..., Any]) -> None:
 
 def members(arguments: Mapping[str, Any], lists: Collection[str]) -> dict[str, Any]:
     """`arguments`, with each member of those in `lists` under a name of its own, such as a[2]."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in arguments.items():
         is_list = name in lists
         flat |= {f"{name}[{i}]": each for i, each in enumerate(value)} if is_list else {name: value}
