@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -86,10 +87,8 @@ def grouped(micro_batches: int, tokens: int, count: int, topk: int, n: int, k: i
     def peer(x: Tensor) -> Tensor:
         return torch._grouped_mm(x, layer.weight.mT, ends)
 
-    label, layers = (
-        f"{tokens * topk}x{n}x{k} in {count}",
-        {"qgemm": lambda x: layer(x, counts), "torch": peer},
-    )
+    label = f"{tokens * topk}x{n}x{k} in {count}"
+    layers: Layers = {"qgemm": lambda x: layer(x, counts), "torch": peer}
     return _steps(label, tokens * topk, 1, [layer.weight], layers, peer, micro_batches)
 
 
@@ -142,7 +141,8 @@ def _steps(
         with keeping, torch.autograd.set_multithreading_enabled(False):
             results = micro_batch(forward)
             for _ in range(micro_batches - 1):
-                torch._foreach_add_(results[2:], micro_batch(forward)[2:])
+                for total, grad in zip(results[2:], micro_batch(forward)[2:], strict=True):
+                    total.add_(grad)
         return results
 
     sizes = [_sample([each]).norm() for each in step(exact)]
@@ -153,7 +153,7 @@ def _steps(
     runs: Runs = {name: functools.partial(step, layer) for name, layer in layers.items()}
     channels = sum(each.shape[-2:].numel() for each in parameters if isinstance(each, nn.Parameter))
     floor = least_microseconds(6 * micro_batches * tokens * topk * channels, 0)
-    decoders = dict.fromkeys(runs, decoded)
+    decoders: dict[str, Callable[[Any], Tensor]] = dict.fromkeys(runs, decoded)
     return Contest(label, floor, runs, decoded(step(exact)), 1, LAYER_TOLERANCE, decoders=decoders)
 
 

@@ -3,6 +3,7 @@
 Each has its formula in torch. The values are rounded to the dtype of `x`, and then quantized.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ def _oai_backward(grad: Tensor, gate: Tensor) -> Tensor:
 
 
 # For each activation that a `Gate` may have: its input's gradient, from its result's and the input.
-BACKWARDS = {
+BACKWARDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": _aten.silu_backward,
     "gelu": _aten.gelu_backward,
     "gelu_tanh": lambda grad, gate: _aten.gelu_backward(grad, gate, approximate="tanh"),

@@ -367,8 +367,9 @@ def _quantize_gate(
     checks.one_of("activation", activation, tuple(BACKWARDS))
     shape = limits.matrix("x", x.shape)[0], _gate_width(x, grad)
     weights_grad, kept = _empty_beside_gate(x, grad, keep)
-    of_grad = (None, None) if grad is None else (grad.contiguous(), weights_grad)
-    source = Gate(activation, interleaved, weights.contiguous(), *of_grad, kept if keep else None)
+    source = Gate(activation, interleaved, weights.contiguous(), kept=kept if keep else None)
+    if grad is not None:
+        source = source._replace(grad=grad.contiguous(), weights_grad=weights_grad)
     parts = _in_groups(x, offsets, name, rounding, grad is not None, hadamard, shape, source)
     return *parts, weights_grad, kept
 
