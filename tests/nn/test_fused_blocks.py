@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch.func import functional_call
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qgemm
 from qgemm._core.formats import SCHEMES
@@ -83,6 +84,35 @@ def test_it_generates_with_a_cache_and_leaves_its_inputs_alone():
     assert (embeddings == 1).all()
 
 
+class Negations(TorchDispatchMode):
+    """transformers' rotation negates half of q, and half of k."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op is torch.ops.aten.neg.default
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("kind", "count"), [("llama", 0), ("qwen3", 0), ("glm", 4), ("helium", 4)])
+def test_q_and_k_are_rotated_together_only_if_by_halves(kind, count, device):
+    fused, plain = pair("w8a16", kind, device=device)
+    for model, expected in (fused, count), (plain, 4):
+        with Negations() as negations:
+            logits(model)
+        assert negations.count == expected
+    assert_agree(fused, plain)
+
+
+def test_it_follows_a_rotation_that_another_library_puts_in(monkeypatch):
+    fused, plain = pair()
+    before = logits(fused)
+    module = transformers.models.llama.modeling_llama
+    monkeypatch.setattr(module, "apply_rotary_pos_emb", lambda q, k, *_: (8 * q, k))
+    assert_agree(fused, plain)
+    assert (logits(fused) - before).norm() > 0.05 * before.norm()
+
+
 def pickled(model):
     torch.save(model, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
@@ -142,7 +172,9 @@ def test_functional_call_and_gradients_take_the_usual_path():
 
 
 @pytest.mark.parametrize("format", ["fp8", "w4a16"])
-def test_all_layers_share_one_whole_graph(format, prepacking, device):
+def test_all_layers_share_one_whole_graph(format, prepacking, device, monkeypatch):
+    # The compiler is given transformers' own rotation, so that is what gives the same bits.
+    monkeypatch.setattr("qgemm.nn._block.attention_forward", lambda forward: forward)
     torch.compiler.reset()
     fused, _ = pair(format, device=device)
     expected = logits(fused)

@@ -17,6 +17,7 @@ from qgemm._ops import (
 )
 from qgemm.nn._joined import Joined
 from qgemm.nn._linear import Linear, Projected
+from qgemm.nn._rotary import attention_forward
 
 QKV, GATE_AND_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 
@@ -50,8 +51,11 @@ class FusedBlock(nn.Module):
         if first.weight.dtype != x.dtype or second.weight.dtype != x.dtype:  # torch would promote
             return super().forward(x, **kwargs)
         given = _attention_input(x, first.weight, fusion.first_eps, self._usable("self_attn", QKV))
+        attend = attention = children["self_attn"]
+        if not torch.compiler.is_compiling():  # the compiler fuses the rotation itself
+            attend = functools.partial(attention_forward(type(attention).forward), attention)
         # The sum goes into attention's result, since the caller may still want `x`.
-        residual = children["self_attn"](hidden_states=given, **kwargs)[0]
+        residual = attend(hidden_states=given, **kwargs)[0]
         mlp, joined = children["mlp"], self._usable("mlp", GATE_AND_UP)
         norm = second.weight, fusion.second_eps
         if joined is None or fusion.activation is None or not _are_bare([mlp, *mlp.children()]):
@@ -101,6 +105,7 @@ def fuse_block(block: Any, fusion: Fusion) -> None:
     block.__class__, block._fusion = _fused_class(kind), fusion
     block.register_load_state_dict_post_hook(_join_again)
     block._join()
+    attention_forward(type(block.self_attn).forward)  # so that no call has to try the rotation
 
 
 def unfuse_block(block: Any) -> None:
