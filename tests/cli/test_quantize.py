@@ -44,7 +44,7 @@ def test_it_writes_what_a_load_and_a_save_do(tmp_path, capsys, name, format, ski
     assert "% of the bytes" in capsys.readouterr().out
     device = "cuda" if torch.cuda.is_available() else "cpu"
     qgemm.hf.from_pretrained(tmp_path / "a", format, device, skip=skip).save_pretrained(
-        tmp_path / "c"
+        tmp_path / "c", compact=True
     )
     assert tensors(tmp_path / "b") == tensors(tmp_path / "c")
     assert quantization(tmp_path / "b") == quantization(tmp_path / "c")

@@ -20,6 +20,7 @@ QUICK = ["gpt2", "gpt_oss", "granitemoe", "gemma4_text", "qwen3_vl_moe", "llama4
 QUICK += ["deepseek_v4", "nemotron_h", "ergo", "step3p7", "inkling2_text", "exaone"]
 EVERY = os.environ.get("QGEMM_ARCHITECTURES") == "all"
 # transformers takes their experts only as stacks, for which it has no quantized layout.
+# So a save holds their values, and only the converter's has codes.
 STACKED = ("aria", "dbrx", "ergo", "ernie4_5_vl_moe", "gemma4", "gpt_oss", "granitemoe", "hy_v4")
 STACKED += ("inkling", "lara_mini", "minimax_m3_vl_text", "mistral_large4", "muse_spark")
 STACKED += ("qwen3_vl_moe", "step3p7", "unlimited_ocr", "zaya")
@@ -90,10 +91,9 @@ def test_it_quantizes_generates_saves_and_loads_again(tmp_path, kind):
     assert main(["quantize", str(plain), str(converted)]) == 0
     for folder in (saved, converted):
         assert_same_bits(qgemm.hf.from_pretrained(folder), model)
+    read, report = theirs(saved, output_loading_info=True)
+    assert not any(report.values())
+    assert error(model, read) < bound
     if has_experts and kind.startswith(STACKED):
         with pytest.raises(ValueError, match=r"only as one stack.*qgemm"):
-            theirs(saved)
-    else:
-        read, report = theirs(saved, output_loading_info=True)
-        assert not any(report.values())
-        assert error(model, read) < bound
+            theirs(converted)

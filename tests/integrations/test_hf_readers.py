@@ -36,6 +36,10 @@ SAVES = {
     "llama4-blocks": ("llama4", "fp8_block", "lm_head", None, {}),
     "llama4-mixed": ("llama4", "int8_azp", "layers.0.*", "w4a16_asym", {}),
     "stacks": ("gpt_oss", "fp8", "lm_head", None, {}),
+    "stacks-int8": ("granitemoe", "int8", "lm_head", None, {}),
+    "stacks-blocks": ("gpt_oss", "fp8_block", "lm_head", None, {}),
+    "stacks-mixed": ("granitemoe", "w4a16", "experts", "fp8", {}),
+    "stacks-compact": ("gpt_oss", "fp8", "lm_head", None, {}),
     "stacks-w4a16": ("granitemoe", "w4a16", "lm_head", None, {}),
     **{
         f"gpt2-{f}": ("gpt2", f, "lm_head", None, {}) for f in ("fp8", "fp8_block", "int8", "nvfp4")
@@ -53,7 +57,7 @@ SAVES = {
 }
 TRANSFORMERS_REFUSES = {
     "moe-w4a16_asym": "zero points",
-    **dict.fromkeys(["stacks", "stacks-w4a16"], "only as one stack"),
+    **dict.fromkeys(["stacks-compact", "stacks-w4a16"], "only as one stack"),
     **dict.fromkeys(["gpt2-int8", "gpt2-nvfp4", "gpt2-sparse"], "Conv1D"),
     "moe-nvfp4": "global scales",
     "ragged-w4a16": "no multiple of 128",
@@ -67,7 +71,7 @@ TRANSFORMERS_REFUSES = {
 def saved(kind, folder):
     name, first, skip, second, sizes = SAVES[kind]
     model = mixed(first, skip, second, name, **sizes)
-    qgemm.hf.save_pretrained(model, folder)
+    qgemm.hf.save_pretrained(model, folder, compact=kind.endswith("compact"))
     return model
 
 
@@ -76,7 +80,7 @@ def test_transformers_gives_the_same_logits_or_the_cause(tmp_path, caplog, kind)
     model = saved(kind, tmp_path)
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
     assert ("transformers cannot read" in caplog.text) == (kind in TRANSFORMERS_REFUSES)
-    assert ("vLLM and transformers" in caplog.text) == (kind == "stacks")
+    assert ("vLLM and transformers" in caplog.text) == (kind == "stacks-compact")
     assert ("cannot fuse" in caplog.text) == kind.startswith("unfusable")
     if kind in TRANSFORMERS_REFUSES:
         with pytest.raises(ValueError, match=f"{TRANSFORMERS_REFUSES[kind]}.*qgemm"):

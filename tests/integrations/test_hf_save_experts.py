@@ -1,5 +1,6 @@
 """The layouts in which `qgemm.hf.save_pretrained` writes experts, and who reads them."""
 
+import copy
 import json
 
 import pytest
@@ -114,6 +115,44 @@ def test_gpt_oss_is_saved_as_it_came(tmp_path, device):
     assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
     options = transformers.Mxfp4Config(dequantize=True)
     assert_same_weights(model, theirs(tmp_path / "b", quantization_config=options))
+
+
+@pytest.mark.parametrize("format", ["fp8", {"experts": "int8"}], ids=["all", "only_experts"])
+def test_stacks_that_transformers_needs_in_floats_are_saved_as_values(tmp_path, caplog, format):
+    model = quantize_model(build("granitemoe", torch.bfloat16), format)
+    model.save_pretrained(tmp_path / "a")
+    assert "compact=True" in warnings(caplog)[-1]
+    floats = qgemm.hf.from_pretrained(tmp_path / "a", skip="*")
+    read = theirs(tmp_path / "a")
+    assert_same_bits(*(each.model.layers[0].block_sparse_moe for each in (read, floats)))
+    assert_same_bits(floats, qgemm.nn.dequantize_model(copy.deepcopy(model)))
+
+    assert_same_bits(again := qgemm.hf.from_pretrained(tmp_path / "a"), model)
+    again.save_pretrained(tmp_path / "b", compact=True)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path / "b"), model)
+    sizes = [(tmp_path / each / "model.safetensors").stat().st_size for each in "ab"]
+    stacks = read.model.layers[0].block_sparse_moe.experts.parameters()
+    assert sizes[0] - sizes[1] > 0.9 * len(read.model.layers) * sum(t.numel() for t in stacks)
+
+
+def test_stacks_whose_scales_their_values_would_not_give_keep_their_codes(tmp_path):
+    model = quantize_model(build("granitemoe"), "fp8")
+    state = model.model.layers[-1].block_sparse_moe.experts.down_proj.state_dict()
+    state["weight"].copy_(state["weight"].float() / 2)
+    model.save_pretrained(tmp_path)
+    assert "rounded_experts" not in quantization(tmp_path)
+    assert_same_bits(qgemm.hf.from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("rounded", "cause"),
+    [({"model.norm": "fp8"}, "experts model.norm"), ({"model.norm": "fp7"}, "rounded_experts")],
+)
+def test_rounded_experts_that_cannot_be_are_named(tmp_path, rounded, cause):
+    quantize_model(build("granitemoe"), "fp8").save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda c: c["quantization_config"].update(rounded_experts=rounded))
+    with pytest.raises(ValueError, match=cause):
+        qgemm.hf.from_pretrained(tmp_path)
 
 
 def test_experts_in_whole_blocks_are_saved_as_they_came(tmp_path):

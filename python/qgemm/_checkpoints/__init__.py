@@ -41,6 +41,7 @@ from qgemm._checkpoints.reader import LayerScheme, Reader, first_fit, is_own, re
 from qgemm._checkpoints.stacks import Stack, float_matrices, quantized_matrices
 from qgemm._checkpoints.streaming import Stream
 from qgemm._checkpoints.tensors import Matrix, State, Stored, by_layer, check_values
+from qgemm._core.formats import SCHEMES
 
 __all__ = ["ADAPTER_FILES", "CONFIG", "CONV1D_TRANSPOSED", "GENERATION_CONFIG", "HUB_OPTIONS"]
 __all__ += ["POINTER", "LayerScheme", "Matrix", "Outline", "Placed", "Reader", "Source", "Stack"]
@@ -48,12 +49,14 @@ __all__ += ["State", "Stored", "Stream", "build_experts", "build_linear", "by_la
 __all__ += ["check_orders", "check_values", "empty_linear", "expert_states", "first_fit"]
 __all__ += ["float_experts", "float_matrices", "is_packed", "lay_out", "matrices", "quantized"]
 __all__ += ["quantized_matrices", "read_tensors", "take_quantization", "take_reader"]
-__all__ += ["values", "write"]
+__all__ += ["ROUNDED_EXPERTS", "values", "write"]
 
 _FAMILIES = (compressed_tensors, fp8, gpt_oss, gptq, awq, auto_round, modelopt, quark)
 READERS: dict[str, Callable[[dict[str, Any]], Reader]] = {
     method: family.read for family in _FAMILIES for method in family.METHODS
 }
+# qgemm's own key: the formats of the experts that are saved as their values.
+ROUNDED_EXPERTS = "rounded_experts"
 _KEPT = ("kv_cache_scheme", "scale_fmt", compressed_tensors.ATTENTION_GROUPS)
 
 
@@ -79,6 +82,11 @@ def take_reader(config: dict[str, Any]) -> Reader | None:
         reader = READERS[quantization["quant_method"]](quantization)
         reader.kept |= {key: quantization[key] for key in _KEPT if quantization.get(key)}
         reader.is_own = is_own(quantization)
+        rounded = quantization.get(ROUNDED_EXPERTS) or {}
+        for name in rounded:
+            require(rounded, name, *SCHEMES, within=f"{ROUNDED_EXPERTS}.")
+        reader.targets |= {name: LayerScheme(format) for name, format in rounded.items()}
+        reader.rounded_experts = list(rounded)
         return reader
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise ValueError(f"quantization_config in config.json is malformed: {error!r}") from error

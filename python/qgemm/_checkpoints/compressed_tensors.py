@@ -178,7 +178,8 @@ def describe(
             group["weights"].setdefault("group_size", -1)
     storage = {group["format"] for group in groups.values()}
     sparse = [name for name, (_, layer) in keys.items() if layer.scheme.weight.sparse]
-    if multiply and any(layer.scheme.weight.element is not E4M3 for _, layer in order):
+    needs_hint = multiply and any(layer.scheme.weight.element is not E4M3 for _, layer in order)
+    if needs_hint or not groups:  # transformers 5.17 fails on a config with no group
         groups[_HINT] = _group(LayerScheme("fp8"), [_HINT_TARGET])
     return {
         "quant_method": METHODS[0],

@@ -63,6 +63,7 @@ class Reader:
     rounded: bool = False  # whether weights may be floats that are yet to be divided by the scales
     scales_by_output: bool = False  # whether a stack's [E, n, 1] scales are so, whatever its axes
     is_own: bool = False
+    rounded_experts: Sequence[str] = ()  # targets that are saved as their values, with no scales
 
     def __post_init__(self) -> None:
         self.patterns = checked([target for target in self.targets if target.startswith("re:")])

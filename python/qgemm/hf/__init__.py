@@ -50,7 +50,9 @@ def from_pretrained(
     return model
 
 
-def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
+def save_pretrained(
+    model: nn.Module, path: str | os.PathLike[str], *, compact: bool = False
+) -> None:
     """Save a quantized model in the folder `path`, in the compressed-tensors layout.
 
     Experts that transformers cannot read in that layout get gpt-oss's or DeepSeek's, if they fit.
@@ -61,10 +63,12 @@ def save_pretrained(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Args:
         model: a transformers model, from `from_pretrained` or `qgemm.nn.quantize_model`.
         path: the folder, which is made if it is missing.
+        compact: transformers reads some models' experts only in floats, such as Qwen3-VL-MoE's, so
+            8-bit ones are saved as their values. This saves their codes, which it refuses.
     """
     from qgemm._integrations.transformers import save
 
-    save(model, _text("path", path))
+    save(model, _text("path", path), compact=compact)
 
 
 def __getattr__(name: str) -> Any:

@@ -97,6 +97,15 @@ class Names:
         """Whether files hold the model's tensor `key` split up, joined to others or reordered."""
         return any(rule.rename_source_key(key)[1] for rule in self._reversed)
 
+    def is_shared_out(self, key: str) -> bool:
+        """Whether files hold the stack `key` and another as one list of experts, as ERNIE's do."""
+        return key in self.stacks and any(
+            len(rule.source_patterns) > 1
+            and "*" in rule.target_patterns[0]
+            and rule.rename_source_key(key)[1]
+            for rule in self._reversed
+        )
+
     @functools.cached_property
     def _reversed(self) -> list[Any]:
         return [rule.reverse_transform() for rule in self._converters]

@@ -46,11 +46,20 @@ class Placement:
         names, floats = self._names, dict(floats)
         if not self._keeps_names:
             # Beside packed experts, transformers takes all that it converts for packed codes.
-            converted = filter(names.converts, floats) if self._has_packed else ()
+            # Under any quantizer, it fails to share experts out.
+            converted = filter(names.converts if self._has_packed else names.is_shared_out, floats)
             as_they_are = [key for key in converted if names.destination(key) == (key, None)]
             tensors = {key: floats.pop(key) for key in as_they_are}
             floats = tensors | revert_weight_conversion(self._model, floats)
         return llama4.unstacked(floats) if self._has_llama4 else floats
+
+    def stacked(self, read: Read) -> dict[str, Experts]:
+        """The experts that transformers reads only as stacks of floats."""
+        return {
+            name: layer
+            for name, layer in self._layers.items()
+            if isinstance(layer, Experts) and self._placed(name, read).read_as == "nothing"
+        }
 
     def lay_out(
         self, floats: State, read: Read, kept: dict[str, Any]

@@ -167,8 +167,16 @@ class Plan:
 
     def _keep_codes(self, reader: Reader, quantized: list[Stored]) -> None:
         widened: dict[str, dict[str, _Widened]] = defaultdict(dict)
+        for name in reader.rounded_experts:
+            if name not in self.names.stacks.values():
+                raise ValueError(
+                    f"config.json has a format for experts {name}. The model has none."
+                )
+            if self._exemptions[name] is None:
+                self.schemes[name] = reader.targets[name].scheme.experts
         for name in self._files.in_files:
-            if name in self._files.quantized or self._files.need_stacking(name):
+            is_quantized = name in self._files.quantized or name in self.schemes
+            if is_quantized or self._files.need_stacking(name):
                 self._take_experts(name)
         for stored in quantized:
             if stored.name in self._files.owners:

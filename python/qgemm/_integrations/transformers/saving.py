@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.utils.hub import convert_file_size_to_int
 
-from qgemm._checkpoints import GENERATION_CONFIG, POINTER, State, matrices, write
+from qgemm._checkpoints import GENERATION_CONFIG, POINTER, ROUNDED_EXPERTS, State, matrices, write
 from qgemm._convert import offloading_hook
 from qgemm._core import checks
 from qgemm._integrations.transformers.names import Names
 from qgemm._integrations.transformers.placement import Placement
+from qgemm._integrations.transformers.rounded import RoundedExperts
 from qgemm.nn import NORM, Experts, Linear, is_sharded, parallel
 
 # Steps into the wrappers of `torch.compile`, and of PEFT.
@@ -35,6 +36,7 @@ def save_as_method(
     state_dict: dict[str, Any] | None = None,
     *,
     max_shard_size: int | str | None = None,
+    compact: bool = False,
     **options: Any,
 ) -> None:
     """`save`, with the arguments of `PreTrainedModel.save_pretrained`."""
@@ -47,14 +49,14 @@ def save_as_method(
         )
     if is_main_process or _is_spread(model):
         shard_bytes = convert_file_size_to_int(max_shard_size) if max_shard_size else None
-        save(model, os.fspath(save_directory), shard_bytes)
+        save(model, os.fspath(save_directory), shard_bytes, compact)
 
 
-def save(model: Any, path: str, shard_bytes: int | None = None) -> None:
+def save(model: Any, path: str, shard_bytes: int | None = None, compact: bool = False) -> None:
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     if not isinstance(model, transformers.PreTrainedModel):
         raise checks.bad_type("model", model, "a transformers model")
-    tensors, quantization = _contents(model)
+    tensors, quantization = _contents(model, compact)
     if has_adapter := bool(_adapters(model)):
         quantization["producer"]["adapter"] = True
     config = copy.deepcopy(model.config)
@@ -91,7 +93,7 @@ def _is_spread(model: Any) -> bool:
     return any(isinstance(tensor, DTensor) for tensor in tensors)
 
 
-def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
+def _contents(model: Any, compact: bool) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
     """The tensors by their names in the files, and the `quantization_config`."""
     paths = _unwrapped(model, ((name, name) for name, _ in model.named_modules(None, "", False)))
     modules = {name: model.get_submodule(path) for name, path in paths.items()}
@@ -100,10 +102,6 @@ def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
         raise ValueError("model has no qgemm.nn layers. Quantize it, or call its save_pretrained.")
     names = Names.of(type(model), model.config)
     floats = _float_state(model, layers, names)
-    # With an adapter, the model has the adapter's conversions.
-    placement = Placement(names.model if _adapters(model) else model, names, modules, layers)
-    quantizer = getattr(model, "hf_quantizer", None)
-    floats = placement.in_files(floats) | getattr(quantizer, "kept_tensors", {})
 
     def read(name: str) -> Iterable[tuple[State, int]]:
         layer = layers[name]
@@ -112,8 +110,24 @@ def _contents(model: Any) -> tuple[Iterable[tuple[str, Any]], dict[str, Any]]:
         whole = {key: _whole(model, f"{paths[name]}.{key}", tensor) for key, tensor in state}
         return matrices(layer, whole)
 
-    tensors, quantization = placement.lay_out(floats, read, getattr(quantizer, "kept_settings", {}))
-    return itertools.chain(sorted(floats.items()), tensors), quantization
+    # With an adapter, the model has the adapter's conversions.
+    converted = names.model if _adapters(model) else model
+    placement = Placement(converted, names, modules, layers)
+    rounded = RoundedExperts(names, {} if compact else placement.stacked(read), read, model.dtype)
+    stacks: Iterable[tuple[str, Tensor]] = ()
+    if rounded.formats:
+        modules |= {name: names.model.get_submodule(name) for name in rounded.formats}
+        in_codes = {name: layer for name, layer in layers.items() if name not in rounded.formats}
+        placement = Placement(converted, names, modules, in_codes)
+        # Some conversions look up the float parameter, which only the meta model still has.
+        in_files = Placement(names.model, names, modules, in_codes).in_files
+        stacks = (item for state in rounded.states() for item in in_files(state).items())
+    quantizer = getattr(model, "hf_quantizer", None)
+    floats = placement.in_files(floats) | getattr(quantizer, "kept_tensors", {})
+    kept = getattr(quantizer, "kept_settings", {})
+    kept = kept | ({ROUNDED_EXPERTS: rounded.formats} if rounded.formats else {})
+    tensors, quantization = placement.lay_out(floats, read, kept)
+    return itertools.chain(sorted(floats.items()), stacks, tensors), quantization
 
 
 def _whole(model: Any, key: str, tensor: Tensor) -> Tensor:
