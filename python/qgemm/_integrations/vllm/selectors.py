@@ -44,8 +44,9 @@ def join() -> None:
 def _offer_nvfp4() -> None:
     """For weight-only or batch-invariant NVFP4, vLLM names a kernel and reads no list."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and vars(module).get(_init_nvfp4.__name__) is _init_nvfp4:
-            setattr(module, _init_nvfp4.__name__, _nvfp4_kernel)
+        names = getattr(module, "__dict__", {}) if name.startswith("vllm.") else {}
+        if names.get("init_nvfp4_linear_kernel") is _init_nvfp4:
+            names["init_nvfp4_linear_kernel"] = _nvfp4_kernel
     if hasattr(modelopt, "MarlinNvFp4LinearKernel"):  # which 0.26 builds with no selector
         marlin = linear.MarlinNvFp4LinearKernel
         modelopt.MarlinNvFp4LinearKernel = lambda config: _own_nvfp4(True) or marlin(config)
