@@ -87,9 +87,9 @@ class W8A8(Weights):
         self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, gate: ExpertGate
     ) -> Tensor:
         scales = getattr(layer, f"w13_{self.scales}"), getattr(layer, f"w2_{self.scales}")
-        operands: Any = x, layer.w13_weight, layer.w2_weight, *scales, weights, ids
-        options = gate._asdict() | {"weighted_inputs": layer.apply_router_weight_on_input}
-        return fused_moe(*operands, expert_map=layer.expert_map, **options, **_biases(layer))
+        operands = x, layer.w13_weight, layer.w2_weight, *scales, weights, ids
+        options = gate._asdict() | _biases(layer) | {"expert_map": layer.expert_map}
+        return fused_moe(*operands, weighted_inputs=layer.apply_router_weight_on_input, **options)
 
 
 class _Prepacked(Weights):
