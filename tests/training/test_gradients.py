@@ -366,6 +366,20 @@ def test_a_layers_bias_fails_no_forward_pass_into_chunks_of_a_buffer(device, run
         (result + bias).sum().backward()
 
 
+@pytest.mark.parametrize("run", [eagerly, compiled])
+def test_a_buffer_that_is_filled_and_not_returned_refuses_too(device, run):
+    def function(bias, out):
+        case.call(**arguments | {"out": out, "bias": bias})
+
+    case = replace(BY_NAME["fp8"], bias=BF16)
+    arguments = case.build(SMALL, device)
+    bias, out = nn.Parameter(arguments["bias"]), arguments["out"]
+    run(function, bias, out)
+    case.check(arguments, [out.detach()])
+    with pytest.raises(NotImplementedError, match="cutlass_scaled_mm has no gradient for"):
+        (out + bias).sum().backward()
+
+
 USES = {
     "dequantize": lambda q: q.t().to(q.data.device).dequantize().t(),
     "matmul": lambda q: qgemm.matmul(q, q.t(), FP32),

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import unserializable_hook
@@ -129,7 +130,11 @@ def overwrite(
     with torch.no_grad():
         results = run()
     for out in (*outs.values(), *tree_leaves(results)):
-        if refused is not None and out is not None and out.is_floating_point():
+        if refused is None or out is None or not out.is_floating_point():
+            continue
+        if is_fake(out):  # a compiled graph gives its inputs no history for writes under no_grad
+            out.copy_(_Overwritten.apply(out.clone(), refused))
+        else:
             _Overwritten.apply(out, refused)
     return results
 
