@@ -18,7 +18,7 @@ pytestmark = pytest.mark.hopper
 
 _plan = importlib.util.find_spec("qgemm._plan") and importlib.import_module("qgemm._plan")
 CATALOGUE = _plan.CATALOGUE if _plan else []
-EXTENDED = [i for i, kernel in enumerate(CATALOGUE) if getattr(kernel.tile, "extended", False)]
+EXTENDED = [i for i, kernel in enumerate(CATALOGUE) if kernel.tile.extended]
 UNMIXED = {
     i: each.tile for i, each in enumerate(CATALOGUE) if each.decoder < 0 and i not in EXTENDED
 }
