@@ -41,5 +41,5 @@ def contest(m: int, format: str, count: int, n: int, k: int) -> Contest:
     operations = sum(2 * rows * channels * depth for rows, channels, depth in sizes)
     traffic = sum(each.nbytes for each in a) + weight_bytes + 2 * len(expected)
     label = f"{count} {format} problems up to {m}x{n}x{k}"
-    floor, decoders = least_microseconds(operations, traffic), dict.fromkeys(runs, joined)
-    return Contest(label, floor, runs, expected, turns, decoders=decoders)
+    floor = least_microseconds(operations, traffic)
+    return Contest(label, floor, runs, expected, turns, decoders=dict.fromkeys(runs, joined))
