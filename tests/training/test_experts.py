@@ -121,6 +121,13 @@ def test_each_tokens_rows_are_summed_where_they_lie(backend, sizes):
         oracles.assert_same(_ops.sum_rows(rows, picks), x[picks].sum(1) + 0.0)
 
 
+def test_only_the_picked_rows_count_towards_the_size_limit(device):
+    draw = Draw()
+    x = draw.integers(-7, 7, 2**17, 64).to(device, FP32)
+    picks = draw.integers(0, len(x) - 1, 2**16, 2, dtype=torch.int64).to(device)
+    oracles.assert_same(_ops.sum_rows(x, picks), x[picks].sum(1) + 0.0)
+
+
 # In float32 both have the same codes, but for a rare value on the edge between two.
 SAME_CODES = 2**-7
 

@@ -216,7 +216,7 @@ def _canonical(given: Reduce) -> Reduce:
         x = x.expand(len(given.picks), -1, -1)
     checks.dtype("x", x, _VALUES, ", or hold bytes of the FP8 type that x_flex.dtype names")
     shape = _result_shape(x, given.dim, 1 if given.first is None else given.first.shrink)
-    limits.axes("x", x.shape)
+    limits.axes("x", given.x.shape)
     dim = given.dim % 3
     if given.y_mxscale is None:
         checks.dtype("y", y, _VALUES, ", or hold bytes of the FP8 type that y_flex.dtype names")
