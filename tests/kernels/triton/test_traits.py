@@ -135,5 +135,6 @@ def test_every_op_on_a_private_device_reaches_triton(name, row, order):
     names = re.findall(r"^qgemm::_?(\w+?)(?:_out|_add)?$", registered, re.M)
     # These launch nothing, or report under the name of the public op that they serve.
     unnamed = "declined|support|compress|raise|gemm|scheme_|prepacked_|quantized_|mlp"
+    unnamed += "|masked_|sparse_linear|quantize_gate"
     ops = {name for name in names if not re.search(unnamed, name)}
     assert {op for op, _, _ in report["routes"]} == ops
