@@ -31,7 +31,8 @@ struct ExtendedEpilogue : ScaledEpilogue {
       if (kWritesLater) writer_.keep_pace(step, left);
     }
 
-    __device__ __forceinline__ bool run(typename C::Accumulator (&acc)[C::kAccumulators], bool) {
+    __device__ __forceinline__ bool run(typename C::Accumulator (&acc)[C::kAccumulators],
+                                        bool more_tiles) {
       const Gemm& gemm = cta_.params.gemm;
       Storage<C>& storage = cta_.header().epilogue;
       storage.vectors_full[cta_.consumer + set_.stage].wait(set_.parity);
@@ -64,8 +65,11 @@ struct ExtendedEpilogue : ScaledEpilogue {
 #pragma unroll
         for (float& value : values) value = reciprocal.times(value);
       }
+      if (bytes_of(gemm.output) < 4 && !(kWritesLater && more_tiles)) {
+        writer_.write_now([&](int i) { return values[i]; }, origin);
+        return !kWritesLater;
+      }
       writer_.park(values, origin);
-      if (!kWritesLater) writer_.write_all_parked();
       return true;
     }
 

@@ -69,21 +69,13 @@ class Writer {
 
   __device__ __forceinline__ void write_parked() { write_until(0); }
 
-  // The same, by TMA where that can be.
-  __device__ __forceinline__ void write_all_parked() {
-    if constexpr (kHasTmaChunks) {
-      if (cta_.params.aligned_output) give_to_tma(), waiting_ = 0;
-    }
-    write_parked();
-  }
-
   // Returns once TMA has read all that this warp gave it.
   __device__ __forceinline__ void wait_for_slots() const {
     if constexpr (kHasTmaChunks) cute::tma_store_wait<0>();
     __syncwarp();
   }
 
-  // Each chunk leaves as soon as `value(i)` has given its values. The output must be 16-bit.
+  // Each chunk leaves as soon as `value(i)` has given its values, which take at most 16 bits.
   template <class Value>
   __device__ __forceinline__ void write_now(Value value, typename C::Origin origin) {
     origin_ = origin;

@@ -103,7 +103,7 @@ constexpr void list_extended_kernels(Add add) {
     operands = each;
     tiles(Family::kDense, kSwapped, 1, {8, 16, 32, 128});
     tiles(Family::kDense, kNotSwapped, 1, {32, 64, 128});
-    tiles(Family::kDense, kNotSwapped, 2, {96, 112, 128, 160, 176, 192, 224, 256});
+    tiles(Family::kDense, kNotSwapped, 2, {96, 112, 128, 160, 176, 192, 208, 224, 256});
     add(spec(Family::kDense, each, {kNotSwapped, 1, 2, 128, false, /*consumers=*/2}));
     tiles(Family::kGrouped, kSwapped, 1, {32});
     tiles(Family::kGrouped, kNotSwapped, 2, {128, 256});
