@@ -66,6 +66,15 @@ __device__ Group group_at(const GroupedGemm& grouped, int index, RowRange rows) 
   return group;
 }
 
+// The usual case, for which no table is needed. A whole CTA asks.
+__device__ bool all_strides_match(const GroupedGemm& grouped) {
+  bool all = true;
+  for (int index = threadIdx.x; index < grouped.groups; index += kThreads) {
+    all &= grouped.strides.match(grouped.gemm, index);
+  }
+  return __syncthreads_and(all);
+}
+
 // Each thread of one CTA writes a run of groups.
 __device__ void write_table(const Stacked& stacked) {
   __shared__ int totals[kThreads / 32];
@@ -107,6 +116,10 @@ __global__ void __launch_bounds__(kThreads, kPlainCtasPerSm)
     fill_from_stack(const __grid_constant__ Stacked stacked) {
   const GroupedGemm& grouped = stacked.grouped;
   wait_for_predecessor();
+  if (stacked.taken == Taken::kStrided && all_strides_match(grouped)) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) *stacked.table.has_work = 0;
+    return;
+  }
   if (blockIdx.x == 0) write_table(stacked);
   bool any = false;
   for (int index = threadIdx.x; index < grouped.groups; index += kThreads) {

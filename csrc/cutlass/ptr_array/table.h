@@ -11,7 +11,7 @@ namespace qgemm::ptr_array {
 
 // Weights are wgmma's A operand in every tile, so a group of a few tokens wastes none of its rows.
 // The widest leaves FP8 the registers to promote, and holds 128 or 256 tokens and their spread.
-constexpr int kTileChannels = 128, kTileTokens[] = {16, 64, 160};
+constexpr int kTileChannels = 128, kTileTokens[] = {16, 64, 96, 160};
 
 // A value for each token or each channel. Its stride counts elements, and null data is absent.
 struct Values {

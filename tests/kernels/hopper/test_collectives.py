@@ -42,7 +42,7 @@ def listed(codes, shapes):
 
 
 @pytest.mark.parametrize("codes", [E4M3, INT8], ids=str)
-@pytest.mark.parametrize(("tokens", "tile"), [(5, 16), (60, 64), (300, 160)])
+@pytest.mark.parametrize(("tokens", "tile"), [(5, 16), (60, 64), (90, 96), (300, 160)])
 def test_a_list_is_one_launch_in_the_tile_that_suits_it(device, codes, tokens, tile):
     case = listed(codes, [(tokens - i % 4, 1 + 7 * i, 40 * i) for i in range(69)])
     (call,) = qgemm.explain(case.verify, case.build((tokens, 1000, 272), device)).calls
