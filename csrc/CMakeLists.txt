@@ -38,7 +38,7 @@ foreach(operands output IN ZIP_LISTS extended_operands extended_outputs)
                QGEMM_OPERANDS=k${operands} QGEMM_OUTPUT=k${output} QGEMM_EXTENDED=true)
 endforeach()
 foreach(operands E4M3 Int8)
-  foreach(tokens 16 64 160)  # kTileTokens
+  foreach(tokens 16 64 96 160)  # kTileTokens
     add_instance(cutlass_ptr_array_${operands}_${tokens} cutlass/ptr_array/kernel.cu
                  QGEMM_OPERANDS=k${operands} QGEMM_TOKENS=${tokens})
   endforeach()
@@ -68,14 +68,15 @@ file(CONFIGURE OUTPUT empty.cpp CONTENT "")
 add_library(torch_cuda SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cpp")
 
 add_library(qgemm_ops MODULE
-  torch/controls.cpp torch/dispatch.cpp torch/errors.cpp torch/foreach.cpp torch/fused.cpp
-  torch/grouped.cpp torch/linear.cpp torch/mixed.cpp torch/mlp.cpp torch/quantize.cpp
-  torch/router.cpp torch/scaled_mm.cpp torch/sparse.cpp torch/view.cpp)
+  torch/abi/dispatch.cpp torch/abi/errors.cpp torch/abi/view.cpp
+  torch/controls.cpp torch/foreach.cpp torch/fused.cpp torch/grouped.cpp torch/linear.cpp
+  torch/mixed.cpp torch/mlp.cpp torch/quantize.cpp torch/router.cpp torch/scaled_mm.cpp
+  torch/sparse.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels ${CMAKE_DL_LIBS}
                       -Wl,--no-as-needed torch_cuda -Wl,--as-needed)
-set_property(SOURCE torch/errors.cpp PROPERTY INCLUDE_DIRECTORIES
+set_property(SOURCE torch/abi/errors.cpp PROPERTY INCLUDE_DIRECTORIES
              ${pybind11_INCLUDE_DIR} ${Python_INCLUDE_DIRS})
 set_target_properties(qgemm_ops PROPERTIES SKIP_BUILD_RPATH ON)
 

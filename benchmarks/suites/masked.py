@@ -13,7 +13,7 @@ ROOM = 1024  # rows in each expert's buffer: 128 tokens from each of 8 ranks
 
 
 def contest(format: str, rows: int, count: int, n: int, k: int, room: int = ROOM) -> Contest:
-    """An expert has so many `rows` on average."""
+    """An expert has so many `rows` on average, and every contender is told so."""
     a, weights = (
         qgemm.quantize(gaussian(count, room, k), format),
         experts.stack(format, count, n, k),
@@ -27,7 +27,7 @@ def contest(format: str, rows: int, count: int, n: int, k: int, room: int = ROOM
 
     def with_qgemm(copy: int) -> Tensor:
         operands = a.data, copies[copy].mT, a_scales, weights.scales.mT
-        return qgemm.grouped_mm(*operands, counts=counts, out=out)
+        return qgemm.grouped_mm(*operands, counts=counts, out=out, expected_rows=rows)
 
     def with_deep_gemm(copy: int) -> Tensor:
         operands = (a.data, a_scales), (copies[copy], weights.scales)

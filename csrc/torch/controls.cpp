@@ -9,7 +9,7 @@
 #include "router/router.h"
 #include "sm90/device.h"
 #include "sm90/launch.h"
-#include "torch/dispatch.h"
+#include "torch/abi/dispatch.h"
 
 namespace qgemm::ops {
 namespace {

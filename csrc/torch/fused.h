@@ -2,7 +2,7 @@
 #pragma once
 
 #include "quantize/fused.h"
-#include "torch/dispatch.h"
+#include "torch/abi/dispatch.h"
 
 namespace qgemm::ops {
 

@@ -3,7 +3,7 @@
 
 #include "gemm/launch.h"
 #include "plan/portable.h"
-#include "torch/dispatch.h"
+#include "torch/abi/dispatch.h"
 
 namespace qgemm::ops {
 

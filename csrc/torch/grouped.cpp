@@ -1,5 +1,6 @@
 // The grouped GEMM and the MoE layer, for Python's Hopper backend, which has checked each call
 // and brought its tensors to the layouts that the kernels read.
+#include <algorithm>
 #include <stdexcept>
 
 #include "cutlass/ptr_array/launch.h"
@@ -87,7 +88,7 @@ void batched_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, MaybeTensor 
                 MaybeTensor scales, MaybeTensor bias, MaybeTensor column_sums_tensor,
                 MaybeTensor zero_points, MaybeString activation, bool fast_accum,
                 MaybeTensor row_bias, MaybeTensor residual, MaybeTensor out_scale,
-                MaybeTensor counts) {
+                MaybeTensor counts, int64_t expected_rows) {
   const View out(out_tensor), a(a_tensor), a_scales(a_scales_tensor), sums(column_sums_tensor);
   GroupedGemm grouped = grouped_gemm_of(weights, scales, bias, out.result_type().value());
   Gemm& gemm = grouped.gemm;
@@ -95,6 +96,7 @@ void batched_mm(Tensor out_tensor, Tensor a_tensor, Tensor weights, MaybeTensor 
   place_rows(a, out, gemm);
   grouped.group_rows = gemm.m / grouped.groups;
   grouped.bounds = indices_of(counts);
+  grouped.expected_rows = std::min<int64_t>(expected_rows, grouped.group_rows) * grouped.groups;
   if (gemm.channel_blocks.data) {
     const int64_t stride = a_scales.stride(1), apart = a_scales.stride(0);
     gemm.token_blocks = {static_cast<const float*>(a_scales.data), stride, a_scales.stride(2),
@@ -167,7 +169,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "batched_mm(Tensor(a!) out, Tensor a, Tensor weights, Tensor? a_scales, Tensor? scales, "
       "Tensor? bias, Tensor? column_sums, Tensor? zero_points, str? activation, bool fast_accum, "
-      "Tensor? row_bias, Tensor? residual, Tensor? out_scale, Tensor? counts) -> ()");
+      "Tensor? row_bias, Tensor? residual, Tensor? out_scale, Tensor? counts, "
+      "int expected_rows) -> ()");
   library.def(
       "moe_workspace(int choices, int experts, int hidden, int inner, bool float16, "
       "bool weight_only=False, bool staged=False) -> int");

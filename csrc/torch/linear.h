@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "torch/allocate.h"
+#include "torch/abi/allocate.h"
 #include "torch/gemm.h"
 
 namespace qgemm::ops {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "torch/dispatch.h"
+#include "torch/abi/dispatch.h"
 
 namespace qgemm::ops {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "torch/allocate.h"
+#include "torch/abi/allocate.h"
 #include "torch/gemm.h"
 
 namespace qgemm::ops {

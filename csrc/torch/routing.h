@@ -2,7 +2,7 @@
 #pragma once
 
 #include "moe/passes.h"
-#include "torch/view.h"
+#include "torch/abi/view.h"
 
 namespace qgemm::ops {
 

@@ -41,6 +41,7 @@ class GroupLayout(NamedTuple):
     # How an error begins, in the caller's terms, if a group's end is out of place.
     blame: str = "offsets[{group}] is {end}"
     counts: Tensor | None = None  # int32 or int64 [E], which kernels clamp to between 0 and M
+    expected_rows: int = 0  # a guess of their mean, if there is one
 
 
 DENSE = GroupLayout("dense")

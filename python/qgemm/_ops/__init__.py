@@ -10,7 +10,6 @@ from qgemm._ops.arguments import bias_vector, group_bias
 from qgemm._ops.autograd import marked, refusal, stored
 from qgemm._ops.foreach_scaled_mm import foreach_scaled_mm
 from qgemm._ops.fused_mlp import fused_mlp
-from qgemm._ops.fused_moe import fused_moe, scheme_moe
 from qgemm._ops.fused_quantize import (
     FUSED_FORMATS,
     GATE_QUANTIZE,
@@ -18,7 +17,6 @@ from qgemm._ops.fused_quantize import (
     gate_quantize,
     rms_norm_quantize,
 )
-from qgemm._ops.fused_router import fused_router
 from qgemm._ops.gemm import (
     check_by_weight,
     check_over_tokens,
@@ -27,9 +25,11 @@ from qgemm._ops.gemm import (
     wgrad,
     wgrad_add,
 )
-from qgemm._ops.grouped_mm import grouped_mm
 from qgemm._ops.linear import linear, scheme_linear
 from qgemm._ops.matmul import as_operand, fields, matmul
+from qgemm._ops.moe.fused_moe import fused_moe, scheme_moe
+from qgemm._ops.moe.fused_router import fused_router
+from qgemm._ops.moe.grouped_mm import grouped_mm
 from qgemm._ops.prepacked import PrepackedWeight, plain_parts, prepack, prepack_parts
 from qgemm._ops.quantize import (
     ROUNDINGS,

@@ -1,6 +1,7 @@
 """`grouped_mm` with `counts`: groups that each fill the first rows of a matrix."""
 
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -182,6 +183,11 @@ def test_triton_launches_no_programs_for_the_room_past_the_counts(device):
         (lambda given: {"counts": None}, "offsets is None, and so is counts"),
         (lambda given: {"offsets": given["counts"]}, "offsets is given, and so is counts"),
         (lambda given: {"counts": given["counts"][:3]}, r"counts has shape.*\(4,\)"),
+        (lambda given: {"expected_rows": 0}, "expected_rows is 0. It must be at least 1"),
+        (
+            lambda given: {"offsets": given["counts"], "counts": None, "expected_rows": 3},
+            "expected_rows is given",
+        ),
         (lambda given: {"a": given["a"][0]}, "a has shape.*rank 3 when counts is given"),
         (lambda given: {"a": given["a"][:3]}, r"a has shape.*\(4, M, K\)"),
         (lambda given: {"a": given["a"][..., :256]}, "b has shape"),
@@ -198,6 +204,24 @@ def test_a_bad_argument_is_named(changes, message):
     with pytest.raises(ValueError, match=f"^{message}"):
         MASKED_BLOCK.call(**arguments | changes(arguments))
     assert is_poisoned(arguments["out"])
+
+
+@each([MASKED_FP8, MASKED_BLOCK])
+@pytest.mark.parametrize("guess", [1, 40, 10**12])
+def test_a_wrong_guess_of_the_counts_changes_no_result(backend, case, guess):
+    arguments = build(case, [3, 0, 130, 70], 130, backend.device)
+    case.check(arguments, case.call(**arguments, expected_rows=guess))
+
+
+@pytest.mark.hopper
+def test_a_guess_of_few_rows_gets_a_narrower_tile(device):
+    arguments = build(MASKED_BLOCK, [3] * 32, 1024, device, 1024, 512)
+
+    def tile_tokens(rows):
+        (call,) = qgemm.explain(MASKED_BLOCK.call, **arguments, expected_rows=rows).calls
+        return int(re.search(r"(\d+) tokens", call.kernels[0])[1])
+
+    assert tile_tokens(3) <= 32 < tile_tokens(500)
 
 
 @pytest.mark.gpu

@@ -85,7 +85,7 @@ def _run_batch(problem: Gemm) -> None:
         *(epilogue.column_sums, _rows(a.zero_points), epilogue.activation, fast_accum),
         _rows(epilogue.row_bias),
         None if residual is None else layouts.readable(residual),
-        *(epilogue.out_scale, groups.counts),
+        *(epilogue.out_scale, groups.counts, groups.expected_rows),
     )
     if target.data_ptr() != out.data_ptr():
         out.copy_(target.view(out.shape))

@@ -5,7 +5,7 @@
 #include <functional>
 #include <numeric>
 
-#include "torch/view.h"
+#include "torch/abi/view.h"
 
 namespace qgemm::ops {
 

@@ -7,7 +7,7 @@
 #include <initializer_list>
 #include <tuple>
 
-#include "torch/view.h"
+#include "torch/abi/view.h"
 
 namespace qgemm::ops {
 

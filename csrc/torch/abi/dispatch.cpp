@@ -1,10 +1,10 @@
-#include "torch/dispatch.h"
+#include "torch/abi/dispatch.h"
 
 #include <atomic>
 #include <string>
 
 #include "sm90/device.h"
-#include "torch/errors.h"
+#include "torch/abi/errors.h"
 
 namespace qgemm::ops {
 namespace {

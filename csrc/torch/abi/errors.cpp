@@ -1,4 +1,4 @@
-#include "torch/errors.h"
+#include "torch/abi/errors.h"
 
 #include <pybind11/pytypes.h>
 

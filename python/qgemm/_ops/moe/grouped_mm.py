@@ -28,6 +28,7 @@ _INPUTS = (
     "Tensor a, Tensor b, Tensor? a_scales, Tensor? b_scales, Tensor {}, Tensor? bias, "
     "Tensor? b_zero_points=None, Tensor? b_global_scale=None, str? b_format=None"
 )
+_INPUT_COUNT = _INPUTS.count(",") + 1
 _NAMES = {
     sizes: ("a", "b", "a_scales", "b_scales", sizes, "bias", "b.zero_points", "b.global_scale")
     for sizes in ("offsets", "counts")
@@ -46,6 +47,7 @@ def grouped_mm(
     out_dtype: torch.dtype = torch.bfloat16,
     out: Tensor | None = None,
     counts: Tensor | None = None,
+    expected_rows: int | None = None,
 ) -> Tensor:
     """Multiply each group of rows of `a` by its own matrix of `b`.
 
@@ -67,6 +69,8 @@ def grouped_mm(
         out_dtype: bfloat16, float16 or float32. `out`, if given, keeps its own dtype.
         out: Where to write the result, [M, N].
         counts: In place of `offsets`, int32 or int64, [E]: how many of its M rows each group has.
+        expected_rows: A guess of the mean of `counts`, by which a tile is picked. It need not be
+            right.
     """
     if (offsets is None) == (counts is None):
         given = "is None, and so is" if offsets is None else "is given, and so is"
@@ -84,11 +88,23 @@ def grouped_mm(
         codes, scales, *extras = weight_fields(scheme, parts)
         inputs = a, codes.mT, a_scales, scales, sizes, bias, *extras
         refusal = b._refusal
+    if expected_rows is not None:
+        _check_guess(expected_rows, counts)
+        inputs = *inputs, *(None,) * (_INPUT_COUNT - len(inputs)), expected_rows
     if out is None:
         out = (_GROUPED_MM if counts is None else _MASKED_MM)(out_dtype, *inputs)
     else:
         (_GROUPED_MM_OUT if counts is None else _MASKED_MM_OUT)(out, *inputs)
     return out if refusal is None else out.add_(refusal)
+
+
+def _check_guess(rows: object, counts: Tensor | None) -> None:
+    if counts is None:
+        raise ValueError("expected_rows is given. It must be None, unless counts is given too.")
+    if not isinstance(rows, int | torch.SymInt):
+        raise checks.bad_type("expected_rows", rows, "an int")
+    if rows < 1:
+        raise ValueError(f"expected_rows is {rows}. It must be at least 1.")
 
 
 def _floats(call: Call) -> tuple[str, ...]:
@@ -137,7 +153,7 @@ def _write(by: str, out: Tensor, *inputs: Any) -> None:
 
 def _define(name: str, by: str, gradient: Gradient) -> tuple[Any, Any]:
     """The op that allocates and the one that writes, for groups that the argument `by` gives."""
-    inputs = _INPUTS.format(by)
+    inputs = _INPUTS.format(by) + (", SymInt expected_rows=0" if by == "counts" else "")
     schema = f"{name}(ScalarType out_dtype, {inputs}) -> Tensor"
     op(schema, fake=_empty_result, gradient=gradient)(partial(_allocate, by))
     op(f"{name}_out(Tensor! out, {inputs}) -> ()")(partial(_write, by))
@@ -164,10 +180,13 @@ def _canonical(
     b_scales: Tensor | None,
     sizes: Tensor,
     bias: Tensor | None,
-    *quantized: Any,
+    zero_points: Tensor | None = None,
+    global_scale: Tensor | None = None,
+    key: str | None = None,
+    expected_rows: int = 0,
 ) -> tuple[tuple[int, ...], _Parts]:
     """Check the inputs, and return the shape of the result and the parts of the problem."""
-    if quantized:
+    if quantized := key is not None:
         checks.dtype("a", a, checks.HALVES, ", as b is a QuantizedTensor")
     else:
         checks.dtype("a", a, checks.OPERANDS)
@@ -190,13 +209,18 @@ def _canonical(
         each = "count of rows" if masked else "end"
         raise checks.bad_shape(by, sizes, f"shape ({count},): each group's {each}", b=b)
     shape = (*a_shape[:2], n) if masked else (m, n)
-    groups = GroupLayout("masked", counts=sizes) if masked else GroupLayout("offsets", sizes)
+    groups = (
+        GroupLayout("masked", counts=sizes, expected_rows=expected_rows)
+        if masked
+        else GroupLayout("offsets", sizes)
+    )
     a_scales = arguments.code_scales("a_scales", a_scales, "a", dtype)
     epilogue = (
         NO_EPILOGUE if bias is None else Epilogue(arguments.group_bias("bias", bias, count, n))
     )
     if quantized:
-        return shape, (Operand.plain(a), _weights(a, b, b_scales, *quantized), epilogue, groups)
+        weights = _weights(a, b, b_scales, zero_points, global_scale, key)
+        return shape, (Operand.plain(a), weights, epilogue, groups)
     b_scales = arguments.code_scales("b_scales", b_scales, "b", b.dtype)
     blocks = False
     if a_scales is not None and b_scales is not None:

@@ -1,4 +1,4 @@
-#include "torch/view.h"
+#include "torch/abi/view.h"
 
 #include <dlfcn.h>
 

@@ -15,9 +15,10 @@ from qgemm._core.prepacked import EVERY_FORMAT
 from qgemm._core.problems import Moe, is_w8a8
 from qgemm._core.quantized import QuantizedTensor
 from qgemm._core.sizes import ceil_div
-from qgemm._ops import arguments, moe_backward
+from qgemm._ops import arguments
 from qgemm._ops.autograd import Call, Gradient, Wanted
 from qgemm._ops.library import op
+from qgemm._ops.moe import backward
 from qgemm._ops.prepacked import PrepackedWeight, as_weight, plain_parts, refusing, weight_fields
 
 _WEIGHTS = [
@@ -165,7 +166,7 @@ def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
     gate = ExpertGate(*(vars(call)[name] for name in ExpertGate._fields))
     sizes = call.x.shape[1], call.w13.shape[1] // gate.halves
     operands = _operands(*sizes, *inputs, call.x_format, call.hidden)
-    return moe_backward.gradients(call, grad, wanted, gate, *operands)
+    return backward.gradients(call, grad, wanted, gate, *operands)
 
 
 @op(
