@@ -186,6 +186,12 @@ def test_the_ops_compile_with_their_gradients_and_statistics(device):
     assert all(map(torch.equal, results(compiled), results(both)))
 
 
+def test_inductor_calls_addmm(device):
+    torch.compiler.reset()
+    arguments = ADDMM_FLOAT32.build(SMALL, device)
+    ADDMM_FLOAT32.check(arguments, torch.compile(ADDMM_FLOAT32.call, fullgraph=True)(**arguments))
+
+
 @each([*WRITERS, ADDMM_FLOAT32])
 def test_schemas_and_fake_kernels_match_the_ops(device, case):
     arguments = case.build(SMALL, device)

@@ -15,7 +15,8 @@ from qgemm._ops import outputs
 from qgemm._ops.autograd import Call, Gradient, Wanted
 from qgemm._ops.library import decomposed, op
 
-_INPUTS = "Tensor bias, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1, str? kernel=None"
+# Inductor cannot call an op that has an argument named `kernel`.
+_INPUTS = "Tensor bias, Tensor mat1, Tensor mat2, Scalar beta=1, Scalar alpha=1, str? loads=None"
 _VALUES = checks.FLOATS + checks.FP8
 
 
@@ -60,7 +61,7 @@ def _floats(call: Call) -> list[str]:
 
 
 def _backward(call: Call, grad: Tensor, wanted: Wanted) -> dict[str, Tensor]:
-    found, unread, scalars = {}, grad.new_empty(()), (0, call.alpha, call.kernel)
+    found, unread, scalars = {}, grad.new_empty(()), (0, call.alpha, call.loads)
     if "bias" in wanted:  # in float32: a sum may not fit the dtype of `grad`, yet fit the bias's
         axes = [axis for axis, size in enumerate((1, 1, *wanted["bias"])[-2:]) if size == 1]
         total = grad.sum(axes, dtype=torch.float32) if axes else grad
@@ -87,7 +88,7 @@ def _jvp(call: Call, tangents: Call) -> Tensor:
     pairs = (tangents.mat1, call.mat2), (call.mat1, tangents.mat2)
     terms = [(a, b) for a, b in pairs if a is not None and b is not None]
     for a, b in terms or [(call.mat1[:, :0], call.mat2[:0])]:
-        total, beta = ADDMM(total, a, b, beta, call.alpha, call.kernel), 1
+        total, beta = ADDMM(total, a, b, beta, call.alpha, call.loads), 1
     return total
 
 
