@@ -12,6 +12,12 @@ namespace {
 // Measured, not fitted: writing a value at a time takes this many times as long.
 constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
 
+Costs for_dense(Costs costs) {
+  costs.high_power = costs.dense_high_power;
+  costs.high_packed = costs.dense_high_packed;
+  return costs;
+}
+
 // `costs`, with the sparse kernels' own constants in place of the others.
 Costs for_sparse(Costs costs) {
   costs.mma_column = costs.sparse_column;
@@ -263,7 +269,7 @@ double estimate(const Plan& plan, const Problem& problem, const Device& device,
     return Estimate(plan, problem, device, problem.groups ? for_experts(mixed) : mixed).total();
   }
   if (problem.sparse) return Estimate(plan, problem, device, for_sparse(costs)).total();
-  return Estimate(plan, problem, device, costs).total();
+  return Estimate(plan, problem, device, problem.groups ? costs : for_dense(costs)).total();
 }
 
 }  // namespace qgemm

@@ -38,6 +38,8 @@ struct Costs {
   double high_column;        // and its additions, for one column
   double high_packed;        // how many times as much a packed high part's columns cost
   double high_exposed;       // the share of that time which other warpgroups do not fill
+  double dense_high_power;   // as high_power, for one matrix of 8-bit weights
+  double dense_high_packed;  // as high_packed
   double sparse_column;      // as mma_column, for 128 bytes of each token beside 2:4 weights
   double sparse_rows;        // as mma_rows, which a sparse MMA tile of any width pays as well
   double sparse_fp8_power;   // as fp8_power

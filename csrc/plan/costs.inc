@@ -25,11 +25,13 @@
 0.04781,  // promote_wait
 0.0002238,  // promote_column
 0.005521,  // promote_factor
-0.0005,  // high_power
+0.00027,  // high_power
 0.06,  // high_wait
 0.0004,  // high_column
-4.9,  // high_packed
+3.5,  // high_packed
 0.25,  // high_exposed
+0.0005,  // dense_high_power
+4.9,  // dense_high_packed
 0.0007286,  // sparse_column
 0.007319,  // sparse_rows
 0.0004149,  // sparse_fp8_power
