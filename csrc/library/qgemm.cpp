@@ -7,6 +7,7 @@
 
 #include "cutlass/ptr_array/launch.h"
 #include "gemm/launch.h"
+#include "gemm/limits.h"
 #include "sm90/device.h"
 #include "sm90/launch.h"
 
@@ -14,9 +15,6 @@ namespace qgemm {
 namespace {
 
 using std::to_string;
-
-constexpr int kLargestSize = INT32_MAX - 65535;
-constexpr int64_t kMostElements = int64_t(1) << 38;
 
 std::string name_of(Dtype dtype) {
   constexpr const char* kNames[] = {"kE4M3", "kE5M2", "kInt8", "kBF16", "kFP16", "kFP32", "kInt32"};
@@ -215,7 +213,7 @@ void scaled_mm(const ScaledMm& mm, cudaStream_t stream) {
 void grouped_mm(const ScaledMm& mm, int groups, const int32_t* ends, cudaStream_t stream) {
   GroupedGemm grouped{Reader(mm, "").one_of_several("in grouped_mm"), groups};
   Gemm& gemm = grouped.gemm;
-  check_range("groups", groups, 1, std::min(kMostGroups, kLargestSize / std::max(gemm.n, 1)));
+  check_range("groups", groups, 1, std::min<int>(kMostGroups, kLargestSize / std::max(gemm.n, 1)));
   if (!ends) refuse("ends", "null", "an address on the device");
   if (!gemm.m || !gemm.n) return;
   grouped.weights_stride = gemm.n * gemm.b.pitch;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "gemm/gemm.h"
+#include "gemm/limits.h"
 #include "quantize/quantize.h"
 
 namespace qgemm::ops {
@@ -17,10 +18,6 @@ namespace qgemm::ops {
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
 using MaybeString = std::optional<StringHandle>;
-
-// Leaves room to count one cluster's tiles past the edge in an int.
-constexpr int64_t kLargestSize = (int64_t(1) << 31) - (1 << 16);
-constexpr int64_t kMostElements = int64_t(1) << 38;  // an expanded view may have more
 
 // Strides count elements. An axis of size 1 has stride 0.
 struct Matrix {

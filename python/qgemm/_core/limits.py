@@ -7,7 +7,7 @@ its op checks too, but not while it is being compiled, since a check would then 
 import math
 from collections.abc import Sequence
 
-# Kernels count rows in int32, to the end of a tile past the edge. csrc/torch/abi/view.h has it too.
+# Kernels count rows in int32, to the end of a tile past the edge. csrc/gemm/limits.h has it too.
 LARGEST_SIZE = 2**31 - 2**16
 # They number their tiles in int32, and a tile has 256 elements or more.
 MOST_ELEMENTS = 2**38
