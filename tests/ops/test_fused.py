@@ -295,6 +295,11 @@ def test_out_dtype_is_the_only_rounding(backend, case, dtype):
     oracles.assert_same(result, BY_NAME[case.name].call(**wide)[0].to(dtype))
 
 
+def test_tokens_by_a_weight_of_one_block_are_multiplied_as_codes(backend):
+    case = QuantizedLinear("one_block", weight_scales="block", x=FP32, bias=False)
+    case.verify(case.build((64, 40, 82), backend.device))
+
+
 @pytest.fixture
 def prepacking(monkeypatch):
     monkeypatch.setattr("qgemm._ops.prepacked.ON_EVERY_DEVICE", True)

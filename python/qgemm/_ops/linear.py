@@ -427,6 +427,10 @@ def _token_operand(format: Format, shape: Any, weight: Format, *parts: Any) -> O
         assert a.scales is not None  # each block gets its row's scale
         scales = a.scales[:, None].expand(len(a.data), ceil_div(a.k, BLOCK))
         return Operand(arguments.BY_ROW_BLOCK[a.data.dtype], a.data, scales, a.k)
+    if a.format.block == (1, BLOCK) and weight.block is None and a.data.dtype in checks.FP8:
+        assert a.scales is not None  # a weight of one block reads as having one scale
+        if a.scales.shape[1] == 1:
+            return Operand(arguments.BY_ROW[a.data.dtype], a.data, a.scales[:, 0], a.k)
     return a
 
 
