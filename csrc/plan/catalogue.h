@@ -73,6 +73,8 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kGrouped, 1, {32});
   tiles(Family::kGrouped, 2, {spec.fp8_tokens ? 192 : 256});
   if (!spec.fp8_tokens) tiles(Family::kDense, 3, {128});
+  // FP8 decodes too slowly for the tile of three warpgroups, which fills waves for the others.
+  if (spec.element == Element::kE4M3) tiles(Family::kDense, 2, {208});
   if (bits_of(spec.element) == 8) return;
   // A narrow tile is bound by decoding, which goes faster with more warps on an SM.
   spec.fp8_tokens ? tiles(Family::kDense, 2, {16, 32}) : tiles(Family::kGrouped, 3, {16, 32});

@@ -46,7 +46,8 @@ CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<
       encode(&map, type_of(element_bytes), rank, const_cast<void*>(data), sizes, strides + 1,
              box_sizes, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
              swizzled ? swizzle_over(box_sizes[0] * element_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CUtensorMapL2promotion(getenv("QGEMM_PROMOTION") ? atoi(getenv("QGEMM_PROMOTION")) : 3),  // TRIAL
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("qgemm could not describe a matrix for TMA: driver error " +
                              std::to_string(status));
