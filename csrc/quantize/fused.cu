@@ -7,6 +7,8 @@ namespace {
 
 using namespace quantize;
 
+constexpr int kUnaskedSmem = 44 * 1024;  // of the 48 KiB that a kernel has without asking
+
 // How a row is divided.
 struct Split {
   int packets;  // a thread
@@ -57,9 +59,8 @@ auto kernel_of(const FusedQuantization& fused, int packets) {
 template <class T>
 auto kernel_of(const FusedQuantization& fused, int packets) {
   static const Activation silu = *activation_named(Silu::kName, /*gated=*/true);
-  const Norm& norm = fused.norm;
-  const bool usual = norm.weight ? norm.rounds_sum && !norm.rounds_normal && !norm.rounds_result
-                                 : fused.gate.activation == silu && !fused.gate.rounds;
+  const bool usual = fused.norm.weight ? !fused.norm.order.threads
+                                       : fused.gate.activation == silu && !fused.gate.rounds;
   return usual ? kernel_of<T, true>(fused, packets) : kernel_of<T, false>(fused, packets);
 }
 
@@ -86,9 +87,15 @@ void launch_fused(const FusedQuantization& fused, cudaStream_t stream) {
   const auto kernel = job.x_type == Float::kBF16 ? kernel_of<__nv_bfloat16>(fused, split.packets)
                                                  : kernel_of<__half>(fused, split.packets);
   const FusedParams params{fused, split.parts};
+  const int row_bytes = fused.norm.order.threads ? job.k * sizeof(float) : 0;
+  if (row_bytes > kUnaskedSmem) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kLongestNorm * sizeof(float)),
+          "reserve shared memory");
+  }
   launch_dependent(reinterpret_cast<const void*>(kernel),
                    {dim3(unsigned(job.m) * split.parts), dim3(threads), stream,
-                    dim3(fused.scaling == Scaling::kRow ? split.parts : 1)},
+                    dim3(fused.scaling == Scaling::kRow ? split.parts : 1), row_bytes},
                    &params);
 }
 

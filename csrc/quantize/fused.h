@@ -1,4 +1,5 @@
-// The quantizers that start with a norm or a gate. Python's Norm and Glu state their arithmetic.
+// The quantizers that start with a norm or a gate. Python's Norm, SumOrder and Glu state their
+// arithmetic.
 #pragma once
 
 #include "epilogue/activations.h"
@@ -16,12 +17,19 @@ enum class Scaling {
   kBlock,  // `tile_columns` is 64 or 128
 };
 
+struct SumOrder {
+  int width = 0, threads = 0;  // a width of 1, 4 or 8
+  bool paired = false;
+};
+
 struct Norm {
   const void* weight = nullptr;
   float eps = 0;
   void* residual = nullptr;
   int64_t residual_pitch = 0;
+  // Only vLLM's ops set the rest. They give an order, and multiply INT8 by 1 / scale.
   bool rounds_sum = true, rounds_normal = false, rounds_result = false;
+  SumOrder order = {};
 };
 
 struct Glu {

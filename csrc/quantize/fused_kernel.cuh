@@ -63,8 +63,13 @@ inline __device__ __noinline__ uint2 encode_exactly(Packet<float> values, float 
   return encode_by_reciprocal(values, 1.0f, integer);
 }
 
+template <class Prologue>
 __device__ __forceinline__ void store_divided(const Quantization& job, int row, int column,
                                               const Packet<float>& values, const Scale& scale) {
+  if (Prologue::kInvertsInt8Scales && job.code == Code::kInt8) {
+    const uint2 codes = encode_by_reciprocal(values, scale.value, /*integer=*/true);
+    return store_codes<true>(job, row, column, kPacket, codes);
+  }
   if (__builtin_expect(scale.tame, true)) {
     float quotients[kPacket];
     scale.divide_tame(values, quotients);
@@ -103,7 +108,7 @@ __global__ void __launch_bounds__(kMostThreads)
     if (share.first == 0) at_tile(job.scales, share.row, 0) = scale.value;
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
-      if (share.has(i)) store_divided(job, share.row, share.column(i), values[i], scale);
+      if (share.has(i)) store_divided<Prologue>(job, share.row, share.column(i), values[i], scale);
     }
   } else if constexpr (kScaling == Scaling::kBlock) {
     const int shift = job.tile_columns == 64 ? 6 : 7;
@@ -116,7 +121,7 @@ __global__ void __launch_bounds__(kMostThreads)
       const Scale scale(job, range, given);
       const int column = share.column(i), block = column >> shift;
       if (column == block << shift) at_tile(job.scales, share.row, block) = scale.value;
-      store_divided(job, share.row, column, values[i], scale);
+      store_divided<Prologue>(job, share.row, column, values[i], scale);
     }
   } else {
 #pragma unroll

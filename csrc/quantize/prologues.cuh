@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quantize/fused.h"
+#include "quantize/ordered_sum.cuh"
 #include "quantize/packet.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/scan.cuh"
@@ -76,11 +77,11 @@ __device__ __forceinline__ float sum_over_row(const float (&values)[kPackets]) {
   return sum_over_warp(sum);
 }
 
-// kUsual: only the sum is rounded, and the kernel has no code for anything else.
+// kUsual: it has no order and only the sum is rounded, so the kernel has no code for anything else.
 template <class T, bool kUsual>
 struct NormPrologue {
   using Value = T;
-  static constexpr bool kSplitsRows = false;
+  static constexpr bool kSplitsRows = false, kInvertsInt8Scales = !kUsual;
 
   // A layer's weights have left L2 since its last token. Fetching them reads no value.
   static __device__ __forceinline__ void prefetch(const FusedQuantization& fused) {
@@ -121,9 +122,11 @@ struct NormPrologue {
       }
 #pragma unroll
       for (float value : values[i].at) squares[i] = fmaf(value, value, squares[i]);
+      if (!kUsual && share.has(i)) shared_row()[share.column(i) / kPacket] = values[i];
     }
 
-    const float factor = rsqrtf(__fdiv_rn(sum_over_row(squares), job.k) + norm.eps);
+    const float total = kUsual ? sum_over_row(squares) : sum_squares_in_order(norm.order, job.k);
+    const float factor = rsqrtf(__fdiv_rn(total, job.k) + norm.eps);
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
       const Packet<float> weight = widen<T>(weights[i]);
@@ -141,7 +144,7 @@ struct NormPrologue {
 template <class T, bool kUsual>
 struct GatePrologue {
   using Value = T;
-  static constexpr bool kSplitsRows = true;
+  static constexpr bool kSplitsRows = true, kInvertsInt8Scales = false;
 
   static __device__ __forceinline__ void prefetch(const FusedQuantization&) {}
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "gemm/launch.h"
 #include "torch/linear.h"
 
 namespace qgemm::ops {
@@ -143,10 +144,22 @@ TwoTensors gate_quantize(Tensor x, MaybeString format_name, StringHandle activat
   return declined_results();
 }
 
+// The orders of _ops/vllm/sum_orders.py, for 16-bit rows of whole packets.
+SumOrder vllm_order(Scaling scaling, int64_t tokens, bool adds) {
+  const bool invariant = batch_invariant.load(std::memory_order_relaxed);
+  if (scaling == Scaling::kRow) return {4, 1024};
+  if (scaling == Scaling::kBlock) return {4, invariant || tokens <= 256 ? 512 : 256};
+  const int threads = invariant || tokens < 256 ? 1024 : 256;
+  return adds && invariant ? SumOrder{1, threads} : SumOrder{kPacket, threads, adds};
+}
+
 // vLLM's ops, which write into the caller's tensors.
 bool try_vllm(const Call& call, Options options) {
   const auto& [out, scales, x, bound, weight, residual] = call;
   options.rule = out.code() == Code::kInt8 ? kVllmInt8 : kVllmFp8;
+  if (const auto tokens = x.matrix(); tokens && !weight.absent()) {
+    options.norm.order = vllm_order(options.scaling, tokens->rows, !residual.absent());
+  }
   const auto run = [&] { return try_launch(call, options); };
   if (options.scaling == Scaling::kStatic) {
     return out.code() == Code::kE4M3 && try_here({&out, &residual}, {&x, &scales, &weight}, run);
@@ -221,8 +234,10 @@ void silu_and_mul_per_block_quant(Tensor out, Tensor input, Tensor scales, int64
 // For Python's Hopper backend, which has checked the call. A `block` of 0 is the whole row.
 void quantize_fused(Tensor out, MaybeTensor scales, Tensor x, MaybeTensor scale_ub,
                     MaybeTensor weight, MaybeTensor residual, double eps, bool rounds_sum,
-                    bool rounds_factor, bool rounds_result, MaybeString gate, bool is_static,
-                    int64_t block, double least_scale) {
+                    bool rounds_factor, bool rounds_result, int64_t width, int64_t threads,
+                    bool paired, MaybeString gate, bool is_static, int64_t block,
+                    double least_scale) {
+  const SumOrder order{int(width), int(threads), paired};
   const Call call{out, scales, x, scale_ub, weight, residual};
   Options options{!scales     ? Scaling::kNone
                   : is_static ? Scaling::kStatic
@@ -231,7 +246,7 @@ void quantize_fused(Tensor out, MaybeTensor scales, Tensor x, MaybeTensor scale_
                   call.out.code() == Code::kInt8 ? kInt8Rule : kFp8Rule,
                   block,
                   eps,
-                  {nullptr, 0, nullptr, 0, rounds_sum, rounds_factor, rounds_result},
+                  {nullptr, 0, nullptr, 0, rounds_sum, rounds_factor, rounds_result, order},
                   {take_activation(gate, /*gated=*/true), rounds_factor}};
   options.rule.least_scale = least_scale;
   if (!try_launch(call, options)) {
@@ -257,7 +272,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "quantize_fused(Tensor! out, Tensor!? scales, Tensor x, Tensor? scale_ub, Tensor? weight, "
       "Tensor!? residual, float eps, bool rounds_sum, bool rounds_factor, bool rounds_result, "
-      "str? gate, bool is_static, int block, float least_scale) -> ()");
+      "int width, int threads, bool paired, str? gate, bool is_static, int block, "
+      "float least_scale) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

@@ -7,7 +7,7 @@ import torch
 
 from tests.support import oracles
 from tests.support.cases import BY_NAME, OPS, Gemm, each, shapes
-from tests.support.fused.vllm_fused_cases import VLLM_FUSED, VLLM_OPTIONS
+from tests.support.fused.vllm_fused_cases import VLLM_FUSED, VLLM_NORMS, VLLM_OPTIONS
 from tests.support.operands import BF16, FP16, INT8, map_tensors, raw
 
 pytestmark = [pytest.mark.hopper, pytest.mark.vllm]
@@ -105,15 +105,25 @@ def test_fp8_codes_are_equal_and_int8_codes_differ_only_at_ties(vllm, name, shap
     assert ((quotients % 1 - 0.5).abs() <= 2**-21 * quotients.abs()).all()
 
 
-@each(VLLM_FUSED + VLLM_OPTIONS)
+@each(VLLM_NORMS)
+@shapes((1, 0, 4096), (255, 0, 16384), (256, 0, 7168), (3000, 0, 5120), (3000, 0, 769))
+def test_norms_have_vllms_bits(vllm, case, shape, device):
+    m, n, k = shape
+    shape = m, n, k - k % (case.group or 1)
+    built = (case.build(shape, device, exact=False) for _ in range(2))
+    ours, theirs = (
+        case.call(ops=ops, **each) for ops, each in zip((OPS, vllm), built, strict=True)
+    )
+    for pair in zip(ours, theirs, strict=True):
+        oracles.assert_same(*pair)
+
+
+@each([case for case in VLLM_FUSED + VLLM_OPTIONS if case not in VLLM_NORMS])
 @shapes((1, 0, 4096), (300, 0, 7168))
-def test_fused_quantizers_round_where_vllms_do(vllm, case, shape, device):
-    """A sum's order, or an exponential's last bit, moves a value across a tie now and then."""
+def test_other_fused_quantizers_round_where_vllms_do(vllm, case, shape, device):
+    """An exponential's last bit moves a value across a tie now and then."""
     ours, theirs = (case.call(ops=ops, **case.build(shape, device)) for ops in (OPS, vllm))
     steps = (raw(ours[0]).to(INT8).int() - raw(theirs[0]).to(INT8).int()).abs()
     assert steps.max() <= 1 and steps.count_nonzero() <= 8 + steps.numel() // 2000
-    for name, *pair in zip(case.writes[1:], ours[1:], theirs[1:], strict=True):
-        if name == "residual":
-            oracles.assert_same(*pair)
-        else:
-            assert (~torch.isclose(*pair, 1e-5, 0)).sum() <= pair[0].numel() // 2000
+    for pair in zip(ours[1:], theirs[1:], strict=True):
+        assert (~torch.isclose(*pair, 1e-5, 0)).sum() <= pair[0].numel() // 2000

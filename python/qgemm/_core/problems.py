@@ -66,10 +66,23 @@ class Addmm(NamedTuple):
     kernel: str | None = None  # one of ADDMM_KERNELS, if the caller insists on it
 
 
+class SumOrder(NamedTuple):
+    """An order in which to add a row's squares, in float32.
+
+    Runs of `width` values are dealt to the threads in turn, and each adds its own by fused
+    multiply-adds. Neighbours are then joined by a tree, up to sums of 32 threads, and those sums
+    are added from the first to the last.
+    """
+
+    width: int  # it divides K
+    threads: int
+    paired: bool = False  # a run is first summed apart, by pairs: fma(a, a, b * b)
+
+
 class Norm(NamedTuple):
     """sum * rsqrt(mean(sum ** 2) + eps) * weight, in float32, where sum = x + residual.
 
-    The last three say what is rounded on the way, in which vLLM's ops differ.
+    The last four are for vLLM's ops, which differ in what they round and in their order.
     """
 
     weight: Tensor  # [K], of any float dtype
@@ -78,6 +91,7 @@ class Norm(NamedTuple):
     rounds_sum: bool = True  # to the dtype of `residual`
     rounds_normal: bool = False  # to that of x, before the weight multiplies it
     rounds_result: bool = False  # to that of x
+    order: SumOrder | None = None  # that kernels follow; the reference adds in float64
 
 
 class Glu(NamedTuple):

@@ -102,7 +102,7 @@ def _assert_between(result, bounds, where):
     oracles._assert_all(good, result, bounds.middle)
 
 
-def assert_quantized(codes, scales, values, group=None, **rule):
+def assert_quantized(codes, scales, values, group=None, by_reciprocal=False, **rule):
     """Values that are not finite must show in their scale. The other codes follow their own."""
     codes, scales = codes.cpu(), scales.cpu()
     expected = _scale_bounds(values, codes.dtype, group, **rule)
@@ -111,7 +111,8 @@ def assert_quantized(codes, scales, values, group=None, **rule):
     assert scales.dtype == FP32 and torch.equal(scales.isfinite(), finite)
     _assert_between(scales.double(), expected, finite)
     scales, finite = (_spread(each, group, codes.shape[1]) for each in (scales, finite))
-    bounds = Bounds(*(_codes(end.float() / scales, codes.dtype) for end in values))
+    ends = (end.float() * (1 / scales) if by_reciprocal else end.float() / scales for end in values)
+    bounds = Bounds(*(_codes(end, codes.dtype) for end in ends))
     _assert_between(codes.double(), bounds, finite)
 
 

@@ -50,11 +50,13 @@ class VllmFused(Case):
         getattr(ops, name)(*given)
         return tuple(arguments[name] for name in self.writes)
 
-    def check_codes(self, arguments, results, values, bound):
+    def check_codes(self, arguments, results, values, bound, by_reciprocal=False):
         if self.scaling == "static":
             return fused_oracles.assert_static(results[0], arguments["scale"], values)
         rule = {"least": _LEAST[self.codes], "bound": bound or torch.inf}
-        return fused_oracles.assert_quantized(*results[:2], values, self.group, **rule)
+        return fused_oracles.assert_quantized(
+            *results[:2], values, self.group, by_reciprocal, **rule
+        )
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class VllmNorm(VllmFused):
             total = arguments["input"].float() + arguments["start"].float()
         roundings = None if static else self.x, self.x
         values = fused_oracles.normalized(total, arguments["weight"], EPS, *roundings)
-        self.check_codes(arguments, results, values, self.bound)
+        self.check_codes(arguments, results, values, self.bound, by_reciprocal=self.codes == INT8)
 
 
 @dataclass(frozen=True)
@@ -153,3 +155,4 @@ VLLM_OPTIONS = [
     VllmGate("vllm_gate_fp16", "static", torch.float16),
     GroupInt8("group_int8_64", FP32, 64),
 ]
+VLLM_NORMS = [case for case in VLLM_FUSED + VLLM_OPTIONS if isinstance(case, VllmNorm)]

@@ -4,9 +4,10 @@ from torch import Tensor
 
 from qgemm._backends.hopper import native
 from qgemm._core import checks
-from qgemm._core.problems import Glu, Norm, Quantize
+from qgemm._core.problems import Glu, Norm, Quantize, SumOrder
 
 _PACKET = 8  # values that a thread loads and stores at once
+_ANY_ORDER = SumOrder(0, 0)
 
 
 def unsupported(problem: Quantize) -> str | None:
@@ -27,10 +28,12 @@ def run(problem: Quantize) -> None:
     if isinstance(prologue, Norm):
         residual = prologue.residual
         total = None if residual is None else _in_packets(residual)
-        steps = _in_packets(prologue.weight[None])[0], total, prologue.eps, *prologue[3:], None
+        weight, order = _in_packets(prologue.weight[None])[0], prologue.order or _ANY_ORDER
+        steps = weight, total, prologue.eps, *prologue[3:6], *order, None
     else:
         assert prologue is not None
-        steps = None, None, 0.0, False, prologue.rounds, prologue.rounds, prologue.activation
+        roundings = False, prologue.rounds, prologue.rounds
+        steps = None, None, 0.0, *roundings, *_ANY_ORDER, prologue.activation
     scaling = static, format.block[1] if format.block else 0, rule.least_scale
     native.launch("quantize_fused", target, scales, _in_packets(x), scale_ub, *steps, *scaling)
     for given, written in ((codes, target), (residual, total)):

@@ -83,6 +83,9 @@ class Format:
             return self
         return _variant(self, granularity="tensor", block=None, by_reciprocal=True)
 
+    def with_reciprocals(self) -> "Format":
+        return _variant(self, by_reciprocal=True)
+
     def with_zero_points(self) -> "Format":
         return _variant(self, zero_points=True)
 

@@ -1,15 +1,15 @@
-"""vLLM's quantizers that start with a norm or a gate. Each rounds where vLLM's own kernel does."""
+"""vLLM's quantizers that start with a norm or a gate. Each rounds as vLLM's own kernel does."""
 
 import torch
 from torch import Tensor
 
 from qgemm._core import checks
 from qgemm._core.formats import FORMATS, Format, ScaleRule
-from qgemm._core.problems import Glu, Norm
+from qgemm._core.problems import Glu, Norm, SumOrder
 from qgemm._core.sizes import ceil_div
 from qgemm._ops import arguments, outputs
 from qgemm._ops.library import op
-from qgemm._ops.vllm import quantizers
+from qgemm._ops.vllm import quantizers, sum_orders
 
 _FP8, _INT8 = FORMATS["fp8"], FORMATS["int8"]
 _STATIC = _FP8.with_one_scale()
@@ -62,7 +62,8 @@ def _static_norm(
     scale = checks.scalar("scale", scale, checks.FLOAT32)
     written = {"result": result, "residual": residual}
     outputs.check_writable(written, input=input, weight=weight, scale=scale)
-    norm = Norm(weight, epsilon, residual, rounds_result=True)
+    order = sum_orders.static(x, residual is not None)
+    norm = Norm(weight, epsilon, residual, rounds_result=True, order=order)
     quantizers.run(name, result, scale, x, _STATIC, _FP8.rule, static=True, prologue=norm)
 
 
@@ -79,8 +80,9 @@ def rms_norm_dynamic_per_token_quant(
     format, rule = _dynamic("result", result)
     x = quantizers.checked_input(input, "result", result, format)
     quantizers.check_per_token("scale", scale, checks.FLOAT32, input)
-    norm, scale_ub = _dynamic_norm(result, input, weight, scale, epsilon, scale_ub, residual)
-    name = "rms_norm_dynamic_per_token_quant"
+    order = sum_orders.per_token(x)
+    norm, scale_ub = _dynamic_norm(result, input, weight, scale, epsilon, scale_ub, residual, order)
+    name, format = "rms_norm_dynamic_per_token_quant", _after_norm(format)
     quantizers.run(name, result, scale, x, format, rule, scale_ub=scale_ub, prologue=norm)
 
 
@@ -103,8 +105,9 @@ def rms_norm_per_block_quant(
     format, rule = _dynamic("result", result)
     x = quantizers.checked_input(input, "result", result, format)
     scale = _block_scales("scale", scale, input, x.shape, group_size, is_scale_transposed)
-    norm, scale_ub = _dynamic_norm(result, input, weight, scale, epsilon, scale_ub, residual)
-    name, format = "rms_norm_per_block_quant", format.with_block((1, group_size))
+    order = sum_orders.per_block(x)
+    norm, scale_ub = _dynamic_norm(result, input, weight, scale, epsilon, scale_ub, residual, order)
+    name, format = "rms_norm_per_block_quant", _after_norm(format.with_block((1, group_size)))
     quantizers.run(name, result, scale, x, format, rule, scale_ub=scale_ub, prologue=norm)
 
 
@@ -116,13 +119,18 @@ def _dynamic_norm(
     epsilon: float,
     scale_ub: Tensor | None,
     residual: Tensor | None,
+    order: SumOrder,
 ) -> tuple[Norm, Tensor | None]:
     arguments.norm("input", input, "weight", weight, epsilon, residual)
     scale_ub = None if scale_ub is None else checks.scalar("scale_ub", scale_ub, checks.FLOAT32)
     written = {"result": result, "scale": scale, "residual": residual}
     outputs.check_writable(written, input=input, weight=weight, scale_ub=scale_ub)
     roundings = {"rounds_sum": False, "rounds_normal": True, "rounds_result": True}
-    return Norm(weight, epsilon, residual, **roundings), scale_ub
+    return Norm(weight, epsilon, residual, **roundings, order=order), scale_ub
+
+
+def _after_norm(format: Format) -> Format:
+    return format.with_reciprocals() if format.dtype == torch.int8 else format
 
 
 @op("silu_and_mul_quant(Tensor! result, Tensor input, Tensor scale) -> ()", starts_in_cpp=True)

@@ -3,7 +3,7 @@
 import torch
 
 import qgemm
-from tests.support.operands import BF16
+from tests.support.operands import BF16, E4M3
 
 
 def calls():
@@ -12,7 +12,12 @@ def calls():
     def norm(m):
         qgemm.rms_norm_quantize(x[:m], x[0], "fp8", residual=x[:m].clone())
 
+    def vllm_norm():
+        codes = x.new_empty(x.shape, dtype=E4M3)
+        torch.ops.qgemm.fused_add_rms_norm_static_fp8_quant(codes, x, x.clone(), x[0], scale, 1e-6)
+
     return {
+        "vllm_norm": vllm_norm,
         "norm": lambda: norm(16),
         "norm_static": lambda: qgemm.rms_norm_quantize(x[:, :1], x[0, :1], "int8", scale=scale),
         "gate_block": lambda: qgemm.gate_quantize(x, "fp8_block"),

@@ -1,7 +1,7 @@
 """The quantizer that starts with a norm or a gate. A program takes a run of one row.
 
 A run is whole where a sum or a scale spans the row, and is then read again, from cache, for each.
-The tile depends on K alone, so a token's sum is the same in any batch.
+The tile depends on K alone, so without a given order a token's sum is the same in any batch.
 """
 
 import torch
@@ -12,7 +12,7 @@ from qgemm._backends.triton.formats.encode import encode
 from qgemm._backends.triton.gemm.activations import activate
 from qgemm._backends.triton.quantize.scales import magnitude_bits, symmetric_scale
 from qgemm._backends.triton.runtime.launch import launch, power_of_two
-from qgemm._core.problems import Glu, Norm, Quantize
+from qgemm._core.problems import Glu, Norm, Quantize, SumOrder
 from qgemm._core.sizes import ceil_div
 
 _LEAST_COLUMNS, _MOST_COLUMNS = 256, 4096
@@ -27,6 +27,7 @@ def run(problem: Quantize) -> None:
     columns = min(max(power_of_two(k), _LEAST_COLUMNS), _MOST_COLUMNS)
     scaling = "static" if static else format.granularity
     across = ceil_div(k, columns) if gate and scaling != "row" else 1
+    width, threads, paired = norm.order or SumOrder(0, 0)
     codes = codes if scales is None else codes.view(torch.int8)
     launch(
         fused_codes,
@@ -40,7 +41,11 @@ def run(problem: Quantize) -> None:
         ROUNDS_SUM=norm.rounds_sum and norm.residual is not None,
         ROUNDS_FACTOR=gate.rounds if gate else norm.rounds_normal,
         ROUNDS_RESULT=gate.rounds if gate else norm.rounds_result,
+        WIDTH=width,
+        THREADS=threads and min(threads, max(power_of_two(k // width), 32)),
+        PAIRED=paired,
         SCALING=scaling,
+        BY_RECIPROCAL=format.by_reciprocal,
         FRACTION_BITS=format.element.fraction_bits if scaling else 0,
         GROUP=format.block[1] if format.block else columns,
         COLUMNS=columns,
@@ -75,6 +80,53 @@ def _sum(
         values += _load(residual, residual_right, columns, k)
         values = _rounded(values, residual, ROUNDS_SUM)
     return values
+
+
+@triton.jit
+def _squares_in_order(
+    x: tl.tensor,
+    x_right: tl.tensor,
+    residual: tl.tensor,
+    residual_right: tl.tensor,
+    k: tl.tensor,
+    ROUNDS_SUM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:
+    """The row's sum of squares, in the `SumOrder` of the last three."""
+    runs = tl.arange(0, THREADS).to(tl.int64) * WIDTH
+    sums = tl.zeros([THREADS], tl.float32)
+    for start in range(0, k, THREADS * WIDTH):
+        pairs = tl.zeros([THREADS], tl.float32)
+        for j in tl.static_range(0, WIDTH, 2 if PAIRED else 1):
+            columns = start + runs + j
+            a = _sum(x, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
+            if PAIRED:
+                b = _sum(x, x_right, residual, residual_right, columns + 1, k, ROUNDS_SUM)
+                pairs += tl.fma(a, a, b * b)
+            else:
+                sums = tl.fma(a, a, sums)
+        sums += pairs
+    for level in tl.static_range(1, 6):
+        sums = tl.sum(tl.reshape(sums, [THREADS >> level, 2]), 1)
+    return _in_turn(0.0, sums, THREADS // 32)
+
+
+@triton.jit
+def _in_turn(total: tl.tensor, sums: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """`total` plus each of the sums, from the first to the last."""
+    if COUNT == 1:
+        total += tl.sum(sums)
+    else:
+        low, high = tl.split(tl.trans(tl.reshape(sums, [2, COUNT // 2])))
+        total = _in_turn(_in_turn(total, low, COUNT // 2), high, COUNT // 2)
+    return total
+
+
+@triton.jit
+def _divided(values: tl.tensor, scale: tl.tensor, BY_RECIPROCAL: tl.constexpr) -> tl.tensor:
+    return values * tl.div_rn(1.0, scale) if BY_RECIPROCAL else tl.div_rn(values, scale)
 
 
 @triton.jit
@@ -136,7 +188,11 @@ def fused_codes(
     ROUNDS_SUM: tl.constexpr,
     ROUNDS_FACTOR: tl.constexpr,
     ROUNDS_RESULT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    THREADS: tl.constexpr,
+    PAIRED: tl.constexpr,
     SCALING: tl.constexpr,
+    BY_RECIPROCAL: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
     GROUP: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -153,11 +209,17 @@ def fused_codes(
 
     factor = 1.0
     if GATE is None:
-        squares = tl.zeros(places.shape, tl.float32)
-        for start in range(0, k, COLUMNS):
-            first = _sum(x, x_right, residual, residual_right, start + places, k, ROUNDS_SUM)
-            squares += first * first
-        factor = tl.rsqrt(tl.div_rn(tl.sum(tl.sum(squares, 1)), tl.cast(k, tl.float32)) + eps)
+        if THREADS:
+            row_squares = _squares_in_order(
+                x, x_right, residual, residual_right, k, ROUNDS_SUM, WIDTH, THREADS, PAIRED
+            )
+        else:
+            squares = tl.zeros(places.shape, tl.float32)
+            for start in range(0, k, COLUMNS):
+                first = _sum(x, x_right, residual, residual_right, start + places, k, ROUNDS_SUM)
+                squares += first * first
+            row_squares = tl.sum(tl.sum(squares, 1))
+        factor = tl.rsqrt(tl.div_rn(row_squares, tl.cast(k, tl.float32)) + eps)
 
     if SCALING == "row":
         bits = tl.zeros(places.shape, tl.int32)
@@ -185,16 +247,16 @@ def fused_codes(
             GATE, ROUNDS_FACTOR, ROUNDS_RESULT,
         )  # fmt: skip
         if SCALING == "row":
-            values = tl.div_rn(values, row_scale)
+            values = _divided(values, row_scale, BY_RECIPROCAL)
         elif SCALING == "block":
             amax = tl.max(magnitude_bits(values), 1, keep_dims=True).to(tl.float32, bitcast=True)
             scale = symmetric_scale(amax, scale_ub, highest, least_amax, least_scale, False)
             group = step * (COLUMNS // GROUP) + groups
             addresses = scales + row * scales_down + group * scales_right
             tl.store(addresses, scale, mask=group * GROUP < k)
-            values = tl.div_rn(values, scale)
+            values = _divided(values, scale, BY_RECIPROCAL)
         elif SCALING == "static":
-            values *= tl.div_rn(1.0, tl.load(scales))
+            values = _divided(values, tl.load(scales), True)
         if SCALING is not None:
             values = encode(values, 0.0, lowest, highest, FRACTION_BITS)
         tl.store(codes + columns * codes_right, values.to(codes.dtype.element_ty), mask=columns < k)
