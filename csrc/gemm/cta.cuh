@@ -11,14 +11,14 @@
 
 namespace qgemm {
 
-// The catalogue's kernel at kIndex, as constants that device code can read.
-template <int kIndex>
+// The kernel at kIndex of a catalogue, as constants that device code can read.
+template <int kIndex, const auto& kSpecs = kCatalogue>
 struct TileShape {
-  static constexpr Operands kOperands = kCatalogue[kIndex].operands;
-  static constexpr Tile kTile = kCatalogue[kIndex].tile;
+  static constexpr Operands kOperands = kSpecs[kIndex].operands;
+  static constexpr Tile kTile = kSpecs[kIndex].tile;
   static constexpr bool kSwapped = kTile.swapped, kPromoted = kTile.promoted;
   static constexpr bool kGrouped = kTile.grouped, kSparse = kTile.sparse, kMixed = kTile.mixed();
-  static constexpr int kDecoderIndex = kCatalogue[kIndex].decoder,
+  static constexpr int kDecoderIndex = kSpecs[kIndex].decoder,
                        kScaleBytes = kTile.scale_bytes();
   static constexpr bool kNarrows = kTile.narrows(), kGates = kTile.gates();
   static constexpr bool kInteger = kOperands == Operands::kInt8;
@@ -30,12 +30,12 @@ struct TileShape {
   static constexpr int kGranule = kTile.granule(), kVectorSets = kTile.vector_sets();
   static constexpr int kAccumulators = kTile.accumulators(), kStageBytes = kTile.stage_bytes();
   static constexpr int kDepth = kTile.depth, kWeightBytes = kTile.weight_bytes();
-  static constexpr int kStepK = kCatalogue[kIndex].step();
-  static constexpr bool kHasHighPart = kCatalogue[kIndex].has_high_part();
-  static constexpr bool kPacksHighPart = kCatalogue[kIndex].packs_high_part();
+  static constexpr int kStepK = kSpecs[kIndex].step();
+  static constexpr bool kHasHighPart = kSpecs[kIndex].has_high_part();
+  static constexpr bool kPacksHighPart = kSpecs[kIndex].packs_high_part();
 
   static constexpr int kThreads = kTile.threads(), kCtasPerSm = kTile.fits_twice() ? 2 : 1;
-  static constexpr int kRegisters = kCatalogue[kIndex].registers();
+  static constexpr int kRegisters = kSpecs[kIndex].registers();
   // Whether the consumers borrow the producers' registers.
   static constexpr bool kBorrows = kRegisters > kTile.registers_at_launch(kCtasPerSm);
 
