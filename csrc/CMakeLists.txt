@@ -9,7 +9,7 @@ add_library(qgemm_kernels STATIC
   gemm/instances.cpp gemm/launch.cpp gemm/stage.cu
   moe/gemv.cu moe/layer.cpp moe/mixed_gemv.cu moe/passes.cu
   quantize/fused.cu quantize/quantize.cu quantize/weights.cu router/router.cu
-  sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp)
+  sm90/device.cu sm90/launch.cpp sm90/tensor_map.cpp wgrad/dual.cu)
 target_link_libraries(qgemm_kernels PUBLIC qgemm_plan CUDA::cudart_static)
 target_compile_options(qgemm_kernels PRIVATE
                        $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -Xptxas=--warn-on-spills>)
@@ -43,6 +43,7 @@ foreach(operands E4M3 Int8)
                  QGEMM_OPERANDS=k${operands} QGEMM_TOKENS=${tokens})
   endforeach()
 endforeach()
+add_instance(wgrad wgrad/wgrad.cu CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
 math(EXPR last_shard "${shards} - 1")
 foreach(shard RANGE ${last_shard})
   add_instance(shard_${shard} gemm/instances.cu
@@ -71,7 +72,7 @@ add_library(qgemm_ops MODULE
   torch/abi/dispatch.cpp torch/abi/errors.cpp torch/abi/view.cpp
   torch/controls.cpp torch/foreach.cpp torch/fused.cpp torch/grouped.cpp torch/linear.cpp
   torch/mixed.cpp torch/mlp.cpp torch/quantize.cpp torch/router.cpp torch/scaled_mm.cpp
-  torch/sparse.cpp)
+  torch/sparse.cpp torch/wgrad.cpp)
 target_include_directories(qgemm_ops SYSTEM PRIVATE "${QGEMM_TORCH_DIR}/include")
 target_compile_definitions(qgemm_ops PRIVATE USE_CUDA TORCH_TARGET_VERSION=0x020a000000000000)
 target_link_libraries(qgemm_ops PRIVATE qgemm_kernels ${CMAKE_DL_LIBS}

@@ -71,6 +71,13 @@ __device__ __forceinline__ float symmetric_scale(const ScaleRule& rule, float am
   return __uint_as_float(__float_as_uint(scale) + 0x7FFFFF & 0xFF800000);
 }
 
+// Correctly rounded. One Newton step on x * (1 / scale) is exact unless it under- or overflows,
+// which in a tame tile only quotients far below the least code do.
+__device__ __forceinline__ float tame_quotient(float x, float scale, float reciprocal) {
+  const float guess = x * reciprocal;
+  return fmaf(-fmaf(guess, scale, -x), reciprocal, guess);  // keeps a -0
+}
+
 class Scale {
  public:
   template <bool kSigned>
@@ -94,16 +101,11 @@ class Scale {
     truncates_ = job.rule.truncates;
   }
 
-  // Correctly rounded. One Newton step on x * (1 / scale) is exact unless it under- or overflows,
-  // which in a tame tile only quotients far below the least code do.
   template <class T>
   __device__ __forceinline__ void divide_tame(const Packet<T>& packet,
                                               float (&quotients)[kPacket]) const {
 #pragma unroll
-    for (int i = 0; i < kPacket; ++i) {
-      const float guess = packet[i] * reciprocal_;
-      quotients[i] = fmaf(-fmaf(guess, value, -packet[i]), reciprocal_, guess);  // keeps a -0
-    }
+    for (int i = 0; i < kPacket; ++i) quotients[i] = tame_quotient(packet[i], value, reciprocal_);
   }
 
   template <class T>

@@ -29,8 +29,6 @@ def _obstacle(tokens: Format | None, weights: Operand) -> str | None:
 
 def _unsupported(problem: Gemm) -> str | None:
     out, a, b, _, groups, _ = problem
-    if groups.kind == "along_k":
-        return "the native kernels take no groups along K"
     if groups.problem_sizes is not None:
         # Wrong sizes may give every group all the rows, and the kernel counts its tiles in an int.
         m, n = out.shape
