@@ -110,18 +110,20 @@ def _squares_in_order(
         sums += pairs
     for level in tl.static_range(1, 6):
         sums = tl.sum(tl.reshape(sums, [THREADS >> level, 2]), 1)
-    return _in_turn(0.0, sums, THREADS // 32)
+    total = 0.0
+    for index in tl.static_range(THREADS // 32):
+        total += _element(sums, index, THREADS // 32)
+    return total
 
 
 @triton.jit
-def _in_turn(total: tl.tensor, sums: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """`total` plus each of the sums, from the first to the last."""
-    if COUNT == 1:
-        total += tl.sum(sums)
-    else:
-        low, high = tl.split(tl.trans(tl.reshape(sums, [2, COUNT // 2])))
-        total = _in_turn(_in_turn(total, low, COUNT // 2), high, COUNT // 2)
-    return total
+def _element(values: tl.tensor, INDEX: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """One of up to 32 values. Calls share their splits, while a masked sum takes barriers."""
+    for bit in tl.static_range(5):
+        if (COUNT >> bit) > 1:
+            even, odd = tl.split(tl.reshape(values, [COUNT >> (bit + 1), 2]))
+            values = odd if (INDEX >> bit) % 2 == 1 else even
+    return tl.sum(values)
 
 
 @triton.jit
