@@ -21,14 +21,36 @@ COPY = "copy"  # a peer that moves as many bytes, and has no result to check
 
 @functools.cache
 def installed(package: str) -> Any:
+    """A peer's module, or vLLM's ops. vLLM's own DeepGEMM serves where there is no other."""
+    name = "vllm._custom_ops" if package == "vllm" else package
     if not importlib.util.find_spec(package):
+        if package != "deep_gemm" or not installed("vllm"):
+            return None
+        name = "vllm.third_party.deep_gemm"
+    try:
+        module = importlib.import_module(name)
+    except Exception as refusal:  # it may be built for another torch, or find no CUDA toolkit
+        _leave_out(package, refusal)
         return None
-    if package == "vllm":
-        importlib.import_module("vllm._custom_ops")
-        return torch.ops._C
-    module = importlib.import_module(package)
-    module.set_pdl(True)
-    return module
+    if package == "deep_gemm":
+        module.set_pdl(True)
+    return torch.ops._C if package == "vllm" else module
+
+
+def vllm_module(name: str) -> Any:
+    """Contenders import when they are called, so that another version of vLLM is only left out."""
+    return importlib.import_module(f"vllm.{name}")
+
+
+def deferred(prepare: Callable[..., Callable[[int], Any]], *inputs: Any) -> Callable[[int], Any]:
+    """A run that is prepared on its first call, so that a refusal then only leaves it out."""
+    prepared = functools.cache(lambda: prepare(*inputs))
+    return lambda copy: prepared()(copy)
+
+
+def _leave_out(peer: str, refusal: Exception) -> None:
+    cause = str(refusal).strip().partition("\n")[0]
+    print(f"{peer} left out: {type(refusal).__name__}: {cause}", file=sys.stderr)
 
 
 @dataclass
@@ -69,8 +91,7 @@ class Contest:
             except Exception as refusal:  # peers raise anything from assertions to import errors
                 if name == "qgemm":
                     raise
-                cause = str(refusal).strip().partition("\n")[0]
-                print(f"{name} left out: {type(refusal).__name__}: {cause}", file=sys.stderr)
+                _leave_out(name, refusal)
                 continue
             result = self.decoders[name](result) if name in self.decoders else result
             error = errors[name] = ((result - self.expected).norm() / self.expected.norm()).item()

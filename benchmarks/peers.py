@@ -1,4 +1,4 @@
-"""Time qgemm beside torch, and beside vLLM and DeepGEMM where they are installed."""
+"""Time qgemm beside torch, and beside vLLM, DeepGEMM, Humming and SGLang where installed."""
 
 import argparse
 import contextlib
@@ -24,6 +24,7 @@ from suites import (
     grouped,
     masked,
     mixed_input,
+    mlp,
     moe,
     mx,
     reduce,
@@ -47,6 +48,7 @@ ROUTED: dict[str, Callable[..., Contest]] = {
 SUITES: dict[str, Callable[..., Contest]] = {
     **{name: partial(dense.contest, name) for name in DENSE_SUITES},
     **ROUTED,
+    "mlp": mlp.contest,
     "masked": partial(masked.contest, "fp8"),
     "masked_block": partial(masked.contest, "fp8_block"),
     "residual": epilogues.residual,

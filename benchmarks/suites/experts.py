@@ -22,9 +22,20 @@ class Stack(NamedTuple):
     scales: Tensor
     wide: Tensor  # the same values in bf16
 
-    def prepack(self) -> Any:
+    def whole(self) -> qgemm.QuantizedTensor:
         parts: Any = {"data": self.codes, "scales": self.scales, "shape": self.wide.shape}
-        return qgemm.prepack(dataclasses.replace(self.each[0], **parts))
+        return dataclasses.replace(self.each[0], **parts)
+
+    def prepack(self) -> Any:
+        return qgemm.prepack(self.whole())
+
+
+class Layer(NamedTuple):
+    x: Tensor
+    w13: Stack
+    w2: Stack
+    weights: Tensor
+    routings: list[Tensor]
 
 
 @functools.lru_cache(maxsize=2)  # a MoE layer's two, for as long as only the tokens change

@@ -10,7 +10,7 @@ import qgemm
 from contest import CONTEXT, Contest, Runs, installed
 from problems import gaussian, least_microseconds
 from qgemm._cli import timing
-from suites import experts
+from suites import experts, humming_peer
 
 VLLM_SWAPS_UP_TO = 64  # rows; its kernel then reads each group's sizes as (N, m, K)
 DEEP_GEMM_ROWS = 128  # each of its groups starts on a multiple of this
@@ -44,6 +44,9 @@ def contest(
             runs["torch"] = with_torch
     elif installed("deep_gemm"):
         runs["DeepGEMM"], decoders["DeepGEMM"] = _deep_gemm(a, copies, scales, sizes)
+    if not as_vllm:
+        offsets = torch.cat((ends.new_zeros(1), ends))
+        runs |= humming_peer.gemm_runs(a, weights.whole(), len(copies), offsets)
     if experts.torch_has_grouped_kernels() and not as_vllm:
         wide = [weights.wide.clone().mT for _ in copies]
         runs[CONTEXT] = lambda copy: torch._grouped_mm(x, wide[copy], ends)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 import qgemm
-from contest import CONTEXT, Contest, Runs, installed
+from contest import CONTEXT, Contest, Runs, deferred, installed
 from problems import gaussian, least_microseconds
 from qgemm._cli import timing
-from suites import experts
+from suites import experts, humming_peer, moe_peers
 from suites import mixed_input_peers as peers
 
 # Of the norm. FP8 tokens bring an E4M3 rounding of at most 2^-4 / sqrt(3), and so may weights.
@@ -29,7 +29,9 @@ def gemm(
     contest = _contest(x, weight, activations, CONTEXT)
     for name, prepare in peers.DENSE[format, activations].items():
         if x.is_cuda and (name == "torch" or installed("vllm")):
-            contest.runs[name] = _on_first_call(contest.copies, prepare, x, weight)
+            contest.runs[name] = deferred(_in_copies, contest.copies, prepare, x, weight)
+    if format in ("int4", "nvfp4"):
+        contest.runs |= humming_peer.linear_runs(x, weight, activations, contest.copies)
     return contest
 
 
@@ -52,10 +54,9 @@ def _contest(x: Tensor, weight: qgemm.QuantizedTensor, activations: str, bf16: s
     return Contest(f"{m}x{n}x{k} {weight.format}", floor, runs, expected, count, tolerance)
 
 
-def _on_first_call(count: int, prepare: Callable[..., Any], *inputs: Any) -> Callable[[int], Any]:
-    """A peer packs its copies of the weights once it is called, so that a refusal leaves it out."""
-    calls = functools.cache(lambda: [prepare(*inputs) for _ in range(count)])
-    return lambda i: calls()[i]()
+def _in_copies(count: int, prepare: Callable[..., Any], *inputs: Any) -> Callable[[int], Any]:
+    calls = [prepare(*inputs) for _ in range(count)]
+    return lambda i: calls[i]()
 
 
 def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed: bool) -> Contest:
@@ -67,6 +68,7 @@ def layer(tokens: int, count: int, topk: int, hidden: int, inner: int, *, skewed
     if installed("vllm"):
         marlin = functools.cache(lambda: peers.marlin_layer(x, w13.each, w2.each, weights))
         runs["Marlin"] = lambda i: marlin()(routings[i])
+        runs |= moe_peers.humming_runs(experts.Layer(x, w13, w2, weights, routings), "16bit")
 
     used = fmean(len(ids.unique()) for ids in routings) / count
     traffic = used * sum(each.codes.nbytes + each.scales.nbytes for each in (w13, w2))

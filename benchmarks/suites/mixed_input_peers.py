@@ -1,12 +1,12 @@
 """Peers for mixed-input GEMMs. Each packs its own copy of a weight, and returns its call."""
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from contest import vllm_module
 from qgemm import QuantizedTensor
 from qgemm._core.formats import FORMATS
 
@@ -16,12 +16,8 @@ _TYPES = {"int4": "uint4b8", "uint4": "uint4", "int8": "uint8b128"}  # as vLLM n
 _TO_UNSIGNED = {"int4": 0x88, "uint4": 0, "int8": 0x80}  # flipping each sign bit adds the bias
 
 
-def _vllm(module: str = "_custom_ops") -> Any:
-    return importlib.import_module(f"vllm.{module}")
-
-
 def _type(weight: QuantizedTensor) -> Any:
-    return getattr(_vllm("scalar_type").scalar_types, _TYPES[weight.format])
+    return getattr(vllm_module("scalar_type").scalar_types, _TYPES[weight.format])
 
 
 def _unsigned(weight: QuantizedTensor) -> Tensor:
@@ -36,13 +32,13 @@ def _marlin_parts(weight: QuantizedTensor, dtype: torch.dtype) -> tuple[Tensor, 
     (n, k), words = weight.shape, _unsigned(weight).view(torch.int32).t().contiguous()
     bits, scales = FORMATS[weight.format].element.bits, weight.scales.t().to(dtype).contiguous()
     return (
-        _vllm().gptq_marlin_repack(words, words.new_empty(0), k, n, bits),
-        _vllm(f"{_UTILS}.marlin_utils").marlin_permute_scales(scales, k, n, _group(weight)),
+        vllm_module("_custom_ops").gptq_marlin_repack(words, words.new_empty(0), k, n, bits),
+        vllm_module(f"{_UTILS}.marlin_utils").marlin_permute_scales(scales, k, n, _group(weight)),
     )
 
 
 def _marlin(x: Tensor, weight: QuantizedTensor) -> Call:
-    utils, (n, k) = _vllm(f"{_UTILS}.marlin_utils"), weight.shape
+    utils, (n, k) = vllm_module(f"{_UTILS}.marlin_utils"), weight.shape
     zero_points = none = x.new_empty(0, dtype=torch.int32)
     if weight.zero_points is not None:
         grid = weight.zero_points.t().int().contiguous()
@@ -53,7 +49,7 @@ def _marlin(x: Tensor, weight: QuantizedTensor) -> Call:
 
 
 def _marlin_nvfp4(x: Tensor, weight: QuantizedTensor) -> Call:
-    utils, (n, k) = _vllm(f"{_UTILS}.marlin_utils_fp4"), weight.shape
+    utils, (n, k) = vllm_module(f"{_UTILS}.marlin_utils_fp4"), weight.shape
     layer: Any = torch.nn.Module()
     layer.output_size_per_partition, layer.input_size_per_partition = n, k
     layer.weight, layer.weight_scale, layer.params_dtype = weight.data, weight.scales, x.dtype
@@ -64,7 +60,11 @@ def _marlin_nvfp4(x: Tensor, weight: QuantizedTensor) -> Call:
 
 
 def _machete(x: Tensor, weight: QuantizedTensor) -> Call:
-    ops, kind, scales = _vllm(), _type(weight), weight.scales.t().to(x.dtype).contiguous()
+    ops, kind, scales = (
+        vllm_module("_custom_ops"),
+        _type(weight),
+        weight.scales.t().to(x.dtype).contiguous(),
+    )
     codes = ops.machete_prepack_B(_unsigned(weight).view(torch.int32).t(), x.dtype, kind, x.dtype)
     shifts = None if weight.zero_points is None else -scales * weight.zero_points.t()
     options = None, scales, shifts if shifts is None else shifts.contiguous(), _group(weight)
@@ -73,7 +73,7 @@ def _machete(x: Tensor, weight: QuantizedTensor) -> Call:
 
 def _cutlass_w4a8(x: Tensor, weight: QuantizedTensor) -> Call:
     """Its group scales are E4M3, under one for each channel that keeps 8 times any in range."""
-    ops, fp8, scales = _vllm(), torch.float8_e4m3fn, weight.scales.float()
+    ops, fp8, scales = vllm_module("_custom_ops"), torch.float8_e4m3fn, weight.scales.float()
     channels = 8 * scales.abs().amax(1, keepdim=True) / torch.finfo(fp8).max
     groups = torch.ops._C.cutlass_pack_scale_fp8((scales / channels).to(fp8).t().contiguous())
     codes = torch.ops._C.cutlass_encode_and_reorder_int4b(weight.data.view(torch.int32).t())
@@ -119,7 +119,7 @@ def marlin_layer(
 
     (first, first_scales), (second, second_scales) = stacked(w13), stacked(w2)
     operands = x, first, second, None, None, first_scales, second_scales, weights
-    layer = _vllm("model_executor.layers.fused_moe.experts.marlin_moe").fused_marlin_moe
-    workspace = _vllm(f"{_UTILS}.marlin_utils").marlin_make_workspace_new(x.device, 4)
+    layer = vllm_module("model_executor.layers.fused_moe.experts.marlin_moe").fused_marlin_moe
+    workspace = vllm_module(f"{_UTILS}.marlin_utils").marlin_make_workspace_new(x.device, 4)
     kind = _type(w13[0]).id
     return lambda ids: layer(*operands, ids, kind, workspace=workspace)

@@ -1,10 +1,9 @@
 """A whole FP8 mixture-of-experts layer after its router, from bf16 to bf16."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,18 +13,12 @@ import qgemm
 from contest import CONTEXT, Contest, Runs, installed
 from problems import gaussian, least_microseconds
 from qgemm._core.formats import SQUARE_BLOCK
-from suites import experts
+from suites import experts, moe_peers
+from suites.experts import Layer
+from suites.moe_peers import fused_moe_module
 
 # Of the norm. Gate, up and their product each bring an E4M3 rounding of at most 2^-4 / sqrt(3).
 TOLERANCE = 0.07
-
-
-class Layer(NamedTuple):
-    x: Tensor
-    w13: experts.Stack
-    w2: experts.Stack
-    weights: Tensor
-    routings: list[Tensor]
 
 
 def contest(
@@ -43,6 +36,9 @@ def contest(
         runs["vLLM Triton"] = functools.partial(_vllm_triton, layer, format == "fp8_block")
         if format == "fp8":
             runs["vLLM CUTLASS"] = _vllm_cutlass(layer)
+        elif installed("deep_gemm"):
+            runs["DeepGEMM"] = functools.partial(moe_peers.deep_gemm, layer)
+        runs |= moe_peers.humming_runs(layer, format)
     if experts.torch_has_grouped_kernels():
         runs[CONTEXT] = functools.partial(_torch_bf16, layer)
 
@@ -66,21 +62,16 @@ def _torch_bf16(layer: Layer, copy: int) -> Tensor:
     return (down * layer.weights.to(x.dtype)[..., None]).sum(1)
 
 
-def _vllm(module: str) -> Any:
-    """Contenders import when they are called, so that another version of vLLM is only left out."""
-    return importlib.import_module(f"vllm.model_executor.layers.fused_moe.{module}")
-
-
 def _vllm_triton(layer: Layer, blocks: bool, copy: int) -> Tensor:
     x, w13, w2, weights, routings = layer
-    config = _vllm("config").fp8_w8a8_moe_quant_config(
+    config = fused_moe_module("config").fp8_w8a8_moe_quant_config(
         w13.scales,
         w2.scales,
         per_act_token_quant=not blocks,
         per_out_ch_quant=not blocks,
         block_shape=list(SQUARE_BLOCK) if blocks else None,
     )
-    fused_experts = _vllm("fused_moe").fused_experts
+    fused_experts = fused_moe_module("fused_moe").fused_experts
     return fused_experts(x, w13.codes, w2.codes, weights, routings[copy], quant_config=config)
 
 
@@ -97,7 +88,7 @@ def _vllm_cutlass(layer: Layer) -> Callable[[int], Tensor]:
 
     @functools.cache
     def scratch() -> Any:
-        return _vllm("moe_permute_unpermute").MoEPermuteScratch(
+        return fused_moe_module("moe_permute_unpermute").MoEPermuteScratch(
             max_num_tokens=tokens,
             topk=topk,
             num_experts=count,
@@ -111,9 +102,9 @@ def _vllm_cutlass(layer: Layer) -> Callable[[int], Tensor]:
         # vLLM too keeps the result in its first workspace.
         first, second = (x.new_empty(tokens * topk, max(n, hidden)) for n in (2 * inner, inner))
         out = first.flatten()[: x.numel()].view_as(x)
-        _vllm("experts.cutlass_moe").run_cutlass_moe_fp8(
+        fused_moe_module("experts.cutlass_moe").run_cutlass_moe_fp8(
             *(out, codes, w13.codes, w2.codes, routings[copy]),
-            activation=_vllm("activation").MoEActivation.SILU,
+            activation=fused_moe_module("activation").MoEActivation.SILU,
             global_num_experts=count,
             expert_map=None,
             w1_scale=w13.scales,

@@ -4,6 +4,7 @@ import functools
 import importlib
 import json
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -32,6 +33,7 @@ SHAPES = {
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in SPARSE},
     **{suite: {"m": [3], "layers": [[4, 32, 256, 8]]} for suite in ("masked", "masked_block")},
     **{suite: {"m": [3], "layers": [[32, 256]]} for suite in ("residual", "fp8_result")},
+    "mlp": {"m": [3], "layers": [[256, 144]]},
     "cutlass_moe_mm": {"m": [20], "layers": [[16, 32, 256]]},
     "foreach": {"m": [5], "layers": [["fp8", 3, 32, 64]]},
     "moe_mxfp4": {"m": [5], "layers": [[4, 2, 64, 96]]},
@@ -59,7 +61,7 @@ def race(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr("problems.DEVICE", "cpu")
     monkeypatch.setattr("contest.peak_bytes", lambda run: run(0).nbytes)
-    for module in ("dense", "grouped", "masked", "moe", "mixed_input"):
+    for module in ("dense", "grouped", "masked", "moe", "mixed_input", "mlp", "humming_peer"):
         monkeypatch.setattr(f"suites.{module}.installed", lambda package: None)
     monkeypatch.setattr("suites.experts.torch_has_grouped_kernels", lambda: True)
     monkeypatch.setattr(timing, "time_runs", time_runs)
@@ -96,6 +98,39 @@ def test_the_dense_suites_run_by_default(race):
 )
 def test_the_ratio_is_the_peers_time_over_qgemms(race, suite):
     assert {row["ratio"] for row in race(suite)[suite]} == {1.5}
+
+
+def test_the_mlp_and_its_compiled_peer_pass_their_check(race, monkeypatch):
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
+    assert race("mlp")["mlp"][0]["microseconds"] == {"qgemm": 2, "Inductor + torch": 3}
+
+
+def scaled_product(a, b, a_scales, b_scales, out_dtype, *_, **options):
+    assert (a_scales.numel(), b_scales.numel()) == (len(a), b.shape[1])
+    return (a.float() @ b.float() * a_scales * b_scales.flatten()).to(out_dtype)
+
+
+@pytest.mark.parametrize("suite", ["fp8", "fp8_tensor", "int8"])
+def test_sglang_is_given_a_scale_for_each_row_and_channel(race, monkeypatch, suite):
+    ops = SimpleNamespace(**{f"{suite.removesuffix('_tensor')}_scaled_mm": scaled_product})
+    monkeypatch.setattr(torch.ops, "sgl_kernel", ops)
+    monkeypatch.setattr("suites.dense.installed", lambda package: package == "sgl_kernel")
+    assert race(suite)[suite][0]["microseconds"]["SGLang"] == 3
+
+
+def test_a_peer_that_cannot_pack_its_weights_is_left_out(race, monkeypatch, capsys):
+    monkeypatch.setattr("suites.humming_peer.installed", lambda package: True)
+    monkeypatch.setitem(sys.modules, "humming.schema", None)
+    results = race("int8", "nvfp4", "grouped_block")
+    assert [results[suite][0]["ratio"] for suite in ("int8", "nvfp4")] == [None, None]
+    assert capsys.readouterr().err.count("Humming left out: ModuleNotFoundError") == 3
+
+
+def test_a_peer_that_cannot_be_imported_is_left_out(race, monkeypatch, tmp_path, capsys):
+    (tmp_path / "broken_peer.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module("contest").installed("broken_peer") is None
+    assert "broken_peer left out: OSError: undefined symbol" in capsys.readouterr().err
 
 
 def test_bf16_is_no_peer_beside_torchao(race):
