@@ -56,6 +56,11 @@ class WgradConsumer {
 
   static __device__ __forceinline__ float2 load_pair(uint32_t address) {
     float2 pair;
+    if (C::kScalar) {  // TRIAL: one at a time, so that neither shares a bank with its partial sums
+      asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(pair.x) : "r"(address));
+      asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(pair.y) : "r"(address + 4));
+      return pair;
+    }
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
     return pair;
   }

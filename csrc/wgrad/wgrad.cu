@@ -32,15 +32,17 @@ constexpr KernelSpec spec_of(int warpgroups, int mma_tiles, int width) {
 // TRIAL: all but one or two go.
 inline constexpr KernelSpec kSpecs[] = {spec_of(2, 1, 128), spec_of(2, 1, 128), spec_of(2, 2, 128),
                                         spec_of(2, 2, 96),  spec_of(3, 1, 128), spec_of(2, 1, 160),
-                                        spec_of(2, 2, 128)};
-constexpr int kSlots[] = {2, 2, 1, 3, 2, 5, 4};           // TRIAL
-constexpr int kEarlyPairs[] = {16, 16, 6, 12, 2, 20, 6};  // TRIAL
-constexpr int kFactorPairs[] = {16, 0, 0, 6, 0, 0, 0};    // TRIAL
+                                        spec_of(2, 2, 128), spec_of(2, 1, 128), spec_of(2, 2, 128),
+                                        spec_of(2, 2, 96)};
+constexpr int kSlots[] = {2, 2, 1, 3, 2, 5, 4, 2, 1, 3};             // TRIAL
+constexpr int kEarlyPairs[] = {16, 16, 6, 12, 2, 20, 6, 16, 6, 12};  // TRIAL
+constexpr int kFactorPairs[] = {16, 0, 0, 6, 0, 0, 0, 0, 0, 0};      // TRIAL
 
 template <int kIndex>
 struct WgradShape : TileShape<kIndex, kSpecs> {
   static constexpr WgradTile kTile{kSpecs[kIndex].tile, kSlots[kIndex]};
-  static constexpr bool kExtended = true;  // so that its epilogue is told of each tile
+  static constexpr bool kScalar = kIndex >= 7;  // TRIAL
+  static constexpr bool kExtended = true;       // so that its epilogue is told of each tile
   static constexpr int kEarlyPairs = wgrad_tiles::kEarlyPairs[kIndex],
                        kFactorPairs = wgrad_tiles::kFactorPairs[kIndex];
 };
@@ -105,8 +107,8 @@ void launch(const Wgrad& wgrad, cudaStream_t stream) {
   }
   if (!current_context().device.clusters[down * across - 1]) down = across = 1;
   constexpr decltype(&launch_tile<0>) kLaunchers[] = {
-      launch_tile<0>, launch_tile<1>, launch_tile<2>, launch_tile<3>,
-      launch_tile<4>, launch_tile<5>, launch_tile<6>};
+      launch_tile<0>, launch_tile<1>, launch_tile<2>, launch_tile<3>, launch_tile<4>,
+      launch_tile<5>, launch_tile<6>, launch_tile<7>, launch_tile<8>, launch_tile<9>};
   kLaunchers[tile](wgrad, dim3(down, across), band, stream);
 }
 

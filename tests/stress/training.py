@@ -12,6 +12,7 @@ from tests.support.gradient_cases import (
     GroupQuantizer,
     PickedQuantizer,
 )
+from tests.support.operands import BF16, FP16
 from tests.training.training_oracles import RECIPES
 
 # Each recipe's activation or gradient, and what it meets.
@@ -22,16 +23,20 @@ _PAIRS = [
 _MOST, _ELEMENTS = (700, 300, 400), ELEMENTS // 3
 
 
-def _trial(dice, case):
+def _trial(dice, case, multiples=(1, 1, 1)):
     """Codes and scales come only from the quantizers, and keep their layout."""
     coded = () if case.a in PLAIN else ("a", "a_scales", "b", "b_scales")
-    return dice.trial(case, dice.shape(_MOST, _ELEMENTS), {name: ["dense"] for name in coded})
+    shape = dice.shape(_MOST, _ELEMENTS, multiples)
+    return dice.trial(case, shape, {name: ["dense"] for name in coded})
 
 
 def quantizer(dice):
-    options = dice.pick(*RECIPES), dice.chance(0.5), dice.pick(*FLOATS), dice.size(6)
+    """Hopper's kernel takes only blocks, of 16-bit values in whole packets."""
+    recipes, dtypes = (["fp8_block"], (BF16, FP16)) if dice.native else (RECIPES, FLOATS)
+    options = dice.pick(*recipes), dice.chance(0.5), dice.pick(*dtypes), dice.size(6)
     case = dice.pick(GroupQuantizer, PickedQuantizer)("quantizer", *options)
-    return dice.trial(case, dice.shape((700, 1, 400), _ELEMENTS))
+    shape = dice.shape((700, 1, 400), _ELEMENTS, (1, 1, 8 if dice.native else 1))
+    return dice.trial(case, shape, {"x": ["dense"]} if dice.native else None)
 
 
 def gate(dice):
@@ -49,6 +54,10 @@ def matmul(dice):
 
 
 def gradient(dice, writes):
+    if dice.native:
+        options = dice.pick(*FLOATS), dice.size(5), writes
+        case = GroupedGradient("gradient", "fp8_block", "fp8_block", *options)
+        return _trial(dice, case, (1, 4, 8))
     a, b = dice.pick(*_PAIRS)
     dense = a in (*PLAIN, "fp8_block") and dice.chance(0.3)
     options = dice.pick(*FLOATS), None if dense else dice.size(5), writes
@@ -56,9 +65,9 @@ def gradient(dice, writes):
 
 
 SOURCES = [
-    Source("_quantize_groups", quantizer, 0, 3, 3),
+    Source("_quantize_groups", quantizer, 2, 3, 3),
     Source("_quantize_gate", gate),
     Source("_gemm", matmul, 0, 3, 3),
-    Source("_wgrad", partial(gradient, writes=()), 0, 3, 3),
-    Source("_wgrad_add", partial(gradient, writes=("out",))),
+    Source("_wgrad", partial(gradient, writes=()), 2, 3, 3),
+    Source("_wgrad_add", partial(gradient, writes=("out",)), 1),
 ]
