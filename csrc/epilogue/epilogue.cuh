@@ -25,7 +25,7 @@ struct ScaledEpilogue {
     unsigned tile = 0;
     cta.for_each_tile([&](typename C::Origin origin) {
       const int set = tile % C::kVectorSets;
-      wait_for_predecessor();
+      wait_and_hold_successor();
       storage.vectors_empty[set].wait(tile / C::kVectorSets & 1 ^ 1);
       storage.vectors[set].load(cta, origin, tile < C::kVectorSets);
       Barrier& full = storage.vectors_full[tile % (C::kConsumers * C::kVectorSets)];

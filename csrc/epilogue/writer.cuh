@@ -279,6 +279,10 @@ class Writer {
     out += row * pitch + offset;
 #pragma unroll
     for (int i = 0; i < kTurns; ++i, out += kRowsAtOnce * pitch) {
+      if (!C::kGrouped && C::kLeads && cta_.params.trial.streams) {  // TRIAL
+        stream_if(offset < span && i * kRowsAtOnce < rows - row, out, units[i]);
+        continue;
+      }
       store_if(offset < span && i * kRowsAtOnce < rows - row, out, units[i]);
     }
   }

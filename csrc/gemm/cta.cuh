@@ -31,8 +31,9 @@ struct TileShape {
   static constexpr int kAccumulators = kTile.accumulators(), kStageBytes = kTile.stage_bytes();
   static constexpr int kDepth = kTile.depth, kWeightBytes = kTile.weight_bytes();
   static constexpr int kStepK = kSpecs[kIndex].step();
+  static constexpr bool kLeads = kTile.leads();
   static constexpr bool kHasHighPart = kSpecs[kIndex].has_high_part();
-  static constexpr bool kPacksHighPart = kSpecs[kIndex].packs_high_part();
+  static constexpr int kSumRegisters = kSpecs[kIndex].sum_registers();
 
   static constexpr int kThreads = kTile.threads(), kCtasPerSm = kTile.fits_twice() ? 2 : 1;
   static constexpr int kRegisters = kSpecs[kIndex].registers();

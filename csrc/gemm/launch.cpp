@@ -71,8 +71,12 @@ void describe_scales(Params& params, const Gemm& gemm, int groups, const Plan& p
 }
 
 template <class Params>
-void launch_dense(Params& params, const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
+void launch_dense(Params& params, const Gemm& gemm, Plan plan, cudaStream_t stream) {  // TRIAL
   const Tile& tile = kCatalogue[plan.kernel].tile;
+  if (const int band = knob("QD_BAND", 0)) {  // TRIAL
+    const int tiles = plan.raster.token_tiles();
+    plan.raster = Raster(tiles, plan.raster.channel_tiles(), std::min(band, tiles));
+  }
   const int code_bytes = bytes_of(gemm.operands);
   DenseLoads& loads = params.loads;
   loads.tokens =
@@ -88,6 +92,10 @@ void launch_dense(Params& params, const Gemm& gemm, const Plan& plan, cudaStream
   loads.same_tokens = 0;
   for (int y = 0; y < plan.cluster_channels; ++y) loads.same_tokens |= 1 << y * plan.cluster_tokens;
   loads.weights_read_once = plan.raster.token_tiles() == 1;
+  const int early_bytes = knob("QD_EARLY", tile.mixed() ? kEarlyBytes : 0);  // TRIAL
+  loads.early_steps = tile.mixed() && !loads.weights_read_once
+                          ? 0
+                          : divide_up(early_bytes, loads.weights.rows * tile.weight_bytes());
   params.schedule = schedule_of(gemm, plan);
   launch_kernel(params, gemm, 0, plan, stream);
 }
@@ -173,9 +181,6 @@ void launch(const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
   if (kernel.tile.mixed()) {
     KernelParams<DenseSchedule, MixedLoads<DenseLoads>> params;
     describe_scales(params, gemm, 1, plan);
-    const int step_bytes = kernel.tile.channels() * kernel.tile.weight_bytes();
-    params.loads.early_steps =
-        plan.raster.token_tiles() == 1 ? divide_up(kEarlyBytes, step_bytes) : 0;
     return launch_dense(params, gemm, plan, stream);
   }
   DenseParams params;

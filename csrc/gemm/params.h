@@ -1,6 +1,8 @@
 // What the host hands to a Kernel: a part for its scheduler, one for its mainloop, and the GEMM.
 #pragma once
 
+#include <cstdlib>  // TRIAL
+
 #include "gemm/gemm.h"
 #include "gemm/instances.h"
 #include "plan/catalogue.h"
@@ -40,6 +42,7 @@ struct OperandMaps {
 struct DenseLoads {
   Shares tokens, weights;
   int same_tokens;  // a bit for each CTA of a cluster that has CTA 0's tokens
+  int early_steps;  // of weights, that a CTA fetches into L2 before it waits for the kernel before
   bool weights_read_once;
   bool scales_in_quads;  // tokens' block scales can be read 16 bytes at a time
 
@@ -72,7 +75,6 @@ struct ScaleLoads {
 template <class Plain>
 struct MixedLoads : Plain {
   ScaleLoads scales;
-  int early_steps;  // of weights, that a dense kernel fetches into L2 before it waits
 
   struct Maps : Plain::Maps {
     CUtensorMap scales;
@@ -82,15 +84,29 @@ struct MixedLoads : Plain {
 // The producer warps that are free to gather tokens.
 QGEMM_PORTABLE constexpr int gathering_warps(bool promoted) { return promoted ? 1 : 2; }
 
+// TRIAL: this struct and `knob`.
+struct Trial {
+  int ahead, weight_readers, token_readers;
+  uint64_t weight_hint, token_hint;
+  bool streams;
+};
+inline int knob(const char* name, int otherwise) {
+  const char* const value = std::getenv(name);
+  return value ? std::atoi(value) : otherwise;
+}
+
 // What a CTA needs for its first load comes first, in few lines of the constant cache.
 template <class Schedule, class Loads>
 struct KernelParams {
   Schedule schedule;
   int stages;
+  int late;  // TRIAL
   Loads loads;
   bool aligned_output;  // and 16-bit
   int warp_scratch_bytes;
   Promotion promotion;
+  int lead;
+  Trial trial;  // TRIAL
   Gemm gemm;
   typename Loads::Maps maps;
   CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
@@ -121,6 +137,18 @@ void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& pla
   params.gemm = gemm;
   params.stages = plan.stages;
   params.promotion = plan.promotion;
+  // TRIAL: from here to the hints.
+  const bool long_enough = divide_up(gemm.k, kStep) / plan.split >= params.stages && !getenv("MOE_LAG");
+  params.lead = long_enough ? std::min(knob("QD_LEAD", plan.lead), plan.stages - 1) : 0;
+  constexpr uint64_t kHints[] = {0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000};
+  const int fetched = knob("QD_FETCH", 1), band = std::min(plan.raster.band(), plan.clusters);
+  params.trial = {knob("QD_AHEAD", 0),
+                  fetched & 1 ? band : 0,
+                  fetched & 2 ? std::min(plan.clusters / band, plan.raster.channel_tiles()) : 0,
+                  kHints[knob("QD_WHINT", plan.raster.token_tiles() == 1)],
+                  kHints[knob("QD_THINT", 0)],
+                  knob("QD_STREAM", 0) != 0};
+  params.late = std::min(knob("QD_LATE", 0), plan.stages);  // TRIAL
   params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
   params.aligned_output = gemm.aligned_output() && bytes_of(gemm.output) == 2;
   if (tile.promoted && params.aligned_output) {

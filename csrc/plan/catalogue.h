@@ -30,9 +30,13 @@ struct KernelSpec {
   // An FP8 tile that does not promote every step promotes now and then, into a high part. That is
   // float32 where there are registers for it, and else packed bfloat16.
   constexpr bool has_high_part() const { return is_fp8(operands) && !tile.promoted; }
+  constexpr int loop_registers() const { return tile.decoding() + 24; }  // ptxas spills below this
   constexpr int float_high_registers() const {
-    constexpr int kLoop = 24;  // ptxas spills below this
-    return has_high_part() ? 2 * tile.accumulators() + tile.decoding() + kLoop : 0;
+    return has_high_part() ? 2 * tile.accumulators() + loop_registers() : 0;
+  }
+  // For both parts. A grouped mixed-input tile spills unless it packs all or nothing.
+  constexpr int sum_registers() const {
+    return packs_high_part() && tile.mixed() && tile.grouped ? 0 : registers() - loop_registers();
   }
   constexpr bool packs_high_part() const { return float_high_registers() > tile.most_registers(); }
   constexpr int registers() const {

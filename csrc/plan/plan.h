@@ -74,6 +74,7 @@ struct Plan {
   int clusters;   // in the grid
   Raster raster;  // of one tile of tokens, if grouped
   Promotion promotion{};
+  int lead = 0;  // in steps, of a tile that `leads`
 
   int cluster_size() const { return cluster_tokens * cluster_channels * split; }
 };

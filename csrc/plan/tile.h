@@ -60,6 +60,11 @@ struct Tile {
   }
   constexpr bool narrows() const { return grouped && swapped && !promoted; }
 
+  // Whether one warpgroup may end a tile before the other, so that their epilogues do not coincide.
+  constexpr bool leads() const {
+    return warpgroups == 2 && width >= 96 && !promoted && !sparse && !mixed();
+  }
+
   // Runs of channels that lie in one scale block, wherever the tile starts.
   constexpr int run_length() const { return std::gcd(channels(), kScaleBlock); }
   constexpr int runs() const { return channels() / run_length(); }

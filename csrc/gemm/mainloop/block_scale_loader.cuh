@@ -142,7 +142,7 @@ __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
       float* const to = storage.scales[cursor.stage];
       const int first = cta.first_step + done, steps = cta.steps - done;
       storage.scales_empty[cursor.stage].wait(cursor.parity);
-      if (!started) wait_for_predecessor(), started = true;
+      if (!started) wait_and_hold_successor(), started = true;
       if (absent) {
         full.arrive();
         continue;

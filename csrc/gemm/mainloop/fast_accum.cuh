@@ -11,6 +11,9 @@ namespace qgemm {
 
 // A consumer's walk along K. `multiply(stage, add)` issues a step's wgmmas, and a step starts
 // before the last has ended. `meanwhile(step, steps left)` runs while the tensor cores are busy.
+//
+// Two warpgroups that share a tile would reach its epilogue together, and leave the tensor cores
+// idle. So the second holds its last `lead` steps back until the first has started all of its own.
 template <class C, class Accumulator, int kCount, class Meanwhile, class Multiply>
 __device__ __forceinline__ void accumulate(const Cta<C>& cta, StageConsumer<C>& stages,
                                            Accumulator (&acc)[kCount], int cluster_tile,
@@ -20,6 +23,7 @@ __device__ __forceinline__ void accumulate(const Cta<C>& cta, StageConsumer<C>& 
     stages.skip(cta.steps);
     named_barrier_sync<kBothConsumers>(kTurnBarrier + cta.consumer);
   }
+  const int lead = C::kLeads ? cta.params.lead : 0;
   const auto start_step = [&](bool add) {
     stages.wait_for_next();
     const int stage = stages.take_next();
@@ -31,8 +35,11 @@ __device__ __forceinline__ void accumulate(const Cta<C>& cta, StageConsumer<C>& 
   // Leaves the tensor cores idle, unless the other ping-pong consumer takes over at the `last`.
   const auto run = [&](int steps, bool add, bool last, auto beside) {
     int running = start_step(add);
+    const bool hands_over = last && lead > 0;
+    const int held_after = hands_over && cta.warpgroup() == 1 ? max(steps - 1 - lead, 0) : -1;
     const auto goes_past = [&](int step) {
       beside(step, steps - 1 - step);
+      if (C::kLeads && step == held_after) named_barrier_sync<32 * C::kWarps>(kTurnBarrier);
       if (step + 1 == steps) return false;
       const int next = start_step(true);
       cute::warpgroup_wait<1>();
@@ -49,6 +56,7 @@ __device__ __forceinline__ void accumulate(const Cta<C>& cta, StageConsumer<C>& 
     if (C::kConsumers > 1 && last && cta.exists(cta.next_tile(cluster_tile))) {
       named_barrier_arrive<kBothConsumers>(kTurnBarrier + 1 - cta.consumer);
     }
+    if (hands_over && cta.warpgroup() == 0) named_barrier_arrive<32 * C::kWarps>(kTurnBarrier);
     cute::warpgroup_wait<0>();
     stages.release(running);
     pin_registers(acc);

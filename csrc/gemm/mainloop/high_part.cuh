@@ -5,6 +5,7 @@
 
 #include <cuda_bf16.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "gemm/cta.cuh"
@@ -12,50 +13,21 @@
 
 namespace qgemm {
 
-// All of the sum moves, and the next run overwrites the accumulator.
-template <int kCount>
-class FloatHighPart {
+// The first kFloats sums move whole. The others are packed in half the registers: a sum rounded to
+// bfloat16 moves, and what that leaves stays in the accumulator, so nothing is lost. Only E5M2
+// operands can make a sum infinite.
+template <int kCount, int kFloats, bool kMayBeInfinite>
+class HighPart {
  public:
-  static constexpr bool kLeavesRemainder = false;
+  static constexpr bool kLeavesRemainder = kFloats < kCount;  // if not, the next run overwrites
 
   // After a plain move, ptxas would give each loop other accumulators, and serialise the wgmmas.
-  __device__ __forceinline__ explicit FloatHighPart(float (&acc)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) high_[i] = acc[i] + 0.0f;
+  __device__ __forceinline__ explicit HighPart(float (&acc)[kCount]) {
+    take([&](int i) { return i < kFloats ? acc[i] + 0.0f : acc[i]; }, acc);
   }
 
   __device__ __forceinline__ void absorb(float (&acc)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) high_[i] += acc[i];
-  }
-
-  __device__ __forceinline__ void add_to(float (&acc)[kCount]) const {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) acc[i] += high_[i];
-  }
-
- private:
-  float high_[kCount];
-};
-
-// In half the registers: the sum rounded to bfloat16 moves, and what that leaves stays in the
-// accumulator, so nothing is lost. Only E5M2 operands can make a sum infinite.
-template <int kCount, bool kMayBeInfinite>
-class PackedHighPart {
- public:
-  static constexpr bool kLeavesRemainder = true;
-
-  __device__ __forceinline__ explicit PackedHighPart(float (&acc)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) take(acc, i);
-  }
-
-  __device__ __forceinline__ void absorb(float (&acc)[kCount]) {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2) {
-      acc[i] += high(i), acc[i + 1] += high(i + 1);
-      take(acc, i);
-    }
+    take([&](int i) { return plus_high(acc[i], i); }, acc);
   }
 
   __device__ __forceinline__ void add_to(float (&acc)[kCount]) const {
@@ -64,29 +36,55 @@ class PackedHighPart {
   }
 
  private:
+  static __device__ constexpr int word_of(int i) { return i < kFloats ? i : (kFloats + i) / 2; }
+
   // Volatile, or the compiler would keep the floats from one promotion to the next.
   __device__ __forceinline__ float high(int i) const {
-    uint32_t bits;
-    if (i % 2) {
-      asm volatile("and.b32 %0, %1, 0xFFFF0000;" : "=r"(bits) : "r"(pairs_[i / 2]));
-    } else {
-      asm volatile("shl.b32 %0, %1, 16;" : "=r"(bits) : "r"(pairs_[i / 2]));
+    uint32_t bits = words_[word_of(i)];
+    if (i >= kFloats && i % 2) {
+      asm volatile("and.b32 %0, %0, 0xFFFF0000;" : "+r"(bits));
+    } else if (i >= kFloats) {
+      asm volatile("shl.b32 %0, %0, 16;" : "+r"(bits));
     }
     return __uint_as_float(bits);
   }
 
-  __device__ __forceinline__ void take(float (&acc)[kCount], int first) {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(acc[first], acc[first + 1]);
-    pairs_[first / 2] = reinterpret_cast<const uint32_t&>(pair);
+  // If the compiler shared this sum with `add_to`, it would take the place of an accumulator.
+  __device__ __forceinline__ float plus_high(float low, int i) const {
+    float sum = high(i);
+    if (i >= kFloats || !kLeavesRemainder) return sum + low;
+    asm volatile("fma.rn.f32 %0, %1, 0f3F800000, %0;" : "+f"(sum) : "f"(low));
+    return sum;
+  }
+
+  template <class Sum>
+  __device__ __forceinline__ void take(Sum sum, float (&acc)[kCount]) {
 #pragma unroll
-    for (int i = first; i < first + 2; ++i) {
-      const float moved = high(i);
-      acc[i] -= kMayBeInfinite && isinf(moved) ? 0.0f : moved;
+    for (int first = 0; first < kCount; first += 2) {
+      const float sums[2] = {sum(first), sum(first + 1)};
+      if (first >= kFloats) {
+        const __nv_bfloat162 pair = __floats2bfloat162_rn(sums[0], sums[1]);
+        words_[word_of(first)] = reinterpret_cast<const uint32_t&>(pair);
+      }
+#pragma unroll
+      for (int i = first; i < first + 2; ++i) {
+        if (i < kFloats) {
+          words_[i] = __float_as_uint(sums[i % 2]);
+          if (kLeavesRemainder) acc[i] = 0;
+        } else {
+          const float moved = high(i);
+          acc[i] = sums[i % 2] - (kMayBeInfinite && isinf(moved) ? 0.0f : moved);
+        }
+      }
     }
   }
 
-  uint32_t pairs_[kCount / 2];
+  uint32_t words_[(kCount + kFloats) / 2];
 };
+
+// How many of kCount sums have room for a float32 high part.
+template <class C, int kCount>
+constexpr int kFloatsBeside = std::clamp(2 * C::kSumRegisters - 3 * kCount, 0, kCount);
 
 // Walks along K by `run(steps, add, last, beside)`, which returns once its sums are in `acc`, and
 // calls `beside(step, steps left)` while the tensor cores are busy.
@@ -103,10 +101,7 @@ __device__ __forceinline__ void in_promoted_runs(const Cta<C>& cta, Accumulator 
     int left = cta.steps - first;
     run(first, false, left == 0, meanwhile);
     if (left == 0) return;
-    using HighPart = std::conditional_t<C::kPacksHighPart,
-                                        PackedHighPart<kCount, C::kOperands != Operands::kE4M3>,
-                                        FloatHighPart<kCount>>;
-    HighPart high(acc);
+    HighPart<kCount, kFloatsBeside<C, kCount>, C::kOperands != Operands::kE4M3> high(acc);
 #pragma unroll 1
     for (;; high.absorb(acc)) {
       const int steps = min(left, interval);
