@@ -44,7 +44,7 @@ def unportable(ir):
 
 def summary(kernel):
     assembly = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
-    instructions = re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)\s", assembly, re.M)
+    instructions = re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)[\s;]", assembly, re.M)
     return {
         "name": kernel.name,
         "hash": kernel.hash,

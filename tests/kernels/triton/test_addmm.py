@@ -62,7 +62,9 @@ def test_every_tile_of_fp8_gives_the_product(monkeypatch, device, row, layout, k
     tiles, traits = module("gemm.addmm_tilings"), module("runtime.traits")
     own, given = traits.of(device), traits.TABLE[row]
     given = given._replace(
-        fp8=given.fp8 and own.fp8, descriptors=given.descriptors and own.descriptors
+        fp8=given.fp8 and own.fp8,
+        descriptors=given.descriptors and own.descriptors,
+        dependent_launch=own.dependent_launch,
     )
     given = given._replace(shared_memory=min(given.shared_memory, own.shared_memory), processors=2)
     monkeypatch.setattr(traits, "of", lambda device: given)
@@ -83,6 +85,24 @@ def test_the_heuristic_fills_the_processors_before_it_takes_large_tiles():
         for size in (256, 1024, 8192)
     ]
     assert picks == [(64, 32), (64, 128), (128, 256)]
+
+
+def test_only_a_long_and_nearly_empty_last_wave_gets_a_launch_of_its_own():
+    tiles, hopper = module("gemm.addmm_tilings"), module("runtime.traits").TABLE["hopper"]
+    tilings = tiles.candidates(hopper, 2, True, 0)
+    shapes = ((2900, 3072, 4096), (2900, 3072, 256), (4096, 4096, 4096), (100, 3072, 4096))
+    assert [tiles.first_rows(tilings, *shape, 132) for shape in shapes] == [2816, 2900, 4096, 100]
+
+
+@pytest.mark.parametrize(("bias", "layout"), [("n", "rc"), ("mn", "cr")])
+@pytest.mark.parametrize("m", [65, 88])
+def test_rows_cut_between_two_launches_give_the_product(
+    monkeypatch, device, launches, bias, layout, m
+):
+    monkeypatch.setattr(module("gemm.addmm_tilings"), "first_rows", lambda *_: 64)
+    case = Addmm("cut", BF16, layout, bias=bias)
+    case.verify(case.build((m, 72, 136), device))
+    assert len(launches) == 2
 
 
 @pytest.mark.gpu

@@ -68,6 +68,10 @@ def check_dense_instructions(target, calls):
         assert matching(calls[name][-1], fp8), name
     assert matching(calls["static"][-1], int8)
     assert matching(calls["many_tokens"][-1], load)
+    for kernel in calls["zero_points"][-2:]:  # a split GEMM, and the kernel that sums it
+        assert bool(matching(kernel, r"griddepcontrol")) == (
+            target in ("sm_90", "sm_100", "sm_120")
+        )
     for kernel in (kernel for kernels in calls.values() for kernel in kernels):
         if kernel["name"] in QUANTIZERS:  # they divide exactly and keep denormals
             assert not matching(kernel, r"\.ftz|\.approx|div\.full")

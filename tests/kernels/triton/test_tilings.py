@@ -47,7 +47,11 @@ def test_parts_of_k_sum_to_the_product(device, case, index, parts):
 
 
 @each(["block_fp16"])
-def test_parts_without_an_epilogue_are_summed_by_reduce(device, case):
+def test_without_dependent_launch_bare_parts_are_summed_by_reduce(monkeypatch, device, case):
+    from qgemm._backends.triton.runtime import traits
+
+    older = traits.of(device)._replace(dependent_launch=False)
+    monkeypatch.setattr(traits, "of", lambda device: older)
     with forced_tiling(0, 3):
         assert kernels_of(case, case.build((21, 80, LONG_K), device))[1].startswith("fused_reduce")
 

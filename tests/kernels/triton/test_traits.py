@@ -43,6 +43,7 @@ def pretend(monkeypatch, traits, device):
             fp8=given.fp8 and own.fp8,
             fp8_casts=given.fp8_casts and own.fp8_casts,
             descriptors=given.descriptors and own.descriptors,
+            dependent_launch=given.dependent_launch and own.dependent_launch,
             shared_memory=min(given.shared_memory, own.shared_memory),
         )
 

@@ -11,13 +11,15 @@ from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import addmm_tilings
 from qgemm._backends.triton.gemm.addmm_kernels import addmm_by_descriptors, addmm_by_pointers
 from qgemm._backends.triton.gemm.addmm_tilings import Tiling
-from qgemm._backends.triton.runtime import autotune, sqmma, traits
+from qgemm._backends.triton.runtime import autotune, dependent_launch, sqmma, traits
 from qgemm._backends.triton.runtime.launch import descriptor, has_aligned_rows, power_of_two
 from qgemm._core import invariance
 from qgemm._core.epilogue import Epilogue
 from qgemm._core.formats import UNSCALED
 from qgemm._core.problems import Gemm
 from qgemm._core.sizes import ALIGNMENT, aligned, ceil_div
+
+PER_PROCESSOR = 1  # TRIAL
 
 
 def takes(problem: Gemm) -> bool:
@@ -67,28 +69,34 @@ def _run(
         "B_DECODER": formats.decoder(UNSCALED[mat2.dtype], formats.FLOAT16) if decoded else None,
         "PRECISION": _precision(mat1),
         "FRACTION_BITS": UNSCALED[out.dtype].element.fraction_bits,
+        **dependent_launch.options(device),
     }
     out = formats.loadable(out, False)
     mat1, mat2 = formats.loadable(mat1, device.fp8), formats.loadable(mat2, device.fp8)
     bias_strides = [bias.stride(axis) or None if bias.shape[axis] > 1 else None for axis in (0, 1)]
-    launch = functools.partial(
-        _by_descriptors if described else _by_pointers,
-        *((bias, *bias_strides), mat1, mat2, epilogue.beta, epilogue.alpha, types),
-    )
     bias_bytes = 0 if None in bias_strides else 2 if _is_tidy(bias) else 4
     tilings = addmm_tilings.candidates(
         device, mat1.itemsize, described, bias_bytes, out.itemsize, decoded
     )
-    tiling = None
-    if os.environ.get("QGEMM_AUTOTUNE") == "1" and not invariance.is_on():
-        bucket = power_of_two(m)
-        layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
-        key = ("addmm", dtypes, bucket, n, k, described, bias_bytes, *layouts)
-        tiling = autotune.best(key, tilings, launch, out)
-    launch(
-        out,
-        tiling or addmm_tilings.likely_best(tilings, invariance.planned(m), n, device.processors),
-    )
+
+    def multiply(out: Tensor, bias: Tensor, mat1: Tensor) -> None:
+        launch = functools.partial(
+            _by_descriptors if described else _by_pointers,
+            *((bias, *bias_strides), mat1, mat2, epilogue.beta, epilogue.alpha, types),
+        )
+        tiling, rows = None, invariance.planned(len(out))
+        if os.environ.get("QGEMM_AUTOTUNE") == "1" and not invariance.is_on():
+            layouts = (*_layout(mat1), *_layout(mat2.t()), _precision(mat1))
+            key = ("addmm", dtypes, power_of_two(rows), n, k, described, bias_bytes, *layouts)
+            tiling = autotune.best(key, tilings, launch, out)
+        launch(out, tiling or addmm_tilings.likely_best(tilings, rows, n, device.processors))
+
+    cut = addmm_tilings.first_rows(tilings, m, n, k, device.processors)
+    if cut == m or invariance.is_on():
+        multiply(out, bias, mat1)
+    else:
+        for part in (slice(cut), slice(cut, m)):
+            multiply(out[part], bias.expand(m, -1)[part], mat1[part])
 
 
 def _can_store(out: Tensor) -> bool:
@@ -129,6 +137,7 @@ def _by_descriptors(
     m, n = out.shape
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
     programs = min(down * across, traits.of(out.device).processors)
+    programs = min(down * across, programs * PER_PROCESSOR)  # TRIAL
     sqmma.launch(
         mat1.itemsize < 4,
         addmm_by_descriptors,

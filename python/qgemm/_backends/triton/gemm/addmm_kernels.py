@@ -7,6 +7,7 @@ from qgemm._backends.triton.formats.encode import encode
 from qgemm._backends.triton.gemm.epilogue import epilogue, store_tile
 from qgemm._backends.triton.gemm.raster import tile_of
 from qgemm._backends.triton.reduce.kernel import in_grains
+from qgemm._backends.triton.runtime.dependent_launch import let_next_start, wait_for_previous
 
 
 @triton.jit
@@ -84,6 +85,7 @@ def addmm_by_descriptors(
     B_DECODER: tl.constexpr,
     PRECISION: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Each program takes tile after tile, and loads for the next while it stores the last.
 
@@ -92,6 +94,8 @@ def addmm_by_descriptors(
     """
     tl.assume(steps > 0)
     program = first_program + tl.program_id(0)
+    wait_for_previous(tile_of(program, down, across)[1], DEPENDENT)
+    let_next_start(DEPENDENT)
     # With a count of its own, the store does not tie the loads to the tile that it writes.
     stored = program - programs
     for tile in tl.range(program, down * across, programs, flatten=True):
@@ -191,6 +195,7 @@ def addmm_by_pointers(
     B_DECODER: tl.constexpr,
     PRECISION: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """A program computes one tile."""
     tile_row, tile_column = tile_of(first_program + tl.program_id(0), down, across)
@@ -198,6 +203,7 @@ def addmm_by_pointers(
     columns = tile_column.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     inner = tl.arange(0, STEP)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    wait_for_previous(tile_row | tile_column, DEPENDENT)
     for step in range(steps):
         start = step * STEP
         a_tile = _load_step(
@@ -207,6 +213,7 @@ def addmm_by_pointers(
             b, b_right, b_down, columns[None, :], inner[:, None], n, k, start, B_ALONG, B_GRAIN
         )
         total = _step(a_tile, b_tile, total, A_DECODER, B_DECODER, PRECISION)
+    let_next_start(DEPENDENT)
     values = _finish(
         total, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
     )

@@ -1,6 +1,7 @@
 """The tiles that `addmm` may take on a device, and the heuristic that picks one."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from qgemm._backends.triton.runtime.traits import Traits
@@ -59,6 +60,7 @@ _BY_POINTERS = {
     ),
 }
 _BARRIER_BYTES = 2048  # and the rest that the compiler keeps in shared memory
+_SECOND_LAUNCH = 128 * 256 * 400  # products that a processor makes in 5 microseconds, on an H100
 
 
 @functools.cache
@@ -90,12 +92,27 @@ def candidates(
     return tuple(dict.fromkeys(fitted))
 
 
+def _time(tiling: Tiling, m: int, n: int, processors: int) -> float:
+    """For each term of K, in results of the fastest tile."""
+    waves = ceil_div(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns), processors)
+    return waves * tiling.rows * tiling.columns / tiling.speed if tiling.speed else math.inf
+
+
 @functools.lru_cache(maxsize=4096)
 def likely_best(tilings: tuple[Tiling, ...], m: int, n: int, processors: int) -> Tiling:
     """The one whose waves of tiles should end first."""
+    return min(tilings, key=lambda tiling: _time(tiling, m, n, processors))
 
-    def time(tiling: Tiling) -> float:
-        waves = ceil_div(ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns), processors)
-        return waves * tiling.rows * tiling.columns / tiling.speed
 
-    return min((tiling for tiling in tilings if tiling.speed), key=time)
+@functools.lru_cache(maxsize=4096)
+def first_rows(tilings: tuple[Tiling, ...], m: int, n: int, k: int, processors: int) -> int:
+    """`m`, or the rows that fill whole waves, if the rest end sooner in a launch of small tiles."""
+
+    def time(rows: int) -> float:
+        return k * min(_time(tiling, rows, n, processors) for tiling in tilings)
+
+    fastest = max(tilings, key=lambda tiling: tiling.speed)
+    across = ceil_div(n, fastest.columns)
+    waves = m // fastest.rows * across // processors
+    cut = waves * processors // across * fastest.rows
+    return cut if time(cut) + time(m - cut) + _SECOND_LAUNCH < time(m) else m

@@ -10,7 +10,7 @@ from qgemm._backends.triton.gemm import operands, tilings
 from qgemm._backends.triton.gemm.dense_kernel import dense_gemm
 from qgemm._backends.triton.gemm.epilogue import epilogue_inputs, storable
 from qgemm._backends.triton.gemm.split_k import finish_split_k
-from qgemm._backends.triton.runtime import traits
+from qgemm._backends.triton.runtime import dependent_launch, traits
 from qgemm._backends.triton.runtime.launch import descriptor, launch
 from qgemm._core import invariance
 from qgemm._core.formats import E4M3, INT8, Format
@@ -47,12 +47,11 @@ def run(problem: Gemm) -> None:
         splits = 1
 
     described = tiling.described and k > 0
+    width = 128 if tiling.ahead else tiling.step  # TRIAL
     sources: list[Any] = []
     for operand, rows in ((a, tiling.rows), (b, tiling.columns)):
         codes = operands.padded(operand, described, device.fp8)
-        sources += (
-            (descriptor(codes, rows, tiling.step), None) if described else (codes, codes.stride(0))
-        )
+        sources += (descriptor(codes, rows, width), None) if described else (codes, codes.stride(0))
     inputs = epilogue_inputs(a, b, epilogue)
     out, fraction_bits = storable(out, device)
     target, split_steps, activation = out, None, epilogue.activation
@@ -67,6 +66,7 @@ def run(problem: Gemm) -> None:
         *operands.block_scales(b, device.fp8),
         *((None, None) if b.meta is None else (b.meta.contiguous(), b.meta.shape[1])),
         *(inputs if splits == 1 else (None,) * len(inputs)),
+        dependent_launch.EARLY,  # TRIAL
         **_constants(tiling, device, k, a.format, b.format, promoted, splits, activation),
         HEADROOM=headroom,
         FRACTION_BITS=fraction_bits,
@@ -86,5 +86,9 @@ def _constants(
     splits: int,
     activation: str | None,
 ) -> dict[str, Any]:
-    own = {"STAGES": tiling.stages, "ACTIVATION": activation}
+    own = {"STAGES": tiling.stages, "ACTIVATION": activation, **dependent_launch.options(device)}
+    if tiling.ahead:  # TRIAL
+        own["AHEAD"] = tiling.ahead
+    if tiling.registers:  # TRIAL
+        own["maxnreg"] = tiling.registers
     return tiling.constants(device, k, a, b, promoted, splits) | own

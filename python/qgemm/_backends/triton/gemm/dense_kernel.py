@@ -5,20 +5,30 @@ import triton.language as tl
 
 from qgemm._backends.triton.formats.sparse import CHUNK_BYTES
 from qgemm._backends.triton.gemm.epilogue import VECTOR_STRIDES, VECTORS, epilogue, store_tile
-from qgemm._backends.triton.gemm.mainloop import mainloop
+from qgemm._backends.triton.gemm.mainloop import block_mainloop, mainloop
 from qgemm._backends.triton.gemm.operands import padded_width
 from qgemm._backends.triton.gemm.raster import tile_of
 from qgemm._backends.triton.gemm.tilings import MAX_SPLITS
+from qgemm._backends.triton.runtime.dependent_launch import let_next_start, wait_for_previous
 
 SPLIT_COLUMNS = tl.constexpr(512)  # that one program of `reduce_splits` sums
 _MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _SMALL = [*VECTORS, "out_scale", "a_blocks", "b_blocks", "b_zero_points"]
 
 
+@triton.jit
+def _run_of(
+    vector: tl.tensor, stride: tl.tensor, first: tl.tensor, size: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """COUNT elements from the `first`. Past the vector's `size` they repeat its last."""
+    places = tl.minimum(tl.arange(0, COUNT), size - 1 - first).to(tl.int64)
+    return tl.load(vector + first.to(tl.int64) * stride + places * stride)
+
+
 # Only what decides the width of the main loads and stores is specialised, and M never is.
 @triton.jit(
     do_not_specialize=[
-        *("m", "k", "split_steps", "first_program", *VECTOR_STRIDES),
+        *("m", "k", "split_steps", "early", "first_program", *VECTOR_STRIDES),
         *("a_blocks_down", "a_blocks_right", "b_blocks_down"),
     ],
     do_not_specialize_on_alignment=_SMALL,
@@ -60,6 +70,7 @@ def dense_gemm(
     residual_down: tl.tensor,
     residual_right: tl.tensor,
     out_scale: tl.tensor,
+    early: tl.tensor,  # TRIAL
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -76,6 +87,9 @@ def dense_gemm(
     HEADROOM: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
     SLICES: tl.constexpr = 1,
+    PACKED: tl.constexpr = False,
+    AHEAD: tl.constexpr = 0,  # TRIAL
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
 
@@ -100,8 +114,10 @@ def dense_gemm(
 
     a_offsets, b_offsets = 0, 0
     FOLDS: tl.constexpr = A.value.decode_scales is not None or B.value.decode_scales is not None
-    IN_ONE_BLOCK: tl.constexpr = (A.value.block_k != 0 and not FOLDS) and (
-        B.value.block_k != 0 and B.value.block_rows % COLUMNS == 0
+    A_BLOCK: tl.constexpr = A.value.block_k  # Triton 3.2 cannot compare a bare int
+    B_ROWS: tl.constexpr = B.value.block_rows
+    IN_ONE_BLOCK: tl.constexpr = (A_BLOCK != 0 and not FOLDS) and (
+        B_ROWS != 0 and B_ROWS % COLUMNS + SLICES == 1  # TRIAL
     )
     if a_blocks is not None:
         a_offsets = a_rows // A.value.block_rows * a_blocks_down
@@ -112,20 +128,38 @@ def dense_gemm(
     if meta is not None:
         meta += b_rows * CHUNK_BYTES
 
-    tile = mainloop(
-        a, top if a_down is None else None, None if CLAMPED else in_rows,
-        padded_width(k, A.value.packing), a_blocks, a_offsets, a_blocks_right,
-        b, left if b_down is None else None, None if CLAMPED else in_columns,
-        padded_width(k, B.value.packing), b_blocks, b_offsets, b_blocks_right,
-        begin, end, k, ROWS, COLUMNS, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
-        A, B, IN_ONE_BLOCK, SLICES, b_zero_points, meta=meta, meta_rows=meta_rows,
-    )  # fmt: skip
+    wait_for_previous(tile_row | tile_column, DEPENDENT)
+    if early & 1:  # TRIAL
+        let_next_start(DEPENDENT)
+    # The scales arrive while the loop runs.
+    if a_scales is not None:
+        a_scales = _run_of(a_scales, a_scales_stride, top, m, ROWS)
+    if b_scales is not None:
+        b_scales = _run_of(b_scales, b_scales_stride, left, n, COLUMNS)
+    if AHEAD:  # TRIAL
+        tile = block_mainloop(
+            a, top, a_blocks + a_offsets, a_blocks_right,
+            b, left, b_blocks + (left // B.value.block_rows).to(tl.int64) * b_blocks_down,
+            b_blocks_right, begin, end, k, COLUMNS, STEP, STAGES, SWAPPED, A.value.block_k,
+            AHEAD == 1,
+        )  # fmt: skip
+    else:
+        tile = mainloop(
+            a, top if a_down is None else None, None if CLAMPED else in_rows,
+            padded_width(k, A.value.packing), a_blocks, a_offsets, a_blocks_right,
+            b, left if b_down is None else None, None if CLAMPED else in_columns,
+            padded_width(k, B.value.packing), b_blocks, b_offsets, b_blocks_right,
+            begin, end, k, ROWS, COLUMNS, STEP, STAGES, SWAPPED, RAGGED, MMA, PROMOTE,
+            A, B, IN_ONE_BLOCK, SLICES, b_zero_points,
+            meta=meta, meta_rows=meta_rows, PACKED=PACKED,
+        )  # fmt: skip
+    let_next_start(DEPENDENT)
     if split_steps is not None:
         rows += split * m
     else:
         tile = epilogue(
             tile, rows, columns, in_rows, in_columns,
-            a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
+            a_scales, None, b_scales, None, bias, bias_stride,
             column_sums, column_sums_stride, zero_points, zero_points_stride,
             row_bias, row_bias_stride, residual, residual_down, residual_right,
             ACTIVATION=ACTIVATION, HEADROOM=HEADROOM, INTEGERS=out.dtype.element_ty == tl.int32,
@@ -136,7 +170,7 @@ def dense_gemm(
 
 
 @triton.jit(
-    do_not_specialize=["m", "across", "splits", "first_program", *VECTOR_STRIDES],
+    do_not_specialize=["m", "across", "splits", "early", "first_program", *VECTOR_STRIDES],
     do_not_specialize_on_alignment=[*VECTORS, "out_scale"],
 )
 def reduce_splits(
@@ -164,23 +198,33 @@ def reduce_splits(
     residual_down: tl.tensor,
     residual_right: tl.tensor,
     out_scale: tl.tensor,
+    early: tl.tensor,  # TRIAL
     first_program: tl.tensor,
     ACTIVATION: tl.constexpr,
     HEADROOM: tl.constexpr,
     FRACTION_BITS: tl.constexpr,
+    DEPENDENT: tl.constexpr = False,
 ) -> None:
     """Adds the splits' accumulators in order, then runs the epilogue."""
     program = first_program + tl.program_id(0)
     rows = (program // across).to(tl.int64) + tl.arange(0, 1)
     columns = (program % across) * SPLIT_COLUMNS + tl.arange(0, SPLIT_COLUMNS).to(tl.int64)
     in_rows, in_columns = tl.full((1,), True, tl.int1), columns < n
+    if early & 2:  # TRIAL
+        let_next_start(DEPENDENT)
+    wait_for_previous(program % across, DEPENDENT)
+    let_next_start(DEPENDENT)
+    if a_scales is not None:  # these loads overlap the others too
+        a_scales = tl.load(a_scales + rows * a_scales_stride)
+    if b_scales is not None:
+        b_scales = tl.load(b_scales + columns * b_scales_stride, mask=in_columns, other=0)
     total = tl.zeros((1, SPLIT_COLUMNS), totals.dtype.element_ty)
     for split in tl.static_range(_MAX_SPLITS):  # unrolled, so that the loads overlap
         addresses = totals + (rows[:, None] + m * split) * n + columns[None, :]
         total += tl.load(addresses, mask=in_columns[None, :] & (splits > split), other=0)
     tile = epilogue(
         total, rows, columns, in_rows, in_columns,
-        a_scales, a_scales_stride, b_scales, b_scales_stride, bias, bias_stride,
+        a_scales, None, b_scales, None, bias, bias_stride,
         column_sums, column_sums_stride, zero_points, zero_points_stride,
         row_bias, row_bias_stride, residual, residual_down, residual_right,
         ACTIVATION=ACTIVATION, HEADROOM=HEADROOM, INTEGERS=out.dtype.element_ty == tl.int32,

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from qgemm._backends.triton.formats.nibbles import multiply
 from qgemm._backends.triton.formats.sparse import expand
-from qgemm._backends.triton.gemm.promotion import join, nothing_promoted, promote
+from qgemm._backends.triton.gemm.promotion import add_scaled, join, nothing_promoted, promote
 
 
 @triton.jit
@@ -83,19 +83,20 @@ def decode_tile(
     if DECODER.value.decode is not None:
         TYPE: tl.constexpr = tl.bfloat16 if MMA == "bfloat16" else tl.float16
         SHRINK: tl.constexpr = 1.0 / DECODER.value.headroom
-        if DECODER.value.ptx:
+        PTX: tl.constexpr = DECODER.value.ptx
+        if PTX:
             tile = DECODER.value.decode(tile, TYPE)
         else:
             tile = DECODER.value.decode(tile).to(tl.float32)
         if zeros is not None:
-            zeros = zeros.to(tl.float32) * (SHRINK if DECODER.value.ptx else 1.0)
+            zeros = zeros.to(tl.float32) * (SHRINK if PTX else 1.0)
             zeros = zeros.to(tile.dtype)[:, :, None]
             tile = tl.reshape(_in_blocks(tile, zeros.shape[1]) - zeros, tile.shape)
         if DECODER.value.decode_scales is not None:
             scales = DECODER.value.decode_scales(scales).to(tl.float32) * SHRINK
             scales = scales.to(tile.dtype)[:, :, None]
             tile = tl.reshape(multiply(_in_blocks(tile, scales.shape[1]), scales), tile.shape)
-        elif not DECODER.value.ptx:
+        elif not PTX:
             tile *= SHRINK
         tile = tile.to(TYPE)
     return tile
@@ -165,6 +166,7 @@ def mainloop(
     up_offset: tl.tensor = None,
     meta: tl.tensor = None,
     meta_rows: tl.tensor = None,
+    PACKED: tl.constexpr = False,
 ) -> tl.tensor:
     """The accumulators of a tile, over the steps of K from `begin` to `end`.
 
@@ -184,24 +186,27 @@ def mainloop(
     # Block scales either join the values, or multiply each step's product AFTER it, in float32.
     A_FOLDS: tl.constexpr = A.value.decode_scales is not None
     B_FOLDS: tl.constexpr = B.value.decode_scales is not None
-    A_AFTER: tl.constexpr = A.value.block_k != 0 and not A_FOLDS
-    B_AFTER: tl.constexpr = B.value.block_k != 0 and not B_FOLDS
+    A_BLOCK: tl.constexpr = A.value.block_k
+    B_BLOCK: tl.constexpr = B.value.block_k
+    A_AFTER: tl.constexpr = A_BLOCK != 0 and not A_FOLDS
+    B_AFTER: tl.constexpr = B_BLOCK != 0 and not B_FOLDS
     TOTAL: tl.constexpr = tl.int32 if MMA == "int8" else tl.float32
     total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), TOTAL)
     if SLICES > 1:
         total = tl.zeros((SLICES, total.shape[0], total.shape[1]), TOTAL)
-    promoted = nothing_promoted(total)
+    promoted = nothing_promoted(total, PACKED)
 
     # What is too narrow for the compiler's pipeline is loaded a step ahead.
+    A_AHEAD: tl.constexpr = A_FOLDS or (SLICES > 1 and A_AFTER)
     B_AHEAD: tl.constexpr = B_FOLDS or (SLICES > 1 and B_AFTER)
     ZEROS: tl.constexpr = b_zeros is not None
-    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_FOLDS, A, STEP)
+    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_AHEAD, A, STEP)
     b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, begin, B_AHEAD, B, STEP)
     z_next = load_blocks(b_zeros, b_offsets, b_blocks_right, k, begin, ZEROS, B, STEP)
     # `getattr` unwraps a STAGES of None for Triton 3.2. Then only the codes are loaded ahead.
     for step in tl.range(begin, end, num_stages=getattr(STAGES, "value", STAGES)):
         a_now, b_now, zeros, on = a_next, b_next, z_next, step + 1
-        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_FOLDS, A, STEP)
+        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_AHEAD, A, STEP)
         b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, on, B_AHEAD, B, STEP)
         z_next = load_blocks(b_zeros, b_offsets, b_blocks_right, k, on, ZEROS, B, STEP)
         x = load_codes(a, a_first, in_a, 1, a_width, step, STEP // A.value.packing, RAGGED)
@@ -217,13 +222,15 @@ def mainloop(
 
         if SLICES > 1 and B_AFTER:
             scales = tl.expand_dims(tl.trans(b_now).to(tl.float32), 1 + PER_COLUMN)
+            if A_AFTER:  # TRIAL
+                scales *= tl.expand_dims(tl.trans(a_now).to(tl.float32), 1 + PER_ROW)
             total += mma(x, y, tl.zeros_like(total)) * scales
         elif A_AFTER or B_AFTER:
             if A_AFTER:
-                a_column = tl.cast(step // (A.value.block_k // STEP), tl.int64) * a_blocks_right
+                a_column = tl.cast(step // (A_BLOCK // STEP), tl.int64) * a_blocks_right
                 a_scale = tl.load(a_blocks + a_offsets + a_column).to(tl.float32)
             if B_AFTER:
-                b_column = tl.cast(step // (B.value.block_k // STEP), tl.int64) * b_blocks_right
+                b_column = tl.cast(step // (B_BLOCK // STEP), tl.int64) * b_blocks_right
                 b_scale = tl.load(b_blocks + b_offsets + b_column).to(tl.float32)
             term = mma(x, y, tl.zeros_like(total))
             if B_IN_ONE_BLOCK:
@@ -245,10 +252,86 @@ def mainloop(
         else:
             total = mma(x, y, total)
         if PROMOTE > 1:  # noqa: SIM102 (the first test is made at compile time)
-            if (step - begin) % PROMOTE == PROMOTE - 1:
+            if tl.where(on < end, (step - begin) % PROMOTE, 0) == PROMOTE - 1:  # `join` follows
                 total, promoted = promote(total, promoted)
     if PROMOTE > 1:
         total = join(total, promoted)
     if SLICES > 1:
         total = tl.sum(total, 0)
+    return tl.trans(total) if SWAPPED else total
+
+
+@triton.jit
+def _scales(blocks: tl.tensor, right: tl.tensor, block: tl.tensor, count: tl.tensor) -> tl.tensor:
+    addresses = blocks + tl.cast(block, tl.int64) * right
+    return tl.load(addresses, mask=block < count, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _product(x: tl.tensor, y: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
+    return tl.dot(y, tl.trans(x)) if SWAPPED else tl.dot(x, tl.trans(y))
+
+
+@triton.jit
+def block_mainloop(
+    a: tl.tensor,
+    top: tl.tensor,
+    a_blocks: tl.tensor,
+    a_right: tl.tensor,
+    b: tl.tensor,
+    left: tl.tensor,
+    b_blocks: tl.tensor,
+    b_right: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    k: tl.tensor,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    SWAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr,  # TRIAL
+) -> tl.tensor:
+    """`mainloop` for descriptors of FP8 in blocks, arranged so that the tensor cores seldom wait.
+
+    `a_blocks` points at each row's first scale, and `b_blocks` at the tile's. A step is one BLOCK
+    or two. Triton waits for a product at once, unless only a branch or the next step uses it. So
+    a step's last product is scaled in one of those, and what follows it runs while it is made.
+    """
+    PER_ROW: tl.constexpr = 0 if SWAPPED else 1
+    ROWS: tl.constexpr = a_blocks.shape[0]
+    COUNT: tl.constexpr = STEP // BLOCK
+    total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), tl.float32)
+    last, scales = tl.zeros_like(total), tl.zeros((ROWS,), tl.float32)
+    blocks = tl.cdiv(k, BLOCK)
+    if AHEAD:
+        a_one = _scales(a_blocks, a_right, begin * COUNT, blocks)
+        b_one = _scales(b_blocks, b_right, begin * COUNT, blocks)
+        a_two = _scales(a_blocks, a_right, begin * COUNT + 1, blocks)
+        b_two = _scales(b_blocks, b_right, begin * COUNT + 1, blocks)
+    else:  # TRIAL
+        b_blocks += tl.zeros((ROWS,), tl.int64)
+    for step in tl.range(begin, end, num_stages=None if AHEAD else STAGES):
+        start, block = step * STEP, step * COUNT
+        if AHEAD:
+            one, two = a_one * b_one, a_two * b_two
+            block += COUNT
+        a_one = _scales(a_blocks, a_right, block, blocks)
+        b_one = _scales(b_blocks, b_right, block, blocks)
+        a_two = _scales(a_blocks, a_right, block + 1, blocks)
+        b_two = _scales(b_blocks, b_right, block + 1, blocks)
+        if not AHEAD:  # TRIAL
+            one, two = a_one * b_one, a_two * b_two
+        x, y = a.load([top, start]), b.load([left, start])
+        if COUNT == 2:
+            x_two, y_two = a.load([top, start + BLOCK]), b.load([left, start + BLOCK])
+            first = _product(x, y, SWAPPED)
+            total = add_scaled(total, last, tl.expand_dims(scales, PER_ROW))
+            last, scales = _product(x_two, y_two, SWAPPED), two
+            total = add_scaled(total, first, tl.expand_dims(one, PER_ROW))
+        else:
+            last, scales = _product(x, y, SWAPPED), one
+            if step + 1 < end:
+                total += last * tl.expand_dims(scales, PER_ROW)
+    total += last * tl.expand_dims(scales, PER_ROW)
     return tl.trans(total) if SWAPPED else total

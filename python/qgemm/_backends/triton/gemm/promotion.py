@@ -40,9 +40,9 @@ def _unpack(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def nothing_promoted(total: tl.tensor) -> tl.tensor:
-    """The largest tile leaves no registers for a second of float32, so it gets packed bfloat16."""
-    if total.numel > 128 * 128:
+def nothing_promoted(total: tl.tensor, PACKED: tl.constexpr) -> tl.tensor:
+    """A tile that leaves no registers for a second of float32 gets one of PACKED bfloat16."""
+    if PACKED:
         promoted = tl.zeros((total.shape[0], total.shape[1] // 2), tl.int32)
     else:
         promoted = tl.zeros_like(total)
@@ -75,3 +75,16 @@ def join(total: tl.tensor, promoted: tl.tensor) -> tl.tensor:
         low, high = _unpack(promoted)
         promoted = tl.reshape(tl.join(low, high), total.shape)
     return total + promoted
+
+
+@triton.jit
+def add_scaled(total: tl.tensor, term: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """In its place among the MMAs: after the next, `term`'s registers would be written again."""
+    if _INTERPRETED:
+        total += term * scales
+    else:
+        PTX: tl.constexpr = "fma.rn.f32 $0, $1, $2, $3;"
+        total = tl.inline_asm_elementwise(
+            PTX, "=f,f,f,f", [term, scales, total], tl.float32, False, 1
+        )
+    return total

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from qgemm._backends.triton.gemm.dense_kernel import SPLIT_COLUMNS, reduce_splits
 from qgemm._backends.triton.reduce.launcher import reduce
+from qgemm._backends.triton.runtime import dependent_launch, traits
 from qgemm._backends.triton.runtime.launch import launch
 from qgemm._core.problems import Reduce
 from qgemm._core.sizes import ceil_div
@@ -23,9 +24,11 @@ def finish_split_k(
     m, n = out.shape
     splits, across = len(totals) // m, ceil_div(n, SPLIT_COLUMNS.value)
     bare = activation is None and headroom == 1 and all(each is None for each in inputs)
-    if bare and totals.is_floating_point():
+    options = dependent_launch.options(traits.of(out.device))
+    if bare and totals.is_floating_point() and not options:  # `reduce` would start late
         reduce(Reduce(out, totals.view(splits, m, n), 0))
         return
     arguments = out, *out.stride(), totals, splits, m, n, across, *inputs
+    arguments += (dependent_launch.EARLY,)  # TRIAL
     constants = {"ACTIVATION": activation, "HEADROOM": headroom, "FRACTION_BITS": fraction_bits}
-    launch(reduce_splits, m * across, *arguments, **constants)
+    launch(reduce_splits, m * across, *arguments, **constants, **options)

@@ -8,11 +8,9 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import triton
-
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import promotion
-from qgemm._backends.triton.runtime.launch import INTERPRETED
+from qgemm._backends.triton.runtime.launch import INTERPRETED, VERSION
 from qgemm._backends.triton.runtime.traits import Traits
 from qgemm._core.formats import BLOCK, E4M3, Element, Format
 from qgemm._core.problems import is_w8a8
@@ -23,6 +21,7 @@ _RESULT = 6  # finishing and storing one result
 _SECOND_KERNEL = 160_000  # launching the kernel that sums the splits
 MAX_SPLITS = 8
 _SCALES_AND_BARRIERS = 1024  # bytes of shared memory in a stage, beside the codes
+_MOST_DOUBLED = 64 * 32  # accumulators of a warp that its registers hold twice
 ROOMY = 200 * 1024  # bytes of shared memory for two programs with deep pipelines
 
 
@@ -36,10 +35,17 @@ class Tiling(NamedTuple):
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
     clamped: bool = False  # rows past an edge repeat the last one, so that only K needs a mask
     slices: int = 1  # of a step, among which the warps are shared out
+    ahead: int = 0  # TRIAL
+    persistent: int = 0  # TRIAL
+    registers: int = 0  # TRIAL
 
     def sizes(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+    def is_crowded(self) -> bool:
+        """Whether a thread has no registers for a second set of accumulators."""
+        return self.rows * self.columns > _MOST_DOUBLED * self.warps
 
     def constants(
         self, device: Traits, k: int, a: Format, b: Format, promoted: bool = False, splits: int = 1
@@ -59,6 +65,7 @@ class Tiling(NamedTuple):
             "MMA": mma.name,
             "PROMOTE": 1 if promoted else interval if long else 0,
             **({"SLICES": self.slices} if self.slices > 1 else {}),
+            **({"PACKED": True} if long and not promoted and self.is_crowded() else {}),
             "A": formats.decoder(a, mma),
             "B": formats.decoder(b, mma, device.ptx and not INTERPRETED),
         }
@@ -91,7 +98,7 @@ _WIDE_SLICES = Tiling(16, 64, warps=2, stages=3, step=2 * BLOCK, swapped=True)
 _SLICED_PROGRAMS = 4  # that a processor has room for
 _LEAST_SLICED_SPLIT = 1536  # of K
 MOST_SLICED_TOKENS = 32
-_NARROW_DOTS = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6)  # of under 16 columns
+_NARROW_DOTS = VERSION >= (3, 6)  # of under 16 columns
 
 
 def candidates(device: Traits, promoted: bool, decoding: bool) -> Iterator[Tiling]:

@@ -9,6 +9,7 @@ import functools
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton import JITFunction
@@ -19,6 +20,7 @@ from qgemm._core.sizes import ALIGNMENT
 
 # `triton.jit` makes another kind of object for the interpreter, in every release.
 INTERPRETED = not isinstance(tl.cdiv, JITFunction)
+VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 def adjacent_columns(matrix: Tensor) -> Tensor:

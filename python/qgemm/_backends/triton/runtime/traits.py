@@ -19,15 +19,17 @@ class Traits(NamedTuple):
     fp8_casts: bool = False  # a cast from float32 to FP8 is one instruction, and rounds once
     ptx: bool = False  # kernels may have inline PTX
     batched_dot: bool = True  # `tl.dot` takes stacks, and gives each warp matrices of its own
+    dependent_launch: bool = False  # a kernel may start before the one before it has ended
 
 
+_FROM_HOPPER = Traits(True, True, 227 * _KIB, fp8_casts=True, ptx=True, dependent_launch=True)
 # A row has the least of its family: an A100 has more shared memory than the other Ampere cards.
 TABLE = {
     "ampere": Traits(False, False, 99 * _KIB, processors=108, ptx=True),
     "ada": Traits(True, False, 99 * _KIB, processors=128, ptx=True),
-    "hopper": Traits(True, True, 227 * _KIB, processors=132, fp8_casts=True, ptx=True),
-    "blackwell": Traits(True, True, 227 * _KIB, processors=148, fp8_casts=True, ptx=True),
-    "blackwell_rtx": Traits(True, True, 99 * _KIB, processors=170, fp8_casts=True, ptx=True),
+    "hopper": _FROM_HOPPER._replace(processors=132),
+    "blackwell": _FROM_HOPPER._replace(processors=148),
+    "blackwell_rtx": _FROM_HOPPER._replace(shared_memory=99 * _KIB, processors=170),
     # MI300's FP8 is `fnuz`, another format. HIP counts a grid's threads in 32 bits.
     "amd": Traits(False, False, 64 * _KIB, grid_limit=2**22 - 1, processors=304),
     "musa": Traits(False, True, 72 * _KIB, batched_dot=False),
