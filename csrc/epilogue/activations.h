@@ -14,7 +14,12 @@ namespace qgemm {
 // x * sigmoid(gate)
 QGEMM_PORTABLE float times_sigmoid(float x, float gate) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(x, 1.0f + __expf(-gate));
+  // Beside the 1, neither has use for denormals, which would double the instructions.
+  constexpr float kLog2E = 1.44269504f;
+  float power, sigmoid;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-kLog2E * gate));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1.0f + power));
+  return x * sigmoid;
 #else
   return x / (1.0f + std::exp(-gate));
 #endif

@@ -1,6 +1,7 @@
 // The Epilogue of most Kernels: from a tile's accumulators to global memory.
 #pragma once
 
+#include "epilogue/requantize.cuh"
 #include "epilogue/residual.cuh"
 #include "epilogue/visitor.cuh"
 #include "epilogue/writer.cuh"
@@ -47,6 +48,7 @@ struct ScaledEpilogue {
     // Writes some of the tile before. None of it remains once no step is `left`.
     __device__ __forceinline__ void keep_pace(int step, int left) {
       if (kWritesLater) writer_.keep_pace(step, left);
+      if constexpr (C::kTile.variant >= 5) writer_.give_in_turn(step);  // TRIAL
     }
 
     // Of the coming tile, from that of the thread's first accumulator on. They may be changed.
@@ -71,14 +73,24 @@ struct ScaledEpilogue {
           for (int i = 0; i < C::kAccumulators; ++i) acc[i] = vectors.apply(cta_, acc, i);
         }
       }
+      if constexpr (C::kTile.requantizes()) {
+        if (cta_.gated()) {
+          storage.vectors_empty[set_.stage].arrive_as_warp();
+          set_.advance(C::kVectorSets);
+          write_requantized(cta_, acc, origin);
+          return true;
+        }
+      }
       const auto value = [&](int i) {
         return C::kPromoted ? float(acc[i]) : vectors.apply(cta_, acc, i);
       };
 
+      if constexpr (C::kTile.variant >= 5) writer_.expect_turn(more_tiles);  // TRIAL
       if (usual_output_ && !(kWritesLater && more_tiles)) {
         writer_.write_now(value, origin);
         if (kWritesLater) return false;
-        storage.vectors_empty[set_.stage].arrive();
+        if (C::kTile.variant == 3) storage.vectors_empty[set_.stage].arrive(); else  // TRIAL
+        storage.vectors_empty[set_.stage].arrive_as_warp();
       } else {
         float values[C::kAccumulators];
 #pragma unroll

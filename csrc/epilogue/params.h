@@ -23,7 +23,7 @@ struct EpilogueParams {
   Float bias_type = Float::kFP32;
   Activation activation = Activation::kNone;  // in a grouped GEMM, it takes an extended tile
   // Whether the output has n / 2 columns: SiLU of the first half of the channels, times the second
-  // half. It needs a tile that `gates`, and an aligned 16-bit output.
+  // half. It needs a tile that `gates`, and an aligned output: 16-bit unless that `requantizes`.
   bool gated = false;
 
   QGEMM_PORTABLE bool has_vectors() const {

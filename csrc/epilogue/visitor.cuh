@@ -99,11 +99,12 @@ struct alignas(16) Vectors : ExtraVectors<C> {
     const Gemm& gemm = cta.params.gemm;
     const EpilogueParams& from = gemm.epilogue;
     const int lane = cta.lane, group = C::Scheduler::group(at), n = gemm.n;
-    // Past the edge, the last one repeats. A gated strip has 8 gates and then their 8 ups.
+    // Past the edge, the last one repeats.
     const auto token = [&](int i) { return min(at.token + i, gemm.m - 1); };
     const auto channel = [&](int i) {
       const int last = min(at.channel + i, n - 1);
-      return cta.gated() ? last / 16 * 8 + last % 8 + (last & 8 ? n / 2 : 0) : last;
+      constexpr int kRun = C::kTile.zipped_rows();
+      return cta.gated() ? last / (2 * kRun) * kRun + last % kRun + (last & kRun ? n / 2 : 0) : last;
     };
     const auto wanted = [&](auto vector) { return !C::kGrouped || vector.data || fresh; };
     if (wanted(from.token_scale) &&

@@ -67,6 +67,24 @@ class Writer {
     }
   }
 
+  // TRIAL: this function. Each warp's slots go to TMA in a step of their own, so that the loads of
+  // the next tile do not queue behind a whole tile's stores.
+  __device__ __forceinline__ void give_in_turn(int step) {
+    if (step != turn_) return;
+    turn_ = -1;
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const Position at = position_of_chunk(chunk);
+        cute::SM90_TMA_STORE_2D::copy(&cta_.params.chunks, slots_ + chunk * kChunkBytes / 16,
+                                      at.channel, at.token);
+      }
+      cute::tma_store_arrive();
+    }
+    __syncwarp();
+  }
+  __device__ __forceinline__ void expect_turn(bool more) { more_ = more; }  // TRIAL
+
   __device__ __forceinline__ void write_parked() { write_until(0); }
 
   // Returns once TMA has read all that this warp gave it.
@@ -179,7 +197,7 @@ class Writer {
         if (chunk == held) fill_slot(0, held);
       }
       const int slot = chunk < kSlots ? chunk : 0;
-      cta_.gated() ? write_gated(slot, chunk) : write_slot(slot, chunk);
+      C::kSwapped && cta_.gated() ? write_gated(slot, chunk) : write_slot(slot, chunk);
       __syncwarp();
     }
   }
@@ -239,7 +257,7 @@ class Writer {
   }
 
   // One fence serves all the slots, since it takes longer than filling one.
-  __device__ __forceinline__ void give_to_tma() const {
+  __device__ __forceinline__ void give_to_tma() {
     // TMA stops at the matrix's edge, but not at a group's.
     const auto whole = [&](int chunk) {
       constexpr int kRows = C::kSwapped ? kChunkColumns : kStripRows;
@@ -248,6 +266,10 @@ class Writer {
     };
     cute::tma_store_fence();
     __syncwarp();
+    if (C::kTile.variant >= 5 && more_ && cta_.steps >= 8 && whole(kChunks - 1)) {  // TRIAL
+      turn_ = cta_.warp % 8;  // TRIAL
+      return;  // TRIAL
+    }  // TRIAL
     if (cute::elect_one_sync()) {
 #pragma unroll
       for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -319,6 +341,8 @@ class Writer {
   uint32_t pairs_[C::kAccumulators / 2];
   typename C::Origin origin_{};
   int waiting_ = 0;  // chunks
+  int turn_ = -1;  // TRIAL
+  bool more_ = false;  // TRIAL
 };
 
 }  // namespace qgemm

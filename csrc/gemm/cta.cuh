@@ -21,6 +21,7 @@ struct TileShape {
   static constexpr int kDecoderIndex = kSpecs[kIndex].decoder,
                        kScaleBytes = kTile.scale_bytes();
   static constexpr bool kNarrows = kTile.narrows(), kGates = kTile.gates();
+  static constexpr bool kSkips = kTile.skips();
   static constexpr bool kInteger = kOperands == Operands::kInt8;
   static constexpr bool kSharesScales = kTile.shares_scales, kExtended = kTile.extended;
   static constexpr bool kZeroPoints = kTile.has_zero_points();
@@ -102,7 +103,7 @@ struct Cta {
     if (partners() > 1) cute::cluster_wait();
   }
 
-  // Whether a strip's channels are 8 gates and then their 8 ups, and become 8 results.
+  // Whether the tile's channels are gates and ups, zipped, and become half as many results.
   __device__ bool gated() const { return C::kGates && params.gemm.epilogue.gated; }
 
   __device__ int warpgroup() const { return C::kWarps == 4 ? 0 : warp >> 2; }

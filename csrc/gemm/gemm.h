@@ -63,6 +63,8 @@ struct Gemm {
   MixedWeights mixed;
   // For 8-bit operands. An int32 output takes INT8's sums, with zero points and nothing else.
   Extras extras;
+  // For a gated epilogue in a tile that `requantizes`: a scale for each 128 E4M3 codes of `out`.
+  Rows<float> out_scales{};
 
   bool is_extended() const {
     return extras.row_bias.data || extras.residual.data || extras.out_scale ||
@@ -150,6 +152,9 @@ struct GroupedGemm {
   // If not 0, group g starts at row g * group_rows, and `bounds` counts its rows, up to that many.
   // Without `bounds` the groups are full: a batch. `clears_rest` must be false.
   int group_rows = 0;
+
+  // Whether `bounds` were written before the kernel just ahead of this one let it start.
+  bool early_bounds = false;
 
   bool is_extended() const {
     const EpilogueParams& epilogue = gemm.epilogue;

@@ -61,7 +61,8 @@ void describe_scales(Params& params, const Gemm& gemm, int groups, const Plan& p
                 kernel.tile.channels() >> gated};
   const int row_bytes = box.columns * records.record_bytes;
   params.maps.scales = describe_records(records.data, records.record_bytes, groups,
-                                        {records.rows, records.pitch}, box);
+                                        {records.rows, round_up(gemm.n, kStripRows)},
+                                        records.pitch, box);
   ScaleLoads& loads = params.loads.scales;
   loads = {__builtin_ctzll(records.span), box.rows * row_bytes << gated, records.type,
            records.record_bytes, gated ? kernel.tile.scale_bytes() / 2 : 8 * records.record_bytes};
@@ -109,14 +110,24 @@ void launch_grouped(Params& params, const GroupedGemm& grouped, const Plan& plan
   params.schedule = schedule_of(grouped, plan);
   const int steps = params.schedule.steps, code_bytes = bytes_of(gemm.operands);
   const BlockScales& scales = gemm.token_blocks;
+  // Consumers hold one stage while they wait for the next, so a longer lag would never end.
+  const char* const trial = grouped.sources ? getenv("MOE_LAG") : nullptr;  // TRIAL
+  const int8_t lag = std::min(trial ? std::min(atoi(trial), 2) : 0, stages_of(gemm, plan) - 2);  // TRIAL
   static_cast<GroupedLoads&>(params.loads) = {
-      grouped.sources, 1 + (grouped.sources ? 32 * gathering_warps(tile.promoted) : 0),
+      grouped.sources, 1 + (grouped.sources ? (lag ? 1 : 32) * gathering_warps(tile.promoted) : 0),
       scales.data && !tile.swapped && scales.k_stride == 1 && !scales.group_stride &&
           scales.stride % 4 == 0 && scales.stride >= steps && scales.stride < kLargestPitch &&
-          starts_on_16_bytes(scales.data)};
-  params.maps.weights = (gemm.epilogue.gated ? describe_zipped_stack : describe_stack)(
-      gemm.b.data, grouped.groups, grouped.weights_stride, {gemm.n, weight_columns(gemm, tile)},
-      gemm.b.pitch, {tile.channels(), tile.weight_bytes()});
+          starts_on_16_bytes(scales.data),
+      bool(knob("MOE_ONCE", 0) & (grouped.sources ? 1 : 2)),  // TRIAL
+      lag};
+  const Box shape{gemm.n, weight_columns(gemm, tile)};
+  const Box box{tile.channels() / plan.cluster_tokens, tile.weight_bytes()};
+  params.maps.weights =
+      gemm.epilogue.gated
+          ? describe_zipped_stack(gemm.b.data, grouped.groups, grouped.weights_stride, shape,
+                                  gemm.b.pitch, box, tile.zipped_rows())
+          : describe_stack(gemm.b.data, grouped.groups, grouped.weights_stride, shape, gemm.b.pitch,
+                           box);
   for (int i = 0; i < tile.tokens() / tile.granule(); ++i) {
     const Box share{(i + 1) * tile.granule() / plan.cluster_channels, kStep / code_bytes};
     params.maps.tokens[i] =

@@ -3,6 +3,8 @@
 
 #include <cstdlib>  // TRIAL
 
+#include <cstdlib>  // TRIAL
+
 #include "gemm/gemm.h"
 #include "gemm/instances.h"
 #include "plan/catalogue.h"
@@ -21,7 +23,7 @@ struct GroupedSchedule {
   Indices bounds;
   const int32_t* problem_sizes;
   int groups, group_rows, channel_tiles, steps;
-  bool clears_rest;
+  bool clears_rest, early_bounds;
   RowStrides strides;
 };
 
@@ -56,6 +58,8 @@ struct GroupedLoads {
   const int* sources;
   int stage_arrivals;
   bool scales_in_quads;  // `scale_rows` describes the tokens' block scales
+  bool once;  // TRIAL
+  int8_t gather_lag;     // steps from a gather's copies to its wait for them
 
   struct Maps {
     CUtensorMap weights, scale_rows;
@@ -107,6 +111,7 @@ struct KernelParams {
   Promotion promotion;
   int lead;
   Trial trial;  // TRIAL
+  int block_trial;  // TRIAL
   Gemm gemm;
   typename Loads::Maps maps;
   CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
@@ -126,7 +131,16 @@ inline GroupedSchedule schedule_of(const GroupedGemm& grouped, const Plan& plan)
           plan.raster.channel_tiles(),
           steps,
           grouped.clears_rest,
+          grouped.early_bounds,
           grouped.strides};
+}
+
+// A requantized tile leaves through one slot a warp, and the other slots' room goes to stages.
+inline int stages_of(const Gemm& gemm, const Plan& plan) {
+  if (!gemm.out_scales.data) return plan.stages;
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  const int freed = tile.warps() * (tile.slots() - 1) * kChunkBytes;
+  return std::min(plan.stages + freed / tile.stage_bytes(), tile.most_stages());
 }
 
 // Fills in all but the `schedule`, `loads` and `maps` of `params`, and launches the plan's kernel.
@@ -135,7 +149,7 @@ void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& pla
                    cudaStream_t stream) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
   params.gemm = gemm;
-  params.stages = plan.stages;
+  params.stages = stages_of(gemm, plan);
   params.promotion = plan.promotion;
   // TRIAL: from here to the hints.
   const bool long_enough = divide_up(gemm.k, kStep) / plan.split >= params.stages && !getenv("MOE_LAG");
@@ -149,7 +163,9 @@ void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& pla
                   kHints[knob("QD_THINT", 0)],
                   knob("QD_STREAM", 0) != 0};
   params.late = std::min(knob("QD_LATE", 0), plan.stages);  // TRIAL
-  params.warp_scratch_bytes = tile.warp_scratch_bytes(plan.split);
+  params.block_trial = tile.promoted && getenv("QGEMM_BLOCK") ? atoi(getenv("QGEMM_BLOCK")) : 0;  // TRIAL
+  params.warp_scratch_bytes =
+      gemm.out_scales.data ? kChunkBytes : tile.warp_scratch_bytes(plan.split);
   params.aligned_output = gemm.aligned_output() && bytes_of(gemm.output) == 2;
   if (tile.promoted && params.aligned_output) {
     const Box chunk =

@@ -23,6 +23,7 @@ std::string key_of(const Plan& plan) {
                      : tile.consumers > 1              ? "ping-pong"
                      : tile.swapped                    ? "swapped"
                                                        : "unswapped";
+  if (tile.variant) kind = std::array{"", "v1", "v2", "v3", "v4", "v5", "v6"}[tile.variant];  // TRIAL
   return py::str("{} {}x{} {}x{}x{} {}")
       .format(kind, tile.tokens(), tile.channels(), plan.cluster_tokens, plan.cluster_channels,
               plan.split, kOccupancies[int(plan.occupancy)]);

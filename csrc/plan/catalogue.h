@@ -223,6 +223,17 @@ constexpr void list_kernels(Add add) {
     if (!fp8) list_mixed_kernels(decoder, Operands::kFP16, add);
   }
   list_extended_kernels(add);
+
+  const auto trial = [&](bool groups, int warpgroups, int mma_tiles, int width, int variant) {  // TRIAL
+    Tile tile{kNotSwapped, warpgroups, mma_tiles, width, true, 1, groups};  // TRIAL
+    tile.variant = variant;  // TRIAL
+    add(KernelSpec{groups ? Family::kGrouped : Family::kDense, Operands::kE4M3, tile, {}});  // TRIAL
+  };  // TRIAL
+  trial(false, 2, 1, 256, 1), trial(false, 2, 1, 256, 2), trial(false, 2, 1, 224, 2);  // TRIAL
+  trial(true, 2, 1, 256, 1), trial(true, 2, 1, 256, 2), trial(true, 3, 1, 128, 1);  // TRIAL
+  trial(false, 2, 2, 128, 3), trial(false, 2, 1, 64, 4), trial(false, 2, 1, 128, 4);  // TRIAL
+  trial(false, 2, 1, 256, 5), trial(false, 2, 2, 128, 6);  // TRIAL
+  trial(true, 2, 1, 192, 6), trial(true, 2, 1, 192, 2), trial(false, 2, 1, 144, 1);  // TRIAL
 }
 
 }  // namespace detail

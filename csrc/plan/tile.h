@@ -45,6 +45,8 @@ struct Tile {
   int panel_bytes = 0, record_bytes = 0;
   bool shares_scales = false;  // its mainloop takes a part of the channels' scales, at its start
   bool extended = false;       // its epilogue takes a Gemm's Extras, and writes any type
+  int variant = 0;  // TRIAL: only on request. 2: rows in registers, 3: as before, 4: one partial,
+                    // TRIAL: 5: 2 with paced stores, 6: paced stores
 
   constexpr bool mixed() const { return panel_bytes > 0; }
   constexpr int rows() const { return kMmaRows * warpgroups * mma_tiles; }
@@ -59,6 +61,8 @@ struct Tile {
     return round_up(divide_up(tokens(), mixed() ? 4 : kMostGranules), 16);
   }
   constexpr bool narrows() const { return grouped && swapped && !promoted; }
+  // In a tile that `skips`, a warpgroup with no tokens multiplies nothing.
+  constexpr bool skips() const { return grouped && !swapped && promoted && warpgroups > 1; }
 
   // Whether one warpgroup may end a tile before the other, so that their epilogues do not coincide.
   constexpr bool leads() const {
@@ -77,11 +81,14 @@ struct Tile {
   // Registers of a consumer thread.
   constexpr int accumulators() const { return mma_tiles * width / 2; }
   constexpr int factors() const { return swapped ? width / 4 : 2 * runs(); }
+  // The widest promoted MMA tiles leave registers for the partial sums of only half their columns.
+  constexpr int parts() const { return promoted && width > 192 ? 2 : 1; }
   // Two batches of decoded weights, their codes and their scales.
   constexpr int decoding() const { return !mixed() ? 0 : depth > 1 ? 52 : 32; }
   constexpr int least_registers() const {
     constexpr int kAddressing = 40;  // ptxas spills below this
-    return accumulators() + (promoted ? width / 2 + factors() : 0) + decoding() + kAddressing;
+    const int promoting = promoted ? (width / 2 + factors()) / parts() : 0;
+    return accumulators() + promoting + decoding() + kAddressing;
   }
   constexpr int registers_at_launch(int ctas) const {
     return std::min(65536 / (ctas * threads()), 255) / 8 * 8;
@@ -96,7 +103,10 @@ struct Tile {
   }
 
   // A promoted tile with registers to spare multiplies one step while it adds the one before.
-  constexpr int partials() const { return registers() - least_registers() >= width / 2 ? 2 : 1; }
+  constexpr int partials() const {
+    if (variant == 4) return 1;  // TRIAL
+    return registers() - least_registers() >= width / 2 ? 2 : 1;
+  }
 
   // A finished tile waits to be written in `slots` chunks of shared memory a warp, and the rest of
   // it in spare registers.
@@ -123,14 +133,21 @@ struct Tile {
   constexpr int most_stages() const { return std::min(kMostStages, kWholeSm / stage_bytes()); }
   // An expert's K may be so short that several tiles pass in the time of one load.
   constexpr int vector_sets() const { return !grouped ? 1 + shares_scales : tokens() > 64 ? 2 : 4; }
-  constexpr bool gates() const { return narrows() && !extended; }
+  // A gated tile takes `zipped_rows` gates, then their ups, and so on. One that holds a whole scale
+  // block of each also quantizes their products.
+  constexpr bool gates() const { return (narrows() && !extended) || requantizes(); }
+  constexpr bool requantizes() const {
+    return grouped && promoted && !swapped && !extended && mma_tiles == 1 &&
+           width == 2 * kScaleBlock;
+  }
+  constexpr int zipped_rows() const { return requantizes() ? kScaleBlock : kStripRows / 2; }
   constexpr bool has_zero_points() const {
     return !promoted && (!grouped || extended) && !sparse && !mixed();
   }
   constexpr int header_bytes() const {
     const int set_bytes = vector_bytes(tokens(), channels(), has_zero_points(), extended) + 48;
-    return round_up(16 * most_stages() + vector_sets() * set_bytes + 8 * batch_scales() + 48,
-                    kSmemAlignment);
+    const int rest = 8 * batch_scales() + 48 + grouped * 4 * tokens();  // with a gather's sources
+    return round_up(16 * most_stages() + vector_sets() * set_bytes + rest, kSmemAlignment);
   }
   constexpr int partial_bytes() const { return 32 * 4 * accumulators(); }  // a warp's, in split-K
   constexpr int warp_scratch_bytes(int split) const {

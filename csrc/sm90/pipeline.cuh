@@ -52,6 +52,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // As if each lane of the warp arrived, but in one access of shared memory.
+  __device__ __forceinline__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(address()) : "memory");
+    }
+  }
+
   // Arrives, and holds the phase open until `bytes` more have landed.
   __device__ __forceinline__ void arrive_and_expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -119,6 +127,14 @@ __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   return bits;
 }
 
+// Reads four 8 x 16-byte matrices. Each lane gives the shared address of one row.
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+
 // Starts a copy of four bytes from global to shared memory.
 __device__ __forceinline__ void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
@@ -134,6 +150,15 @@ __device__ __forceinline__ void stream_words(bool needed, uint32_t to, const voi
       : "memory");
 }
 
+// Starts TMA's copy of bytes that start and end on 16, and counts them on `barrier`.
+__device__ __forceinline__ void copy_bulk(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -141,6 +166,15 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
 // The same for bytes that start and end on 16.
 __device__ __forceinline__ void prefetch_to_l2(const void* data, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+}
+
+// Lets L2 drop the 128 bytes that start at `line` without writing them back. They become undefined.
+__device__ __forceinline__ void discard_line(bool needed, const void* line) {
+  asm volatile(
+      "{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n @p discard.global.L2 [%1], 128;\n}" ::"r"(
+          int(needed)),
+      "l"(line)
+      : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() {

@@ -77,11 +77,12 @@ CUtensorMap describe_floats(const float* data, Box shape, int64_t pitch, Box box
                   /*swizzled=*/false);
 }
 
-CUtensorMap describe_records(const void* data, int record_bytes, int count, Box shape, Box box) {
+CUtensorMap describe_records(const void* data, int record_bytes, int count, Box shape, int pitch,
+                             Box box) {
   return describe(data, record_bytes,
                   {{shape.columns, box.columns},
-                   {shape.rows, box.rows, shape.columns},
-                   {count, 1, int64_t(shape.rows) * shape.columns}},
+                   {shape.rows, box.rows, pitch},
+                   {count, 1, int64_t(shape.rows) * pitch}},
                   /*swizzled=*/false);
 }
 
@@ -92,13 +93,13 @@ CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shap
 }
 
 CUtensorMap describe_zipped_stack(const void* data, int count, int64_t stride, Box shape,
-                                  int64_t pitch, Box box) {
-  const int half = shape.rows / 2;
+                                  int64_t pitch, Box box, int zipped) {
+  const int half = shape.rows / 2, halves = box.rows > zipped ? 2 : 1;
   return describe(data, 1,
                   {{shape.columns, box.columns},
-                   {kZippedRows, kZippedRows, pitch},
-                   {2, 2, half * pitch},
-                   {half / kZippedRows, box.rows / (2 * kZippedRows), kZippedRows * pitch},
+                   {zipped, zipped, pitch},
+                   {2, halves, half * pitch},
+                   {half / zipped, box.rows / (halves * zipped), zipped * pitch},
                    {count, 1, stride}});
 }
 

@@ -22,17 +22,17 @@ CUtensorMap describe_matrix(const void* data, int element_bytes, Box shape, int6
 // The same for floats, unswizzled.
 CUtensorMap describe_floats(const float* data, Box shape, int64_t pitch, Box box);
 
-// The same for `count` contiguous matrices, whose elements are records of 1 to 8 bytes.
-CUtensorMap describe_records(const void* data, int record_bytes, int count, Box shape, Box box);
+// The same for `count` matrices in a row, whose elements are records of 1 to 8 bytes.
+CUtensorMap describe_records(const void* data, int record_bytes, int count, Box shape, int pitch,
+                             Box box);
 
 // The same for a stack of `count` matrices of bytes, `stride` apart. A box lies in one of them.
 CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shape, int64_t pitch,
                            Box box);
 
-// The same, but a box takes kZippedRows rows from each half of a matrix in turn. Its coordinates
-// are (column, 0, 0, turn, matrix).
-constexpr int kZippedRows = 8;
+// The same, but a box takes `zipped` rows from each half of a matrix in turn. Its coordinates are
+// (column, 0, half, turn, matrix).
 CUtensorMap describe_zipped_stack(const void* data, int count, int64_t stride, Box shape,
-                                  int64_t pitch, Box box);
+                                  int64_t pitch, Box box, int zipped);
 
 }  // namespace qgemm

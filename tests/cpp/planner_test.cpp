@@ -294,6 +294,7 @@ int main() {
   a_raster_visits_each_cluster_tile_once();
   a_groups_tiles_cover_each_token_once<16, 16>();
   a_groups_tiles_cover_each_token_once<96, 16>();
+  a_groups_tiles_cover_each_token_once<128, 64>();
   a_groups_tiles_cover_each_token_once<192, 32>();
   a_groups_tiles_cover_each_token_once<256, 32>();
   every_grouped_problem_has_plans_that_fit(kH100);

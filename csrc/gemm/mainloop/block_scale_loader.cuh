@@ -44,7 +44,8 @@ __device__ __forceinline__ void copy_run_scales(const Cta<C>& cta, typename C::O
     const unsigned run = done + cta.lane / Batch<C>::kSteps;
     const unsigned channel = origin.channel + run * Batch<C>::kRunLength;
     if (step < steps && run < Batch<C>::kRuns && channel < gemm.n) {
-      copy_word(to + Batch<C>::run_at(step, run), from + channel / kScaleBlock * scales.stride);
+      const unsigned row = cta.gated() ? (origin.channel + run * gemm.n) / 2 : channel;
+      copy_word(to + Batch<C>::run_at(step, run), from + row / kScaleBlock * scales.stride);
     }
   }
 }
@@ -85,6 +86,24 @@ __device__ __forceinline__ void copy_scale_columns(const Cta<C>& cta, Position o
                    mine + 4 * Batch<C>::token_at(done, i), from + i);
     }
   }
+}
+
+// The same by TMA, a step at a time.
+template <class C>
+__device__ __forceinline__ void load_scale_columns(const Cta<C>& cta, Position origin, int first,
+                                                   int steps, float* to, Barrier& full) {
+  const BlockScales& scales = cta.params.gemm.token_blocks;
+  const int bytes = min(cta.params.gemm.m - origin.token, C::kTokens) * int(sizeof(float));
+  steps = min(steps, Batch<C>::kSteps);
+  if (bytes > 0 && cute::elect_one_sync()) {
+    const float* from = scales.data + first * scales.k_stride + origin.token;
+    full.expect(steps * bytes);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, from += scales.k_stride) {
+      copy_bulk(to + Batch<C>::token_at(step, 0), from, bytes, full);
+    }
+  }
+  __syncwarp();
 }
 
 // For a grouped GEMM's column-major scales, as masked groups often have: a line at a time.
@@ -159,9 +178,21 @@ __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
       } else if constexpr (Batch<C>::kByToken) {
         load_scale_rows(cta, origin, first, to, full);
       } else if constexpr (!C::kGrouped) {
-        copy_scale_columns(cta, origin, first, steps, to);
+        if ((C::kTokens >= 128) != bool(cta.params.block_trial & 1)) {  // TRIAL
+          load_scale_columns(cta, origin, first, steps, to, full);
+        } else {
+          copy_scale_columns(cta, origin, first, steps, to);
+        }
       }
-      full.arrive_after_copies();
+      // Waiting costs nothing where the tile has a whole batch more to multiply meanwhile.
+      if (C::kTokens >= 128 && cta.steps >= Batch<C>::kSteps &&
+          !(cta.params.block_trial & 2)  // TRIAL
+      ) {
+        wait_for_copies();
+        full.arrive_as_warp();
+      } else {
+        full.arrive_after_copies();
+      }
     }
   });
   storage.scales_empty[cursor.stage].wait(cursor.parity);  // consumers wait for one batch more

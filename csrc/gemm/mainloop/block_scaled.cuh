@@ -18,16 +18,18 @@ struct StepScales {
   const float *tokens, *runs;
 };
 
-// Token scale times weight scale, for one MMA tile and one step. A swapped MMA tile has one run of
-// channels and a token for each column. An unswapped one has two tokens a thread, and may have
-// several runs.
+// Token scale times weight scale, for one part of an MMA tile and one step. A swapped MMA tile has
+// one run of channels and a token for each column. An unswapped one has two tokens a thread, and
+// may have several runs.
 template <class C>
 class StepFactors {
+  static constexpr int kParts = C::kTile.parts(), kSums = C::kWidth / kParts / 2;
   static constexpr int kTokens = C::kSwapped ? C::kWidth / 4 : 2,
-                       kRuns = C::kSwapped ? 1 : Batch<C>::kRuns;
+                       kRuns = C::kSwapped ? 1 : divide_up(Batch<C>::kRuns, kParts);
 
  public:
-  __device__ __forceinline__ StepFactors(StepScales scales, int row, int mma_tile) {
+  __device__ __forceinline__ StepFactors(StepScales scales, int row, int mma_tile, int part)
+      : first_sum_(part * kSums), first_run_(part * (Batch<C>::kRuns - kRuns)) {
     const float* tokens =
         static_cast<const float*>(__builtin_assume_aligned(scales.tokens, C::kSwapped ? 8 : 4));
 #pragma unroll
@@ -37,7 +39,8 @@ class StepFactors {
     }
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
-      runs_[i] = scales.runs[C::kSwapped && Batch<C>::kRuns > 1 ? row / Batch<C>::kRunLength : i];
+      runs_[i] = scales.runs[C::kSwapped && Batch<C>::kRuns > 1 ? row / Batch<C>::kRunLength
+                                                                : first_run_ + i];
     }
   }
 
@@ -48,22 +51,47 @@ class StepFactors {
     pin_registers(factors_);
   }
 
-  __device__ __forceinline__ void add(const float* partial, float* acc) const {
+  __device__ __forceinline__ void add(const float* partial, float* acc, int first = 0,
+                                      int end = kSums) const {
 #pragma unroll
-    for (int i = 0; i < C::kWidth / 2; ++i) {
-      const int factor =
-          C::kSwapped ? i / 4 * 2 + i % 2 : i / (Batch<C>::kRunLength / 2) * 2 + i / 2 % 2;
+    for (int i = first; i < end; ++i) {
+      const int run = (first_sum_ + i) / (Batch<C>::kRunLength / 2) - first_run_;
+      const int factor = C::kSwapped ? i / 4 * 2 + i % 2 : run * 2 + i / 2 % 2;
       acc[i] = fmaf(partial[i], factors_[factor], acc[i]);
     }
   }
 
  private:
+  int first_sum_, first_run_;
   float tokens_[kTokens], runs_[kRuns], factors_[kTokens * kRuns];
+};
+
+// A step of a warp's tokens, as wgmma takes them from registers. Both parts of an MMA tile then
+// share one read of shared memory.
+template <class C>
+struct HeldRows {
+  uint32_t codes[kStep / 32][4];
+  uint32_t address;  // of the lane's first 16 bytes in stage 0
+
+  __device__ explicit HeldRows(const Cta<C>& cta) {
+    const int row = cta.strip_row(0) + cta.lane % 16, unit = cta.lane / 16 ^ cta.lane % 8;
+    address = warp_uniform(shared_address(token_tile(cta, 0)) + row * kStep + unit * 16, cta.lane);
+  }
+
+  __device__ __forceinline__ void load(int stage) {
+#pragma unroll
+    for (int i = 0; i < kStep / 32; ++i) {
+      load_matrices(codes[i], address + stage * C::kStageBytes ^ 32 * i);
+    }
+  }
 };
 
 template <class C>
 class BlockScaledConsumer {
-  static constexpr int kMmaAccumulators = C::kWidth / 2, kPartials = C::kTile.partials();
+  static constexpr int kParts = C::kTile.parts(), kColumns = C::kWidth / kParts;
+  static constexpr int kSums = kColumns / 2, kPartials = C::kTile.partials();
+  static constexpr int kStepJobs = C::kMmaTiles * kParts;
+  static constexpr bool kHoldsRows = C::kTile.variant == 2 || C::kTile.variant == 5;  // TRIAL
   static constexpr int kUnrolled = 8;
 
  public:
@@ -71,20 +99,46 @@ class BlockScaledConsumer {
       : cta_(cta),
         stages_(cta),
         tiles_(cta),
+        rows_(cta),
         first_token_(warp_uniform(cta.first_accumulator().token, cta.lane)) {
     stages_.wait_for_next();
     cta.header().mainloop.scales_full[0].wait(0);
   }
 
-  template <class Unused>
-  __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Unused) {
+  template <class Meanwhile>
+  __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Meanwhile meanwhile) {
+    if constexpr (C::kSkips) {
+      const int tokens = warp_uniform(cta_.scheduler.tokens_in(stages_.next()));
+      if (tokens <= cta_.warpgroup() * C::kMmaTiles * kMmaRows) {
+        if (C::kTile.variant >= 5) meanwhile(cta_.warp % kUnrolled, 0);  // TRIAL
+        return skip_tile(acc);
+      }
+    }
     // Two copies of the loop, since it has no time for a branch around the fence.
-    C::Mainloop::gathers(cta_) ? run_tile<true>(acc) : run_tile<false>(acc);
+    !kHoldsRows&& C::Mainloop::gathers(cta_) ? run_tile<true>(acc, meanwhile)
+                                             : run_tile<false>(acc, meanwhile);
   }
 
  private:
-  template <bool kGathered>
-  __device__ __forceinline__ void run_tile(float (&acc)[C::kAccumulators]) {
+  static __device__ __forceinline__ void clear(float (&acc)[C::kAccumulators]) {
+#pragma unroll
+    for (float& sum : acc) sum = 0.0f;
+    if (C::kTile.variant == 3) return;  // TRIAL
+    pin_registers(acc);                 // or they would be cleared again on the way into each loop
+  }
+
+  __device__ __forceinline__ void skip_tile(float (&acc)[C::kAccumulators]) {
+#pragma unroll 1
+    for (int done = 1; done <= cta_.steps; ++done) {
+      stages_.release(stages_.take_next());
+      if (done % Batch<C>::kSteps == 0 || done == cta_.steps) next_batch();
+      stages_.wait_for_next();
+    }
+    clear(acc);
+  }
+
+  template <bool kGathered, class Meanwhile>
+  __device__ __forceinline__ void run_tile(float (&acc)[C::kAccumulators], Meanwhile meanwhile) {
     static_assert(Batch<C>::kSteps % kUnrolled == 0);
     const auto scales_of = [&](unsigned step) {
       const float* const batch = cta_.header().mainloop.scales[batch_.stage];
@@ -92,21 +146,22 @@ class BlockScaledConsumer {
       return StepScales{batch + Batch<C>::token_at(step, first_token_),
                         batch + Batch<C>::run_at(step, 0)};
     };
-#pragma unroll
-    for (float& sum : acc) sum = 0.0f;
+    if constexpr (kHoldsRows) rows_.load(stages_.next());
+    clear(acc);
     const unsigned steps = cta_.steps;
     unsigned done = 0;
 #pragma unroll 1
     for (; done + kUnrolled <= steps; done += kUnrolled) {
       run_steps<kUnrolled, kGathered>(
-          acc, scales_of(Batch<C>::kSteps == kUnrolled ? 0 : done), [&] {
+          acc, scales_of(Batch<C>::kSteps == kUnrolled ? 0 : done), meanwhile, [&] {
             if (Batch<C>::kSteps == kUnrolled || (done + kUnrolled) % Batch<C>::kSteps == 0)
               next_batch();
           });
     }
 #pragma unroll 1
-    for (; done + 2 <= steps; done += 2) run_steps<2, kGathered>(acc, scales_of(done), [] {});
-    if (done < steps) run_steps<1, kGathered>(acc, scales_of(done), [] {});
+    for (; done + 2 <= steps; done += 2)
+      run_steps<2, kGathered>(acc, scales_of(done), meanwhile, [] {});
+    if (done < steps) run_steps<1, kGathered>(acc, scales_of(done), meanwhile, [] {});
     if (steps % Batch<C>::kSteps) next_batch();
   }
 
@@ -118,52 +173,68 @@ class BlockScaledConsumer {
     storage.scales_full[batch_.stage].wait(batch_.parity);
   }
 
-  // A job is one MMA tile of one step. The first stage is full on entry, and the next one on
-  // return. `at_last` runs beside the last wgmma, once every scale has been read.
-  template <int kSteps, bool kGathered, class AtLast>
+  // A job is one part of an MMA tile, for one step. The first stage is full on entry, and the next
+  // one on return. `at_last` runs beside the last wgmma, once every scale has been read.
+  template <int kSteps, bool kGathered, class Meanwhile, class AtLast>
   __device__ __forceinline__ void run_steps(float (&acc)[C::kAccumulators], StepScales scales,
-                                            AtLast at_last) {
-    constexpr int kJobs = kSteps * C::kMmaTiles;
-    float partials[kPartials][kMmaAccumulators];
+                                            Meanwhile meanwhile, AtLast at_last) {
+    constexpr int kJobs = kSteps * kStepJobs;
+    float partials[kPartials][kSums];
     int stages[kSteps];
     const auto start = [&](int job) {
-      const int step = job / C::kMmaTiles, mma_tile = job % C::kMmaTiles;
-      if (mma_tile == 0) stages[step] = stages_.take_next();
-      if (kGathered && mma_tile == 0) fence_async_proxy();
-      cute::warpgroup_arrive();
-      tiles_.multiply(partials[job % kPartials], stages[step], mma_tile, false);
-      cute::warpgroup_commit_batch();
+      const int step = job / kStepJobs, turn = job % kStepJobs, column = turn % kParts * kColumns;
+      float* const partial = partials[job % kPartials];
+      if (turn == 0) stages[step] = stages_.take_next();
+      if (kGathered && turn == 0) fence_async_proxy();
+      if constexpr (kHoldsRows) {
+        RegisterWgmma<cutlass::float_e4m3_t, kColumns>::start(
+            partial, rows_.codes, tiles_.columns(stages[step]) + column * kStep / 16, false);
+      } else {
+        cute::warpgroup_arrive();
+        tiles_.template multiply<kColumns>(partial, stages[step], turn / kParts, false, column);
+        cute::warpgroup_commit_batch();
+      }
     };
 
 #pragma unroll
     for (int job = 0; job < kJobs; ++job) {
-      const int step = job / C::kMmaTiles, mma_tile = job % C::kMmaTiles;
-      const bool ends_step = mma_tile == C::kMmaTiles - 1,
-                 runs_ahead = kPartials == 2 && job + 1 < kJobs;
+      const int step = job / kStepJobs, turn = job % kStepJobs, mma_tile = turn / kParts;
+      const bool ends_step = turn == kStepJobs - 1, runs_ahead = kPartials == 2 && job + 1 < kJobs;
       StepFactors<C> factors({scales.tokens + Batch<C>::token_at(step, 0),
                               scales.runs + (Batch<C>::run_at(step, 0) - Batch<C>::run_at(0, 0))},
-                             cta_.strip_row(mma_tile), mma_tile);
+                             cta_.strip_row(mma_tile), mma_tile, turn % kParts);
       if (kPartials == 1 || job == 0) start(job);
       if (runs_ahead) {
         if (job == 0 && ends_step) stages_.wait_for_next();
         start(job + 1);
       }
       factors.combine();
+      if (C::kTile.variant >= 5 && kSteps == kUnrolled && turn == 0) meanwhile(step, 0);  // TRIAL
       if (job + 1 == kJobs) at_last();
       runs_ahead ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
       pin_registers(partials[job % kPartials]);
       if (ends_step) stages_.release(stages[step]);
-      factors.add(partials[job % kPartials], acc + mma_tile * kMmaAccumulators);
+      if (kHoldsRows && ends_step) {  // half of the additions hide the wait, and half the reads
+        factors.add(partials[0], acc + turn * kSums, 0, kSums / 2);
+        pin_registers(acc);
+        stages_.wait_for_next();
+        rows_.load(stages_.next());
+        factors.add(partials[0], acc + turn * kSums, kSums / 2);
+        pin_registers(acc);
+        continue;
+      }
+      factors.add(partials[job % kPartials], acc + turn * kSums);
       pin_registers(acc);
       // The next job to start, if it needs a new stage and this is the last chance to wait.
       const int started = job + 1 + runs_ahead;
-      if (started % C::kMmaTiles == 0 && (started < kJobs || !runs_ahead)) stages_.wait_for_next();
+      if (started % kStepJobs == 0 && (started < kJobs || !runs_ahead)) stages_.wait_for_next();
     }
   }
 
   const Cta<C>& cta_;
   StageConsumer<C> stages_;
   TileHandles<C> tiles_;
+  HeldRows<C> rows_;
   Cursor batch_{0, 0};
   int first_token_;
 };

@@ -53,10 +53,10 @@ class TileHandles {
   // Starts one MMA tile's step of K, into `acc`, or onto it if `add`.
   template <int kColumns = C::kWidth>
   __device__ __forceinline__ void multiply(typename C::Accumulator* acc, int stage, int mma_tile,
-                                           bool add) const {
+                                           bool add, int first_column = 0) const {
     using Mma = std::conditional_t<C::kSwapped, Wgmma<WeightCode, TokenCode, kColumns>,
                                    Wgmma<TokenCode, WeightCode, kColumns>>;
-    Mma::start(acc, rows(stage, mma_tile), columns(stage), add);
+    Mma::start(acc, rows(stage, mma_tile), columns(stage) + first_column * kStep / 16, add);
   }
 
  private:

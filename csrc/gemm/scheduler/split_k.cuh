@@ -40,6 +40,10 @@ __device__ __forceinline__ bool reduce_splits(const Cta<C>& cta, Owner owner,
     typename C::Accumulator at[4];
   };
   constexpr int kQuads = C::kAccumulators / 4;
+  // A quad fixes its registers' banks. In order, each of a promoted tile's sums would share a bank
+  // with its partial sum, and the mainloop's additions would take half as long again.
+  constexpr int kFlip = C::kPromoted && C::kTile.variant != 3  // TRIAL
+      ;
   const int split = cta.cluster.z, split_index = cta.place.z;
   Quad* inbox = reinterpret_cast<Quad*>(cta.scratch(owner.scratch)) + cta.lane;
   Barrier& partials_full = cta.header().partials_full;
@@ -49,7 +53,9 @@ __device__ __forceinline__ bool reduce_splits(const Cta<C>& cta, Owner owner,
     const int rank = cta.rank(cta.place.x, cta.place.y, owner.split_index);
 #pragma unroll
     for (int q = 0; q < kQuads; ++q) {
-      const Quad quad{acc[4 * q], acc[4 * q + 1], acc[4 * q + 2], acc[4 * q + 3]};
+      Quad quad;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) quad.at[i ^ kFlip] = acc[4 * q + i];
       send(rank, inbox + q * 32, reinterpret_cast<const uint4&>(quad), partials_full);
     }
     return false;
@@ -62,7 +68,7 @@ __device__ __forceinline__ bool reduce_splits(const Cta<C>& cta, Owner owner,
     for (int q = 0; q < kQuads; ++q) {
       const Quad quad = inbox[q * 32];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) acc[4 * q + i] += quad.at[i];
+      for (int i = 0; i < 4; ++i) acc[4 * q + i] += quad.at[i ^ kFlip];
     }
   }
   return true;
