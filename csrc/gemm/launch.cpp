@@ -110,9 +110,10 @@ void launch_grouped(Params& params, const GroupedGemm& grouped, const Plan& plan
   params.schedule = schedule_of(grouped, plan);
   const int steps = params.schedule.steps, code_bytes = bytes_of(gemm.operands);
   const BlockScales& scales = gemm.token_blocks;
-  // Consumers hold one stage while they wait for the next, so a longer lag would never end.
-  const char* const trial = grouped.sources ? getenv("MOE_LAG") : nullptr;  // TRIAL
-  const int8_t lag = std::min(trial ? std::min(atoi(trial), 2) : 0, stages_of(gemm, plan) - 2);  // TRIAL
+  // Consumers hold some stages while they wait for the next, so a longer lag would never end.
+  const int held = std::max(1, tile.leads() ? knob("QD_LEAD", plan.lead) : 0);  // TRIAL
+  const int longest = std::clamp(stages_of(gemm, plan) - 1 - held, 0, 2);
+  const int8_t lag = std::min(knob("MOE_LAG", 0), longest);  // TRIAL
   static_cast<GroupedLoads&>(params.loads) = {
       grouped.sources, 1 + (grouped.sources ? (lag ? 1 : 32) * gathering_warps(tile.promoted) : 0),
       scales.data && !tile.swapped && scales.k_stride == 1 && !scales.group_stride &&

@@ -8,6 +8,7 @@
 #include "moe/gemv.h"
 #include "moe/mixed_gemv.h"
 #include "plan/tile.h"
+#include "sm90/device.h"  // TRIAL
 
 namespace qgemm::moe {
 namespace {
@@ -15,7 +16,6 @@ namespace {
 // TMA is slow at filling rows past a matrix's edge. So a GEMM takes whatever follows its tokens
 // for the rest of the last tile's granule, whose results it does not write.
 constexpr int kSpareRows = 32;
-constexpr int64_t kCacheLine = 128;  // bytes
 
 // Of a row's block scales, which TMA reads if they start on 16 bytes.
 int scales_pitch(int k) { return round_up(divide_up(k, kScaleBlock), 4); }
@@ -39,11 +39,13 @@ int64_t staged_bytes(const LayerShape& shape) {
                   kCacheLine);
 }
 
-// Offsets in bytes. Both GEMMs' tokens start at one place, and their results overlap too.
+// Offsets in bytes. Both GEMMs' tokens start at one place, and their results overlap too. But what
+// the first requantizes itself lies at the end, and the second's result then at that place.
 struct Workspace {
   int64_t staged = 0, ends, rows, sources;
   Input scattered, gated;
   int64_t projected, result, bytes;
+  Input requantized;
 
   explicit Workspace(const LayerShape& shape)
       : ends(staged_bytes(shape)),
@@ -52,9 +54,14 @@ struct Workspace {
         scattered(sources + (sources - rows), shape, shape.hidden),
         gated(scattered.scales, shape, shape.inner),
         projected(std::max(scattered.end, gated.end)),
-        result(gated.end) {
+        result(gated.end),
+        bytes(std::max(end_of(projected, shape, 2 * shape.inner),
+                       end_of(result, shape, shape.hidden))),
+        requantized(bytes - (gated.end - gated.scales), shape, shape.inner) {}
+
+  static int64_t end_of(int64_t start, const LayerShape& shape, int columns) {
     const int64_t column = shape.choices * bytes_of(intermediate_of(shape.tokens));
-    bytes = std::max(projected + column * 2 * shape.inner, result + column * shape.hidden);
+    return round_up(start + column * columns, kCacheLine);
   }
 };
 
@@ -98,6 +105,8 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
+  if (const int forced = trial("MOE_GATHER", -1); forced >= 0)                        // TRIAL
+    return forced && gemm.k % (gemm.mixed.decoder == kNoDecoder ? kStep : 256) == 0;  // TRIAL
   if (gemm.mixed.decoder == kNoDecoder) {
     return gemm.k % kStep == 0 && saving >= kLeastSaving &&
            rows <= warps * kRowsAWarp * (1 + saving);
@@ -110,12 +119,33 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
          wider * rows <= warps * kRowsAWarp;
 }
 
-// Whether the first GEMM's epilogue can join gate and up. TMA starts the ups' scales on 16 bytes.
+// Whether the first GEMM's epilogue can join gate and up, in a tile that `gates`.
 bool fuses_gate(const Layer& layer) {
   const Gemm& gemm = layer.w13.gemm;
+  // Its ups start a block of scales, or their records on 16 bytes, as TMA needs.
+  const int unit = gemm.channel_blocks.data           ? kScaleBlock
+                   : gemm.mixed.decoder == kNoDecoder ? 8
+                                                      : 16;
   return layer.gate.activation == activation_named(Silu::kName, true) && layer.gate.is_plain() &&
-         !gemm.channel_blocks.data && intermediate_of(gemm.output) != Float::kFP32 &&
-         (gemm.mixed.decoder == kNoDecoder || gemm.n % 32 == 0);
+         intermediate_of(gemm.output) != Float::kFP32 && gemm.n % (2 * unit) == 0;
+}
+
+// The same GEMM for `count` channels from `first`, which starts a block of scales.
+GroupedGemm panel_of(GroupedGemm grouped, int first, int count) {
+  Gemm& gemm = grouped.gemm;
+  const auto skip = [](auto*& data, int64_t bytes) {
+    using Pointer = std::remove_reference_t<decltype(data)>;
+    if (data) data = reinterpret_cast<Pointer>(reinterpret_cast<const char*>(data) + bytes);
+  };
+  auto& scales = gemm.epilogue.channel_scale;
+  auto& bias = gemm.epilogue.bias;
+  gemm.n = count;
+  skip(gemm.b.data, first * gemm.b.pitch);
+  skip(gemm.channel_blocks.data, first / kScaleBlock * gemm.channel_blocks.stride * 4);
+  skip(gemm.mixed.scales.data, first * gemm.mixed.scales.record_bytes);
+  skip(scales.data, first * scales.stride * 4);
+  skip(bias.data, first * bias.stride * bytes_of(gemm.epilogue.bias_type));
+  return grouped;
 }
 
 }  // namespace
@@ -138,7 +168,9 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   routing.ends = reinterpret_cast<int*>(base + at.ends);
   routing.rows = reinterpret_cast<int*>(base + at.rows);
 
-  const auto multiply = [&](GroupedGemm& grouped, const MxScales& stored, Rows<void> result) {
+  // Completes a GEMM whose tokens are on their way, and plans it.
+  const auto prepare = [&](GroupedGemm& grouped, const MxScales& stored,
+                           Rows<void> result) -> Plan {
     Gemm& gemm = grouped.gemm;
     const int64_t pitch = gemm.a.pitch * bytes_of(gemm.operands);
     gemm.m = choices;
@@ -154,7 +186,15 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
     grouped.bounds = {routing.ends, 1};
     grouped.clears_rest = false;
     grouped.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
-    launch(grouped, stream);
+    const bool is_first = &grouped == &w13;                               // TRIAL
+    const int kernel = trial(is_first ? "MOE_K1" : "MOE_K2", -1);         // TRIAL
+    const int cluster = trial(is_first ? "MOE_C1" : "MOE_C2", -1);        // TRIAL
+    const int occupancy = trial(is_first ? "MOE_O1" : "MOE_O2", -1);      // TRIAL
+    if (kernel >= 0 || cluster >= 0) {                                    // TRIAL
+      const Pin pin{kernel, is_first ? trial("MOE_X1", 1) : 1, cluster, -1, occupancy};                  // TRIAL
+      return choose(problem_of(grouped), current_context().device, pin);  // TRIAL
+    }  // TRIAL
+    return plan_for(problem_of(grouped));
   };
   // A gather takes 32 bits for the pitch of its rows. Stored MX weights need their tokens permuted.
   const bool may_gather =
@@ -164,23 +204,47 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
                            ? reinterpret_cast<int*>(base + at.sources)
                            : nullptr;
   w13.sources = sources;
-  const bool gated = w13.gemm.epilogue.gated = fuses_gate(layer);
-  // Gated 16-bit values are the second GEMM's tokens as they are.
-  const bool is_ready = gated && weight_only;
-  const int width = gated ? inner : w13.gemm.n;
-  const Rows<void> projected{base + at.projected, is_ready ? staged_pitch(inner) : width};
-  const Rows<void> result{base + (is_ready ? at.scattered.codes : at.result), hidden};
-
+  w13.early_bounds = choices > kFewChoices, w2.early_bounds = true;
+  if (!trial("MOE_EARLY", 1)) w13.early_bounds = w2.early_bounds = false;  // TRIAL
   scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), weight_only,
-          sources, stream);
-  multiply(w13, layer.w13_stored, projected);
-  w2.gemm.a = {projected.data, projected.pitch};
-  if (!is_ready) {
-    activate_rows(routing, gated ? Gate{Activation::kNone} : layer.gate,
-                  feed(w2, base, at.gated, w2.gemm.a, intermediate, choices), weight_only, stream);
+          sources, w13, stream);
+
+  const Plan plan = prepare(w13, layer.w13_stored, {base + at.projected, w13.gemm.n});
+  const Tile& tile = kCatalogue[plan.kernel].tile;
+  const bool gated = w13.gemm.epilogue.gated =
+      tile.gates() && fuses_gate(layer) && trial("MOE_FUSE", 1)  // TRIAL
+      ;
+  if (gated) w13.gemm.out.pitch = weight_only ? staged_pitch(inner) : inner;
+  w2.gemm.a = {w13.gemm.out.data, w13.gemm.out.pitch};
+  char* result = base + at.result;
+  if (gated && tile.requantizes()) {
+    const Quantization job = feed(w2, base, at.requantized, {}, intermediate, choices);
+    w13.gemm.out = {job.codes, job.codes_pitch};
+    w13.gemm.out_scales = {job.scales.data, scales_pitch(inner)};
+    w13.gemm.output = Float::kE4M3;
+    result = base + at.scattered.scales;
+  } else if (gated && weight_only) {  // those values are the second GEMM's tokens as they are
+    result = base + at.scattered.codes;
   }
-  multiply(w2, layer.w2_stored, result);
-  combine(routing, {result.data, hidden}, layer.out, hidden, type, stream);
+  launch(w13, plan, stream);
+  if (!gated || !(weight_only || tile.requantizes())) {
+    activate_rows(routing, gated ? Gate{Activation::kNone} : layer.gate,
+                  feed(w2, base, at.gated, w2.gemm.a, intermediate, choices), weight_only, w2,
+                  stream);
+  }
+
+  const int panel = layer.w2_stored.data ? hidden : trial("MOE_PANEL", hidden);  // TRIAL
+  const auto panel_at = [&](int first) {
+    return panel_of(w2, first, std::min(panel, hidden - first));
+  };
+  for (int first = 0; first < hidden; first += panel) {
+    GroupedGemm part = panel_at(first);
+    const int columns = part.gemm.n, end = first + columns;
+    launch(part, prepare(part, layer.w2_stored, {result, columns}), stream);
+    if (end < hidden) part = panel_at(end);
+    const Rows<void> out{static_cast<uint16_t*>(layer.out.data) + first, layer.out.pitch};
+    combine(routing, {result, columns}, out, columns, type, end < hidden ? &part : nullptr, stream);
+  }
 }
 
 }  // namespace qgemm::moe

@@ -10,8 +10,6 @@
 
 namespace qgemm::moe {
 
-// Up to here, a warp finds a choice's row by reading them all, which saves a launch.
-constexpr int kFewChoices = 1024;
 constexpr int kRankThreads = 1024, kBatch = 8;
 
 // Every choice's expert, in shared memory.

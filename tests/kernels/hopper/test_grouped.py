@@ -20,7 +20,7 @@ from tests.support.expert_cases import (
     MOE_INT8,
     PROBLEMS,
 )
-from tests.support.operands import FP16, FP32, raw, verify_in_layout
+from tests.support.operands import FP16, FP32, Draw, raw, verify_in_layout
 
 pytestmark = pytest.mark.hopper
 
@@ -110,6 +110,21 @@ def test_a_layer_runs_on_it(forced, device, shape, gathers, cluster):
         (call,) = qgemm.explain(forced.layer.verify, forced.layer.build(shape, device)).calls
     assert ("gathering" in call.kernels[1]) == gathers
     assert ("gated" in call.kernels[1]) != forced.tile.promoted
+
+
+@pytest.mark.parametrize("index", GROUPED, ids="kernel{:03}".format)
+@pytest.mark.parametrize("shape", [(500, 384, 272), (90, 128, 640)], ids=str)
+def test_a_layer_has_the_same_bits_on_every_kernel(device, index, shape):
+    """Some join gate and up, or requantize them too, and the others leave that to a pass."""
+    layer = Forced(index).layer
+    arguments = layer.build(shape, device)
+    gaussian = layer.dense_arguments(shape, device, Draw(index))
+    with qgemm.batch_invariant():
+        expected = raw(*layer.call(**gaussian))
+        for cluster in (1, 2):
+            with tuning.pinned([index, 1, cluster]):
+                layer.verify(arguments)
+                assert torch.equal(raw(*layer.call(**gaussian)), expected)
 
 
 @each([MOE_FP8, MOE_INT8, MOE_BLOCK])
