@@ -26,7 +26,7 @@ struct ScaledEpilogue {
     unsigned tile = 0;
     cta.for_each_tile([&](typename C::Origin origin) {
       const int set = tile % C::kVectorSets;
-      wait_and_hold_successor();
+      wait_for_predecessor();
       storage.vectors_empty[set].wait(tile / C::kVectorSets & 1 ^ 1);
       storage.vectors[set].load(cta, origin, tile < C::kVectorSets);
       Barrier& full = storage.vectors_full[tile % (C::kConsumers * C::kVectorSets)];
@@ -48,7 +48,7 @@ struct ScaledEpilogue {
     // Writes some of the tile before. None of it remains once no step is `left`.
     __device__ __forceinline__ void keep_pace(int step, int left) {
       if (kWritesLater) writer_.keep_pace(step, left);
-      if constexpr (C::kTile.variant >= 5) writer_.give_in_turn(step);  // TRIAL
+      if constexpr (C::kTile.takes_turns()) writer_.give_in_turn(step);
     }
 
     // Of the coming tile, from that of the thread's first accumulator on. They may be changed.
@@ -85,11 +85,9 @@ struct ScaledEpilogue {
         return C::kPromoted ? float(acc[i]) : vectors.apply(cta_, acc, i);
       };
 
-      if constexpr (C::kTile.variant >= 5) writer_.expect_turn(more_tiles);  // TRIAL
       if (usual_output_ && !(kWritesLater && more_tiles)) {
-        writer_.write_now(value, origin);
+        writer_.write_now(value, origin, more_tiles);
         if (kWritesLater) return false;
-        if (C::kTile.variant == 3) storage.vectors_empty[set_.stage].arrive(); else  // TRIAL
         storage.vectors_empty[set_.stage].arrive_as_warp();
       } else {
         float values[C::kAccumulators];

@@ -104,7 +104,8 @@ struct alignas(16) Vectors : ExtraVectors<C> {
     const auto channel = [&](int i) {
       const int last = min(at.channel + i, n - 1);
       constexpr int kRun = C::kTile.zipped_rows();
-      return cta.gated() ? last / (2 * kRun) * kRun + last % kRun + (last & kRun ? n / 2 : 0) : last;
+      return cta.gated() ? last / (2 * kRun) * kRun + last % kRun + (last & kRun ? n / 2 : 0)
+                         : last;
     };
     const auto wanted = [&](auto vector) { return !C::kGrouped || vector.data || fresh; };
     if (wanted(from.token_scale) &&

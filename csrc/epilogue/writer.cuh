@@ -38,6 +38,7 @@ class Writer {
   // A promoted mainloop has no cycle to spare, so it keeps a slot for each chunk, and TMA takes the
   // whole ones.
   static constexpr bool kHasTmaChunks = C::kPromoted && C::kWidth >= kChunkColumns;
+  static constexpr int kNoTurn = -1;
 
  public:
   __device__ Writer(const Cta<C>& cta, uint8_t* scratch)
@@ -67,23 +68,14 @@ class Writer {
     }
   }
 
-  // TRIAL: this function. Each warp's slots go to TMA in a step of their own, so that the loads of
-  // the next tile do not queue behind a whole tile's stores.
+  // Each warp's slots go to TMA in a step of their own, so that the loads of the next tile do not
+  // queue behind a whole tile's stores.
   __device__ __forceinline__ void give_in_turn(int step) {
     if (step != turn_) return;
-    turn_ = -1;
-    if (cute::elect_one_sync()) {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const Position at = position_of_chunk(chunk);
-        cute::SM90_TMA_STORE_2D::copy(&cta_.params.chunks, slots_ + chunk * kChunkBytes / 16,
-                                      at.channel, at.token);
-      }
-      cute::tma_store_arrive();
-    }
+    turn_ = kNoTurn;
+    start_stores();
     __syncwarp();
   }
-  __device__ __forceinline__ void expect_turn(bool more) { more_ = more; }  // TRIAL
 
   __device__ __forceinline__ void write_parked() { write_until(0); }
 
@@ -94,8 +86,10 @@ class Writer {
   }
 
   // Each chunk leaves as soon as `value(i)` has given its values, which take at most 16 bits.
+  // With `more_tiles`, a tile that `takes_turns` leaves during the next one.
   template <class Value>
-  __device__ __forceinline__ void write_now(Value value, typename C::Origin origin) {
+  __device__ __forceinline__ void write_now(Value value, typename C::Origin origin,
+                                            bool more_tiles = false) {
     origin_ = origin;
     wait_for_slots();
 #pragma unroll
@@ -116,7 +110,7 @@ class Writer {
       if (!kHasTmaChunks) write_slot(chunk % kSlots, chunk);
     }
     if constexpr (kHasTmaChunks) {
-      if (cta_.params.aligned_output) return give_to_tma();
+      if (cta_.params.aligned_output) return give_to_tma(more_tiles);
       waiting_ = kChunks;
       write_parked();
     }
@@ -197,7 +191,7 @@ class Writer {
         if (chunk == held) fill_slot(0, held);
       }
       const int slot = chunk < kSlots ? chunk : 0;
-      C::kSwapped && cta_.gated() ? write_gated(slot, chunk) : write_slot(slot, chunk);
+      C::kSwapped&& cta_.gated() ? write_gated(slot, chunk) : write_slot(slot, chunk);
       __syncwarp();
     }
   }
@@ -256,33 +250,37 @@ class Writer {
     return Layout::position_of(cta_, origin_, chunk);
   }
 
-  // One fence serves all the slots, since it takes longer than filling one.
-  __device__ __forceinline__ void give_to_tma() {
-    // TMA stops at the matrix's edge, but not at a group's.
-    const auto whole = [&](int chunk) {
-      constexpr int kRows = C::kSwapped ? kChunkColumns : kStripRows;
-      return (chunk % kMmaChunks + 1) * kChunkColumns <= C::kWidth &&
-             (!C::kGrouped || position_of_chunk(chunk).token + kRows <= cta_.token_end(origin_));
-    };
-    cute::tma_store_fence();
-    __syncwarp();
-    if (C::kTile.variant >= 5 && more_ && cta_.steps >= 8 && whole(kChunks - 1)) {  // TRIAL
-      turn_ = cta_.warp % 8;  // TRIAL
-      return;  // TRIAL
-    }  // TRIAL
-    if (cute::elect_one_sync()) {
-#pragma unroll
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        if (!whole(chunk)) continue;
-        const Position at = position_of_chunk(chunk);
-        cute::SM90_TMA_STORE_2D::copy(&cta_.params.chunks, slots_ + chunk * kChunkBytes / 16,
-                                      at.channel, at.token);
-      }
-      cute::tma_store_arrive();
-    }
+  // TMA stops at the matrix's edge, but not at a group's.
+  __device__ __forceinline__ bool is_whole(int chunk) const {
+    constexpr int kRows = C::kSwapped ? kChunkColumns : kStripRows;
+    return (chunk % kMmaChunks + 1) * kChunkColumns <= C::kWidth &&
+           (!C::kGrouped || position_of_chunk(chunk).token + kRows <= cta_.token_end(origin_));
+  }
+
+  __device__ __forceinline__ void start_stores() const {
+    if (!cute::elect_one_sync()) return;
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (!whole(chunk)) write_units(slots_ + chunk * kChunkBytes / 16, extent_of(chunk));
+      if (!is_whole(chunk)) continue;
+      const Position at = position_of_chunk(chunk);
+      cute::SM90_TMA_STORE_2D::copy(&cta_.params.chunks, slots_ + chunk * kChunkBytes / 16,
+                                    at.channel, at.token);
+    }
+    cute::tma_store_arrive();
+  }
+
+  // One fence serves all the slots, since it takes longer than filling one.
+  __device__ __forceinline__ void give_to_tma(bool more_tiles) {
+    cute::tma_store_fence();
+    __syncwarp();
+    if (C::kTile.takes_turns() && more_tiles && cta_.steps >= C::kWarps) {
+      turn_ = cta_.warp;
+      return;
+    }
+    start_stores();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (!is_whole(chunk)) write_units(slots_ + chunk * kChunkBytes / 16, extent_of(chunk));
     }
   }
 
@@ -301,10 +299,6 @@ class Writer {
     out += row * pitch + offset;
 #pragma unroll
     for (int i = 0; i < kTurns; ++i, out += kRowsAtOnce * pitch) {
-      if (!C::kGrouped && C::kLeads && cta_.params.trial.streams) {  // TRIAL
-        stream_if(offset < span && i * kRowsAtOnce < rows - row, out, units[i]);
-        continue;
-      }
       store_if(offset < span && i * kRowsAtOnce < rows - row, out, units[i]);
     }
   }
@@ -340,9 +334,8 @@ class Writer {
   uint4* const slots_;
   uint32_t pairs_[C::kAccumulators / 2];
   typename C::Origin origin_{};
-  int waiting_ = 0;  // chunks
-  int turn_ = -1;  // TRIAL
-  bool more_ = false;  // TRIAL
+  int waiting_ = 0;     // chunks
+  int turn_ = kNoTurn;  // the step in which the slots leave
 };
 
 }  // namespace qgemm

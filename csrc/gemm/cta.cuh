@@ -18,8 +18,7 @@ struct TileShape {
   static constexpr Tile kTile = kSpecs[kIndex].tile;
   static constexpr bool kSwapped = kTile.swapped, kPromoted = kTile.promoted;
   static constexpr bool kGrouped = kTile.grouped, kSparse = kTile.sparse, kMixed = kTile.mixed();
-  static constexpr int kDecoderIndex = kSpecs[kIndex].decoder,
-                       kScaleBytes = kTile.scale_bytes();
+  static constexpr int kDecoderIndex = kSpecs[kIndex].decoder, kScaleBytes = kTile.scale_bytes();
   static constexpr bool kNarrows = kTile.narrows(), kGates = kTile.gates();
   static constexpr bool kSkips = kTile.skips();
   static constexpr bool kInteger = kOperands == Operands::kInt8;

@@ -27,7 +27,7 @@ namespace qgemm {
 // A Mainloop decides what a stage holds, and moves it through stages.cuh's two ends:
 //   Shape, Loads            its TileShape, and its part of the KernelParams
 //   Storage                 what else it keeps in shared memory, with an init() for barriers
-//   kHasIdleTime            whether it calls `meanwhile`, in which the tile before is written
+//   kHasIdleTime            whether `meanwhile` has the time to write the tile before
 //   prefetch<C>(params), prefetch_rest(cta)   its TMA descriptors: the first load's, and any others
 //   stage_arrivals(cta)     how many arrivals fill a stage
 //   load(cta), assist(cta)  the loop of the operands' warp, and those of the two helpers

@@ -11,7 +11,7 @@ namespace {
 
 using DenseParams = KernelParams<DenseSchedule, DenseLoads>;
 
-// The weights that a mixed-input CTA fetches early. On an H100, more delay its own first loads.
+// The weights that a dense CTA fetches early. More delay its own first loads.
 constexpr int kEarlyBytes = 16384;
 
 template <Operands kOperands>
@@ -60,9 +60,9 @@ void describe_scales(Params& params, const Gemm& gemm, int groups, const Plan& p
   const Box box{int(divide_up<int64_t>(kernel.step(), records.span)),
                 kernel.tile.channels() >> gated};
   const int row_bytes = box.columns * records.record_bytes;
-  params.maps.scales = describe_records(records.data, records.record_bytes, groups,
-                                        {records.rows, round_up(gemm.n, kStripRows)},
-                                        records.pitch, box);
+  params.maps.scales =
+      describe_records(records.data, records.record_bytes, groups,
+                       {records.rows, round_up(gemm.n, kStripRows)}, records.pitch, box);
   ScaleLoads& loads = params.loads.scales;
   loads = {__builtin_ctzll(records.span), box.rows * row_bytes << gated, records.type,
            records.record_bytes, gated ? kernel.tile.scale_bytes() / 2 : 8 * records.record_bytes};
@@ -72,12 +72,8 @@ void describe_scales(Params& params, const Gemm& gemm, int groups, const Plan& p
 }
 
 template <class Params>
-void launch_dense(Params& params, const Gemm& gemm, Plan plan, cudaStream_t stream) {  // TRIAL
+void launch_dense(Params& params, const Gemm& gemm, const Plan& plan, cudaStream_t stream) {
   const Tile& tile = kCatalogue[plan.kernel].tile;
-  if (const int band = knob("QD_BAND", 0)) {  // TRIAL
-    const int tiles = plan.raster.token_tiles();
-    plan.raster = Raster(tiles, plan.raster.channel_tiles(), std::min(band, tiles));
-  }
   const int code_bytes = bytes_of(gemm.operands);
   DenseLoads& loads = params.loads;
   loads.tokens =
@@ -93,10 +89,9 @@ void launch_dense(Params& params, const Gemm& gemm, Plan plan, cudaStream_t stre
   loads.same_tokens = 0;
   for (int y = 0; y < plan.cluster_channels; ++y) loads.same_tokens |= 1 << y * plan.cluster_tokens;
   loads.weights_read_once = plan.raster.token_tiles() == 1;
-  const int early_bytes = knob("QD_EARLY", tile.mixed() ? kEarlyBytes : 0);  // TRIAL
   loads.early_steps = tile.mixed() && !loads.weights_read_once
                           ? 0
-                          : divide_up(early_bytes, loads.weights.rows * tile.weight_bytes());
+                          : divide_up(kEarlyBytes, loads.weights.rows * tile.weight_bytes());
   params.schedule = schedule_of(gemm, plan);
   launch_kernel(params, gemm, 0, plan, stream);
 }
@@ -110,19 +105,13 @@ void launch_grouped(Params& params, const GroupedGemm& grouped, const Plan& plan
   params.schedule = schedule_of(grouped, plan);
   const int steps = params.schedule.steps, code_bytes = bytes_of(gemm.operands);
   const BlockScales& scales = gemm.token_blocks;
-  // Consumers hold some stages while they wait for the next, so a longer lag would never end.
-  const int held = std::max(1, tile.leads() ? knob("QD_LEAD", plan.lead) : 0);  // TRIAL
-  const int longest = std::clamp(stages_of(gemm, plan) - 1 - held, 0, 2);
-  const int8_t lag = std::min(knob("MOE_LAG", 0), longest);  // TRIAL
   static_cast<GroupedLoads&>(params.loads) = {
-      grouped.sources, 1 + (grouped.sources ? (lag ? 1 : 32) * gathering_warps(tile.promoted) : 0),
+      grouped.sources, 1 + (grouped.sources ? 32 * gathering_warps(tile.promoted) : 0),
       scales.data && !tile.swapped && scales.k_stride == 1 && !scales.group_stride &&
           scales.stride % 4 == 0 && scales.stride >= steps && scales.stride < kLargestPitch &&
-          starts_on_16_bytes(scales.data),
-      bool(knob("MOE_ONCE", 0) & (grouped.sources ? 1 : 2)),  // TRIAL
-      lag};
+          starts_on_16_bytes(scales.data)};
   const Box shape{gemm.n, weight_columns(gemm, tile)};
-  const Box box{tile.channels() / plan.cluster_tokens, tile.weight_bytes()};
+  const Box box{tile.channels(), tile.weight_bytes()};
   params.maps.weights =
       gemm.epilogue.gated
           ? describe_zipped_stack(gemm.b.data, grouped.groups, grouped.weights_stride, shape,
@@ -166,6 +155,7 @@ Problem problem_of(const GroupedGemm& grouped) {
   problem.groups = grouped.groups;
   problem.expected_rows = grouped.expected_rows;
   problem.extended = grouped.is_extended();
+  problem.requantized = problem.promoted && grouped.gemm.epilogue.gated;
   if (grouped.group_rows) {
     const bool full = !grouped.bounds.data;
     problem.group_rows = grouped.group_rows;

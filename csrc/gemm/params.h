@@ -1,10 +1,6 @@
 // What the host hands to a Kernel: a part for its scheduler, one for its mainloop, and the GEMM.
 #pragma once
 
-#include <cstdlib>  // TRIAL
-
-#include <cstdlib>  // TRIAL
-
 #include "gemm/gemm.h"
 #include "gemm/instances.h"
 #include "plan/catalogue.h"
@@ -58,8 +54,6 @@ struct GroupedLoads {
   const int* sources;
   int stage_arrivals;
   bool scales_in_quads;  // `scale_rows` describes the tokens' block scales
-  bool once;  // TRIAL
-  int8_t gather_lag;     // steps from a gather's copies to its wait for them
 
   struct Maps {
     CUtensorMap weights, scale_rows;
@@ -88,30 +82,16 @@ struct MixedLoads : Plain {
 // The producer warps that are free to gather tokens.
 QGEMM_PORTABLE constexpr int gathering_warps(bool promoted) { return promoted ? 1 : 2; }
 
-// TRIAL: this struct and `knob`.
-struct Trial {
-  int ahead, weight_readers, token_readers;
-  uint64_t weight_hint, token_hint;
-  bool streams;
-};
-inline int knob(const char* name, int otherwise) {
-  const char* const value = std::getenv(name);
-  return value ? std::atoi(value) : otherwise;
-}
-
 // What a CTA needs for its first load comes first, in few lines of the constant cache.
 template <class Schedule, class Loads>
 struct KernelParams {
   Schedule schedule;
   int stages;
-  int late;  // TRIAL
   Loads loads;
   bool aligned_output;  // and 16-bit
   int warp_scratch_bytes;
   Promotion promotion;
   int lead;
-  Trial trial;  // TRIAL
-  int block_trial;  // TRIAL
   Gemm gemm;
   typename Loads::Maps maps;
   CUtensorMap chunks;  // of the output, for a promoted kernel if it is aligned
@@ -124,15 +104,9 @@ inline DenseSchedule schedule_of(const Gemm& gemm, const Plan& plan) {
 
 inline GroupedSchedule schedule_of(const GroupedGemm& grouped, const Plan& plan) {
   const int steps = divide_up(grouped.gemm.k, kCatalogue[plan.kernel].step());
-  return {grouped.bounds,
-          grouped.problem_sizes,
-          grouped.groups,
-          grouped.group_rows,
-          plan.raster.channel_tiles(),
-          steps,
-          grouped.clears_rest,
-          grouped.early_bounds,
-          grouped.strides};
+  return {grouped.bounds,      grouped.problem_sizes,       grouped.groups,
+          grouped.group_rows,  plan.raster.channel_tiles(), steps,
+          grouped.clears_rest, grouped.early_bounds,        grouped.strides};
 }
 
 // A requantized tile leaves through one slot a warp, and the other slots' room goes to stages.
@@ -151,19 +125,7 @@ void launch_kernel(Params& params, const Gemm& gemm, int groups, const Plan& pla
   params.gemm = gemm;
   params.stages = stages_of(gemm, plan);
   params.promotion = plan.promotion;
-  // TRIAL: from here to the hints.
-  const bool long_enough = divide_up(gemm.k, kStep) / plan.split >= params.stages && !getenv("MOE_LAG");
-  params.lead = long_enough ? std::min(knob("QD_LEAD", plan.lead), plan.stages - 1) : 0;
-  constexpr uint64_t kHints[] = {0x1000000000000000, 0x12F0000000000000, 0x14F0000000000000};
-  const int fetched = knob("QD_FETCH", 1), band = std::min(plan.raster.band(), plan.clusters);
-  params.trial = {knob("QD_AHEAD", 0),
-                  fetched & 1 ? band : 0,
-                  fetched & 2 ? std::min(plan.clusters / band, plan.raster.channel_tiles()) : 0,
-                  kHints[knob("QD_WHINT", plan.raster.token_tiles() == 1)],
-                  kHints[knob("QD_THINT", 0)],
-                  knob("QD_STREAM", 0) != 0};
-  params.late = std::min(knob("QD_LATE", 0), plan.stages);  // TRIAL
-  params.block_trial = tile.promoted && getenv("QGEMM_BLOCK") ? atoi(getenv("QGEMM_BLOCK")) : 0;  // TRIAL
+  params.lead = plan.lead;
   params.warp_scratch_bytes =
       gemm.out_scales.data ? kChunkBytes : tile.warp_scratch_bytes(plan.split);
   params.aligned_output = gemm.aligned_output() && bytes_of(gemm.output) == 2;

@@ -8,7 +8,6 @@
 #include "moe/gemv.h"
 #include "moe/mixed_gemv.h"
 #include "plan/tile.h"
-#include "sm90/device.h"  // TRIAL
 
 namespace qgemm::moe {
 namespace {
@@ -16,6 +15,7 @@ namespace {
 // TMA is slow at filling rows past a matrix's edge. So a GEMM takes whatever follows its tokens
 // for the rest of the last tile's granule, whose results it does not write.
 constexpr int kSpareRows = 32;
+constexpr int64_t kCacheLine = 128;  // bytes
 
 // Of a row's block scales, which TMA reads if they start on 16 bytes.
 int scales_pitch(int k) { return round_up(divide_up(k, kScaleBlock), 4); }
@@ -105,18 +105,18 @@ bool gathers(const Routing& routing, const Gemm& gemm) {
   const double rows = double(routing.tokens) * routing.topk / routing.all_experts();
   const double saving = 2 * rows * (1 - 1.0 / routing.topk) / gemm.n;  // as a share of the weights
   const int warps = gathering_warps(gemm.channel_blocks.data);
-  if (const int forced = trial("MOE_GATHER", -1); forced >= 0)                        // TRIAL
-    return forced && gemm.k % (gemm.mixed.decoder == kNoDecoder ? kStep : 256) == 0;  // TRIAL
   if (gemm.mixed.decoder == kNoDecoder) {
     return gemm.k % kStep == 0 && saving >= kLeastSaving &&
            rows <= warps * kRowsAWarp * (1 + saving);
   }
-  // Here the copying also takes issue slots from the decoding.
+  // Here the copying also takes issue slots from the decoding: about a sixth of a full tile's time,
+  // which only a narrow GEMM gains back.
   constexpr double kLeastMixedSaving = 0.15;
-  constexpr int kLongestStep = 256;
-  const int wider = 8 * bytes_of(gemm.operands) / bits_of(kDecoders[gemm.mixed.decoder].element);
+  constexpr int kLongestStep = 256, kNarrow = 384;  // channels, for each byte of a token
+  const int bytes = bytes_of(gemm.operands);
+  const int wider = 8 * bytes / bits_of(kDecoders[gemm.mixed.decoder].element);
   return gemm.k % kLongestStep == 0 && wider * saving >= kLeastMixedSaving &&
-         wider * rows <= warps * kRowsAWarp;
+         (wider * rows <= warps * kRowsAWarp || gemm.n <= kNarrow * bytes);
 }
 
 // Whether the first GEMM's epilogue can join gate and up, in a tile that `gates`.
@@ -128,24 +128,6 @@ bool fuses_gate(const Layer& layer) {
                                                       : 16;
   return layer.gate.activation == activation_named(Silu::kName, true) && layer.gate.is_plain() &&
          intermediate_of(gemm.output) != Float::kFP32 && gemm.n % (2 * unit) == 0;
-}
-
-// The same GEMM for `count` channels from `first`, which starts a block of scales.
-GroupedGemm panel_of(GroupedGemm grouped, int first, int count) {
-  Gemm& gemm = grouped.gemm;
-  const auto skip = [](auto*& data, int64_t bytes) {
-    using Pointer = std::remove_reference_t<decltype(data)>;
-    if (data) data = reinterpret_cast<Pointer>(reinterpret_cast<const char*>(data) + bytes);
-  };
-  auto& scales = gemm.epilogue.channel_scale;
-  auto& bias = gemm.epilogue.bias;
-  gemm.n = count;
-  skip(gemm.b.data, first * gemm.b.pitch);
-  skip(gemm.channel_blocks.data, first / kScaleBlock * gemm.channel_blocks.stride * 4);
-  skip(gemm.mixed.scales.data, first * gemm.mixed.scales.record_bytes);
-  skip(scales.data, first * scales.stride * 4);
-  skip(bias.data, first * bias.stride * bytes_of(gemm.epilogue.bias_type));
-  return grouped;
 }
 
 }  // namespace
@@ -186,14 +168,6 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
     grouped.bounds = {routing.ends, 1};
     grouped.clears_rest = false;
     grouped.expected_rows = int64_t(choices) * routing.experts / routing.all_experts();
-    const bool is_first = &grouped == &w13;                               // TRIAL
-    const int kernel = trial(is_first ? "MOE_K1" : "MOE_K2", -1);         // TRIAL
-    const int cluster = trial(is_first ? "MOE_C1" : "MOE_C2", -1);        // TRIAL
-    const int occupancy = trial(is_first ? "MOE_O1" : "MOE_O2", -1);      // TRIAL
-    if (kernel >= 0 || cluster >= 0) {                                    // TRIAL
-      const Pin pin{kernel, is_first ? trial("MOE_X1", 1) : 1, cluster, -1, occupancy};                  // TRIAL
-      return choose(problem_of(grouped), current_context().device, pin);  // TRIAL
-    }  // TRIAL
     return plan_for(problem_of(grouped));
   };
   // A gather takes 32 bits for the pitch of its rows. Stored MX weights need their tokens permuted.
@@ -205,15 +179,13 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
                            : nullptr;
   w13.sources = sources;
   w13.early_bounds = choices > kFewChoices, w2.early_bounds = true;
-  if (!trial("MOE_EARLY", 1)) w13.early_bounds = w2.early_bounds = false;  // TRIAL
   scatter(routing, feed(w13, base, at.scattered, layer.x, type, routing.tokens), weight_only,
-          sources, w13, stream);
+          sources, stream);
 
+  bool& gated = w13.gemm.epilogue.gated = fuses_gate(layer);
   const Plan plan = prepare(w13, layer.w13_stored, {base + at.projected, w13.gemm.n});
   const Tile& tile = kCatalogue[plan.kernel].tile;
-  const bool gated = w13.gemm.epilogue.gated =
-      tile.gates() && fuses_gate(layer) && trial("MOE_FUSE", 1)  // TRIAL
-      ;
+  gated = gated && tile.gates();
   if (gated) w13.gemm.out.pitch = weight_only ? staged_pitch(inner) : inner;
   w2.gemm.a = {w13.gemm.out.data, w13.gemm.out.pitch};
   char* result = base + at.result;
@@ -229,22 +201,10 @@ void run(const Layer& layer, void* workspace, cudaStream_t stream) {
   launch(w13, plan, stream);
   if (!gated || !(weight_only || tile.requantizes())) {
     activate_rows(routing, gated ? Gate{Activation::kNone} : layer.gate,
-                  feed(w2, base, at.gated, w2.gemm.a, intermediate, choices), weight_only, w2,
-                  stream);
+                  feed(w2, base, at.gated, w2.gemm.a, intermediate, choices), weight_only, stream);
   }
-
-  const int panel = layer.w2_stored.data ? hidden : trial("MOE_PANEL", hidden);  // TRIAL
-  const auto panel_at = [&](int first) {
-    return panel_of(w2, first, std::min(panel, hidden - first));
-  };
-  for (int first = 0; first < hidden; first += panel) {
-    GroupedGemm part = panel_at(first);
-    const int columns = part.gemm.n, end = first + columns;
-    launch(part, prepare(part, layer.w2_stored, {result, columns}), stream);
-    if (end < hidden) part = panel_at(end);
-    const Rows<void> out{static_cast<uint16_t*>(layer.out.data) + first, layer.out.pitch};
-    combine(routing, {result, columns}, out, columns, type, end < hidden ? &part : nullptr, stream);
-  }
+  launch(w2, prepare(w2, layer.w2_stored, {result, hidden}), stream);
+  combine(routing, {result, hidden}, layer.out, hidden, type, stream);
 }
 
 }  // namespace qgemm::moe

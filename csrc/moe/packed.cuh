@@ -21,18 +21,6 @@ struct Packed {
     for (int i = 0; i < sizeof(T) / 2; ++i) words[i] = __ldcg(from + i);
   }
 
-  // The same, under one of L2's eviction policies.
-  __device__ __forceinline__ void load(const void* matrix, int64_t offset, uint64_t policy) {
-    const auto* from = reinterpret_cast<const uint4*>(static_cast<const T*>(matrix) + offset);
-#pragma unroll
-    for (int i = 0; i < sizeof(T) / 2; ++i) {
-      asm volatile("ld.global.cg.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-                   : "=r"(words[i].x), "=r"(words[i].y), "=r"(words[i].z), "=r"(words[i].w)
-                   : "l"(from + i), "l"(policy)
-                   : "memory");
-    }
-  }
-
   // For an Intermediate.
   __device__ __forceinline__ float operator[](int i) const {
     const int at = i * sizeof(T) / 4;

@@ -1,4 +1,4 @@
-#include "moe/cache.cuh"
+
 #include "moe/packed.cuh"
 #include "moe/passes.h"
 #include "moe/routing.cuh"
@@ -20,10 +20,7 @@ struct RowJob {
   Quantization job;
   bool weight_only;
   int* sources;
-  Lookahead lookahead;
   Gate gate;
-  bool discards, backwards;
-  uint64_t policy;
 };
 
 // In place of the function that gives each of a token's choices its factor.
@@ -124,13 +121,8 @@ __global__ void __launch_bounds__(kMostThreads)
   const int token = blockIdx.x;
   // The kernel that ranks many choices has itself waited for whatever wrote them and the tokens.
   const bool is_ranked = routing.tokens * routing.topk > kFewChoices;
-  const auto fetch = [&] { params.lookahead.fetch(params.lookahead.find_piece(routing)); };
-  const bool is_blind = params.lookahead.is_blind();  // TRIAL
-  if (is_blind) fetch();                              // TRIAL
   if (!is_ranked) wait_for_predecessor();
   if (token >= routing.tokens) {
-    if (!is_blind) fetch();
-    if (is_ranked) return;
     few.load(routing);
     const int expert = ((token - routing.tokens) * blockDim.x + threadIdx.x) / 32;
     if (expert >= routing.experts) return;
@@ -146,7 +138,6 @@ __global__ void __launch_bounds__(kMostThreads)
     if (column_of(i) < job.k && !only_sorts)
       held[i] = load<T, true>(job, token, column_of(i), kPacket);
   }
-  if (!is_blind) fetch();
   if (is_ranked) wait_for_predecessor();
   place_choices(routing, token, few, rows);
   for (int j = threadIdx.x; params.sources && j < routing.topk; j += blockDim.x) {
@@ -175,13 +166,8 @@ template <class T, class Formula, bool kPlain = true>
 __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant__ RowJob params) {
   const Routing& routing = params.routing;
   const Quantization& job = params.job;
-  // L2 holds the rows that the GEMM before wrote last, and the next starts with the first.
-  const int index = blockIdx.x * blockDim.y + threadIdx.y;
-  const unsigned row = params.backwards ? job.m - 1 - index : index;
-  const bool has_ups = kPlain ? !std::is_same_v<Formula, AlreadyGated> : params.gate.gated;
-  const char* const piece = params.lookahead.find_piece(routing);
+  const int row = blockIdx.x * blockDim.y + threadIdx.y;
   wait_for_predecessor();
-  params.lookahead.fetch(piece);
   if (row >= (routing.map.data ? routing.ends[routing.experts - 1] : job.m)) return;
 
   constexpr int kInFlight = sizeof(T) == 2 ? kHeld : 1;  // as many as the registers hold
@@ -193,8 +179,9 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
     for (int i = 0; i < kInFlight; ++i) {
       const int column = column_of(first + i);
       if (column >= job.k) break;
-      gates[i].load(job.x, row * job.x_pitch + column, params.policy);
-      if (has_ups) ups[i].load(job.x, row * job.x_pitch + column + job.k, params.policy);
+      gates[i].load(job.x, row * job.x_pitch + column);
+      if (kPlain ? !std::is_same_v<Formula, AlreadyGated> : params.gate.gated)
+        ups[i].load(job.x, row * job.x_pitch + column + job.k);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
@@ -208,18 +195,9 @@ __global__ void __launch_bounds__(kMostThreads) gate_rows(const __grid_constant_
       }
     }
   }
-  const auto row_at = [&](int) { return int(row); };
+  const auto row_at = [&](int) { return row; };
   using Token = std::conditional_t<std::is_same_v<T, float>, __half, T>;
   params.weight_only ? copy_row<Token>(job, held, 1, row_at) : quantize_row(job, held, 1, row_at);
-
-  if (sizeof(T) > 2 || !params.discards) return;  // float32 leaves no register for it
-  __syncwarp();
-  const T* const read = static_cast<const T*>(job.x) + row * job.x_pitch;
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    discard(column_of(i) < job.k, read, column_of(i));
-    discard(column_of(i) < job.k && has_ups, read + job.k, column_of(i));
-  }
 }
 
 struct Combination {
@@ -227,9 +205,6 @@ struct Combination {
   Rows<const void> y;
   Rows<void> out;
   int columns, across;  // CTAs for a token
-  Lookahead lookahead;
-  bool discards;
-  uint64_t policy;
 };
 
 constexpr int kCombineThreads = 128;
@@ -238,21 +213,17 @@ constexpr int kCombineThreads = 128;
 template <class T, int kChoices>
 __global__ void __launch_bounds__(kCombineThreads, sizeof(Intermediate<T>) == 2 ? 5 : 3)
     combine_rows(const __grid_constant__ Combination job) {
-  using Value = Intermediate<T>;
-  constexpr int kPackets = kBatch / kChoices;
+  constexpr int kPackets = kBatch / kChoices, kSpan = kCombineThreads * kPacket;
   const Routing& routing = job.routing;
-  const int span = blockDim.x * kPacket, band = blockIdx.x / job.across;
-  const int own = band * blockDim.y + threadIdx.y, token = min(own, routing.tokens - 1);
-  const int column = own < routing.tokens ? (blockIdx.x - band * job.across) * kPackets * span +
-                                                threadIdx.x * kPacket
-                                          : job.columns;
+  const int token = blockIdx.x / job.across;
+  const int column = (blockIdx.x - token * job.across) * kPackets * kSpan + threadIdx.x * kPacket;
 
   float acc[kPackets][kPacket] = {};
 #pragma unroll 1
   for (int first = 0; first < (kPackets == 1 ? routing.topk : 1); first += kChoices) {
     int rows[kChoices];
     float weights[kChoices];
-    Packed<Value> values[kChoices][kPackets] = {};
+    Packed<Intermediate<T>> values[kChoices][kPackets] = {};
 #pragma unroll
     for (int j = 0; j < kChoices; ++j) {
       const int choice = token * routing.topk + min(first + j, routing.topk - 1);
@@ -260,13 +231,12 @@ __global__ void __launch_bounds__(kCombineThreads, sizeof(Intermediate<T>) == 2 
       if (routing.weighted_inputs) weights[j] = 1;
       if (first + j >= routing.topk) rows[j] = -1;
     }
-    // The GEMM let this kernel start only once those were written.
-    if (first == 0) wait_for_predecessor(), job.lookahead.fetch(job.lookahead.find_piece(routing));
+    if (first == 0) wait_for_predecessor();  // the GEMM let this start once those were written
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int j = i / kPackets, at = column + i % kPackets * span;
+      const int j = i / kPackets, at = column + i % kPackets * kSpan;
       if (rows[j] < 0 || at >= job.columns) continue;
-      values[j][i % kPackets].load(job.y.data, rows[j] * job.y.pitch + at, job.policy);
+      values[j][i % kPackets].load(job.y.data, rows[j] * job.y.pitch + at);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
@@ -277,14 +247,6 @@ __global__ void __launch_bounds__(kCombineThreads, sizeof(Intermediate<T>) == 2 
         acc[packet][at] = fmaf(weights[j], values[j][packet][at], acc[packet][at]);
       }
     }
-    if (!job.discards) continue;
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = rows[i / kPackets], at = column + i % kPackets * span;
-      discard(row >= 0 && at < job.columns,
-              static_cast<const Value*>(job.y.data) + row * job.y.pitch, at);
-    }
   }
   T* const out = static_cast<T*>(job.out.data) + token * job.out.pitch + column;
 #pragma unroll
@@ -292,7 +254,7 @@ __global__ void __launch_bounds__(kCombineThreads, sizeof(Intermediate<T>) == 2 
     Packet<T> result;
 #pragma unroll
     for (int at = 0; at < kPacket; ++at) result.at[at] = T(acc[packet][at]);
-    store_if(column + packet * span < job.columns, out + packet * span,
+    store_if(column + packet * kSpan < job.columns, out + packet * kSpan,
              reinterpret_cast<const uint4&>(result));
   }
 }
@@ -326,7 +288,7 @@ auto combine_kernel(int choices) {
 }  // namespace
 
 void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources,
-             const GroupedGemm& next, cudaStream_t stream) {
+             cudaStream_t stream) {
   trace([&] {
     const std::string sorts = "scatter: sort the choices";
     if (weight_only && sources) return sorts;
@@ -342,15 +304,13 @@ void scatter(const Routing& routing, const Quantization& job, bool weight_only, 
     const dim3 cluster(std::min(divide_up(choices, kRankThreads * kBatch), kLargestCluster));
     start(rank_choices, {cluster, kRankThreads, stream, cluster}, routing);
   }
-  const Lookahead lookahead(next, trial("MOE_F1", 0), trial("MOE_M1", 0));  // TRIAL
   start(job.x_type == Float::kBF16 ? scatter_kernel<__nv_bfloat16>(routing)
                                    : scatter_kernel<__half>(routing),
-        {std::max(ctas, lookahead.least_ctas()), threads, stream},
-        {routing, job, weight_only, sources, lookahead});
+        {ctas, threads, stream}, {routing, job, weight_only, sources});
 }
 
 void activate_rows(const Routing& routing, const Gate& gate, const Quantization& job,
-                   bool weight_only, const GroupedGemm& next, cudaStream_t stream) {
+                   bool weight_only, cudaStream_t stream) {
   trace([&] {
     const std::string name = name_of(gate.activation);
     if (weight_only) return "gate: " + name;
@@ -359,32 +319,18 @@ void activate_rows(const Routing& routing, const Gate& gate, const Quantization&
   // A card starts about one CTA a nanosecond, however little each does.
   const int threads = cta_threads(job.m, job.k / kPacket, kHeld);
   const dim3 cta(threads, threads == 32 && job.m > kFillingCtas ? 8 : 1);
-  const Lookahead lookahead(next, trial("MOE_F2", 0), trial("MOE_M2", 0));  // TRIAL
-  const int last = trial("MOE_GATE", 0);                                    // TRIAL
-  const bool discards = last & 1 && has_lines({job.x, job.x_pitch}, job.k, job.x_type);
   start(job.x_type == Float::kBF16 ? gate_kernel<__nv_bfloat16>(gate) : gate_kernel<float>(gate),
-        {std::max(divide_up<int>(job.m, cta.y), lookahead.least_ctas()), cta, stream},
-        {routing, job, weight_only, nullptr, lookahead, gate, discards, bool(last & 4),
-         read_policy(last & 2)});
+        {divide_up<int>(job.m, cta.y), cta, stream}, {routing, job, weight_only, nullptr, gate});
 }
 
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,
-             const GroupedGemm* next, cudaStream_t stream) {
+             cudaStream_t stream) {
   trace([] { return "combine: sum each token's rows by the router's weights"; });
   const int choices = routing.topk <= 2 ? 2 : routing.topk <= 4 ? 4 : kBatch;
-  const int packets = kBatch / choices;
-  dim3 cta(kCombineThreads);
-  while (cta.x > 16 && cta.x / 2 * packets * kPacket >= columns) cta.x /= 2, cta.y *= 2;
-  const int across = divide_up<int>(columns, packets * cta.x * kPacket);
-  const int ctas = divide_up<int>(routing.tokens, cta.y) * across;
-  const auto lookahead =
-      next ? Lookahead(*next, trial("MOE_F3", 0), trial("MOE_M3", 1)) : Lookahead();  // TRIAL
-  const int last = trial("MOE_SUM", 0);                                               // TRIAL
-  const bool discards = last & 1 && has_lines(y, columns, intermediate_of(type));
+  const int across = divide_up(columns, kBatch / choices * kCombineThreads * kPacket);
   start(type == Float::kBF16 ? combine_kernel<__nv_bfloat16>(choices)
                              : combine_kernel<__half>(choices),
-        {std::max(ctas, lookahead.least_ctas()), cta, stream},
-        {routing, y, out, columns, across, lookahead, discards, read_policy(last & 2)});
+        {routing.tokens * across, kCombineThreads, stream}, {routing, y, out, columns, across});
 }
 
 }  // namespace qgemm::moe

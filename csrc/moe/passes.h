@@ -4,7 +4,6 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
-#include <cstdlib>  // TRIAL
 
 #include "gemm/gemm.h"
 #include "moe/gate.h"
@@ -12,16 +11,10 @@
 
 namespace qgemm::moe {
 
-constexpr int64_t kCacheLine = 128;  // bytes
 constexpr int kMostTopk = 128;
 constexpr int kLongestRow = 32768;  // that one CTA holds in its registers
 // Up to here, a warp finds a choice's row by reading them all, which saves a launch.
 constexpr int kFewChoices = 1024;
-
-inline int trial(const char* name, int usual) {  // TRIAL
-  const char* const text = getenv(name);         // TRIAL
-  return text ? atoi(text) : usual;              // TRIAL
-}  // TRIAL
 
 // A choice is one token's pick of one expert, and gets a row among that expert's.
 struct Routing {
@@ -48,22 +41,20 @@ constexpr Float intermediate_of(Float tokens) {
 // on 16 bytes and are a multiple of 8 long. A row has one scale, or one for each 128 values.
 // With `weight_only`, its codes are its values in the tokens' type. They have a scale only if they
 // were float32: a power of two, which is 1 unless they are too large for float16.
-//
-// Each brings some weights of the `next` GEMM to L2. What it reads of intermediates is lost.
 
 // Writes `ends` and `rows`, and quantizes each token once into the rows of all its choices. Given
 // `sources`, those rows get only its scales and, there, its index: the codes go to its own row,
 // or with `weight_only` nowhere.
 void scatter(const Routing& routing, const Quantization& job, bool weight_only, int* sources,
-             const GroupedGemm& next, cudaStream_t stream);
+             cudaStream_t stream);
 
 // Quantizes gate(first half) * (second half) of each row of `x`, which has 2 * k columns.
 // It has k if the experts have no gate, and with no activation, which quantizes them as they are.
 void activate_rows(const Routing& routing, const Gate& gate, const Quantization& job,
-                   bool weight_only, const GroupedGemm& next, cudaStream_t stream);
+                   bool weight_only, cudaStream_t stream);
 
 // Sums each token's rows of `y` by their weights, in float32 and in the order of its choices.
 void combine(const Routing& routing, Rows<const void> y, Rows<void> out, int columns, Float type,
-             const GroupedGemm* next, cudaStream_t stream);
+             cudaStream_t stream);
 
 }  // namespace qgemm::moe

@@ -23,7 +23,6 @@ std::string key_of(const Plan& plan) {
                      : tile.consumers > 1              ? "ping-pong"
                      : tile.swapped                    ? "swapped"
                                                        : "unswapped";
-  if (tile.variant) kind = std::array{"", "v1", "v2", "v3", "v4", "v5", "v6"}[tile.variant];  // TRIAL
   return py::str("{} {}x{} {}x{}x{} {}")
       .format(kind, tile.tokens(), tile.channels(), plan.cluster_tokens, plan.cluster_channels,
               plan.split, kOccupancies[int(plan.occupancy)]);
@@ -77,11 +76,12 @@ PYBIND11_MODULE(_plan, module) {
 
   py::class_<Problem>(module, "Problem")
       .def(py::init<int, int, int, Operands, Float, bool, bool, bool, int, int, bool, int, bool,
-                    bool, int>(),
+                    bool, int, bool>(),
            "m"_a, "n"_a, "k"_a, "operands"_a = Operands::kE4M3, "output"_a = Float::kBF16,
            "promoted"_a = false, "aligned_output"_a = true, "plain_epilogue"_a = true,
            "groups"_a = 0, "expected_rows"_a = 0, "sparse"_a = false, "decoder"_a = kNoDecoder,
-           "invariant"_a = false, "extended"_a = false, "group_rows"_a = 0);
+           "invariant"_a = false, "extended"_a = false, "group_rows"_a = 0,
+           "requantized"_a = false);
   py::class_<Device>(module, "Device")
       .def(py::init<std::array<int, kLargestCluster>, double, double>(), "clusters"_a,
            "bandwidth"_a = 1.0, "tensor_rate"_a = 1.0);

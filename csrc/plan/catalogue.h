@@ -164,7 +164,7 @@ constexpr void list_kernels(Add add) {
   promoted = true;
   operands = Operands::kE4M3;
   tiles(kSwapped, 1, 1, {8, 16, 32, 48});
-  tiles(kSwapped, 2, 1, {16, 96});
+  tiles(kSwapped, 2, 1, {96});
   tiles(kNotSwapped, 1, 1, {32, 48, 64, 96, 128});
   tiles(kNotSwapped, 2, 1, {48, 64, 80, 96, 112, 128, 160, 192});
   tiles(kNotSwapped, 2, 2, {112, 128});
@@ -183,7 +183,8 @@ constexpr void list_kernels(Add add) {
   tiles(kSwapped, 1, 1, {16, 32, 48});
   tiles(kSwapped, 2, 1, {16, 96});
   tiles(kNotSwapped, 1, 1, {128});
-  tiles(kNotSwapped, 2, 1, {128, 192});
+  tiles(kNotSwapped, 2, 1, {128, 192, 256});
+  tiles(kNotSwapped, 3, 1, {128});
 
   promoted = false;
   for (Operands each : {Operands::kE4M3, Operands::kInt8}) {
@@ -223,17 +224,6 @@ constexpr void list_kernels(Add add) {
     if (!fp8) list_mixed_kernels(decoder, Operands::kFP16, add);
   }
   list_extended_kernels(add);
-
-  const auto trial = [&](bool groups, int warpgroups, int mma_tiles, int width, int variant) {  // TRIAL
-    Tile tile{kNotSwapped, warpgroups, mma_tiles, width, true, 1, groups};  // TRIAL
-    tile.variant = variant;  // TRIAL
-    add(KernelSpec{groups ? Family::kGrouped : Family::kDense, Operands::kE4M3, tile, {}});  // TRIAL
-  };  // TRIAL
-  trial(false, 2, 1, 256, 1), trial(false, 2, 1, 256, 2), trial(false, 2, 1, 224, 2);  // TRIAL
-  trial(true, 2, 1, 256, 1), trial(true, 2, 1, 256, 2), trial(true, 3, 1, 128, 1);  // TRIAL
-  trial(false, 2, 2, 128, 3), trial(false, 2, 1, 64, 4), trial(false, 2, 1, 128, 4);  // TRIAL
-  trial(false, 2, 1, 256, 5), trial(false, 2, 2, 128, 6);  // TRIAL
-  trial(true, 2, 1, 192, 6), trial(true, 2, 1, 192, 2), trial(false, 2, 1, 144, 1);  // TRIAL
 }
 
 }  // namespace detail

@@ -82,7 +82,8 @@ class Estimate {
 
   double total() const {
     const double loop = work_.waves * work_.steps * step() + (work_.waves - 1) * between_tiles();
-    return start() + slowest({loop * (1 + drift()), dram()}) + exchange() + last_write();
+    return start() + slowest({loop * (1 + drift()), dram()}) + exchange() + last_write() +
+           requantizing();
   }
 
  private:
@@ -139,6 +140,12 @@ class Estimate {
            (plan_.stages - 1);
   }
 
+  // The largest promoted tiles are short of registers.
+  double crowding() const {
+    return costs_.promote_parts * (tile_.parts() > 1) +
+           costs_.promote_third * (tile_.promoted && tile_.warpgroups > 2);
+  }
+
   // For each step, of a tile with a high part.
   double promotions() const {
     const int interval = plan_.promotion.interval;
@@ -182,7 +189,7 @@ class Estimate {
     const double mma = residents_ * tile_.warpgroups * mma_tiles() *
                        (1 + costs_.second_mma_tile * (tile_.mma_tiles > tile_.consumers));
     return slowest({power, l2, ingest, latency, mma + promotion_stall(), consumer()}) *
-           (1 + costs_.lopsided * lopsidedness());
+           (1 + costs_.lopsided * lopsidedness() + crowding());
   }
 
   // One warpgroup's use of the tensor cores. A narrow MMA tile is bound by shared memory, and so is
@@ -241,6 +248,12 @@ class Estimate {
 
   double last_write() const {
     return kilovalues() * costs_.last_kilovalue * write_factor() / std::sqrt(plan_.split);
+  }
+
+  // A pass reads 16-bit gates and ups, and writes a code for each two.
+  double requantizing() const {
+    if (!problem_.requantized || tile_.requantizes()) return 0;
+    return costs_.launch + 2.5 * problem_.expected_rows * problem_.n / 1e6 * costs_.dram_megabyte;
   }
 
   const Plan& plan_;

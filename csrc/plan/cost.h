@@ -33,6 +33,8 @@ struct Costs {
   double promote_wait;       // a promoted MMA tile's wait for its wgmma
   double promote_column;     // its additions, for one column
   double promote_factor;     // and for each scale that it multiplies out
+  double promote_parts;      // more for a step, as a share, where a tile is multiplied in parts
+  double promote_third;      // the same, where it has a third warpgroup
   double high_power;         // as fp8_power, for moving one column to a float32 high part
   double high_wait;          // emptying the tensor cores for that
   double high_column;        // and its additions, for one column

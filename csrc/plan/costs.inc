@@ -16,7 +16,7 @@
 0.1337,  // least_step
 0.001267,  // mma_column
 0.06426,  // mma_rows
-0.04743,  // second_mma_tile
+0.021,  // second_mma_tile
 0.0009933,  // fp8_power
 0.000208,  // int8_power
 0.00126,  // promoted_power
@@ -25,6 +25,8 @@
 0.04781,  // promote_wait
 0.0002238,  // promote_column
 0.005521,  // promote_factor
+0.035,  // promote_parts
+0.02,  // promote_third
 0.00027,  // high_power
 0.06,  // high_wait
 0.0004,  // high_column

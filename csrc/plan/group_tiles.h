@@ -15,10 +15,9 @@ struct WorkTile {
 // be, so one token more than a tile holds makes two tiles of half the size. As in Raster, a band of
 // tiles is swept across all channels, tokens first, and every other band runs backwards.
 template <int kTokens, int kGranule>
-QGEMM_PORTABLE WorkTile work_tile_at(unsigned rows, unsigned channel_tiles, unsigned index,
-                                     unsigned kBand = kBandTokens / kTokens  // TRIAL
-) {
+QGEMM_PORTABLE WorkTile work_tile_at(unsigned rows, unsigned channel_tiles, unsigned index) {
   if (rows <= kTokens) return {0, int(rows), int(index)};
+  constexpr unsigned kBand = kBandTokens / kTokens;
   const unsigned tiles = divide_up<unsigned>(rows, kTokens);
   // Each band reads all the weights, so less than half a band joins the one before.
   const unsigned last = tiles < kBand ? 0 : (tiles - kBand / 2) / kBand;

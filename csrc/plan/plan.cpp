@@ -23,7 +23,7 @@ constexpr Cluster kClusters[] = {{1, 1, 1}, {2, 1, 1}, {1, 2, 1}, {2, 2, 1}, {4,
 constexpr Cluster kSparseCluster = {1, 4, 1};
 constexpr Cluster kMixedClusters[] = {{1, 1, 1}, {1, 2, 1}, {1, 4, 1}, {1, 1, 2},
                                       {1, 1, 3}, {1, 1, 4}, {1, 1, 6}, {1, 2, 2}};
-constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}, {2, 1, 1}};
+constexpr Cluster kGroupedClusters[] = {{1, 1, 1}, {1, 2, 1}};
 constexpr Cluster kCutlassCluster = {2, 1, 1};
 constexpr int kCutlassStages = 6;
 
@@ -42,6 +42,14 @@ Promotion promotion_of(const KernelSpec& kernel, const Problem& problem, const P
   const int interval = std::max(1, terms / terms_in(kernel.step(), kernel));
   const int stagger = pin.stagger != Pin::kAny ? pin.stagger : problem.invariant ? 0 : kStagger;
   return {interval, std::clamp(stagger, 0, interval / kernel.tile.warpgroups)};
+}
+
+// Only with a step for each stage can the first warpgroup never get a whole tile ahead.
+int lead_of(const Plan& plan, const Problem& problem) {
+  constexpr int kLead = 2;  // fewer than any plan's stages
+  const KernelSpec& kernel = kCatalogue[plan.kernel];
+  const int steps = divide_up(problem.k, kernel.step()) / plan.split;
+  return kernel.tile.leads() && steps >= plan.stages ? kLead : 0;
 }
 
 bool has_e5m2(Operands operands) { return is_fp8(operands) && operands != Operands::kE4M3; }
@@ -102,15 +110,12 @@ int room_for(const Cluster& cluster, Occupancy occupancy, const Device& device) 
 std::optional<Plan> lay_out_groups(int index, const Cluster& cluster, Occupancy occupancy,
                                    const Problem& problem, const Device& device) {
   const Tile& tile = kCatalogue[index].tile;
-  // Of two CTAs that share weights, the second may have no tokens.
-  if (cluster.tokens > 1 && !tile.skips()) return {};
   const Raster raster(1, divide_up(problem.n, tile.channels() * cluster.channels));
   const int64_t most_tiles = std::min(problem.m, problem.m / tile.tokens() + problem.groups);
   const int room = room_for(cluster, occupancy, device);
   const int clusters = std::min<int64_t>(room, most_tiles * raster.cluster_tiles());
   if (clusters == 0) return {};
-  return with_stages({index, cluster.tokens, cluster.channels, 1, occupancy, 0, clusters, raster},
-                     problem);
+  return with_stages({index, 1, cluster.channels, 1, occupancy, 0, clusters, raster}, problem);
 }
 
 std::optional<Plan> lay_out(int index, const Cluster& cluster, Occupancy occupancy,
@@ -186,6 +191,7 @@ std::vector<Plan> candidates(const Problem& problem, const Device& device, const
     if (auto plan = arrange(index, cluster, occupancy, problem, device)) {
       if (kCatalogue[index].family == Family::kCutlass) plan->stages = kCutlassStages;
       plan->promotion = promotion_of(kCatalogue[index], problem, pin);
+      plan->lead = lead_of(*plan, problem);
       plans.push_back(*plan);
     }
   };
@@ -221,8 +227,6 @@ Plan choose(const Problem& problem, const Device& device, const Pin& pin) {
   std::optional<Plan> best;
   double least = 0;
   for (const Plan& plan : candidates(problem, device, pin)) {
-    if (kCatalogue[plan.kernel].tile.variant && pin.kernel == Pin::kAny) continue;  // TRIAL
-    if (problem.groups && kCatalogue[plan.kernel].tile.skips() && plan.cluster_tokens > 1 && pin.cluster_tokens == Pin::kAny) continue;  // TRIAL
     const double time = score(plan, problem, device);
     if (!best || time < least) best = plan, least = time;
   }
@@ -246,7 +250,6 @@ std::string describe(const Plan& plan) {
   if (plan.cluster_tokens * plan.cluster_channels > 1) {
     text << ", multicast " << plan.cluster_tokens << "x" << plan.cluster_channels;
   }
-  if (tile.variant) text << ", variant " << tile.variant;  // TRIAL
   if (plan.split > 1) text << ", split-K " << plan.split;
   text << ", " << plan.stages << " stages, " << plan.clusters * plan.cluster_size() << " CTAs";
   return text.str();

@@ -27,13 +27,14 @@ struct Problem {
   bool extended = false;   // whether it needs an extended tile's epilogue
   // The room that each masked group has. `expected_rows` is then m for a batch, or 0 if unknown.
   int group_rows = 0;
+  bool requantized = false;  // by the tile if it `requantizes`, and else by a pass of its own
 
   // The binding makes a new field an error here, until it joins the key.
   auto key() const {
     const auto& [m, n, k, codes, output, promoted, aligned, plain, groups, rows, sparse, decoder,
-                 invariant, extended, room] = *this;
+                 invariant, extended, room, requantized] = *this;
     return std::tuple{m,      n,    k,      codes,   output,    promoted, aligned, plain,
-                      groups, rows, sparse, decoder, invariant, extended, room};
+                      groups, rows, sparse, decoder, invariant, extended, room,    requantized};
   }
 };
 

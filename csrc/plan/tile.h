@@ -45,8 +45,6 @@ struct Tile {
   int panel_bytes = 0, record_bytes = 0;
   bool shares_scales = false;  // its mainloop takes a part of the channels' scales, at its start
   bool extended = false;       // its epilogue takes a Gemm's Extras, and writes any type
-  int variant = 0;  // TRIAL: only on request. 2: rows in registers, 3: as before, 4: one partial,
-                    // TRIAL: 5: 2 with paced stores, 6: paced stores
 
   constexpr bool mixed() const { return panel_bytes > 0; }
   constexpr int rows() const { return kMmaRows * warpgroups * mma_tiles; }
@@ -67,6 +65,11 @@ struct Tile {
   // Whether one warpgroup may end a tile before the other, so that their epilogues do not coincide.
   constexpr bool leads() const {
     return warpgroups == 2 && width >= 96 && !promoted && !sparse && !mixed();
+  }
+
+  // Whether its warps store a tile one after the other, during the next. Only the largest gain.
+  constexpr bool takes_turns() const {
+    return promoted && !grouped && !extended && mma_tiles == 2 && width == 128;
   }
 
   // Runs of channels that lie in one scale block, wherever the tile starts.
@@ -103,10 +106,7 @@ struct Tile {
   }
 
   // A promoted tile with registers to spare multiplies one step while it adds the one before.
-  constexpr int partials() const {
-    if (variant == 4) return 1;  // TRIAL
-    return registers() - least_registers() >= width / 2 ? 2 : 1;
-  }
+  constexpr int partials() const { return registers() - least_registers() >= width / 2 ? 2 : 1; }
 
   // A finished tile waits to be written in `slots` chunks of shared memory a warp, and the rest of
   // it in spare registers.

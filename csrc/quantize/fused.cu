@@ -1,5 +1,3 @@
-#include <cstdlib>  // TRIAL
-
 #include "quantize/fused.h"
 #include "quantize/fused_kernel.cuh"
 #include "sm90/launch.h"
@@ -88,8 +86,7 @@ void launch_fused(const FusedQuantization& fused, cudaStream_t stream) {
   });
   const auto kernel = job.x_type == Float::kBF16 ? kernel_of<__nv_bfloat16>(fused, split.packets)
                                                  : kernel_of<__half>(fused, split.packets);
-  FusedParams params{fused, split.parts};                   // TRIAL: const
-  params.fused.job.releases_early = getenv("QD_QEARLY");  // TRIAL
+  const FusedParams params{fused, split.parts};
   const int row_bytes = fused.norm.order.threads ? job.k * sizeof(float) : 0;
   if (row_bytes > kUnaskedSmem) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,

@@ -93,7 +93,6 @@ __global__ void __launch_bounds__(kMostThreads)
   if (kScaling == Scaling::kRow && parts > 1) cluster.prepare(parts);
   Prologue::prefetch(fused);
 
-  if (job.releases_early) release_successor();  // TRIAL
   wait_for_predecessor();
   const bool is_static = kScaling == Scaling::kNone && fused.scaling == Scaling::kStatic;
   const float given = is_static ? *job.scales.data : job.amax_bound ? *job.amax_bound : INFINITY;

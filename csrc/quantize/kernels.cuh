@@ -25,7 +25,6 @@ __global__ void __launch_bounds__(kMostThreads)
     }
   };
 
-  if (job.releases_early) release_successor();  // TRIAL
   wait_for_predecessor();
   Packet<T> held[kPackets] = {};  // left undefined, it spills under nvcc 12
   for_each_packet([&](int i, int column) { held[i] = load<T, true>(job, row, column, kPacket); });

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>  // TRIAL
 
 #include "quantize/kernels.cuh"
 #include "quantize/quantize.h"
@@ -26,8 +25,7 @@ bool is_aligned(const Quantization& job) {
 
 // `pick(variant)` gives the kernel for the job's input type and alignment.
 template <class Pick>
-void run(Quantization job, int64_t ctas, int threads, cudaStream_t stream, Pick pick) {  // TRIAL: &
-  job.releases_early = getenv("QD_QEARLY");  // TRIAL
+void run(const Quantization& job, int64_t ctas, int threads, cudaStream_t stream, Pick pick) {
   const auto of_type = [&](auto value) {
     return is_aligned(job) ? pick(Variant<decltype(value), true>{})
                            : pick(Variant<decltype(value), false>{});

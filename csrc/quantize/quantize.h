@@ -37,7 +37,6 @@ struct Quantization {
   Grid<int32_t> zero_points;
   ScaleRule rule;
   const float* amax_bound = nullptr;
-  bool releases_early = false;  // TRIAL
 };
 
 // Reads the scales and zero points, and multiplies by the reciprocal.

@@ -1,6 +1,5 @@
 #include "sm90/launch.h"
 
-#include <cstdlib>  // TRIAL
 #include <stdexcept>
 #include <string>
 
@@ -41,7 +40,7 @@ void SmemLimit::raise(const void* kernel) {
 void launch_dependent(const void* kernel, const Launch& launch, const void* params) {
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = !std::getenv("QD_SERIAL");  // TRIAL
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {launch.cluster.x, launch.cluster.y, launch.cluster.z};
   const bool clustered = launch.cluster.x * launch.cluster.y * launch.cluster.z > 1;

@@ -127,14 +127,6 @@ __device__ __forceinline__ uint32_t load_shared(uint32_t address) {
   return bits;
 }
 
-// Reads four 8 x 16-byte matrices. Each lane gives the shared address of one row.
-__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t address) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(address)
-               : "memory");
-}
-
 // Starts a copy of four bytes from global to shared memory.
 __device__ __forceinline__ void copy_word(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
@@ -166,15 +158,6 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
 // The same for bytes that start and end on 16.
 __device__ __forceinline__ void prefetch_to_l2(const void* data, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
-}
-
-// Lets L2 drop the 128 bytes that start at `line` without writing them back. They become undefined.
-__device__ __forceinline__ void discard_line(bool needed, const void* line) {
-  asm volatile(
-      "{\n .reg .pred p;\n setp.ne.b32 p, %0, 0;\n @p discard.global.L2 [%1], 128;\n}" ::"r"(
-          int(needed)),
-      "l"(line)
-      : "memory");
 }
 
 __device__ __forceinline__ void wait_for_copies() {

@@ -29,13 +29,6 @@ __device__ __forceinline__ void store_if(bool inside, void* to, uint4 value) {
                "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
 }
 
-// TRIAL
-__device__ __forceinline__ void stream_if(bool inside, void* to, uint4 value) {
-  asm volatile(
-      QGEMM_IF_FIRST_OPERAND("st.global.cs.v4.b32 [%1], {%2, %3, %4, %5}")::"r"(int(inside)),
-      "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w));
-}
-
 #undef QGEMM_IF_FIRST_OPERAND
 
 // Both give zero unless `inside`.

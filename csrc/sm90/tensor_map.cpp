@@ -46,8 +46,7 @@ CUtensorMap describe(const void* data, int element_bytes, std::initializer_list<
       encode(&map, type_of(element_bytes), rank, const_cast<void*>(data), sizes, strides + 1,
              box_sizes, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
              swizzled ? swizzle_over(box_sizes[0] * element_bytes) : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CUtensorMapL2promotion(getenv("QGEMM_PROMOTION") ? atoi(getenv("QGEMM_PROMOTION")) : 3),  // TRIAL
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("qgemm could not describe a matrix for TMA: driver error " +
                              std::to_string(status));
@@ -94,12 +93,12 @@ CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shap
 
 CUtensorMap describe_zipped_stack(const void* data, int count, int64_t stride, Box shape,
                                   int64_t pitch, Box box, int zipped) {
-  const int half = shape.rows / 2, halves = box.rows > zipped ? 2 : 1;
+  const int half = shape.rows / 2;
   return describe(data, 1,
                   {{shape.columns, box.columns},
                    {zipped, zipped, pitch},
-                   {2, halves, half * pitch},
-                   {half / zipped, box.rows / (halves * zipped), zipped * pitch},
+                   {2, 2, half * pitch},
+                   {half / zipped, box.rows / (2 * zipped), zipped * pitch},
                    {count, 1, stride}});
 }
 

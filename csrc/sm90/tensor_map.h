@@ -31,7 +31,7 @@ CUtensorMap describe_stack(const void* data, int count, int64_t stride, Box shap
                            Box box);
 
 // The same, but a box takes `zipped` rows from each half of a matrix in turn. Its coordinates are
-// (column, 0, half, turn, matrix).
+// (column, 0, 0, turn, matrix).
 CUtensorMap describe_zipped_stack(const void* data, int count, int64_t stride, Box shape,
                                   int64_t pitch, Box box, int zipped);
 

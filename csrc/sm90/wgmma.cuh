@@ -73,17 +73,16 @@ struct RegisterWgmma {
   static_assert(sizeof(typename Atom::CRegisters) == Width / 2 * sizeof(float),
                 "wgmma has no atom of this width");
 
-  // Starts and commits acc = rows @ columns.T, or += if `add`.
+  // Starts and commits acc += rows @ columns.T.
   template <int kCount>
   static __device__ __forceinline__ void start(float* acc, uint32_t (&rows)[kCount][4],
-                                               uint32_t columns, bool add = true) {
+                                               uint32_t columns) {
 #pragma unroll
     for (auto& registers : rows) pin_registers(registers);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      issue(acc, rows[i], describe_tile(columns + 2 * i), add || i > 0,
-            std::make_index_sequence<Width / 2>{});
+      issue(acc, rows[i], describe_tile(columns + 2 * i), std::make_index_sequence<Width / 2>{});
     }
     cute::warpgroup_commit_batch();
   }
@@ -91,9 +90,8 @@ struct RegisterWgmma {
  private:
   template <size_t... kEach>
   static __device__ __forceinline__ void issue(float* acc, uint32_t (&rows)[4], uint64_t columns,
-                                               bool add, std::index_sequence<kEach...>) {
-    Atom::fma(rows[0], rows[1], rows[2], rows[3], columns, acc[kEach]...,
-              cute::SM90::GMMA::ScaleOut(add));
+                                               std::index_sequence<kEach...>) {
+    Atom::fma(rows[0], rows[1], rows[2], rows[3], columns, acc[kEach]...);
   }
 };
 

@@ -1,8 +1,6 @@
 // A CTA takes squares of 128 tokens by 128 values, and each thread keeps 8 x 8 of those in its
 // registers. Only the largest magnitudes, the scales and the columns' codes pass through shared
 // memory.
-#include <cstdlib>  // TRIAL
-
 #include "formats/floats.cuh"
 #include "quantize/scale.cuh"
 #include "sm90/dependent.cuh"
@@ -16,6 +14,7 @@ namespace qgemm {
 namespace {
 
 constexpr int kSide = kStep, kPackets = kSide / kPacket, kThreads = kPackets * kPackets;
+constexpr int kCtasPerSm = 3, kWaves = 4;  // a CTA of fewer waves would leave a longer tail
 enum Way { kRows, kColumns };
 
 // A line's scale, for correctly rounded quotients. A power of two brings it and the values into the
@@ -143,7 +142,7 @@ __device__ __forceinline__ void encode_square(const Quantization& rows, Square s
   }
 }
 
-template <Float kType, int kCtasPerSm>
+template <Float kType>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
     dual_blocks(const __grid_constant__ DualQuantization job) {
   __shared__ Storage storage;
@@ -183,25 +182,13 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
   }
 }
 
-template <int kCtasPerSm>
-const void* kernel_for(Float type) {
-  return reinterpret_cast<const void*>(type == Float::kBF16
-                                           ? dual_blocks<Float::kBF16, kCtasPerSm>
-                                           : dual_blocks<Float::kFP16, kCtasPerSm>);
-}
-
 }  // namespace
 
 void quantize_dual(const DualQuantization& job, cudaStream_t stream) {
-  const char* const trial = std::getenv("QGEMM_TRIAL_DUAL");  // TRIAL
-  const int choice = trial ? std::atoi(trial) : 13;           // TRIAL
-  const int ctas_per_sm = choice % 10, waves = choice / 10;   // TRIAL
-  const Float type = job.rows.x_type;
-  const void* const kernel = ctas_per_sm == 2   ? kernel_for<2>(type)  // TRIAL
-                             : ctas_per_sm == 3 ? kernel_for<3>(type)
-                                                : kernel_for<4>(type);
+  const auto* const kernel = reinterpret_cast<const void*>(
+      job.rows.x_type == Float::kBF16 ? dual_blocks<Float::kBF16> : dual_blocks<Float::kFP16>);
   const int squares = divide_up(job.rows.k, kSide) * job.groups.blocks();
-  const int ctas = std::min(squares, waves * ctas_per_sm * current_context().device.sms());
+  const int ctas = std::min(squares, kWaves * kCtasPerSm * current_context().device.sms());
   trace([] { return "quantize: blocks of the rows and of the columns"; });
   launch_dependent(kernel,
                    {dim3(ctas), dim3(kThreads), stream, {1, 1, 1}, job.groups.table_bytes()}, &job);

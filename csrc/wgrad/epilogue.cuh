@@ -25,11 +25,9 @@ struct WgradEpilogue {
 
   template <class C>
   class Consumer {
-    // A chunk is a strip's 16 rows by kColumns. A row of it is kUnits of 16 bytes.
-    static constexpr int kColumns = C::kTile.chunk_columns(), kUnits = kColumns / 8;
-    static constexpr int kMmaChunks = C::kWidth / kColumns, kSlots = C::kTile.chunk_slots;
-    static constexpr int kSlotBytes = kStripRows * kColumns * 2;
-    static_assert(C::kMmaTiles * kMmaChunks % kSlots == 0);
+    // A chunk is a strip's 16 rows by kChunkColumns, and has a slot. Its rows are kUnits of 16
+    // bytes.
+    static constexpr int kChunks = C::kWidth / kChunkColumns, kUnits = kChunkColumns / 8;
 
    public:
     __device__ Consumer(const Cta<C>& cta, uint8_t* scratch) : cta_(cta), slots_(scratch) {}
@@ -102,33 +100,30 @@ struct WgradEpilogue {
     template <bool kBF16>
     __device__ __forceinline__ void write_chunks(const float (&acc)[C::kAccumulators],
                                                  typename C::Origin origin) const {
+      unsigned lane = cta_.lane;
+      asm volatile("" : "+r"(lane));  // or every address would stay in a register from tile to tile
+      cute::tma_store_wait<0>();
+      __syncwarp();
 #pragma unroll
-      for (int first = 0; first < C::kMmaTiles * kMmaChunks; first += kSlots) {
-        cute::tma_store_wait<0>();
-        __syncwarp();
+      for (int square = 0; square < C::kWidth / 16; ++square) {
+        const float* const from = acc + 8 * square;
+        const unsigned unit = lane % 16 * kUnits + 2 * square % kUnits + lane / 16;
+        auto* const slot =
+            reinterpret_cast<cute::uint128_t*>(slots_ + 2 * square / kUnits * kChunkBytes);
+        cute::SM90_U32x4_STSM_N::copy(rounded<kBF16>(from), rounded<kBF16>(from + 2),
+                                      rounded<kBF16>(from + 4), rounded<kBF16>(from + 6),
+                                      slot[unit ^ lane % kUnits]);
+      }
+      fence_async_proxy();
+      __syncwarp();
+      if (cute::elect_one_sync()) {
 #pragma unroll
-        for (int square = 0; square < kSlots * kColumns / 16; ++square) {
-          const float* const from = acc + first * kColumns / 2 + 8 * square;
-          const unsigned lane = cta_.lane;
-          const unsigned unit = lane % 16 * kUnits + 2 * square % kUnits + lane / 16;
-          auto* const slot =
-              reinterpret_cast<cute::uint128_t*>(slots_ + 2 * square / kUnits * kSlotBytes);
-          cute::SM90_U32x4_STSM_N::copy(rounded<kBF16>(from), rounded<kBF16>(from + 2),
-                                        rounded<kBF16>(from + 4), rounded<kBF16>(from + 6),
-                                        slot[unit ^ lane % 16 * kUnits / 8 % kUnits]);
+        for (int chunk = 0; chunk < kChunks; ++chunk) {
+          cute::SM90_TMA_STORE_3D::copy(&cta_.params.chunks, slots_ + chunk * kChunkBytes,
+                                        2 * (origin.channel + chunk * kChunkColumns),
+                                        origin.token + cta_.strip_row(0), origin.group);
         }
-        fence_async_proxy();
-        __syncwarp();
-        if (cute::elect_one_sync()) {
-#pragma unroll
-          for (int chunk = first; chunk < first + kSlots; ++chunk) {
-            cute::SM90_TMA_STORE_3D::copy(&cta_.params.chunks, slots_ + chunk % kSlots * kSlotBytes,
-                                          2 * (origin.channel + chunk % kMmaChunks * kColumns),
-                                          origin.token + cta_.strip_row(chunk / kMmaChunks),
-                                          origin.group);
-          }
-          cute::tma_store_arrive();
-        }
+        cute::tma_store_arrive();
       }
     }
 

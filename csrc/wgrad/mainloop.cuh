@@ -13,14 +13,15 @@ namespace qgemm {
 
 struct WgradLoads {
   struct Maps {
-    CUtensorMap a, b;  // a box is one CTA's share of a tile
-    CUtensorMap a_scales, b_scales;
+    CUtensorMap a, b, a_scales, b_scales;
   };
 };
 
 template <class C>
 class WgradConsumer {
-  static constexpr int kMmaAccumulators = C::kWidth / 2, kPairs = C::kWidth / 8;
+  static_assert(C::kMmaTiles == 1);
+  // A thread's columns come in pairs. Registers hold the scales of only a few beside its sums.
+  static constexpr int kPairs = C::kWidth / 8, kEarlyPairs = 2;
 
  public:
   __device__ explicit WgradConsumer(const Cta<C>& cta) : cta_(cta), stages_(cta), tiles_(cta) {
@@ -29,7 +30,7 @@ class WgradConsumer {
     first_row_ = warp_uniform(shared_address(scales.a + first.token), cta.lane);
     first_column_ = warp_uniform(shared_address(scales.b + first.channel), cta.lane);
     stages_.wait_for_next();
-    start(stages_.next(), 0);
+    start_next();
   }
 
   // The last wgmma is of a stage that the producer signals but does not fill.
@@ -47,75 +48,54 @@ class WgradConsumer {
   }
 
  private:
-  __device__ __forceinline__ void start(int stage, int mma_tile) {
+  __device__ __forceinline__ void start_next() {
     pin_registers(partial_);
     cute::warpgroup_arrive();
-    tiles_.multiply(partial_, stage, mma_tile, false);
+    tiles_.multiply(partial_, stages_.next(), 0, false);
     cute::warpgroup_commit_batch();
   }
 
   static __device__ __forceinline__ float2 load_pair(uint32_t address) {
     float2 pair;
-    if (C::kScalar) {  // TRIAL: one at a time, so that neither shares a bank with its partial sums
-      asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(pair.x) : "r"(address));
-      asm volatile("ld.volatile.shared.f32 %0, [%1];" : "=f"(pair.y) : "r"(address + 4));
-      return pair;
-    }
     asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(pair.x), "=f"(pair.y) : "r"(address));
     return pair;
   }
 
-  // Its first wgmma is running on entry, and the next step's on return.
+  // Its wgmma is running on entry, and the next step's on return.
   __device__ __forceinline__ void step(float (&acc)[C::kAccumulators]) {
-    constexpr int kEarly = C::kEarlyPairs, kFactors = C::kFactorPairs;
-    constexpr bool kHeld = kEarly == kPairs;
     const int stage = stages_.take_next();
     const uint32_t offset = stage * sizeof(typename C::Mainloop::Scales);
+    float rows[2];
     float2 columns[kPairs];
 #pragma unroll
-    for (int mma_tile = 0; mma_tile < C::kMmaTiles; ++mma_tile) {
-      const bool last = mma_tile + 1 == C::kMmaTiles;
-      float rows[2], factors[kFactors ? 4 * kFactors : 1] = {};
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = mma_tile * kMmaRows + 8 * half;
-        rows[half] = __uint_as_float(load_shared<float>(first_row_ + offset + 4 * row));
-      }
-      const auto column = [&](int i) { return i % 2 ? columns[i / 4].y : columns[i / 4].x; };
-#pragma unroll
-      for (int pair = 0; pair < kEarly; ++pair) {
-        if (!kHeld || mma_tile == 0) columns[pair] = load_pair(first_column_ + offset + 32 * pair);
-      }
-      if constexpr (kFactors > 0) {
-#pragma unroll
-        for (int i = 0; i < 4 * kFactors; ++i) factors[i] = rows[i / 2 % 2] * column(i);
-        pin_registers(factors);
-      }
-      if (last) stages_.wait_for_next();
-
-      cute::warpgroup_wait<0>();
-      pin_registers(partial_);
-      if (last && kHeld) stages_.release(stage);
-#pragma unroll
-      for (int i = 0; i < kMmaAccumulators; ++i) {
-        if (i % 4 == 0 && i / 4 + kEarly < kPairs) {
-          columns[i / 4 + kEarly] = load_pair(first_column_ + offset + 32 * (i / 4 + kEarly));
-        }
-        float& sum = acc[mma_tile * kMmaAccumulators + i];
-        sum = i < 4 * kFactors ? fmaf(partial_[i], factors[i], sum)
-                               : fmaf(partial_[i] * column(i), rows[i / 2 % 2], sum);
-      }
-      pin_registers(acc);
-      last ? start(stages_.next(), 0) : start(stage, mma_tile + 1);
-      if (last && !kHeld) stages_.release(stage);
+    for (int half = 0; half < 2; ++half) {
+      rows[half] = __uint_as_float(load_shared<float>(first_row_ + offset + 32 * half));
     }
+    const auto fetch = [&](int pair) {
+      if (pair < kPairs) columns[pair] = load_pair(first_column_ + offset + 32 * pair);
+    };
+#pragma unroll
+    for (int pair = 0; pair < kEarlyPairs; ++pair) fetch(pair);
+    stages_.wait_for_next();
+
+    cute::warpgroup_wait<0>();
+    pin_registers(partial_);
+#pragma unroll
+    for (int i = 0; i < C::kAccumulators; ++i) {
+      if (i % 4 == 0) fetch(i / 4 + kEarlyPairs);
+      const float column = i % 2 ? columns[i / 4].y : columns[i / 4].x;
+      acc[i] = fmaf(partial_[i] * column, rows[i / 2 % 2], acc[i]);
+    }
+    pin_registers(acc);
+    start_next();
+    stages_.release(stage);
   }
 
   const Cta<C>& cta_;
   StageConsumer<C> stages_;
   TileHandles<C> tiles_;
   uint32_t first_row_, first_column_;  // the addresses of the thread's first scales, in stage 0
-  float partial_[kMmaAccumulators];
+  float partial_[C::kAccumulators];
 };
 
 template <class TileShape>
@@ -156,13 +136,6 @@ struct WgradMainloop {
   template <class C>
   static __device__ __forceinline__ void load(const Cta<C>& cta) {
     const Loads::Maps& maps = cta.params.maps;
-    const dim3 cluster = cta.cluster, place = cta.place;
-    uint16_t same_a = 0;
-    for (int y = 0; y < cluster.y; ++y) same_a |= 1 << cta.rank(place.x, y, 0);
-    const uint16_t same_b = (1 << cluster.x) - 1 << cta.rank(0, place.y, 0);
-    const int a_share = place.y * (C::kTokens / cluster.y),
-              b_share = place.x * (C::kChannels / cluster.x);
-
     StageProducer<C> stages(cta);
     cta.for_each_tile([&](typename C::Origin origin) {
 #pragma unroll 1
@@ -170,21 +143,14 @@ struct WgradMainloop {
         const int stage = stages.acquire(), step = origin.first_step + done;
         if (!cute::elect_one_sync()) continue;
         Barrier& full = cta.header().full[stage];
-        const auto copy = [&](const CUtensorMap& map, void* to, int column, int row,
-                              uint16_t ctas = 0) {
+        const auto copy = [&](const CUtensorMap& map, void* to, int column, int row) {
           constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-          if (ctas & ctas - 1) {
-            cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&map, &full.state, ctas, kHint, to, column, row);
-          } else {
-            cute::SM90_TMA_LOAD_2D::copy(&map, &full.state, kHint, to, column, row);
-          }
+          cute::SM90_TMA_LOAD_2D::copy(&map, &full.state, kHint, to, column, row);
         };
         Scales& scales = cta.header().mainloop.scales[stage];
         full.arrive_and_expect((C::kTokens + C::kChannels) * (kStep + sizeof(float)));
-        copy(maps.a, token_tile(cta, stage) + a_share * kStep, step * kStep, origin.token + a_share,
-             same_a);
-        copy(maps.b, weight_tile(cta, stage) + b_share * kStep, step * kStep,
-             origin.channel + b_share, same_b);
+        copy(maps.a, token_tile(cta, stage), step * kStep, origin.token);
+        copy(maps.b, weight_tile(cta, stage), step * kStep, origin.channel);
         copy(maps.a_scales, scales.a, origin.token, step);
         copy(maps.b_scales, scales.b, origin.channel, step);
       }

@@ -40,11 +40,10 @@ class WgradScheduler {
   }
 
   template <class C>
-  __device__ __forceinline__ Origin origin_of(const Cta<C>& cta, int cluster_tile) const {
+  __device__ __forceinline__ Origin origin_of(const Cta<C>&, int cluster_tile) const {
     const int group = schedule_.group_tiles.divide(cluster_tile);
     const Position at = schedule_.raster.at(cluster_tile - group * schedule_.group_tiles.value());
-    return {{int(at.token * cta.cluster.x + cta.place.x) * C::kTokens,
-             int(at.channel * cta.cluster.y + cta.place.y) * C::kChannels},
+    return {{at.token * C::kTokens, at.channel * C::kChannels},
             group,
             starts_.first_block(group),
             warp_uniform(starts_.blocks(group))};

@@ -67,28 +67,7 @@ __device__ __forceinline__ void copy_token_scales(const Cta<C>& cta, typename C:
   }
 }
 
-// For a dense GEMM's column-major scales: whole lines, four tokens a lane.
-template <class C>
-__device__ __forceinline__ void copy_scale_columns(const Cta<C>& cta, Position origin, int first,
-                                                   int steps, float* to) {
-  constexpr int kLanes = C::kTokens > 64 ? 32 : C::kTokens > 32 ? 16 : C::kTokens > 16 ? 8 : 4;
-  const Gemm& gemm = cta.params.gemm;
-  const int64_t k_stride = gemm.token_blocks.k_stride;
-  const int step = cta.lane / kLanes, token = cta.lane % kLanes * 4;
-  const int tokens = min(gemm.m - origin.token, C::kTokens);
-  const float* from = gemm.token_blocks.data + (first + step) * k_stride + origin.token + token;
-  const uint32_t mine = shared_address(to + Batch<C>::token_at(step, token));
-#pragma unroll
-  for (int done = 0; done < Batch<C>::kSteps; done += 32 / kLanes, from += 32 / kLanes * k_stride) {
-#pragma unroll
-    for (int i = 0; i < C::kTokens; i += 4 * kLanes) {
-      stream_words(done + step < steps && i + token < tokens,
-                   mine + 4 * Batch<C>::token_at(done, i), from + i);
-    }
-  }
-}
-
-// The same by TMA, a step at a time.
+// For a dense GEMM's column-major scales: by TMA, a step at a time.
 template <class C>
 __device__ __forceinline__ void load_scale_columns(const Cta<C>& cta, Position origin, int first,
                                                    int steps, float* to, Barrier& full) {
@@ -161,7 +140,7 @@ __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
       float* const to = storage.scales[cursor.stage];
       const int first = cta.first_step + done, steps = cta.steps - done;
       storage.scales_empty[cursor.stage].wait(cursor.parity);
-      if (!started) wait_and_hold_successor(), started = true;
+      if (!started) wait_for_predecessor(), started = true;
       if (absent) {
         full.arrive();
         continue;
@@ -178,21 +157,9 @@ __device__ __forceinline__ void load_block_scales(const Cta<C>& cta) {
       } else if constexpr (Batch<C>::kByToken) {
         load_scale_rows(cta, origin, first, to, full);
       } else if constexpr (!C::kGrouped) {
-        if ((C::kTokens >= 128) != bool(cta.params.block_trial & 1)) {  // TRIAL
-          load_scale_columns(cta, origin, first, steps, to, full);
-        } else {
-          copy_scale_columns(cta, origin, first, steps, to);
-        }
+        load_scale_columns(cta, origin, first, steps, to, full);
       }
-      // Waiting costs nothing where the tile has a whole batch more to multiply meanwhile.
-      if (C::kTokens >= 128 && cta.steps >= Batch<C>::kSteps &&
-          !(cta.params.block_trial & 2)  // TRIAL
-      ) {
-        wait_for_copies();
-        full.arrive_as_warp();
-      } else {
-        full.arrive_after_copies();
-      }
+      full.arrive_after_copies();
     }
   });
   storage.scales_empty[cursor.stage].wait(cursor.parity);  // consumers wait for one batch more

@@ -51,10 +51,9 @@ class StepFactors {
     pin_registers(factors_);
   }
 
-  __device__ __forceinline__ void add(const float* partial, float* acc, int first = 0,
-                                      int end = kSums) const {
+  __device__ __forceinline__ void add(const float* partial, float* acc) const {
 #pragma unroll
-    for (int i = first; i < end; ++i) {
+    for (int i = 0; i < kSums; ++i) {
       const int run = (first_sum_ + i) / (Batch<C>::kRunLength / 2) - first_run_;
       const int factor = C::kSwapped ? i / 4 * 2 + i % 2 : run * 2 + i / 2 % 2;
       acc[i] = fmaf(partial[i], factors_[factor], acc[i]);
@@ -66,40 +65,19 @@ class StepFactors {
   float tokens_[kTokens], runs_[kRuns], factors_[kTokens * kRuns];
 };
 
-// A step of a warp's tokens, as wgmma takes them from registers. Both parts of an MMA tile then
-// share one read of shared memory.
-template <class C>
-struct HeldRows {
-  uint32_t codes[kStep / 32][4];
-  uint32_t address;  // of the lane's first 16 bytes in stage 0
-
-  __device__ explicit HeldRows(const Cta<C>& cta) {
-    const int row = cta.strip_row(0) + cta.lane % 16, unit = cta.lane / 16 ^ cta.lane % 8;
-    address = warp_uniform(shared_address(token_tile(cta, 0)) + row * kStep + unit * 16, cta.lane);
-  }
-
-  __device__ __forceinline__ void load(int stage) {
-#pragma unroll
-    for (int i = 0; i < kStep / 32; ++i) {
-      load_matrices(codes[i], address + stage * C::kStageBytes ^ 32 * i);
-    }
-  }
-};
-
 template <class C>
 class BlockScaledConsumer {
   static constexpr int kParts = C::kTile.parts(), kColumns = C::kWidth / kParts;
   static constexpr int kSums = kColumns / 2, kPartials = C::kTile.partials();
   static constexpr int kStepJobs = C::kMmaTiles * kParts;
-  static constexpr bool kHoldsRows = C::kTile.variant == 2 || C::kTile.variant == 5;  // TRIAL
   static constexpr int kUnrolled = 8;
+  static_assert(!C::kTile.takes_turns() || C::kWarps <= kUnrolled);
 
  public:
   __device__ explicit BlockScaledConsumer(const Cta<C>& cta)
       : cta_(cta),
         stages_(cta),
         tiles_(cta),
-        rows_(cta),
         first_token_(warp_uniform(cta.first_accumulator().token, cta.lane)) {
     stages_.wait_for_next();
     cta.header().mainloop.scales_full[0].wait(0);
@@ -109,22 +87,17 @@ class BlockScaledConsumer {
   __device__ __forceinline__ void run(float (&acc)[C::kAccumulators], int, Meanwhile meanwhile) {
     if constexpr (C::kSkips) {
       const int tokens = warp_uniform(cta_.scheduler.tokens_in(stages_.next()));
-      if (tokens <= cta_.warpgroup() * C::kMmaTiles * kMmaRows) {
-        if (C::kTile.variant >= 5) meanwhile(cta_.warp % kUnrolled, 0);  // TRIAL
-        return skip_tile(acc);
-      }
+      if (tokens <= cta_.warpgroup() * C::kMmaTiles * kMmaRows) return skip_tile(acc);
     }
     // Two copies of the loop, since it has no time for a branch around the fence.
-    !kHoldsRows&& C::Mainloop::gathers(cta_) ? run_tile<true>(acc, meanwhile)
-                                             : run_tile<false>(acc, meanwhile);
+    C::Mainloop::gathers(cta_) ? run_tile<true>(acc, meanwhile) : run_tile<false>(acc, meanwhile);
   }
 
  private:
   static __device__ __forceinline__ void clear(float (&acc)[C::kAccumulators]) {
 #pragma unroll
     for (float& sum : acc) sum = 0.0f;
-    if (C::kTile.variant == 3) return;  // TRIAL
-    pin_registers(acc);                 // or they would be cleared again on the way into each loop
+    pin_registers(acc);  // or they would be cleared again on the way into each loop
   }
 
   __device__ __forceinline__ void skip_tile(float (&acc)[C::kAccumulators]) {
@@ -146,7 +119,6 @@ class BlockScaledConsumer {
       return StepScales{batch + Batch<C>::token_at(step, first_token_),
                         batch + Batch<C>::run_at(step, 0)};
     };
-    if constexpr (kHoldsRows) rows_.load(stages_.next());
     clear(acc);
     const unsigned steps = cta_.steps;
     unsigned done = 0;
@@ -186,14 +158,9 @@ class BlockScaledConsumer {
       float* const partial = partials[job % kPartials];
       if (turn == 0) stages[step] = stages_.take_next();
       if (kGathered && turn == 0) fence_async_proxy();
-      if constexpr (kHoldsRows) {
-        RegisterWgmma<cutlass::float_e4m3_t, kColumns>::start(
-            partial, rows_.codes, tiles_.columns(stages[step]) + column * kStep / 16, false);
-      } else {
-        cute::warpgroup_arrive();
-        tiles_.template multiply<kColumns>(partial, stages[step], turn / kParts, false, column);
-        cute::warpgroup_commit_batch();
-      }
+      cute::warpgroup_arrive();
+      tiles_.template multiply<kColumns>(partial, stages[step], turn / kParts, false, column);
+      cute::warpgroup_commit_batch();
     };
 
 #pragma unroll
@@ -209,20 +176,11 @@ class BlockScaledConsumer {
         start(job + 1);
       }
       factors.combine();
-      if (C::kTile.variant >= 5 && kSteps == kUnrolled && turn == 0) meanwhile(step, 0);  // TRIAL
+      if (kSteps == kUnrolled && turn == 0) meanwhile(step, 0);
       if (job + 1 == kJobs) at_last();
       runs_ahead ? cute::warpgroup_wait<1>() : cute::warpgroup_wait<0>();
       pin_registers(partials[job % kPartials]);
       if (ends_step) stages_.release(stages[step]);
-      if (kHoldsRows && ends_step) {  // half of the additions hide the wait, and half the reads
-        factors.add(partials[0], acc + turn * kSums, 0, kSums / 2);
-        pin_registers(acc);
-        stages_.wait_for_next();
-        rows_.load(stages_.next());
-        factors.add(partials[0], acc + turn * kSums, kSums / 2);
-        pin_registers(acc);
-        continue;
-      }
       factors.add(partials[job % kPartials], acc + turn * kSums);
       pin_registers(acc);
       // The next job to start, if it needs a new stage and this is the last chance to wait.
@@ -234,7 +192,6 @@ class BlockScaledConsumer {
   const Cta<C>& cta_;
   StageConsumer<C> stages_;
   TileHandles<C> tiles_;
-  HeldRows<C> rows_;
   Cursor batch_{0, 0};
   int first_token_;
 };

@@ -62,49 +62,6 @@ struct PositionShare {
   }
 };
 
-// Asks L2 for one operand some steps before the loads do, so that those never wait for DRAM. The
-// `readers` clusters that read the same rows at the same time take turns.
-template <class C, bool kOfWeights>
-class Prefetcher {
- public:
-  __device__ Prefetcher(const Cta<C>& cta, int readers) : cta_(cta), readers_(readers) {}
-
-  // Follows each load.
-  __device__ __forceinline__ void advance() {
-    if (readers_ == 0) return;
-    if (step_ == cta_.steps) tile_ = cta_.next_tile(tile_), step_ = 0, map_ = nullptr;
-    if (!cta_.exists(tile_)) return;
-    if (!map_) enter();
-    if (turn_ == 0 && cute::elect_one_sync()) {
-      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(map_, (cta_.first_step + step_) * kStep, row_);
-    }
-    turn_ = (turn_ ? turn_ : readers_) - 1;
-    ++step_;
-  }
-
- private:
-  __device__ __forceinline__ void enter() {
-    const auto& params = cta_.params;
-    const Position origin = cta_.scheduler.origin_of(cta_, tile_);
-    const Position at = params.schedule.raster.at(tile_);
-    if constexpr (kOfWeights) {
-      const Share<C::kChannels, kStep> share(params.loads.weights, params.maps.weights,
-                                             origin.channel, cta_.cluster.x, cta_.place.x);
-      map_ = share.map, row_ = share.row;
-    } else {
-      const Share<C::kTokens, kStep> share(params.loads.tokens, params.maps.tokens, origin.token,
-                                           cta_.cluster.y, cta_.place.y);
-      map_ = share.map, row_ = share.row;
-    }
-    turn_ = unsigned(kOfWeights ? at.token : at.channel) % readers_;
-  }
-
-  const Cta<C>& cta_;
-  const int readers_;
-  int tile_ = cta_.first_tile(), step_ = min(cta_.params.trial.ahead, cta_.steps), row_, turn_;
-  const CUtensorMap* map_ = nullptr;
-};
-
 // Where a step of weights starts, in the elements of their tensor map.
 template <class C>
 __device__ __forceinline__ int weight_column(int step) {
@@ -144,7 +101,7 @@ struct DenseLoader {
   template <class C>
   static __device__ __forceinline__ void assist(const Cta<C>& cta) {
     const Loads& loads = cta.params.loads;
-    if (cta.warp != kSpareWarp || loads.early_steps == 0) return;
+    if (cta.warp != kSpareWarp) return;
     const Position origin = cta.scheduler.origin_of(cta, cta.first_tile());
     if (origin.token >= C::kTokens * cta.cluster.x || !cute::elect_one_sync()) return;
     const Share<C::kChannels, C::kWeightBytes> weights(loads.weights, cta.params.maps.weights,
@@ -153,6 +110,7 @@ struct DenseLoader {
 #pragma unroll 1
     for (int step = cta.first_step; step < end; ++step) {
       cute::SM90_TMA_LOAD_2D::PREFETCH::copy(weights.map, weight_column<C>(step), weights.row);
+      if constexpr (C::kMixed) prefetch_group_scales(cta, origin, step * C::kStepK);
     }
   }
 
@@ -164,17 +122,7 @@ struct DenseLoader {
     const dim3 cluster = cta.cluster, place = cta.place;
     const uint16_t same_tokens = loads.same_tokens << cta.rank(place.x, 0, place.z);
     const uint16_t same_weights = (1 << cluster.x) - 1 << cta.rank(0, place.y, place.z);
-    // TRIAL: `kLarge`, and each use of `trial`.
-    constexpr bool kLarge = C::kTokens >= 128 && C::kChannels >= 96 && !C::kMixed && !C::kSparse;
-    const Trial& trial = cta.params.trial;
-    const Hint weight_hint = kLarge                    ? Hint(trial.weight_hint)
-                             : loads.weights_read_once ? Hint::EVICT_FIRST
-                                                       : Hint::EVICT_NORMAL;
-    Prefetcher<C, true> next_weights(cta, trial.weight_readers);
-    Prefetcher<C, false> next_tokens(cta, trial.token_readers);
-    const auto look_ahead = [&] {
-      if (kLarge && trial.ahead) next_weights.advance(), next_tokens.advance();
-    };
+    const Hint weight_hint = loads.weights_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
 
     StageProducer<C> stages(cta);
     cta.for_each_tile([&](Position origin) {
@@ -184,7 +132,7 @@ struct DenseLoader {
                                                          origin.channel, cluster.x, place.x);
       const PositionShare<C> positions(loads.weights, origin.channel, place.x);
 #pragma unroll 1
-      for (int step = 0; step < cta.steps; ++step, stages.advance(), look_ahead()) {
+      for (int step = 0; step < cta.steps; ++step, stages.advance()) {
         const int stage = stages.acquire();
         if (!cute::elect_one_sync()) continue;
         const int k = (cta.first_step + step) * C::kStepK;
@@ -202,7 +150,7 @@ struct DenseLoader {
         for (int panel = 0; panel < C::kDepth; ++panel) {
           tokens.load(token_tile(cta, stage) + panel * C::kTokens * kStep,
                       k + panel * C::kStepK / C::kDepth, full, cluster.y, same_tokens,
-                      kLarge ? Hint(trial.token_hint) : Hint::EVICT_NORMAL);
+                      Hint::EVICT_NORMAL);
         }
       }
     });

@@ -38,18 +38,14 @@ class Gather {
       for (int step = 0; step < cta_.steps; ++step, next_.advance(cta_.params.stages)) {
         cta_.header().empty[next_.stage].wait(next_.parity);
         copy(step, tokens);
-        report_landed();
+        cta_.header().full[next_.stage].arrive_after_copies();
       }
     });
-    wait_for_copies();
-#pragma unroll 1
-    for (; unreported_ > 0; --unreported_) report(next_.stage - unreported_);
     if constexpr (C::kPromoted) {  // as in StageProducer::close
       cta_.header().empty[next_.stage].wait(next_.parity);
-      if (cta_.params.loads.gather_lag == 0)              // TRIAL
-        return cta_.header().full[next_.stage].arrive();  // TRIAL
-      report(next_.stage);
+      cta_.header().full[next_.stage].arrive();
     }
+    wait_for_copies();
   }
 
  private:
@@ -109,25 +105,8 @@ class Gather {
     }
   }
 
-  __device__ __forceinline__ void report_landed() {
-    const int lag = cta_.params.loads.gather_lag;
-    if (lag == 0) return cta_.header().full[next_.stage].arrive_after_copies();  // TRIAL
-    asm volatile("cp.async.commit_group;" ::: "memory");
-    if (unreported_ < lag) return void(++unreported_);
-    if (lag == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");  // TRIAL
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-    report(next_.stage - lag);
-  }
-
-  // One lane arrives, since 32 would keep shared memory from the tensor cores for 100 cycles.
-  __device__ __forceinline__ void report(int stage) const {
-    __syncwarp();
-    if (cta_.lane == 0) cta_.header().full[stage < 0 ? stage + cta_.params.stages : stage].arrive();
-  }
-
   const Cta<C>& cta_;
   Cursor next_{0, 1};
-  int unreported_ = 0;  // stages whose copies may not have landed
 };
 
 }  // namespace qgemm

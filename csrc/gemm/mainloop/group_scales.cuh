@@ -29,6 +29,13 @@ __device__ __forceinline__ void load_group_scales(const Cta<C>& cta, typename C:
   load((origin.channel + cta.params.gemm.n) / 2, C::kScaleBytes / 2);
 }
 
+// Asks L2 for those of a dense GEMM.
+template <class C>
+__device__ __forceinline__ void prefetch_group_scales(const Cta<C>& cta, Position origin, int k) {
+  cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&cta.params.maps.scales, origin.channel,
+                                         k >> cta.params.loads.scales.span_shift, 0);
+}
+
 // A consumer thread's view of them, for its two rows of weights. Scales come as pairs of T.
 template <class C, class T>
 class StageScales {

@@ -1,6 +1,6 @@
 // The warps that load a grouped GEMM's operands. One descriptor spans all tokens, so groups need no
 // padding, and a tile's load may run on into the next group, whose results it does not write. CTAs
-// of a cluster differ in channels and share their tokens, or the other way round.
+// of a cluster differ in channels, and share their tokens.
 #pragma once
 
 #include "gemm/mainloop/gather.cuh"
@@ -52,8 +52,7 @@ struct GroupedLoader {
       const int granules = divide_up<unsigned>(origin.token_end - origin.token, C::kGranule);
       const int tokens = granules * C::kGranule, offset = cta.place.y * tokens / 2;
       const CUtensorMap* const map = &maps.tokens[granules - 1];
-      const bool read_once = cta.params.loads.once ||  // TRIAL
-                             cta.scheduler.rows_in(origin.group) <= C::kTokens;
+      const bool read_once = cta.scheduler.rows_in(origin.group) <= C::kTokens;
       const auto weight_hint = uint64_t(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
       const auto token_hint = uint64_t(Hint::EVICT_NORMAL);
 #pragma unroll 1
@@ -66,16 +65,7 @@ struct GroupedLoader {
         full.arrive_and_expect((gathered ? 0 : tokens) * C::kDepth * kStep +
                                C::kChannels * C::kWeightBytes + group_scale_bytes(cta));
         uint8_t* const weights = weight_tile(cta, stage);
-        if (cta.scheduler.shares_weights(cta)) {
-          const int half = cta.place.x * (C::kChannels / 2), channel = origin.channel + half;
-          uint8_t* const to = weights + half * C::kWeightBytes;
-          cta.gated() ? cute::SM90_TMA_LOAD_MULTICAST_5D::copy(
-                            &maps.weights, &full.state, 0b11, weight_hint, to, column, 0,
-                            channel / kZipped % 2, channel / (2 * kZipped), origin.group)
-                      : cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&maps.weights, &full.state, 0b11,
-                                                               weight_hint, to, column, channel,
-                                                               origin.group);
-        } else if (cta.gated()) {
+        if (cta.gated()) {
           cute::SM90_TMA_LOAD_5D::copy(&maps.weights, &full.state, weight_hint, weights, column, 0,
                                        0, origin.channel / (2 * kZipped), origin.group);
         } else {
@@ -83,7 +73,7 @@ struct GroupedLoader {
                                        origin.channel, origin.group);
         }
         if constexpr (C::kMixed) load_group_scales(cta, origin, k, stage, weight_hint);
-        if (gathered || (C::kSkips && tokens == 0)) continue;
+        if (gathered) continue;
 #pragma unroll
         for (int panel = 0; panel < C::kDepth; ++panel) {
           uint8_t* const to = token_tile(cta, stage) + (panel * C::kTokens + offset) * kStep;

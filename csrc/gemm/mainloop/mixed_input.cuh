@@ -26,32 +26,19 @@ struct MixedInput : Loader {
     cute::prefetch_tma_descriptor(&params.maps.scales);
   }
 
-  // Brings the first weights to L2 while the kernel before ends. L2 is coherent, so this is safe
-  // even if that kernel writes them.
+  // A dense kernel's consumers start with the channels' scales, so those come to L2 early too.
   template <class C>
   static __device__ __forceinline__ void assist(const Cta<C>& cta) {
-    if constexpr (C::kGrouped) {
-      Loader::assist(cta);
-    } else {
-      const auto& params = cta.params;
-      const Position origin = cta.scheduler.origin_of(cta, cta.first_tile());
-      if (origin.channel >= params.gemm.n) return;
+    if constexpr (!C::kGrouped) {
       if (cta.warp != kSpareWarp) {
-        const Vector<float>& scales = params.gemm.epilogue.channel_scale;
-        const int channel = min(origin.channel + cta.lane * C::kChannels / 32, params.gemm.n - 1);
+        const Gemm& gemm = cta.params.gemm;
+        const Vector<float>& scales = gemm.epilogue.channel_scale;
+        const int first = cta.scheduler.origin_of(cta, cta.first_tile()).channel;
+        const int channel = min(first + cta.lane * C::kChannels / 32, gemm.n - 1);
         return prefetch_to_l2(scales.data + channel * scales.stride);
       }
-      if (!cute::elect_one_sync()) return;
-      const int end = cta.first_step + min(cta.steps, params.loads.early_steps);
-#pragma unroll 1
-      for (int step = cta.first_step; step < end; ++step) {
-        cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&params.maps.weights.whole, step * C::kWeightBytes,
-                                               origin.channel);
-        cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&params.maps.scales, origin.channel,
-                                               step * C::kStepK >> params.loads.scales.span_shift,
-                                               0);
-      }
     }
+    Loader::assist(cta);
   }
 
   template <class C>

@@ -18,8 +18,7 @@ class StageProducer {
       wait_until_empty();
     } else {
       cta_.wait_for_barriers();
-      wait_and_hold_successor();
-      if (!cta_.params.late) release_successor();  // TRIAL
+      wait_for_predecessor();
       started_ = true;
     }
     return next_.stage;
@@ -32,16 +31,6 @@ class StageProducer {
     if constexpr (C::kPromoted) {  // its consumers wait for each stage a step early
       wait_until_empty();
       if (cute::elect_one_sync()) cta_.header().full[next_.stage].arrive();
-    }
-    if constexpr (C::Scheduler::kStatic) {
-      // TRIAL: this loop.
-      Cursor freed = next_;
-#pragma unroll 1
-      for (int i = 1; i < cta_.params.late; ++i, freed.advance(cta_.params.stages)) {
-        cta_.header().empty[freed.stage].wait(freed.parity);
-      }
-      // From here on, the next kernel's first reads queue behind this one's last.
-      release_successor();
     }
     // The CTA must outlive its partners' last arrivals on its barriers.
     if (cta_.partners() == 1) return;

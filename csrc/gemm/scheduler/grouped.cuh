@@ -64,8 +64,8 @@ class GroupedScheduler {
       if (!schedule_.problem_sizes && !schedule_.group_rows) {
         entry.start = top, entry.end = top = max(top, entry.end);
       }
-      const unsigned tiles = divide_up<unsigned>(entry.end - entry.start, C::kTokens);
-      cluster_tiles += (shares_weights(cta) ? (tiles + 1) / 2 : tiles) * schedule_.channel_tiles;
+      cluster_tiles +=
+          divide_up<unsigned>(entry.end - entry.start, C::kTokens) * schedule_.channel_tiles;
       entries[group] = {entry.start, entry.end, cluster_tiles};
     }
     const int earlier = scan_cta<Join::kSum>(cluster_tiles, table_->cluster_tiles);
@@ -92,15 +92,10 @@ class GroupedScheduler {
     }
     const int start = entries()[group].start,
               earlier = group ? entries()[group - 1].cluster_tiles : 0;
-    const WorkTile work = work_tile(cta, rows_in(group), cluster_tile - earlier);
+    const WorkTile work = work_tile_at<C::kTokens, C::kGranule>(
+        rows_in(group), schedule_.channel_tiles, cluster_tile - earlier);
     const int channel = (work.channel_tile * cta.cluster.y + cta.place.y) * C::kChannels;
     return {{start + work.first_token, channel}, start + work.end_token, group};
-  }
-
-  // Whether a cluster is two CTAs that differ in tokens. The second may have none.
-  template <class C>
-  static __device__ bool shares_weights(const Cta<C>& cta) {
-    return C::kSkips && cta.cluster.x > 1;
   }
 
   // How many tokens the operands' warp has loaded into `stage`. Its barriers guard this too.
@@ -133,27 +128,6 @@ class GroupedScheduler {
     int tokens[kMostStages];
   };
   static_assert(sizeof(Table) + sizeof(Entry) == table_bytes(1));
-
-  // A tile that skips gets whole MMA tiles, so that a group's last leaves a warpgroup idle.
-  template <class C>
-  __device__ __forceinline__ WorkTile work_tile(const Cta<C>& cta, int rows, int index) const {
-    constexpr int kGranule = C::kSkips ? kMmaRows : C::kGranule;
-    const int channel_tiles = schedule_.channel_tiles;
-    if constexpr (C::kSkips) {
-      const unsigned band = kBandTokens / C::kTokens >> (cta.params.block_trial >> 3 & 1);  // TRIAL
-      if (shares_weights(cta)) {
-        const WorkTile work =
-            work_tile_at<2 * C::kTokens, kGranule>(rows, channel_tiles, index, band / 2);
-        const int middle = min(work.first_token + C::kTokens, work.end_token);
-        return {cta.place.x ? middle : work.first_token, cta.place.x ? work.end_token : middle,
-                work.channel_tile};
-      }
-      if (cta.params.block_trial & 4)
-        return work_tile_at<C::kTokens, C::kGranule>(rows, channel_tiles, index);   // TRIAL
-      return work_tile_at<C::kTokens, kGranule>(rows, channel_tiles, index, band);  // TRIAL
-    }
-    return work_tile_at<C::kTokens, kGranule>(rows, channel_tiles, index);
-  }
 
   __device__ Entry* entries() const { return reinterpret_cast<Entry*>(table_ + 1); }
 

@@ -42,8 +42,7 @@ __device__ __forceinline__ bool reduce_splits(const Cta<C>& cta, Owner owner,
   constexpr int kQuads = C::kAccumulators / 4;
   // A quad fixes its registers' banks. In order, each of a promoted tile's sums would share a bank
   // with its partial sum, and the mainloop's additions would take half as long again.
-  constexpr int kFlip = C::kPromoted && C::kTile.variant != 3  // TRIAL
-      ;
+  constexpr int kFlip = C::kPromoted;
   const int split = cta.cluster.z, split_index = cta.place.z;
   Quad* inbox = reinterpret_cast<Quad*>(cta.scratch(owner.scratch)) + cta.lane;
   Barrier& partials_full = cta.header().partials_full;

@@ -69,10 +69,17 @@ def test_splitting_changes_no_bit_of_an_int8_product(device, case):
 
 
 @each(["fp8"])
-@pytest.mark.parametrize("index", [1, 3], ids=["pointers", "descriptors"])
+@pytest.mark.parametrize("descriptors", [False, True])
 @pytest.mark.parametrize("layout", ["dense", "column_slice", "offset_by_one", "transposed"])
-def test_rows_need_neither_start_nor_end_on_16_bytes(device, case, index, layout):
-    with forced_tiling(index):
+def test_rows_need_neither_start_nor_end_on_16_bytes(
+    monkeypatch, device, case, descriptors, layout
+):
+    from qgemm._backends.triton.runtime import traits
+
+    own = traits.of(device)
+    given = own._replace(descriptors=own.descriptors and descriptors)
+    monkeypatch.setattr(traits, "of", lambda device: given)
+    with forced_tiling(1):
         verify_in_layout(case, case.build((69, 80, 139), device), layout, device)
 
 
@@ -98,11 +105,13 @@ def test_plans_fit_the_device_and_split_into_a_small_workspace():
     for _ in range(2000):
         device = choose.choice(list(traits.TABLE.values()))
         m, n, k = (int(2 ** choose.uniform(0, 17)) for _ in range(3))
-        promoted = choose.random() < 0.5
-        tiling, parts = tilings.choose(device, m, n, k, promoted, not device.fp8)
+        sums = choose.choice(["integer", "fast", "promoted", "blocks"])
+        tiling, parts = tilings.choose(device, m, n, k, sums, not device.fp8)
         assert tiling.stages * (tiling.rows + tiling.columns) * tiling.step < device.shared_memory
         assert device.descriptors or not tiling.described
-        assert not promoted or (tiling.step == 128 and 128 % tiling.columns == 0)
+        assert sums == "blocks" or not tiling.paired
+        if sums in ("promoted", "blocks"):
+            assert tiling.step == 128 * (1 + tiling.paired) and 128 % tiling.columns == 0
         if parts > 1:
             splits += 1
             assert 4 * parts * m * n <= device.processors * 2**16
@@ -114,7 +123,7 @@ def test_plans_fit_the_device_and_split_into_a_small_workspace():
     [
         ((1, 28672, 4096), 16, 64, False),
         ((16, 1024, 16384), 16, 64, True),
-        ((256, 4096, 4096), 64, 128, False),
+        ((256, 4096, 4096), 64, 64, False),
         ((4096, 4096, 4096), 128, 256, False),
     ],
 )
@@ -122,5 +131,5 @@ def test_tiles_grow_with_the_problem_and_only_few_tiles_split(shape, rows, colum
     from qgemm._backends.triton.gemm import tilings
     from qgemm._backends.triton.runtime import traits
 
-    tiling, parts = tilings.choose(traits.TABLE["hopper"], *shape, False, False)
+    tiling, parts = tilings.choose(traits.TABLE["hopper"], *shape, "fast", False)
     assert (tiling.rows, tiling.columns, parts > 1) == (rows, columns, split)

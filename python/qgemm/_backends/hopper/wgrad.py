@@ -10,8 +10,6 @@ from qgemm._core.problems import Gemm, Kernel, Quantize
 from qgemm._core.sizes import ALIGNMENT, ceil_div
 from qgemm._core.sources import Gate, Gather
 
-NATIVE_GEMM = NATIVE_QUANTIZER = True  # TRIAL
-
 _PACKET = 8  # 16-bit values in 16 bytes
 _WIDEST = 2**30  # TMA counts the bytes of a row of results in an int
 
@@ -32,8 +30,6 @@ def _has_packets(stack: Tensor) -> bool:
 
 
 def _unsupported(problem: Gemm) -> str | None:
-    if not NATIVE_GEMM:  # TRIAL
-        return "TRIAL"
     out, a, b, _, groups, _ = problem
     count, m, n = out.shape
     in_order = out.stride(1) >= n and (count == 1 or out.stride(0) >= m * out.stride(1))
@@ -63,8 +59,6 @@ def _run(problem: Gemm) -> None:
 
 
 def _quantize_unsupported(problem: Quantize) -> str | None:
-    if not NATIVE_QUANTIZER:  # TRIAL
-        return "TRIAL"
     x, columns = problem.x, problem.columns
     assert columns is not None
     if len(x) > 1 or x.itemsize != 2 or isinstance(problem.source, Gate):

@@ -19,8 +19,6 @@ from qgemm._core.formats import UNSCALED
 from qgemm._core.problems import Gemm
 from qgemm._core.sizes import ALIGNMENT, aligned, ceil_div
 
-PER_PROCESSOR = 1  # TRIAL
-
 
 def takes(problem: Gemm) -> bool:
     """Whether it is alpha * A @ B.T + beta * residual, of plain operands in the output's dtype."""
@@ -137,7 +135,6 @@ def _by_descriptors(
     m, n = out.shape
     down, across = ceil_div(m, tiling.rows), ceil_div(n, tiling.columns)
     programs = min(down * across, traits.of(out.device).processors)
-    programs = min(down * across, programs * PER_PROCESSOR)  # TRIAL
     sqmma.launch(
         mat1.itemsize < 4,
         addmm_by_descriptors,

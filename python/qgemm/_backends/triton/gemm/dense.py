@@ -13,7 +13,7 @@ from qgemm._backends.triton.gemm.split_k import finish_split_k
 from qgemm._backends.triton.runtime import dependent_launch, traits
 from qgemm._backends.triton.runtime.launch import descriptor, launch
 from qgemm._core import invariance
-from qgemm._core.formats import E4M3, INT8, Format
+from qgemm._core.formats import BLOCK, E4M3, INT8, Format
 from qgemm._core.problems import Gemm, is_w8a8
 from qgemm._core.sizes import ceil_div
 
@@ -32,8 +32,10 @@ def run(problem: Gemm) -> None:
         promoted = promoted and not fast_accum
     elif is_w8a8(a.format, b.format) and b.zero_points is None:
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)
-        two_tiles = promoted or epilogue.residual is not None  # in a program's registers
-        tiling, splits = tilings.choose(device, planned, n, k, two_tiles, mma.bits > 8)
+        sums: tilings.Sum = "integer" if mma is INT8 else "fast"
+        if promoted or epilogue.residual is not None:  # which is a second tile too
+            sums = "blocks" if a.format.block and k > 0 else "promoted"
+        tiling, splits = tilings.choose(device, planned, n, k, sums, mma.bits > 8)
     else:
         b = operands.zero_points_in_blocks(b)
         if a.zero_points is not None and epilogue.column_sums is None:
@@ -47,7 +49,7 @@ def run(problem: Gemm) -> None:
         splits = 1
 
     described = tiling.described and k > 0
-    width = 128 if tiling.ahead else tiling.step  # TRIAL
+    width = BLOCK if tiling.paired else tiling.step
     sources: list[Any] = []
     for operand, rows in ((a, tiling.rows), (b, tiling.columns)):
         codes = operands.padded(operand, described, device.fp8)
@@ -66,7 +68,6 @@ def run(problem: Gemm) -> None:
         *operands.block_scales(b, device.fp8),
         *((None, None) if b.meta is None else (b.meta.contiguous(), b.meta.shape[1])),
         *(inputs if splits == 1 else (None,) * len(inputs)),
-        dependent_launch.EARLY,  # TRIAL
         **_constants(tiling, device, k, a.format, b.format, promoted, splits, activation),
         HEADROOM=headroom,
         FRACTION_BITS=fraction_bits,
@@ -87,8 +88,4 @@ def _constants(
     activation: str | None,
 ) -> dict[str, Any]:
     own = {"STAGES": tiling.stages, "ACTIVATION": activation, **dependent_launch.options(device)}
-    if tiling.ahead:  # TRIAL
-        own["AHEAD"] = tiling.ahead
-    if tiling.registers:  # TRIAL
-        own["maxnreg"] = tiling.registers
     return tiling.constants(device, k, a, b, promoted, splits) | own

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from qgemm._backends.triton.formats.sparse import CHUNK_BYTES
 from qgemm._backends.triton.gemm.epilogue import VECTOR_STRIDES, VECTORS, epilogue, store_tile
-from qgemm._backends.triton.gemm.mainloop import block_mainloop, mainloop
+from qgemm._backends.triton.gemm.mainloop import mainloop, paired_mainloop
 from qgemm._backends.triton.gemm.operands import padded_width
 from qgemm._backends.triton.gemm.raster import tile_of
 from qgemm._backends.triton.gemm.tilings import MAX_SPLITS
@@ -28,7 +28,7 @@ def _run_of(
 # Only what decides the width of the main loads and stores is specialised, and M never is.
 @triton.jit(
     do_not_specialize=[
-        *("m", "k", "split_steps", "early", "first_program", *VECTOR_STRIDES),
+        *("m", "k", "split_steps", "first_program", *VECTOR_STRIDES),
         *("a_blocks_down", "a_blocks_right", "b_blocks_down"),
     ],
     do_not_specialize_on_alignment=_SMALL,
@@ -70,7 +70,6 @@ def dense_gemm(
     residual_down: tl.tensor,
     residual_right: tl.tensor,
     out_scale: tl.tensor,
-    early: tl.tensor,  # TRIAL
     first_program: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -88,7 +87,7 @@ def dense_gemm(
     FRACTION_BITS: tl.constexpr,
     SLICES: tl.constexpr = 1,
     PACKED: tl.constexpr = False,
-    AHEAD: tl.constexpr = 0,  # TRIAL
+    PAIRED: tl.constexpr = False,
     DEPENDENT: tl.constexpr = False,
 ) -> None:
     """`a` and `b` are as `operands.padded` leaves them, or descriptors, which have no stride.
@@ -117,7 +116,7 @@ def dense_gemm(
     A_BLOCK: tl.constexpr = A.value.block_k  # Triton 3.2 cannot compare a bare int
     B_ROWS: tl.constexpr = B.value.block_rows
     IN_ONE_BLOCK: tl.constexpr = (A_BLOCK != 0 and not FOLDS) and (
-        B_ROWS != 0 and B_ROWS % COLUMNS + SLICES == 1  # TRIAL
+        B_ROWS != 0 and B_ROWS % COLUMNS == 0
     )
     if a_blocks is not None:
         a_offsets = a_rows // A.value.block_rows * a_blocks_down
@@ -129,19 +128,17 @@ def dense_gemm(
         meta += b_rows * CHUNK_BYTES
 
     wait_for_previous(tile_row | tile_column, DEPENDENT)
-    if early & 1:  # TRIAL
-        let_next_start(DEPENDENT)
+    let_next_start(DEPENDENT)
     # The scales arrive while the loop runs.
     if a_scales is not None:
         a_scales = _run_of(a_scales, a_scales_stride, top, m, ROWS)
     if b_scales is not None:
         b_scales = _run_of(b_scales, b_scales_stride, left, n, COLUMNS)
-    if AHEAD:  # TRIAL
-        tile = block_mainloop(
+    if PAIRED:
+        tile = paired_mainloop(
             a, top, a_blocks + a_offsets, a_blocks_right,
             b, left, b_blocks + (left // B.value.block_rows).to(tl.int64) * b_blocks_down,
-            b_blocks_right, begin, end, k, COLUMNS, STEP, STAGES, SWAPPED, A.value.block_k,
-            AHEAD == 1,
+            b_blocks_right, begin, end, k, COLUMNS, SWAPPED, A_BLOCK,
         )  # fmt: skip
     else:
         tile = mainloop(
@@ -153,7 +150,6 @@ def dense_gemm(
             A, B, IN_ONE_BLOCK, SLICES, b_zero_points,
             meta=meta, meta_rows=meta_rows, PACKED=PACKED,
         )  # fmt: skip
-    let_next_start(DEPENDENT)
     if split_steps is not None:
         rows += split * m
     else:
@@ -170,7 +166,7 @@ def dense_gemm(
 
 
 @triton.jit(
-    do_not_specialize=["m", "across", "splits", "early", "first_program", *VECTOR_STRIDES],
+    do_not_specialize=["m", "across", "splits", "first_program", *VECTOR_STRIDES],
     do_not_specialize_on_alignment=[*VECTORS, "out_scale"],
 )
 def reduce_splits(
@@ -198,7 +194,6 @@ def reduce_splits(
     residual_down: tl.tensor,
     residual_right: tl.tensor,
     out_scale: tl.tensor,
-    early: tl.tensor,  # TRIAL
     first_program: tl.tensor,
     ACTIVATION: tl.constexpr,
     HEADROOM: tl.constexpr,
@@ -210,8 +205,6 @@ def reduce_splits(
     rows = (program // across).to(tl.int64) + tl.arange(0, 1)
     columns = (program % across) * SPLIT_COLUMNS + tl.arange(0, SPLIT_COLUMNS).to(tl.int64)
     in_rows, in_columns = tl.full((1,), True, tl.int1), columns < n
-    if early & 2:  # TRIAL
-        let_next_start(DEPENDENT)
     wait_for_previous(program % across, DEPENDENT)
     let_next_start(DEPENDENT)
     if a_scales is not None:  # these loads overlap the others too

@@ -197,16 +197,15 @@ def mainloop(
     promoted = nothing_promoted(total, PACKED)
 
     # What is too narrow for the compiler's pipeline is loaded a step ahead.
-    A_AHEAD: tl.constexpr = A_FOLDS or (SLICES > 1 and A_AFTER)
     B_AHEAD: tl.constexpr = B_FOLDS or (SLICES > 1 and B_AFTER)
     ZEROS: tl.constexpr = b_zeros is not None
-    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_AHEAD, A, STEP)
+    a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, begin, A_FOLDS, A, STEP)
     b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, begin, B_AHEAD, B, STEP)
     z_next = load_blocks(b_zeros, b_offsets, b_blocks_right, k, begin, ZEROS, B, STEP)
     # `getattr` unwraps a STAGES of None for Triton 3.2. Then only the codes are loaded ahead.
     for step in tl.range(begin, end, num_stages=getattr(STAGES, "value", STAGES)):
         a_now, b_now, zeros, on = a_next, b_next, z_next, step + 1
-        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_AHEAD, A, STEP)
+        a_next = load_blocks(a_blocks, a_offsets, a_blocks_right, k, on, A_FOLDS, A, STEP)
         b_next = load_blocks(b_blocks, b_offsets, b_blocks_right, k, on, B_AHEAD, B, STEP)
         z_next = load_blocks(b_zeros, b_offsets, b_blocks_right, k, on, ZEROS, B, STEP)
         x = load_codes(a, a_first, in_a, 1, a_width, step, STEP // A.value.packing, RAGGED)
@@ -222,8 +221,6 @@ def mainloop(
 
         if SLICES > 1 and B_AFTER:
             scales = tl.expand_dims(tl.trans(b_now).to(tl.float32), 1 + PER_COLUMN)
-            if A_AFTER:  # TRIAL
-                scales *= tl.expand_dims(tl.trans(a_now).to(tl.float32), 1 + PER_ROW)
             total += mma(x, y, tl.zeros_like(total)) * scales
         elif A_AFTER or B_AFTER:
             if A_AFTER:
@@ -273,7 +270,7 @@ def _product(x: tl.tensor, y: tl.tensor, SWAPPED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def block_mainloop(
+def paired_mainloop(
     a: tl.tensor,
     top: tl.tensor,
     a_blocks: tl.tensor,
@@ -286,52 +283,34 @@ def block_mainloop(
     end: tl.tensor,
     k: tl.tensor,
     COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    STAGES: tl.constexpr,
     SWAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
-    AHEAD: tl.constexpr,  # TRIAL
 ) -> tl.tensor:
-    """`mainloop` for descriptors of FP8 in blocks, arranged so that the tensor cores seldom wait.
+    """`mainloop` for descriptors of FP8 in blocks, two a step, so that the tensor cores wait less.
 
-    `a_blocks` points at each row's first scale, and `b_blocks` at the tile's. A step is one BLOCK
-    or two. Triton waits for a product at once, unless only a branch or the next step uses it. So
-    a step's last product is scaled in one of those, and what follows it runs while it is made.
+    `a_blocks` points at each row's first scale, and `b_blocks` at the tile's. Triton waits for a
+    product at once, unless only the next step uses it. So a step's second is scaled there.
     """
     PER_ROW: tl.constexpr = 0 if SWAPPED else 1
     ROWS: tl.constexpr = a_blocks.shape[0]
-    COUNT: tl.constexpr = STEP // BLOCK
     total = tl.zeros((COLUMNS if SWAPPED else ROWS, ROWS if SWAPPED else COLUMNS), tl.float32)
     last, scales = tl.zeros_like(total), tl.zeros((ROWS,), tl.float32)
     blocks = tl.cdiv(k, BLOCK)
-    if AHEAD:
-        a_one = _scales(a_blocks, a_right, begin * COUNT, blocks)
-        b_one = _scales(b_blocks, b_right, begin * COUNT, blocks)
-        a_two = _scales(a_blocks, a_right, begin * COUNT + 1, blocks)
-        b_two = _scales(b_blocks, b_right, begin * COUNT + 1, blocks)
-    else:  # TRIAL
-        b_blocks += tl.zeros((ROWS,), tl.int64)
-    for step in tl.range(begin, end, num_stages=None if AHEAD else STAGES):
-        start, block = step * STEP, step * COUNT
-        if AHEAD:
-            one, two = a_one * b_one, a_two * b_two
-            block += COUNT
-        a_one = _scales(a_blocks, a_right, block, blocks)
-        b_one = _scales(b_blocks, b_right, block, blocks)
-        a_two = _scales(a_blocks, a_right, block + 1, blocks)
-        b_two = _scales(b_blocks, b_right, block + 1, blocks)
-        if not AHEAD:  # TRIAL
-            one, two = a_one * b_one, a_two * b_two
+    a_one = _scales(a_blocks, a_right, 2 * begin, blocks)
+    b_one = _scales(b_blocks, b_right, 2 * begin, blocks)
+    a_two = _scales(a_blocks, a_right, 2 * begin + 1, blocks)
+    b_two = _scales(b_blocks, b_right, 2 * begin + 1, blocks)
+    for step in range(begin, end):
+        start, one, two = step * (2 * BLOCK), a_one * b_one, a_two * b_two
+        a_one = _scales(a_blocks, a_right, 2 * step + 2, blocks)
+        b_one = _scales(b_blocks, b_right, 2 * step + 2, blocks)
+        a_two = _scales(a_blocks, a_right, 2 * step + 3, blocks)
+        b_two = _scales(b_blocks, b_right, 2 * step + 3, blocks)
         x, y = a.load([top, start]), b.load([left, start])
-        if COUNT == 2:
-            x_two, y_two = a.load([top, start + BLOCK]), b.load([left, start + BLOCK])
-            first = _product(x, y, SWAPPED)
-            total = add_scaled(total, last, tl.expand_dims(scales, PER_ROW))
-            last, scales = _product(x_two, y_two, SWAPPED), two
-            total = add_scaled(total, first, tl.expand_dims(one, PER_ROW))
-        else:
-            last, scales = _product(x, y, SWAPPED), one
-            if step + 1 < end:
-                total += last * tl.expand_dims(scales, PER_ROW)
+        x_two, y_two = a.load([top, start + BLOCK]), b.load([left, start + BLOCK])
+        first = _product(x, y, SWAPPED)
+        total = add_scaled(total, last, tl.expand_dims(scales, PER_ROW))
+        last, scales = _product(x_two, y_two, SWAPPED), two
+        total = add_scaled(total, first, tl.expand_dims(one, PER_ROW))
     total += last * tl.expand_dims(scales, PER_ROW)
     return tl.trans(total) if SWAPPED else total

@@ -29,6 +29,5 @@ def finish_split_k(
         reduce(Reduce(out, totals.view(splits, m, n), 0))
         return
     arguments = out, *out.stride(), totals, splits, m, n, across, *inputs
-    arguments += (dependent_launch.EARLY,)  # TRIAL
     constants = {"ACTIVATION": activation, "HEADROOM": headroom, "FRACTION_BITS": fraction_bits}
     launch(reduce_splits, m * across, *arguments, **constants, **options)

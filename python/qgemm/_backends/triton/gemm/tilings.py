@@ -1,12 +1,12 @@
 """Chooses a dense GEMM's tile, and the number of splits of its K.
 
 An 8-bit GEMM's time goes mostly with the bytes that its busiest processor loads, so costs are in
-those bytes. The constants are estimates for an H100, from its bandwidths and its launch time.
+those bytes. The constants are fitted to a sweep of tilings on an H200.
 """
 
 import functools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from qgemm._backends.triton import formats
 from qgemm._backends.triton.gemm import promotion
@@ -16,13 +16,17 @@ from qgemm._core.formats import BLOCK, E4M3, Element, Format
 from qgemm._core.problems import is_w8a8
 from qgemm._core.sizes import ceil_div
 
-_DRAM_BYTE = 3  # a weight comes from DRAM, at a third of the rate of L2
-_RESULT = 6  # finishing and storing one result
-_SECOND_KERNEL = 160_000  # launching the kernel that sums the splits
+_DRAM_BYTE = 2  # a weight comes from DRAM, at half the rate of L2
+_RESULT = 20  # finishing and storing one result
+_SECOND_KERNEL = 320_000  # the kernel that sums the splits
+_LONE_PROGRAM = 1.7  # its waits, as a multiple of its loads, if no second one is there to fill them
 MAX_SPLITS = 8
 _SCALES_AND_BARRIERS = 1024  # bytes of shared memory in a stage, beside the codes
 _MOST_DOUBLED = 64 * 32  # accumulators of a warp that its registers hold twice
 ROOMY = 200 * 1024  # bytes of shared memory for two programs with deep pipelines
+
+# How a W8A8 GEMM adds. A "promoted" sum holds a second tile in its registers, as "blocks" do.
+Sum = Literal["integer", "fast", "promoted", "blocks"]
 
 
 class Tiling(NamedTuple):
@@ -35,9 +39,8 @@ class Tiling(NamedTuple):
     described: bool = False  # tensor descriptors load the codes, where the operands allow it
     clamped: bool = False  # rows past an edge repeat the last one, so that only K needs a mask
     slices: int = 1  # of a step, among which the warps are shared out
-    ahead: int = 0  # TRIAL
-    persistent: int = 0  # TRIAL
-    registers: int = 0  # TRIAL
+    paired: bool = False  # a step is two blocks of scales, and `paired_mainloop` runs it
+    registers: int = 0  # the most that a thread may take, if that is limited
 
     def sizes(self) -> dict[str, int]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "STEP": self.step}
@@ -65,6 +68,8 @@ class Tiling(NamedTuple):
             "MMA": mma.name,
             "PROMOTE": 1 if promoted else interval if long else 0,
             **({"SLICES": self.slices} if self.slices > 1 else {}),
+            **({"PAIRED": True} if self.paired else {}),
+            **({"maxnreg": self.registers} if self.registers else {}),
             **({"PACKED": True} if long and not promoted and self.is_crowded() else {}),
             "A": formats.decoder(a, mma),
             "B": formats.decoder(b, mma, device.ptx and not INTERPRETED),
@@ -73,14 +78,23 @@ class Tiling(NamedTuple):
 
 # On Hopper, two programs of the first three share a processor and hide each other's start and end.
 _TILINGS = (
-    Tiling(16, 64, warps=4, stages=8, swapped=True),
-    Tiling(64, 64, warps=4, stages=6),
+    Tiling(16, 64, warps=4, stages=8, swapped=True, described=True),
+    Tiling(64, 64, warps=4, stages=6, described=True),
     Tiling(64, 128, warps=4, stages=4, described=True),
     Tiling(128, 128, warps=8, stages=5, described=True),
     Tiling(128, 256, warps=8, stages=4, described=True),
 )
 # Few rows make a step so short that its barrier shows. Only unpromoted sums may take longer ones.
 _LONG_STEPS = _TILINGS[0]._replace(stages=5, step=2 * BLOCK)
+# Integer sums leave room for two of these on a processor, which beat any one larger tile.
+_TWO_SQUARES = Tiling(128, 128, warps=4, stages=3, described=True)
+# Triton waits for each block's product, so other programs must keep the tensor cores busy.
+_BLOCK_TILINGS = (
+    _LONG_STEPS._replace(paired=True),
+    _TILINGS[1]._replace(stages=3, step=2 * BLOCK, paired=True),
+    _TILINGS[2],
+)
+_THREE_PROGRAMS = _TILINGS[2]._replace(stages=3, registers=168)
 
 # For other pairs of formats.
 _FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
@@ -101,16 +115,20 @@ MOST_SLICED_TOKENS = 32
 _NARROW_DOTS = VERSION >= (3, 6)  # of under 16 columns
 
 
-def candidates(device: Traits, promoted: bool, decoding: bool) -> Iterator[Tiling]:
-    """The tilings that fit `device`. A `promoted` sum, or a block-scaled one, holds two tiles."""
-    for tiling in _TILINGS:
-        if tiling.swapped and not (promoted or decoding) and _fits(_LONG_STEPS, device):
+def candidates(device: Traits, sums: Sum, decoding: bool) -> Iterator[Tiling]:
+    """The tilings that fit `device`."""
+    described = device.descriptors and not decoding
+    narrow = decoding or sums in ("promoted", "blocks")
+    tilings: tuple[Tiling, ...] = _TILINGS
+    if described and device.ptx and device.shared_memory >= ROOMY:
+        own = {"integer": (*_TILINGS[:3], _TWO_SQUARES), "blocks": _BLOCK_TILINGS}
+        tilings = own.get(sums, tilings)
+    for tiling in tilings:
+        if tiling.swapped and not narrow and _fits(_LONG_STEPS, device):
             tiling = _LONG_STEPS
-        if _fits(tiling, device) and (tiling.columns <= BLOCK or not (promoted or decoding)):
-            yield tiling._replace(
-                stages=min(tiling.stages, _most_stages(tiling, device)),
-                described=tiling.described and device.descriptors and not decoding,
-            )
+        if _fits(tiling, device) and (tiling.columns <= BLOCK or not narrow):
+            stages = min(tiling.stages, _most_stages(tiling, device))
+            yield tiling._replace(stages=stages, described=described)
 
 
 def _most_stages(tiling: Tiling, device: Traits) -> int:
@@ -128,20 +146,19 @@ def _fits(tiling: Tiling, device: Traits) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(
-    device: Traits, m: int, n: int, k: int, promoted: bool, decoding: bool
-) -> tuple[Tiling, int]:
+def choose(device: Traits, m: int, n: int, k: int, sums: Sum, decoding: bool) -> tuple[Tiling, int]:
     """The cheapest tiling of a W8A8 GEMM, and its number of splits."""
 
-    def cost(plan: tuple[Tiling, int]) -> tuple[int, int]:
+    def cost(plan: tuple[Tiling, int]) -> tuple[float, float]:
         tiling, splits = plan
         waves = ceil_div(_tiles(tiling, m, n) * splits, device.processors)
         length = min(k, ceil_div(k, tiling.step * splits) * tiling.step)
-        loads = waves * (tiling.rows + tiling.columns) * length
+        shares = tiling.warps == 4 and _most_stages(tiling, device) >= 2 * tiling.stages
+        loads = max(waves, _LONE_PROGRAM * shares) * (tiling.rows + tiling.columns) * length
         ending = waves * _RESULT * tiling.rows * tiling.columns + _SECOND_KERNEL * (splits > 1)
         return max(loads, _DRAM_BYTE * n * k // device.processors) + ending, loads
 
-    tilings = [t for t in candidates(device, promoted, decoding) if t.swapped or 2 * m > t.rows]
+    tilings = [t for t in candidates(device, sums, decoding) if t.swapped or 2 * m > t.rows]
     if k > promotion.LONGEST_PACKED:
         tilings = [tiling for tiling in tilings if tiling.columns <= BLOCK]
     # Only small tiles split K, and into two waves at most, which bounds the workspace.
@@ -151,7 +168,10 @@ def choose(
         for splits in range(2, MAX_SPLITS + 1)
         if tiling.rows <= 64 and _tiles(tiling, m, n) * splits <= 2 * device.processors
     ]
-    return min([(tiling, 1) for tiling in tilings] + split, key=cost)
+    tiling, splits = min([(tiling, 1) for tiling in tilings] + split, key=cost)
+    if tilings[0].paired and tiling == _TILINGS[2] and _tiles(tiling, m, n) > 2 * device.processors:
+        tiling = _THREE_PROGRAMS
+    return tiling, splits
 
 
 def for_sparse(
@@ -159,7 +179,7 @@ def for_sparse(
 ) -> tuple[Tiling, int]:
     """The tiles of a promoted sum leave registers for expanding the weights. Steps are in bytes."""
     size = a.dtype.itemsize
-    tiling, splits = choose(device, m, n, k * size, True, formats.needs_decoding(a, mma))
+    tiling, splits = choose(device, m, n, k * size, "promoted", formats.needs_decoding(a, mma))
     # The expanded tile may pass through shared memory, where it takes the room of one stage.
     stages = min(max(tiling.stages - 1, 1), _MOST_SPARSE_STAGES)
     return Tiling(*tiling[:3], stages, tiling.step // size, swapped=True), splits

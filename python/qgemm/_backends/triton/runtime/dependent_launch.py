@@ -12,8 +12,6 @@ import triton.language as tl
 from qgemm._backends.triton.runtime.launch import INTERPRETED, VERSION
 from qgemm._backends.triton.runtime.traits import Traits
 
-EARLY = 0  # TRIAL
-
 
 def options(device: Traits) -> dict[str, Any]:
     wanted = device.dependent_launch and VERSION >= (3, 4) and not INTERPRETED
