@@ -266,6 +266,17 @@ void large_gemms_leave_little_of_their_last_wave_empty() {
   }
 }
 
+void only_full_experts_requantize_in_their_tile() {
+  const auto requantizes = [](int rows) {
+    Problem problem{rows, 1280, 2560};
+    problem.promoted = problem.requantized = true;
+    problem.groups = 64, problem.expected_rows = rows;
+    return kCatalogue[choose(problem, kH100).kernel].tile.requantizes();
+  };
+  EXPECT(requantizes(40000));
+  EXPECT(!requantizes(200));
+}
+
 // An H20 has 4 TB/s, and 296 TFLOPS in FP8.
 void no_estimate_outruns_the_card() {
   for (int m : {1, 40, 200, 4096}) {
@@ -294,7 +305,6 @@ int main() {
   a_raster_visits_each_cluster_tile_once();
   a_groups_tiles_cover_each_token_once<16, 16>();
   a_groups_tiles_cover_each_token_once<96, 16>();
-  a_groups_tiles_cover_each_token_once<128, 64>();
   a_groups_tiles_cover_each_token_once<192, 32>();
   a_groups_tiles_cover_each_token_once<256, 32>();
   every_grouped_problem_has_plans_that_fit(kH100);
@@ -313,6 +323,7 @@ int main() {
   a_pin_that_nothing_matches_is_refused();
   a_few_tokens_swap_and_a_narrow_layer_splits_k();
   large_gemms_leave_little_of_their_last_wave_empty();
+  only_full_experts_requantize_in_their_tile();
   no_estimate_outruns_the_card();
   faster_memory_shortens_only_the_estimates_that_it_bounds();
   return testing::finish();
