@@ -111,7 +111,8 @@ void takes_every_kind_of_group(int index) {
   multiplies_exactly(index, tokens + 40, 9, 1168, {-5, 7, 3, 30, INT64_MAX, 1, INT64_MIN});
   multiplies_exactly(index, 3, 8, 16, {0, 0});
 
-  std::vector<int64_t> many(1100);  // so that each CTA takes several tiles
+  // Each CTA takes several tiles. The largest tile leaves its table room for only 405 groups.
+  std::vector<int64_t> many(tile.requantizes() ? 400 : 1100);
   for (size_t i = 1; i < many.size(); ++i) many[i] = many[i - 1] + random_bits() % 8;
   multiplies_exactly(index, many.back(), 40, 48, many);
 }
