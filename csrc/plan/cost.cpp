@@ -11,6 +11,9 @@ namespace {
 
 // Measured, not fitted: writing a value at a time takes this many times as long.
 constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
+// Measured too, on dense GEMMs that follow each other: 80 CTAs that each take a whole SM of the 132
+// read 16% more slowly than 107 do. Half of that counts, since it goes with a kernel between them.
+constexpr double kHarmlessIdle = 0.28, kIdleReads = 0.7;
 
 Costs for_dense(Costs costs) {
   costs.high_power = costs.dense_high_power;
@@ -112,10 +115,17 @@ class Estimate {
   // The share of the weights that several clusters read.
   double rivalry() const { return std::min(work_.weight_readers - 1, 1.0); }
 
+  // The share of the SMs that stay idle, beyond what does no harm.
+  double idleness() const {
+    if (plan_.occupancy != Occupancy::kAlone || tile_.mixed() || tile_.sparse) return 0;
+    return std::max(0.0, 1 - work_.busy / sms_ - kHarmlessIdle);
+  }
+
   double dram() const {
     const double grouped = costs_.grouped_shallow / plan_.stages +
                            costs_.grouped_promoted * partners() * tile_.promoted;
-    const double more = tile_.grouped ? grouped : costs_.rival_reads * rivalry();
+    const double dense = costs_.rival_reads * rivalry() + kIdleReads * idleness();
+    const double more = tile_.grouped ? grouped : dense;
     return work_.dram_bytes / 1e6 * costs_.dram_megabyte * (1 + more);
   }
 

@@ -254,6 +254,14 @@ void a_few_tokens_swap_and_a_narrow_layer_splits_k() {
   EXPECT(plan.split > 1, describe(plan));
 }
 
+void a_few_tokens_do_not_take_whole_sms_and_leave_a_third_idle() {
+  for (int m = 1; m <= 96; ++m) {
+    const Plan plan = choose({m, 5120, 13824}, kH100);
+    const bool spread = 3 * plan.clusters * plan.cluster_size() > 2 * kH100.sms();
+    EXPECT(spread || plan.occupancy == Occupancy::kRoomForNext, describe(plan));
+  }
+}
+
 void large_gemms_leave_little_of_their_last_wave_empty() {
   for (int m : {1000, 1500, 3000, 5000}) {
     for (int n : {3584, 5120, 11008}) {
@@ -322,6 +330,7 @@ int main() {
   every_kernel_can_be_pinned();
   a_pin_that_nothing_matches_is_refused();
   a_few_tokens_swap_and_a_narrow_layer_splits_k();
+  a_few_tokens_do_not_take_whole_sms_and_leave_a_third_idle();
   large_gemms_leave_little_of_their_last_wave_empty();
   only_full_experts_requantize_in_their_tile();
   no_estimate_outruns_the_card();
