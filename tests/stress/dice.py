@@ -10,6 +10,8 @@ from tests.support.cases import Case
 from tests.support.operands import BF16, FP16, FP32, LAYOUTS, Draw
 
 FLOATS = (BF16, FP16, FP32)
+# For a square argument whose strides say which axis is which. Transposed, it is another problem.
+UNTRANSPOSED = [layout for layout in LAYOUTS if layout != "transposed"]
 # Of a GEMM's three matrices together. Drawing and checking them takes a few milliseconds.
 ELEMENTS = 120_000
 

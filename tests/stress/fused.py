@@ -4,11 +4,11 @@ from dataclasses import asdict
 
 from qgemm._core.epilogue import GATED_ACTIVATIONS
 from tests.stress import dense
-from tests.stress.dice import FLOATS, Source
+from tests.stress.dice import FLOATS, UNTRANSPOSED, Source
 from tests.support.fused.fused_cases import Gate, Mlp, Norm, QuantizedLinear
 from tests.support.fused.router_cases import Router
 from tests.support.fused.vllm_fused_cases import GroupInt8, VllmGate, VllmNorm
-from tests.support.operands import BF16, E4M3, FP16, FP32, INT8
+from tests.support.operands import BF16, E4M3, FP16, FP32, INT8, blocks
 
 
 def _dtype(dice):
@@ -66,7 +66,9 @@ def _vllm(op, kind, scalings, **options):
         if scaling != "static":
             chosen |= {"codes": dice.pick(E4M3, INT8), "bound": dice.pick(None, None, 2.0**-2)}
             chosen["transposed"] = scaling != "token" and dice.chance(0.5)
-        return dice.trial(kind("vllm", scaling, _dtype(dice), **chosen), _rows(dice))
+        case, (m, n, k) = kind("vllm", scaling, _dtype(dice), **chosen), _rows(dice)
+        square = case.transposed and m == blocks(k, scaling)
+        return dice.trial(case, (m, n, k), {"scale": UNTRANSPOSED} if square else None)
 
     return Source(op, draw, hopper=8, triton=1, reference=1)
 

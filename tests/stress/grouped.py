@@ -5,7 +5,7 @@ from functools import partial
 
 from tests.stress import plans
 from tests.stress.dense import least_shape
-from tests.stress.dice import ELEMENTS, FLOATS, Source
+from tests.stress.dice import ELEMENTS, FLOATS, UNTRANSPOSED, Source
 from tests.support.every_op import NewGrouped
 from tests.support.expert_cases import INT32, INT64, Grouped, Masked, Problems
 from tests.support.operands import BF16, E4M3, E5M2, FP16, INT8, LAYOUTS
@@ -49,6 +49,8 @@ def gemm(dice, kind):
     else:
         shape = dice.shape((900, 500, 2000), elements, least=least if dice.native else None)
     layouts = dict.fromkeys(("b", "b_tensors"), weight_layouts(dice, shape[2]))
+    if shape[1] == shape[2] and not dice.native:
+        layouts["b_tensors"] = UNTRANSPOSED
     trial = dice.trial(case.with_sizes(_sizes(dice, shape[0], count)), shape, layouts)
     return pick.forced(trial) if pick else trial
 
