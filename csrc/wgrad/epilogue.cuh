@@ -37,6 +37,8 @@ struct WgradEpilogue {
 
     __device__ __forceinline__ bool run(float (&acc)[C::kAccumulators], bool) {
       const typename C::Origin origin = cta_.scheduler.origin_of(cta_, cluster_tile_);
+      // Adding an empty group's zeros would turn -0 into +0.
+      if (cta_.params.schedule.accumulates && origin.steps == 0) return true;
       const Float type = cta_.params.gemm.output;
       if (type == Float::kFP32) {
         if (cta_.params.schedule.accumulates) add_output<float2>(acc, origin);
