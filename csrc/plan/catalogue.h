@@ -84,8 +84,11 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   spec.fp8_tokens ? tiles(Family::kDense, 2, {16, 32}) : tiles(Family::kGrouped, 3, {16, 32});
   tiles(Family::kDense, 2, {192});
   if (spec.fp8_tokens && spec.span < 128) return;
-  tiles(Family::kDense, 2, {96});
+  tiles(Family::kDense, 2, {96, 160});
   tiles(Family::kGrouped, 2, {64});
+  // These fill the SMs where clusters of the others cannot, as with 5120 channels.
+  tiles(Family::kDense, 3, {16, 32, 64});
+  spec.fp8_tokens ? tiles(Family::kDense, 2, {208}) : tiles(Family::kDense, 3, {96, 160});
 }
 
 // With these few tiles, the cost model puts an LLM's GEMMs within 0.3% of the best tile's time, as
