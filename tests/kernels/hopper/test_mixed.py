@@ -31,6 +31,7 @@ pytestmark = pytest.mark.hopper
 MIXED = {index: kernel for index, kernel in enumerate(CATALOGUE) if kernel.decoder >= 0}
 DENSE = [index for index, kernel in MIXED.items() if not kernel.tile.grouped] or [0]
 GROUPED = [index for index, kernel in MIXED.items() if kernel.tile.grouped] or [0]
+NARROW = [index for index in GROUPED if MIXED and MIXED[index].tile.tokens <= 64] or [0]
 FP8_TOKENS = [index for index in DENSE if MIXED and MIXED[index].operands.name == "e4m3"] or [0]
 WEIGHTS = [Matmul(format, "bf16", format) for format in MX]
 OTHERS = [
@@ -97,6 +98,14 @@ def test_every_grouped_schedule_matches_the_oracle(device, index):
     for shape in (2 * tokens, 144, 1160), (tokens * 2 // 3, 136, 72), (tokens // 3 + 4, 48, 96):
         plans = plans_of(index, shape, case.experts)
         verify_every_plan(index, case, case.build(shape, device), plans)
+
+
+@pytest.mark.parametrize("index", NARROW, ids="kernel{:03}".format)
+def test_a_short_last_step_keeps_every_term(device, index):
+    """The two GEMMs end with two panels, one of them ragged, and with one."""
+    case, shape = served_by(index, PackedLayer), (12 * CATALOGUE[index].tile.tokens, 320, 1400)
+    plans = plans_of(index, shape, case.experts)
+    verify_every_plan(index, case, case.build(shape, device), plans)
 
 
 @pytest.mark.parametrize("index", FP8_TOKENS, ids="kernel{:03}".format)
