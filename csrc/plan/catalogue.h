@@ -87,7 +87,9 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   tiles(Family::kDense, 2, {96, 160});
   tiles(Family::kGrouped, 2, {64});
   // These fill the SMs where clusters of the others cannot, as with 5120 channels.
-  tiles(Family::kDense, 3, {16, 32, 64});
+  tiles(Family::kDense, 3, {16, 32});
+  // Zero points for groups of 32 leave this one too few stages.
+  if (spec.element != Element::kUint4 || spec.span > 32) tiles(Family::kDense, 3, {64});
   spec.fp8_tokens ? tiles(Family::kDense, 2, {208}) : tiles(Family::kDense, 3, {96, 160});
 }
 
