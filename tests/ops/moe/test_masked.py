@@ -129,8 +129,9 @@ def test_16_bit_tokens_take_quantized_weights(backend, format, m):
     sizes = torch.tensor(counts, device=backend.device)
     result = qgemm.grouped_mm(a.to(backend.device), on_device.t(), counts=sizes, out_dtype=FP32)
     for group, count in enumerate(counts):
-        weight = qgemm.quantize(weights[group], format).t()
-        expected = format_oracles.gemm(a[group, :count], weight)
+        with qgemm.backend("reference"):
+            weight = qgemm.quantize(weights[group], format).t()
+            expected = format_oracles.gemm(a[group, :count], weight)
         oracles.assert_rounded_once(result[group, :count].cpu(), *expected)
 
 

@@ -69,8 +69,9 @@ def layer(kind, **arguments):
 @functools.cache
 def quantized(kind, format, device):
     """The weights, quantized on the CPU, which compiles nothing. Then their values."""
-    weights = {name: qgemm.quantize(operands(kind, 1)[name], format) for name in ("w13", "w2")}
-    values = {name: each.dequantize(torch.float64).to(device) for name, each in weights.items()}
+    with qgemm.backend("reference"):
+        weights = {name: qgemm.quantize(operands(kind, 1)[name], format) for name in ("w13", "w2")}
+        values = {name: each.dequantize(torch.float64).to(device) for name, each in weights.items()}
     place = qgemm.prepack if format == "int4" else lambda weight: weight
     return {name: place(each.to(device)) for name, each in weights.items()}, values
 
