@@ -57,8 +57,6 @@ struct MixedInput : Loader {
     static constexpr int kWords = 8 / Decoder::kRegisters, kWordK = C::kStepK / C::kDepth / kWords;
     static constexpr int kBatchWords = kWords * kBatch / 4;
     static constexpr int kRecordK = kDecoders[C::kDecoderIndex].span;
-    // An expert's K is short, so much of its decoding may be of the zeros that end its last step.
-    static constexpr bool kTrims = C::kGrouped && C::kDepth == 4;
     using Words = uint32_t[C::kDepth * kWords][2];
     using Fragments = uint32_t[kBatch][4];
 
@@ -107,66 +105,32 @@ struct MixedInput : Loader {
       for (int i = 0; i < kCount; ++i) acc[i] = add ? acc[i] : 0.0f;
       pin_registers(acc);
       Fragments fragments[2];  // wgmma reads them until it ends, so batches take turns
-      const int last_batches =
-          unsigned(cta_.params.gemm.k - 1) / (C::kStepK / kBatches) % kBatches + 1;
-      const bool trims = kTrims && steps > 1 && last_batches <= kBatches / 2;
       int running = -1, step = 0;
 #pragma unroll 1
       do {
-        const int stage = next_stage();
+        stages_.wait_for_next();
+        const int stage = stages_.take_next();
+        if (Loader::gathers(cta_)) fence_async_proxy();
         Words words;
         load_words(words, stage, 0);
         scales_.open(stage);
 #pragma unroll
         for (int batch = 0; batch < kBatches; ++batch) {
           if (batch + 1 < kBatches) load_words(words, stage, batch + 1);
-          start_batch(acc, words, stage, batch, fragments[batch % 2]);
+          decode(words, batch, fragments[batch % 2]);
+          const int first = batch * kBatch,
+                    offset = first / 4 * C::kTokens * kStep + first % 4 * 32;
+          RegisterWgmma<Value, 2 * kCount>::start(
+              acc, fragments[batch % 2], tokens_ + stage * (C::kStageBytes / 16) + offset / 16);
           cute::warpgroup_wait<1>();
           if (batch == 0) stages_.release(running, running >= 0);
         }
         running = stage;
         beside(step, steps - 1 - step);
-      } while (++step < steps - trims);
+      } while (++step < steps);
       cute::warpgroup_wait<0>();
       stages_.release(running);
-      if (trims) {
-        run_short_step(acc, last_batches, fragments[0]);
-        beside(step, 0);
-      }
       pin_registers(acc);
-    }
-
-    // Its batches do not overlap: ptxas serialises every wgmma of a loop that is left among them.
-    template <int kCount>
-    __device__ __forceinline__ void run_short_step(float (&acc)[kCount], int batches,
-                                                   Fragments& fragments) {
-      const int stage = next_stage();
-      Words words;
-      scales_.open(stage);
-#pragma unroll
-      for (int batch = 0; batch < kBatches / 2; ++batch) {
-        if (batch > 0 && batch >= batches) break;
-        load_words(words, stage, batch);
-        start_batch(acc, words, stage, batch, fragments);
-        cute::warpgroup_wait<0>();
-      }
-      stages_.release(stage);
-    }
-
-    __device__ __forceinline__ int next_stage() {
-      stages_.wait_for_next();
-      const int stage = stages_.take_next();
-      if (Loader::gathers(cta_)) fence_async_proxy();
-      return stage;
-    }
-
-    template <int kCount>
-    __device__ __forceinline__ void start_batch(float (&acc)[kCount], const Words& words, int stage,
-                                                int batch, Fragments& fragments) {
-      decode(words, batch, fragments);
-      const int first = batch * kBatch, offset = first / 4 * C::kTokens * kStep + first % 4 * 32;
-      RegisterWgmma<Value, 2 * kCount>::start(
-          acc, fragments, tokens_ + stage * (C::kStageBytes / 16) + offset / 16);
     }
 
     // Two words of each row at a time, which may be those of two batches.
