@@ -108,7 +108,9 @@ class Estimate {
     const double late = quantized
                             ? costs_.mixed_crowded * (plan_.occupancy != Occupancy::kAlone)
                             : costs_.late_start * (plan_.occupancy != Occupancy::kRoomForNext);
-    return costs_.launch + late + costs_.cluster_start * (partners() > 0) +
+    const bool third = tile_.mixed() && !tile_.grouped && tile_.warpgroups > 2;
+    return costs_.launch + late + costs_.mixed_third * third +
+           costs_.cluster_start * (partners() > 0) +
            costs_.cutlass * (kernel_.family == Family::kCutlass);
   }
 

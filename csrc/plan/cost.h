@@ -72,6 +72,7 @@ struct Costs {
   double mixed_rival;            // as rival_reads
   double mixed_late_start;       // as late_start
   double mixed_crowded;          // for FP8 tokens, where CTAs that share an SM land unevenly
+  double mixed_third;            // starting a dense CTA that has a third warpgroup
   double mixed_tile;             // as tile_kilovalue
   double mixed_split;            // as split
   double mixed_split_kilovalue;  // as split_kilovalue

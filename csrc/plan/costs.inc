@@ -64,6 +64,7 @@
 0.2969,  // mixed_rival
 0.2986,  // mixed_late_start
 0.9614,  // mixed_crowded
+0.7508,  // mixed_third
 0.09187,  // mixed_tile
 0.9103,  // mixed_split
 0.1135,  // mixed_split_kilovalue

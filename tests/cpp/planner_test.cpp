@@ -262,6 +262,16 @@ void a_few_tokens_do_not_take_whole_sms_and_leave_a_third_idle() {
   }
 }
 
+void a_third_warpgroup_serves_few_tokens_only_where_it_fills_more_sms() {
+  const auto warpgroups = [](int n, int k) {
+    Problem problem{12, n, k, Operands::kBF16};
+    problem.decoder = decoder_for(Element::kInt4, false, 128);
+    return kCatalogue[choose(problem, kH100).kernel].tile.warpgroups;
+  };
+  EXPECT(warpgroups(5120, 17920) == 3);
+  EXPECT(warpgroups(4096, 14336) < 3 && warpgroups(7168, 5120) < 3);
+}
+
 void large_gemms_leave_little_of_their_last_wave_empty() {
   for (int m : {1000, 1500, 3000, 5000}) {
     for (int n : {3584, 5120, 11008}) {
@@ -331,6 +341,7 @@ int main() {
   a_pin_that_nothing_matches_is_refused();
   a_few_tokens_swap_and_a_narrow_layer_splits_k();
   a_few_tokens_do_not_take_whole_sms_and_leave_a_third_idle();
+  a_third_warpgroup_serves_few_tokens_only_where_it_fills_more_sms();
   large_gemms_leave_little_of_their_last_wave_empty();
   only_full_experts_requantize_in_their_tile();
   no_estimate_outruns_the_card();

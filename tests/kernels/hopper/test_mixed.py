@@ -102,7 +102,7 @@ def test_every_grouped_schedule_matches_the_oracle(device, index):
 
 @pytest.mark.parametrize("index", NARROW, ids="kernel{:03}".format)
 def test_a_short_last_step_keeps_every_term(device, index):
-    """The two GEMMs end with two panels, one of them ragged, and with one."""
+    """One GEMM ends with two of a step's four panels, and the other with one."""
     case, shape = served_by(index, PackedLayer), (12 * CATALOGUE[index].tile.tokens, 320, 1400)
     plans = plans_of(index, shape, case.experts)
     verify_every_plan(index, case, case.build(shape, device), plans)
