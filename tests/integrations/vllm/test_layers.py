@@ -51,6 +51,14 @@ def test_experts(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["w4a16", "w8a16", "mxfp4"])
+def test_a_linear_layer_takes_only_the_bytes_of_its_codes_and_scales(tmp_path, name):
+    engine, _ = start(tmp_path, "llama", name)
+    stored = load_file(tmp_path / name / "model.safetensors")
+    needed = sum(each.nbytes for key, each in stored.items() if ".0.mlp.down_proj" in key)
+    assert held_bytes(engine.model.model.layers[0].mlp.down_proj) == needed + 4
+
+
+@pytest.mark.parametrize("name", ["w4a16", "w8a16", "mxfp4"])
 def test_experts_take_only_the_bytes_of_their_codes_and_scales(tmp_path, name):
     engine, _ = start(tmp_path, "moe", name)
     stored = load_file(tmp_path / name / "model.safetensors")

@@ -106,9 +106,7 @@ class _Prepacked(Weights):
         return None
 
     def has_one_scale(self, layer: Any, stack: str) -> bool:
-        """Whether an expert's channels can share their float32, which vLLM's kernels lack."""
-        is_grouped = self.scheme.weight.block is not None
-        return is_grouped and not self.scheme.activation and layer.params_dtype == torch.bfloat16
+        return packing.can_share_scale(self.scheme, layer.params_dtype)
 
     def slots(self, stack: str) -> packing.Slots:
         return packing.Slots(

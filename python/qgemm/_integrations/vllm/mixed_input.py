@@ -31,11 +31,12 @@ class _Prepacked(engine.LinearKernel):
         """The plain ones, from the layer's parameters."""
         raise NotImplementedError
 
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def process_weights_after_loading(self, layer: Any) -> None:
         engine.announce()
         parts = self.parts(layer)
         self.k = parts["weight"].shape[1] * 8 // self.scheme.weight.element.bits
-        self.slots.store(layer, self.scheme, self.k, parts)
+        one_scale = packing.can_share_scale(self.scheme, layer.params_dtype)
+        self.slots.store(layer, self.scheme, self.k, parts, one_scale)
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return scheme_linear(x, self.scheme, self.k, self.slots.load(layer), bias)

@@ -47,6 +47,12 @@ class Slots(NamedTuple):
         return {"packed_data": data, "packed_records": records, "packed_channel_scales": scales}
 
 
+def can_share_scale(scheme: Scheme, dtype: torch.dtype) -> bool:
+    """Whether a matrix's channels can share their float32, which vLLM's kernels lack."""
+    is_grouped = scheme.weight.block is not None and not scheme.weight.global_scale
+    return is_grouped and not scheme.activation and dtype == torch.bfloat16
+
+
 def release(layer: nn.Module, names: Sequence[str | None]) -> None:
     """Free the parameters that the layer has of these. Their names stay, for vLLM's loaders."""
     for name in filter(None, names):
