@@ -84,13 +84,15 @@ constexpr void list_mixed_kernels(int decoder, Operands tokens, Add add) {
   spec.fp8_tokens ? tiles(Family::kDense, 2, {16, 32}) : tiles(Family::kGrouped, 3, {16, 32});
   tiles(Family::kDense, 2, {192});
   if (spec.fp8_tokens && spec.span < 128) return;
-  tiles(Family::kDense, 2, {96, 160});
+  tiles(Family::kDense, 2, {96, 160, 208});
   tiles(Family::kGrouped, 2, {64});
   // These fill the SMs where clusters of the others cannot, as with 5120 channels.
   tiles(Family::kDense, 3, {16, 32});
   // Zero points for groups of 32 leave this one too few stages.
   if (spec.element != Element::kUint4 || spec.span > 32) tiles(Family::kDense, 3, {64});
-  spec.fp8_tokens ? tiles(Family::kDense, 2, {208}) : tiles(Family::kDense, 3, {96, 160});
+  if (spec.fp8_tokens) return;
+  tiles(Family::kDense, 2, {112});
+  tiles(Family::kDense, 3, {96, 160});
 }
 
 // With these few tiles, the cost model puts an LLM's GEMMs within 0.3% of the best tile's time, as

@@ -14,6 +14,8 @@ constexpr double kUnalignedWrite = 2, kUnalignedSwappedWrite = 3;
 // Measured too, on dense GEMMs that follow each other: 80 CTAs that each take a whole SM of the 132
 // read 16% more slowly than 107 do. Half of that counts, since it goes with a kernel between them.
 constexpr double kHarmlessIdle = 0.28, kIdleReads = 0.7;
+// And so is this share, by which the other terms underrate experts' tiles of three warpgroups.
+constexpr double kThirdWarpgroup = 0.12;
 
 Costs for_dense(Costs costs) {
   costs.high_power = costs.dense_high_power;
@@ -134,6 +136,7 @@ class Estimate {
   // A grouped kernel's CTAs drift apart, so that L2 merges fewer of their reads.
   double drift() const {
     if (!tile_.grouped) return 0;
+    if (is_for_experts() && tile_.warpgroups > 2) return kThirdWarpgroup;
     const bool unshared = !tile_.promoted && partners() == 0;
     return kilovalues() *
            (costs_.grouped_unshared * unshared + costs_.grouped_pair * (residents_ - 1));
