@@ -30,7 +30,11 @@ def kernels_of(case, arguments):
 
 @each([*CORE_GEMMS, "fp8_promoted"])
 @pytest.mark.parametrize(
-    ("index", "m", "n"), [(0, 21, 80), (1, 69, 80), (2, 69, 144), (3, 133, 144), (4, 133, 272)]
+    ("index", "m", "n"),
+    [
+        *((0, 21, 80), (1, 69, 80), (2, 69, 144), (3, 133, 144), (4, 133, 272)),
+        *((5, 37, 80), (6, 69, 48), (7, 133, 80)),
+    ],
 )
 def test_every_tiling_gives_the_product(device, case, index, m, n):
     arguments = case.build((m, n, LONG_K), device)
@@ -39,11 +43,25 @@ def test_every_tiling_gives_the_product(device, case, index, m, n):
 
 
 @each(CORE_GEMMS)
-@pytest.mark.parametrize(("index", "parts"), [(0, 8), (1, 3), (2, 2)])
+@pytest.mark.parametrize(("index", "parts"), [(0, 8), (1, 3), (2, 2), (7, 2)])
 def test_parts_of_k_sum_to_the_product(device, case, index, parts):
     with forced_tiling(index, parts):
         kernels = kernels_of(case, case.build((21, 528 if index == 2 else 80, LONG_K), device))
     assert [kernel.partition(":")[0] for kernel in kernels] == ["dense_gemm", "reduce_splits"]
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_rows_that_two_tiles_compute_are_added_to_a_residual_once(device, parts):
+    generator = torch.Generator().manual_seed(0)
+    a, b, out = (
+        torch.randint(-3, 4, shape, generator=generator).float()
+        for shape in ((69, 512), (80, 512), (69, 80))
+    )
+    expected, out, one = out + a @ b.t(), out.to(device), torch.ones(1, device=device)
+    a, b = (codes.to(device, torch.int8) for codes in (a, b))
+    with forced_tiling(1, parts):
+        qgemm.scaled_mm(a, b.t(), one, one, torch.float32, residual=out, out=out)
+    assert torch.equal(out.cpu(), expected)
 
 
 @each(["block_fp16"])
@@ -123,7 +141,7 @@ def test_plans_fit_the_device_and_split_into_a_small_workspace():
     [
         ((1, 28672, 4096), 16, 64, False),
         ((16, 1024, 16384), 16, 64, True),
-        ((256, 4096, 4096), 64, 64, False),
+        ((256, 4096, 4096), 128, 64, False),
         ((4096, 4096, 4096), 128, 256, False),
     ],
 )

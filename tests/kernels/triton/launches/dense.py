@@ -65,6 +65,11 @@ def calls():
     resized = (few_tokens, zero_points, many_blocks)
     return {call.__name__: call for call in products} | {
         "other_m": lambda: [call(m) for call in resized for m in (1, 2, 17, 128, 255)],
+        "roomy_tiles": lambda: [
+            forced_tiling(index)(qgemm.linear)(x, weight, scale)
+            for index in (5, 6, 7)
+            for weight, scale in ((fp8, one), (fp8, blocks))
+        ],
         "long_narrow": forced_tiling(0)(lambda: qgemm.scaled_mm(long, long.t(), one, one)),
         "long_square": forced_tiling(3)(lambda: qgemm.scaled_mm(long, long.t(), one, one)),
         "long_wide": forced_tiling(4)(lambda: qgemm.scaled_mm(long, long.t(), one, one, bias=bias)),

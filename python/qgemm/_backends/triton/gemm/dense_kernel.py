@@ -103,8 +103,12 @@ def dense_gemm(
         end = tl.minimum(begin + split_steps, end)
     tile_row, tile_column = tile_of(program, down, across)
     top, left = tile_row * ROWS, tile_column * COLUMNS
+    if a_down is None:
+        # A descriptor fills rows past the edge several times more slowly than it loads real ones.
+        # So the last tile moves up to end at the edge, and stores only the rows that are its own.
+        top = tl.maximum(tl.minimum(top, m - ROWS), 0)
     rows, columns = top.to(tl.int64) + tl.arange(0, ROWS), left.to(tl.int64) + tl.arange(0, COLUMNS)
-    in_rows, in_columns = rows < m, columns < n
+    in_rows, in_columns = (rows < m) & (rows >= tile_row * ROWS), columns < n
     # Past an edge, scales and metadata repeat the last row's and need no mask. So do CLAMPED codes.
     a_rows, b_rows = tl.minimum(rows, m - 1), tl.minimum(columns, n - 1)
     if a_down is not None:

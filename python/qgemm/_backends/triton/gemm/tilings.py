@@ -1,7 +1,7 @@
 """Chooses a dense GEMM's tile, and the number of splits of its K.
 
 An 8-bit GEMM's time goes mostly with the bytes that its busiest processor loads, so costs are in
-those bytes. The constants are fitted to a sweep of tilings on an H200.
+those bytes. The constants are fitted to a sweep of tilings on an H100.
 """
 
 import functools
@@ -16,10 +16,12 @@ from qgemm._core.formats import BLOCK, E4M3, Element, Format
 from qgemm._core.problems import is_w8a8
 from qgemm._core.sizes import ceil_div
 
-_DRAM_BYTE = 2  # a weight comes from DRAM, at half the rate of L2
-_RESULT = 20  # finishing and storing one result
-_SECOND_KERNEL = 320_000  # the kernel that sums the splits
-_LONE_PROGRAM = 1.7  # its waits, as a multiple of its loads, if no second one is there to fill them
+_DRAM_BYTE = 3  # a weight comes from DRAM, at a third of the rate of L2
+_FILLED_ROW = 1.6  # more than a real one, where a descriptor fills it with zeros
+_RESULT = 17  # finishing and storing one result
+_START = 280_000  # of the programs that share a processor
+_SECOND_KERNEL = 160_000  # the kernel that sums the splits
+_LARGEST_SPLIT_TILE = 64 * 128
 MAX_SPLITS = 8
 _SCALES_AND_BARRIERS = 1024  # bytes of shared memory in a stage, beside the codes
 _MOST_DOUBLED = 64 * 32  # accumulators of a warp that its registers hold twice
@@ -27,6 +29,14 @@ ROOMY = 200 * 1024  # bytes of shared memory for two programs with deep pipeline
 
 # How a W8A8 GEMM adds. A "promoted" sum holds a second tile in its registers, as "blocks" do.
 Sum = Literal["integer", "fast", "promoted", "blocks"]
+# The products that take as long as one byte's load, and the wait in each step, which Triton makes
+# longest where it awaits every product at once. Programs that share a processor wait together.
+_PACE: dict[Sum, tuple[int, int]] = {
+    "fast": (57, 3_800),
+    "integer": (57, 11_000),
+    "promoted": (44, 16_000),
+    "blocks": (44, 16_000),
+}
 
 
 class Tiling(NamedTuple):
@@ -78,23 +88,33 @@ class Tiling(NamedTuple):
 
 # On Hopper, two programs of the first three share a processor and hide each other's start and end.
 _TILINGS = (
-    Tiling(16, 64, warps=4, stages=8, swapped=True, described=True),
-    Tiling(64, 64, warps=4, stages=6, described=True),
-    Tiling(64, 128, warps=4, stages=4, described=True),
-    Tiling(128, 128, warps=8, stages=5, described=True),
-    Tiling(128, 256, warps=8, stages=4, described=True),
+    Tiling(16, 64, warps=4, stages=8, swapped=True),
+    Tiling(64, 64, warps=4, stages=6),
+    Tiling(64, 128, warps=4, stages=4),
+    Tiling(128, 128, warps=8, stages=5),
+    Tiling(128, 256, warps=8, stages=4),
 )
-# Few rows make a step so short that its barrier shows. Only unpromoted sums may take longer ones.
-_LONG_STEPS = _TILINGS[0]._replace(stages=5, step=2 * BLOCK)
-# Integer sums leave room for two of these on a processor, which beat any one larger tile.
-_TWO_SQUARES = Tiling(128, 128, warps=4, stages=3, described=True)
-# Triton waits for each block's product, so other programs must keep the tensor cores busy.
-_BLOCK_TILINGS = (
-    _LONG_STEPS._replace(paired=True),
-    _TILINGS[1]._replace(stages=3, step=2 * BLOCK, paired=True),
-    _TILINGS[2],
+# Small tiles make a step so short that its barrier shows. Promoted sums may not take longer ones.
+_LONG_STEPS = (
+    Tiling(16, 64, warps=4, stages=5, step=2 * BLOCK, swapped=True),
+    Tiling(32, 64, warps=4, stages=4, step=2 * BLOCK, swapped=True),
+    Tiling(64, 32, warps=4, stages=4, step=2 * BLOCK),
+    Tiling(64, 64, warps=4, stages=3, step=2 * BLOCK),
+    Tiling(128, 64, warps=8, stages=4, step=2 * BLOCK),
 )
-_THREE_PROGRAMS = _TILINGS[2]._replace(stages=3, registers=168)
+# For devices with descriptors, PTX and room.
+_ROOMY_TILINGS: dict[Sum, tuple[Tiling, ...]] = {
+    "fast": (*_LONG_STEPS, *_TILINGS[2:]),
+    # Integer sums leave room for two of the last on a processor, which beat any one larger tile.
+    "integer": (*_LONG_STEPS, *_TILINGS[2:4], Tiling(128, 128, warps=4, stages=3)),
+    "promoted": _TILINGS,
+    "blocks": (
+        *(tiling._replace(paired=True) for tiling in _LONG_STEPS),
+        _TILINGS[2],
+        _TILINGS[2]._replace(stages=3, registers=168),  # three share a processor
+        Tiling(128, 128, warps=8, stages=3, step=2 * BLOCK, paired=True),
+    ),
+}
 
 # For other pairs of formats.
 _FEW_TOKENS = Tiling(16, 64, warps=4, stages=4, swapped=True)
@@ -121,11 +141,10 @@ def candidates(device: Traits, sums: Sum, decoding: bool) -> Iterator[Tiling]:
     narrow = decoding or sums in ("promoted", "blocks")
     tilings: tuple[Tiling, ...] = _TILINGS
     if described and device.ptx and device.shared_memory >= ROOMY:
-        own = {"integer": (*_TILINGS[:3], _TWO_SQUARES), "blocks": _BLOCK_TILINGS}
-        tilings = own.get(sums, tilings)
+        tilings = _ROOMY_TILINGS[sums]
+    elif not narrow and _fits(_LONG_STEPS[0], device):
+        tilings = (_LONG_STEPS[0], *_TILINGS[1:])
     for tiling in tilings:
-        if tiling.swapped and not narrow and _fits(_LONG_STEPS, device):
-            tiling = _LONG_STEPS
         if _fits(tiling, device) and (tiling.columns <= BLOCK or not narrow):
             stages = min(tiling.stages, _most_stages(tiling, device))
             yield tiling._replace(stages=stages, described=described)
@@ -148,15 +167,19 @@ def _fits(tiling: Tiling, device: Traits) -> bool:
 @functools.lru_cache(maxsize=4096)
 def choose(device: Traits, m: int, n: int, k: int, sums: Sum, decoding: bool) -> tuple[Tiling, int]:
     """The cheapest tiling of a W8A8 GEMM, and its number of splits."""
+    products, wait = _PACE[sums]
 
     def cost(plan: tuple[Tiling, int]) -> tuple[float, float]:
         tiling, splits = plan
         waves = ceil_div(_tiles(tiling, m, n) * splits, device.processors)
-        length = min(k, ceil_div(k, tiling.step * splits) * tiling.step)
-        shares = tiling.warps == 4 and _most_stages(tiling, device) >= 2 * tiling.stages
-        loads = max(waves, _LONE_PROGRAM * shares) * (tiling.rows + tiling.columns) * length
-        ending = waves * _RESULT * tiling.rows * tiling.columns + _SECOND_KERNEL * (splits > 1)
-        return max(loads, _DRAM_BYTE * n * k // device.processors) + ending, loads
+        rounds = ceil_div(waves, _most_stages(tiling, device) // tiling.stages)
+        steps, results = ceil_div(k, tiling.step * splits), tiling.rows * tiling.columns
+        filled = _FILLED_ROW * max(tiling.rows - m, 0) * tiling.described
+        loads = tiling.rows + tiling.columns + filled
+        work = waves * steps * tiling.step * max(loads, results / products)
+        ending = waves * _RESULT * results + _SECOND_KERNEL * (splits > 1)
+        loop = max(work, _DRAM_BYTE * n * k / device.processors)
+        return loop + rounds * (_START + steps * wait) + ending, work
 
     tilings = [t for t in candidates(device, sums, decoding) if t.swapped or 2 * m > t.rows]
     if k > promotion.LONGEST_PACKED:
@@ -166,12 +189,10 @@ def choose(device: Traits, m: int, n: int, k: int, sums: Sum, decoding: bool) ->
         (tiling, splits)
         for tiling in tilings
         for splits in range(2, MAX_SPLITS + 1)
-        if tiling.rows <= 64 and _tiles(tiling, m, n) * splits <= 2 * device.processors
+        if tiling.rows * tiling.columns <= _LARGEST_SPLIT_TILE
+        and _tiles(tiling, m, n) * splits <= 2 * device.processors
     ]
-    tiling, splits = min([(tiling, 1) for tiling in tilings] + split, key=cost)
-    if tilings[0].paired and tiling == _TILINGS[2] and _tiles(tiling, m, n) > 2 * device.processors:
-        tiling = _THREE_PROGRAMS
-    return tiling, splits
+    return min([(tiling, 1) for tiling in tilings] + split, key=cost)
 
 
 def for_sparse(
