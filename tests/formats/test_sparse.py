@@ -154,8 +154,8 @@ def test_int8_has_the_bits_of_the_dense_gemm_of_the_pruned_weight(backend, seed)
 
 
 @pytest.mark.triton
-@each([SPARSE_INT8, SPARSE_BF16])
-@pytest.mark.parametrize(("tiling", "parts"), [(0, 3), (1, 2), (2, 1), (3, 1)])
+@each([SPARSE_INT8, SPARSE_FP8, SPARSE_BF16])
+@pytest.mark.parametrize(("tiling", "parts"), [(0, 3), (1, 2), (2, 1), (3, 1), (3, 2)])
 def test_every_triton_tiling_matches_the_oracle(device, case, tiling, parts):
     with qgemm.backend("triton"), forced_tiling(tiling, parts):
         case.verify(case.build((131, 144, 288), device))

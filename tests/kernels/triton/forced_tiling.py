@@ -17,4 +17,7 @@ def forced_tiling(index, parts=1):
     def choose(device, m, n, k, sums, decoding):
         return sorted(tilings.candidates(device, sums, decoding), key=place)[: index + 1][-1], parts
 
-    return mock.patch.object(tilings, "choose", choose)
+    def for_sparse(device, m, n, k, a):
+        return tilings.sparse_candidates(device, a)[: index + 1][-1], parts
+
+    return mock.patch.multiple(tilings, choose=choose, for_sparse=for_sparse)

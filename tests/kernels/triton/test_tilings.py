@@ -136,6 +136,25 @@ def test_plans_fit_the_device_and_split_into_a_small_workspace():
     assert splits > 20
 
 
+def test_sparse_weights_are_expanded_once_for_up_to_128_tokens_within_the_same_workspace():
+    from qgemm._backends.triton.gemm import tilings
+    from qgemm._backends.triton.runtime import traits
+    from qgemm._core.formats import FORMATS
+
+    choose, splits = random.Random(0), 0
+    for _ in range(2000):
+        name, device = choose.choice(list(traits.TABLE.items()))
+        m, n, k = (int(2 ** choose.uniform(0, 17)) for _ in range(3))
+        tiling, parts = tilings.for_sparse(device, m, n, k, FORMATS["int8"])
+        assert min(m, 64 if name == "ascend" else 128) <= tiling.rows <= max(2 * m, 16)
+        assert 0 < tiling.stages * (tiling.rows + tiling.columns) * 128 < device.shared_memory
+        assert tiling.rows * tiling.step <= device.largest_tile
+        if parts > 1:
+            splits += 1
+            assert 4 * parts * m * n <= device.processors * 2**16
+    assert splits > 20
+
+
 @pytest.mark.parametrize(
     ("shape", "rows", "columns", "split"),
     [

@@ -28,7 +28,7 @@ def run(problem: Gemm) -> None:
     promoted, planned = mma is E4M3, invariance.planned(m)
     headroom = formats.headroom(a.format, mma) * formats.headroom(b.format, mma)
     if b.meta is not None:
-        tiling, splits = tilings.for_sparse(device, planned, n, k, a.format, mma)
+        tiling, splits = tilings.for_sparse(device, planned, n, k, a.format)
         promoted = promoted and not fast_accum
     elif is_w8a8(a.format, b.format) and b.zero_points is None:
         promoted = mma is not INT8 and (a.format.block is not None or not fast_accum)

@@ -122,7 +122,12 @@ _SOME_TOKENS = Tiling(64, 64, warps=4, stages=4, step=64, swapped=True)
 _MANY_TOKENS = Tiling(128, 128, warps=8, stages=4, step=64)
 _WIDE = Tiling(128, 256, warps=8, stages=3, step=64)  # for operands that need no decoding
 _LEAST_SPLIT = 512  # of K: a shorter one would not pay for the launch that sums them
-_MOST_SPARSE_STAGES = 4
+
+# Expanding 2:4 weights takes most of the time, and a tile does it once for all its tokens.
+_SPARSE_TILINGS = (
+    *(Tiling(rows, 64, warps=4, stages=4, swapped=True) for rows in (16, 32, 64)),
+    Tiling(128, 64, warps=4, stages=3, swapped=True),
+)
 
 # For decoded weights and few tokens, from a sweep on an H100 that ran Ampere's instructions. A warp
 # mostly waits for its own arithmetic, so more programs on a processor gain more than more stages.
@@ -195,15 +200,26 @@ def choose(device: Traits, m: int, n: int, k: int, sums: Sum, decoding: bool) ->
     return min([(tiling, 1) for tiling in tilings] + split, key=cost)
 
 
-def for_sparse(
-    device: Traits, m: int, n: int, k: int, a: Format, mma: Element
-) -> tuple[Tiling, int]:
-    """The tiles of a promoted sum leave registers for expanding the weights. Steps are in bytes."""
-    size = a.dtype.itemsize
-    tiling, splits = choose(device, m, n, k * size, "promoted", formats.needs_decoding(a, mma))
+@functools.cache
+def sparse_candidates(device: Traits, a: Format) -> list[Tiling]:
+    """The tilings that fit `device`, with steps of as many bytes for any tokens."""
     # The expanded tile may pass through shared memory, where it takes the room of one stage.
-    stages = min(max(tiling.stages - 1, 1), _MOST_SPARSE_STAGES)
-    return Tiling(*tiling[:3], stages, tiling.step // size, swapped=True), splits
+    return [
+        tiling._replace(
+            stages=min(tiling.stages, _most_stages(tiling, device) - 1),
+            step=tiling.step // a.dtype.itemsize,
+        )
+        for tiling in _SPARSE_TILINGS
+        if _fits(tiling, device) and tiling.rows * tiling.step <= device.largest_tile
+    ]
+
+
+def for_sparse(device: Traits, m: int, n: int, k: int, a: Format) -> tuple[Tiling, int]:
+    """The lowest tile that holds all the tokens, or else the highest, and its number of splits."""
+    fitting = sparse_candidates(device, a)
+    tiling = next((each for each in fitting if each.rows >= m), fitting[-1])
+    most = min(k * a.dtype.itemsize // _LEAST_SPLIT, MAX_SPLITS)
+    return tiling, max(min(2 * device.processors // _tiles(tiling, m, n), most), 1)
 
 
 def fill(device: Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
