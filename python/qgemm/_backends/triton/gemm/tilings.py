@@ -161,7 +161,7 @@ def _most_stages(tiling: Tiling, device: Traits) -> int:
 
 
 def _fits(tiling: Tiling, device: Traits) -> bool:
-    results, codes = tiling.rows * tiling.columns, tiling.columns * tiling.step
+    results, codes = tiling.rows * tiling.columns, max(tiling.rows, tiling.columns) * tiling.step
     return (
         _most_stages(tiling, device) >= 2
         and 4 * results <= device.shared_memory
@@ -210,7 +210,7 @@ def sparse_candidates(device: Traits, a: Format) -> list[Tiling]:
             step=tiling.step // a.dtype.itemsize,
         )
         for tiling in _SPARSE_TILINGS
-        if _fits(tiling, device) and tiling.rows * tiling.step <= device.largest_tile
+        if _fits(tiling, device)
     ]
 
 
@@ -218,8 +218,7 @@ def for_sparse(device: Traits, m: int, n: int, k: int, a: Format) -> tuple[Tilin
     """The lowest tile that holds all the tokens, or else the highest, and its number of splits."""
     fitting = sparse_candidates(device, a)
     tiling = next((each for each in fitting if each.rows >= m), fitting[-1])
-    most = min(k * a.dtype.itemsize // _LEAST_SPLIT, MAX_SPLITS)
-    return tiling, max(min(2 * device.processors // _tiles(tiling, m, n), most), 1)
+    return tiling, _splits(2 * device.processors, _tiles(tiling, m, n), k * a.dtype.itemsize)
 
 
 def fill(device: Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
@@ -229,8 +228,7 @@ def fill(device: Traits, m: int, n: int, k: int) -> tuple[Tiling, int]:
         return _MANY_TOKENS, 1
     tiling = _FEW_TOKENS if m <= _FEW_TOKENS.rows else _SOME_TOKENS
     # Decoding is slow to wait for, so each processor gets several programs.
-    splits = min(4 * device.processors // _tiles(tiling, m, n), k // _LEAST_SPLIT, MAX_SPLITS)
-    return tiling, max(splits, 1)
+    return tiling, _splits(4 * device.processors, _tiles(tiling, m, n), k)
 
 
 def suits_wide_tiles(device: Traits, m: int, n: int) -> bool:
@@ -266,7 +264,7 @@ def sliced(device: Traits, rows: int, down: int, n: int, k: int, b: Format) -> t
 
     def programs_and_splits(tiling: Tiling) -> tuple[int, int]:
         tiles = down * ceil_div(n, tiling.columns)
-        splits = max(min(room // tiles, k // _LEAST_SLICED_SPLIT, MAX_SPLITS), 1)
+        splits = _splits(room, tiles, k, _LEAST_SLICED_SPLIT)
         return tiles * splits, splits
 
     room = _SLICED_PROGRAMS * device.processors
@@ -310,6 +308,11 @@ def _fitted(tiling: Tiling, device: Traits, a: Format, b: Format, mma: Element) 
         swapped=tiling.swapped or b.element.bits <= 8 < a.element.bits,
         clamped=True,
     )
+
+
+def _splits(room: int, tiles: int, k: int, least: int = _LEAST_SPLIT) -> int:
+    """As many as leave `room` programs at most, each with at `least` that much of K."""
+    return max(min(room // tiles, k // least, MAX_SPLITS), 1)
 
 
 def _tiles(tiling: Tiling, m: int, n: int) -> int:
