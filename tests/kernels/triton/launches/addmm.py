@@ -23,6 +23,8 @@ def calls():
         "other_m": lambda: [product(m, 8192, 256, BF16, "rc", (8192,)) for m in (8185, 8191)],
         "full_bias": lambda: product(8192, 8192, 256, FP16, "cr", bias=(8192, 8192)),
         "untidy_bias": lambda: product(8192, 8200, 256, BF16, bias=(8192, 8200)),
+        "one_wave": lambda: product(1024, 1024, 256, BF16, "rc", bias=(1024,)),
+        "one_untidy_wave": lambda: product(1024, 1016, 256, BF16, bias=(1024, 1016)),
         "few_rows": lambda: product(8, 2048, 256, BF16, bias=(8, 1)),
         "odd_n": lambda: product(4096, 4099, 200, BF16, "rc", bias=(4099,)),
         "float32": lambda: product(4096, 4096, 256, FP32),

@@ -146,7 +146,7 @@ def _by_descriptors(
         *(beta, alpha, m, n, down, across, ceil_div(len(mat2), tiling.step), programs),
         A_TRANSPOSED=mat1.stride(1) != 1,
         B_TRANSPOSED=mat2.stride(1) != 1,
-        HALVES=tiling.stored_columns < tiling.columns,
+        WIDTH=tiling.stored_columns,
         **types,
         **_constants(tiling),
     )

@@ -58,6 +58,13 @@ def _finish(
     return values
 
 
+@triton.jit
+def _half(tile: tl.tensor, RIGHT: tl.constexpr) -> tl.tensor:
+    halves = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
+    left, right = tl.split(tl.permute(halves, (0, 2, 1)))
+    return right if RIGHT else left
+
+
 @triton.jit(do_not_specialize=["m", "down", "across", "steps", "programs", "first_program"])
 def addmm_by_descriptors(
     bias: tl.tensor,
@@ -80,7 +87,7 @@ def addmm_by_descriptors(
     STEP: tl.constexpr,
     A_TRANSPOSED: tl.constexpr,
     B_TRANSPOSED: tl.constexpr,
-    HALVES: tl.constexpr,
+    WIDTH: tl.constexpr,
     A_DECODER: tl.constexpr,
     B_DECODER: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -89,8 +96,8 @@ def addmm_by_descriptors(
 ) -> None:
     """Each program takes tile after tile, and loads for the next while it stores the last.
 
-    `out`, `a` and `b` are descriptors, the last two perhaps of the TRANSPOSED operand. A tile that
-    is stored in HALVES needs half the shared memory for it.
+    `out`, `a` and `b` are descriptors, the last two perhaps of the TRANSPOSED operand. A tile is
+    stored WIDTH columns at a time, which is all, a half or a quarter of it.
     """
     tl.assume(steps > 0)
     program = first_program + tl.program_id(0)
@@ -111,23 +118,15 @@ def addmm_by_descriptors(
         stored += programs
         out_row, out_column = tile_of(stored, down, across)
         out_top, out_left = out_row * ROWS, out_column * COLUMNS
-        WIDTH: tl.constexpr = COLUMNS // 2 if HALVES else COLUMNS
         rows = out_top.to(tl.int64) + tl.arange(0, ROWS)
-        columns = out_left.to(tl.int64) + tl.arange(0, WIDTH)
-        if HALVES:
-            first, second = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, WIDTH)), (0, 2, 1)))
-        else:
-            first = total
-        first = _finish(
-            first, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
-        )
-        out.store([out_top, out_left], first.to(out.dtype))
-        if HALVES:
-            columns += WIDTH
-            second = _finish(
-                second, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
+        for index in tl.static_range(COLUMNS // WIDTH):
+            half = _half(total, index // 2) if COLUMNS == 4 * WIDTH else total
+            part = _half(half, index % 2) if COLUMNS > WIDTH else half
+            columns = out_left.to(tl.int64) + index * WIDTH + tl.arange(0, WIDTH)
+            values = _finish(
+                part, alpha, beta, bias, bias_down, bias_right, rows, columns, m, n, FRACTION_BITS
             )
-            out.store([out_top, out_left + WIDTH], second.to(out.dtype))
+            out.store([out_top, out_left + index * WIDTH], values.to(out.dtype))
 
 
 @triton.jit

@@ -19,20 +19,20 @@ class Tiling(NamedTuple):
 
     @property
     def stored_columns(self) -> int:
-        """A descriptor stores a large tile in halves, which leaves room for one more stage."""
-        return self.columns // 2 if self.rows * self.columns > 128 * 128 else self.columns
+        """A descriptor stores a wide tile in parts, which leaves room for one more stage."""
+        return min(self.columns, 64)
 
 
 _BY_DESCRIPTORS = (
     Tiling(128, 256, 64, warps=8, stages=4, speed=1.0),
     Tiling(128, 128, 64, warps=8, stages=5, speed=0.88),
+    Tiling(64, 128, 128, warps=4, stages=4, speed=0.63),
     Tiling(64, 128, 64, warps=4, stages=6, speed=0.6),
     Tiling(64, 64, 128, warps=4, stages=4, speed=0.4),
     Tiling(64, 32, 128, warps=4, stages=6, speed=0.25),
     Tiling(128, 256, 64, warps=8, stages=3),
     Tiling(128, 128, 64, warps=4, stages=5),
     Tiling(128, 128, 128, warps=8, stages=3),
-    Tiling(64, 128, 128, warps=4, stages=4),
 )
 # A step's sum of FP8 leaves the tensor cores, so a tile needs its registers twice.
 _FP8 = (
@@ -82,7 +82,9 @@ def candidates(
         room = device.shared_memory - _BARRIER_BYTES
         if descriptors:
             # The result and the bias need their room while the next tile's loads go on.
-            room -= tiling.rows * tiling.stored_columns * (out_bytes + bias_bytes)
+            # Blackwell may move 128 columns of them at once, though it stores fewer.
+            row_bytes = tiling.stored_columns * out_bytes + min(tiling.columns, 128) * bias_bytes
+            room -= tiling.rows * row_bytes
         stage = (tiling.rows + tiling.columns) * tiling.step * itemsize
         stages = min(tiling.stages, room // stage - 2 * decoded)
         if stages >= 2 and tiling.rows * tiling.columns <= device.largest_tile:
