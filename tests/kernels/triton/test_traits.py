@@ -21,7 +21,7 @@ from tests.support.operands import E4M3, E5M2, raw
 pytestmark = pytest.mark.triton
 
 # The other rows differ from one of these only in their grid limit and their count of processors.
-DISTINCT_ROWS = ["ampere", "ada", "hopper", "blackwell_rtx", "amd", "musa", "ascend"]
+DISTINCT_ROWS = ["ampere", "ada", "hopper", "blackwell", "blackwell_rtx", "amd", "musa", "ascend"]
 
 
 @pytest.fixture

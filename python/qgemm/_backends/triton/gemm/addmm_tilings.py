@@ -19,8 +19,8 @@ class Tiling(NamedTuple):
 
     @property
     def stored_columns(self) -> int:
-        """A descriptor stores a wide tile in parts, which leaves room for one more stage."""
-        return min(self.columns, 64)
+        """A descriptor stores a high tile in parts, which leaves room for one more stage."""
+        return min(self.columns, 64) if self.rows >= 128 else self.columns
 
 
 _BY_DESCRIPTORS = (
@@ -82,9 +82,9 @@ def candidates(
         room = device.shared_memory - _BARRIER_BYTES
         if descriptors:
             # The result and the bias need their room while the next tile's loads go on.
-            # Blackwell may move 128 columns of them at once, though it stores fewer.
-            row_bytes = tiling.stored_columns * out_bytes + min(tiling.columns, 128) * bias_bytes
-            room -= tiling.rows * row_bytes
+            # A low tile may leave tensor memory through the bias's room, in float32.
+            staged = 4 if device.tensor_memory and tiling.rows < 128 else bias_bytes
+            room -= tiling.rows * tiling.stored_columns * (out_bytes + staged)
         stage = (tiling.rows + tiling.columns) * tiling.step * itemsize
         stages = min(tiling.stages, room // stage - 2 * decoded)
         if stages >= 2 and tiling.rows * tiling.columns <= device.largest_tile:

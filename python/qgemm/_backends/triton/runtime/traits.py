@@ -20,6 +20,7 @@ class Traits(NamedTuple):
     ptx: bool = False  # kernels may have inline PTX
     batched_dot: bool = True  # `tl.dot` takes stacks, and gives each warp matrices of its own
     dependent_launch: bool = False  # a kernel may start before the one before it has ended
+    tensor_memory: bool = False  # the tensor cores keep their sums in a memory of their own
 
 
 _FROM_HOPPER = Traits(True, True, 227 * _KIB, fp8_casts=True, ptx=True, dependent_launch=True)
@@ -28,7 +29,7 @@ TABLE = {
     "ampere": Traits(False, False, 99 * _KIB, processors=108, ptx=True),
     "ada": Traits(True, False, 99 * _KIB, processors=128, ptx=True),
     "hopper": _FROM_HOPPER._replace(processors=132),
-    "blackwell": _FROM_HOPPER._replace(processors=148),
+    "blackwell": _FROM_HOPPER._replace(processors=148, tensor_memory=True),
     "blackwell_rtx": _FROM_HOPPER._replace(shared_memory=99 * _KIB, processors=170),
     # MI300's FP8 is `fnuz`, another format. HIP counts a grid's threads in 32 bits.
     "amd": Traits(False, False, 64 * _KIB, grid_limit=2**22 - 1, processors=304),
