@@ -48,6 +48,10 @@ template <class T, bool kUsual>
 auto kernel_of(const FusedQuantization& fused, int packets) {
   using Norm = NormPrologue<T, kUsual>;
   using Gate = GatePrologue<T, kUsual>;
+  if (fused.norm.addend) {
+    using Sum = NormPrologue<T, true, true>;
+    return packets == 1 ? kernel_of<Sum, 1>(fused.scaling) : kernel_of<Sum, 2>(fused.scaling);
+  }
   if (fused.norm.weight) {
     return packets == 1 ? kernel_of<Norm, 1>(fused.scaling) : kernel_of<Norm, 2>(fused.scaling);
   }
@@ -72,7 +76,7 @@ bool can_launch(const FusedQuantization& fused) {
          job.k <= (norm.weight ? kLongestNorm : kLongestGate) &&
          (scaling != Scaling::kBlock || job.tile_columns == 64 || job.tile_columns == 128) &&
          has_packets(job.x, job.x_pitch, 2) && has_packets(norm.weight, 0, 2) &&
-         has_packets(norm.residual, norm.residual_pitch, 2) &&
+         has_packets(norm.residual, norm.residual_pitch, 2) && has_packets(norm.addend, 0, 2) &&
          has_packets(job.codes, job.codes_pitch, scaling == Scaling::kNone ? 2 : 1);
 }
 

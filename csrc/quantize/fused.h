@@ -27,9 +27,10 @@ struct Norm {
   float eps = 0;
   void* residual = nullptr;
   int64_t residual_pitch = 0;
-  // Only vLLM's ops set the rest. They give an order, and multiply INT8 by 1 / scale.
+  // Only vLLM's ops set the next four. They give an order, and multiply INT8 by 1 / scale.
   bool rounds_sum = true, rounds_normal = false, rounds_result = false;
   SumOrder order = {};
+  const void* addend = nullptr;  // of x's type and pitch
 };
 
 struct Glu {

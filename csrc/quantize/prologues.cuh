@@ -51,6 +51,13 @@ __device__ __forceinline__ void round_to(Packet<float>& values) {
   values = widen<T>(narrow<T>(values));
 }
 
+template <class T>
+__device__ __forceinline__ void add_to(Packet<float>& values, uint4 words) {
+  const Packet<float> terms = widen<T>(words);
+#pragma unroll
+  for (int j = 0; j < kPacket; ++j) values.at[j] += terms.at[j];
+}
+
 // The packet at `column` of a 16-bit matrix's row.
 __device__ __forceinline__ uint4* packet_at(const void* data, int64_t pitch, int row, int column) {
   return reinterpret_cast<uint4*>(static_cast<uint16_t*>(const_cast<void*>(data)) + row * pitch +
@@ -77,8 +84,9 @@ __device__ __forceinline__ float sum_over_row(const float (&values)[kPackets]) {
   return sum_over_warp(sum);
 }
 
-// kUsual: it has no order and only the sum is rounded, so the kernel has no code for anything else.
-template <class T, bool kUsual>
+// kUsual: it has no order and rounds at most the sum, so the kernel has no code for anything else.
+// Only a usual one has an addend, whose registers would cost the others a CTA of each SM.
+template <class T, bool kUsual, bool kAddend = false>
 struct NormPrologue {
   using Value = T;
   static constexpr bool kSplitsRows = false, kInvertsInt8Scales = !kUsual;
@@ -99,11 +107,14 @@ struct NormPrologue {
     const auto residual = [&](int i) {
       return packet_at(norm.residual, norm.residual_pitch, share.row, share.column(i));
     };
-    uint4 x[kPackets] = {}, earlier[kPackets] = {}, weights[kPackets] = {};
+    uint4 x[kPackets] = {}, more[kPackets] = {}, earlier[kPackets] = {}, weights[kPackets] = {};
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
       if (!share.has(i)) continue;
       x[i] = __ldcg(packet_at(job.x, job.x_pitch, share.row, share.column(i)));
+      if (kAddend) {
+        more[i] = __ldcg(packet_at(norm.addend, job.x_pitch, share.row, share.column(i)));
+      }
       if (norm.residual) earlier[i] = __ldcg(residual(i));
       weights[i] = __ldca(packet_at(norm.weight, 0, 0, share.column(i)));
     }
@@ -112,13 +123,12 @@ struct NormPrologue {
 #pragma unroll
     for (int i = 0; i < kPackets; ++i) {
       values[i] = widen<T>(x[i]);
+      if (kAddend) add_to<T>(values[i], more[i]);
       if (norm.residual) {
-        const Packet<float> addend = widen<T>(earlier[i]);
-#pragma unroll
-        for (int j = 0; j < kPacket; ++j) values[i].at[j] += addend.at[j];
+        add_to<T>(values[i], earlier[i]);
         const uint4 sum = narrow<T>(values[i]);
         if (share.has(i)) __stwb(residual(i), sum);
-        if (kUsual || norm.rounds_sum) values[i] = widen<T>(sum);
+        if (kUsual ? !kAddend : norm.rounds_sum) values[i] = widen<T>(sum);
       }
 #pragma unroll
       for (float value : values[i].at) squares[i] = fmaf(value, value, squares[i]);

@@ -32,7 +32,7 @@ const MaybeTensor kNone;
 
 // The tensors of a call, any of which may be absent but `out` and `x`.
 struct Call {
-  View out, scales, x, bound, weight, residual;
+  View out, scales, x, bound, weight, residual, addend = kNone;
 };
 
 struct Options {
@@ -55,9 +55,17 @@ bool accept_scales(const View& scales, Scaling scaling, Quantization& job) {
          grid->has_distinct_elements() && (scaling == Scaling::kRow || scales.rank >= 2);
 }
 
+bool accept_addend(const View& x, const View& addend, Norm& norm) {
+  if (addend.absent()) return true;
+  const auto rows = addend.matrix();
+  norm.addend = addend.data;
+  return addend.dtype() == x.dtype() && addend.sizes() == x.sizes() && rows &&
+         rows->has_dense_rows() && (rows->rows == 1 || rows->row_stride == x.matrix()->row_stride);
+}
+
 // Returns whether it launched.
 bool try_launch(const Call& call, const Options& options) {
-  const auto& [out, scales, x, bound, weight, residual] = call;
+  const auto& [out, scales, x, bound, weight, residual, addend] = call;
   const auto from = x.matrix(), to = out.matrix();
   const bool gated = options.gate.activation != Activation::kNone;
   if (x.rank < 2 || out.rank < 2 || !from || !to || !x.float_type() || !from->has_dense_rows() ||
@@ -77,7 +85,8 @@ bool try_launch(const Call& call, const Options& options) {
   fused.job.rule = options.rule;
   fused.job.amax_bound = static_cast<const float*>(bound.data);
   if (!accept_scales(scales, options.scaling, fused.job) ||
-      !(gated || accept_norm(x, weight, options.eps, residual, fused.norm)) || !can_launch(fused)) {
+      !(gated || accept_norm(x, weight, options.eps, residual, fused.norm)) ||
+      !accept_addend(x, addend, fused.norm) || !can_launch(fused)) {
     return false;
   }
   launch_fused(fused, OnDevice(x.device).stream());
@@ -87,11 +96,11 @@ bool try_launch(const Call& call, const Options& options) {
 // The op that allocates: `format` is Python's name for what the `k` values of each row become.
 std::optional<TwoTensors> try_format(const View& x, int64_t k, const Name& format,
                                      const View& scale, const View& weight, const View& residual,
-                                     Options options) {
+                                     const View& addend, Options options) {
   const bool integer = format == "int8", blocks = format == "fp8_block";
   const bool by_row = integer || format == "fp8";
   if (!(by_row || ((blocks || !format) && scale.absent())) || !x.matrix() ||
-      !runs_here({&residual}, {&x, &scale, &weight})) {
+      !runs_here({&residual}, {&x, &scale, &weight, &addend})) {
     return {};
   }
   options.scaling = !format           ? Scaling::kNone
@@ -107,7 +116,7 @@ std::optional<TwoTensors> try_format(const View& x, int64_t k, const Name& forma
       : blocks ? allocate_rows(x, divide_up<int64_t>(k, kStep), floats, /*column_major=*/true)
                : allocate({0}, {1}, floats, x.device);
   if (!out || !scales ||
-      !try_launch({out, scale.absent() ? View(scales) : scale, x, kNone, weight, residual},
+      !try_launch({out, scale.absent() ? View(scales) : scale, x, kNone, weight, residual, addend},
                   options)) {
     return {};
   }
@@ -116,17 +125,19 @@ std::optional<TwoTensors> try_format(const View& x, int64_t k, const Name& forma
 }
 
 TwoTensors rms_norm_quantize(Tensor x, Tensor weight, MaybeString format_name, double eps,
-                             MaybeTensor scale, MaybeTensor residual) {
+                             MaybeTensor scale, MaybeTensor residual, MaybeTensor addend) {
   const Name format = take_name(format_name);
   const View tokens = x;
   Options options{};
   options.eps = eps;
   if (tokens.rank >= 2) {
     const int64_t k = tokens.size(tokens.rank - 1);
-    if (auto parts = try_format(tokens, k, format, scale, weight, residual, options)) return *parts;
+    if (auto parts = try_format(tokens, k, format, scale, weight, residual, addend, options)) {
+      return *parts;
+    }
   }
   decline("qgemm::_declined__rms_norm_quantize", x, weight, address_of(format), eps, scale,
-          residual);
+          residual, addend);
   return declined_results();
 }
 
@@ -138,7 +149,9 @@ TwoTensors gate_quantize(Tensor x, MaybeString format_name, StringHandle activat
     Options options{};
     options.gate = {*gate};
     const int64_t k = tokens.size(tokens.rank - 1) / 2;
-    if (auto parts = try_format(tokens, k, format, scale, kNone, kNone, options)) return *parts;
+    if (auto parts = try_format(tokens, k, format, scale, kNone, kNone, kNone, options)) {
+      return *parts;
+    }
   }
   decline("qgemm::_declined__gate_quantize", x, address_of(format), address_of(activation), scale);
   return declined_results();
@@ -155,7 +168,7 @@ SumOrder vllm_order(Scaling scaling, int64_t tokens, bool adds) {
 
 // vLLM's ops, which write into the caller's tensors.
 bool try_vllm(const Call& call, Options options) {
-  const auto& [out, scales, x, bound, weight, residual] = call;
+  const auto& [out, scales, x, bound, weight, residual, addend] = call;
   options.rule = out.code() == Code::kInt8 ? kVllmInt8 : kVllmFp8;
   if (const auto tokens = x.matrix(); tokens && !weight.absent()) {
     options.norm.order = vllm_order(options.scaling, tokens->rows, !residual.absent());
@@ -233,12 +246,12 @@ void silu_and_mul_per_block_quant(Tensor out, Tensor input, Tensor scales, int64
 
 // For Python's Hopper backend, which has checked the call. A `block` of 0 is the whole row.
 void quantize_fused(Tensor out, MaybeTensor scales, Tensor x, MaybeTensor scale_ub,
-                    MaybeTensor weight, MaybeTensor residual, double eps, bool rounds_sum,
-                    bool rounds_factor, bool rounds_result, int64_t width, int64_t threads,
-                    bool paired, MaybeString gate, bool is_static, int64_t block,
+                    MaybeTensor weight, MaybeTensor residual, MaybeTensor addend, double eps,
+                    bool rounds_sum, bool rounds_factor, bool rounds_result, int64_t width,
+                    int64_t threads, bool paired, MaybeString gate, bool is_static, int64_t block,
                     double least_scale) {
   const SumOrder order{int(width), int(threads), paired};
-  const Call call{out, scales, x, scale_ub, weight, residual};
+  const Call call{out, scales, x, scale_ub, weight, residual, addend};
   Options options{!scales     ? Scaling::kNone
                   : is_static ? Scaling::kStatic
                   : block     ? Scaling::kBlock
@@ -271,9 +284,9 @@ STABLE_TORCH_LIBRARY_IMPL(qgemm, CUDA, library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(qgemm_hopper, library) {
   library.def(
       "quantize_fused(Tensor! out, Tensor!? scales, Tensor x, Tensor? scale_ub, Tensor? weight, "
-      "Tensor!? residual, float eps, bool rounds_sum, bool rounds_factor, bool rounds_result, "
-      "int width, int threads, bool paired, str? gate, bool is_static, int block, "
-      "float least_scale) -> ()");
+      "Tensor!? residual, Tensor? addend, float eps, bool rounds_sum, bool rounds_factor, "
+      "bool rounds_result, int width, int threads, bool paired, str? gate, bool is_static, "
+      "int block, float least_scale) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(qgemm_hopper, CUDA, library) {

@@ -16,6 +16,7 @@ from tests.support.fused.fused_cases import (
     GATE,
     MLP,
     NORM,
+    THREE_TERMS,
     Gate,
     Mlp,
     Norm,
@@ -41,6 +42,8 @@ OPTIONS = [
     *(Norm(f"norm_{name}_fp16", name, FP16, residual=FP16) for name in TARGETS),
     *(Gate(f"gate_{name}_fp16", name, FP16) for name in TARGETS),
     *(Gate(f"gate_{name}", "int8", activation=name) for name in GATED_ACTIVATIONS),
+    *(Norm(f"addend_{name}", name, FP16, addend=True) for name in TARGETS),
+    *(Norm(f"three_terms_{name}", name, residual=BF16, addend=True) for name in TARGETS[:3]),
     Norm("norm_static_fp8", static=True),
     Norm("norm_float32_stream", residual=FP32, weight=FP32),
     Gate("gate_static_int8", "int8", static=True),
@@ -99,7 +102,7 @@ def test_views_give_the_contiguous_result(backend, case, layout):
 def test_tokens_may_have_any_rank(backend, case, leading):
     arguments = case.build((torch.Size(leading).numel(), 16, 144), backend.device)
     expected = [tensor.clone() for tensor in tensors_of(case.call(**arguments))]
-    for name in {"x", "start", "residual"} & set(arguments):
+    for name in {"x", "addend", "start", "residual"} & set(arguments):
         shaped = arguments[name].view(*leading, -1)
         arguments[name] = shaped.transpose(0, 1).contiguous().transpose(0, 1) if leading else shaped
     for result, flat in zip(tensors_of(case.call(**arguments)), expected, strict=True):
@@ -134,7 +137,7 @@ def test_one_bad_token_spoils_only_its_own_row(backend, case, bad):
 @pytest.mark.parametrize("size", [0, 2.0**-70, 2.0**40])
 def test_tokens_of_extreme_sizes(backend, case, size):
     arguments = case.build(SMALL, backend.device)
-    for name in {"x", "start"} & set(arguments):
+    for name in {"x", "addend", "start"} & set(arguments):
         arguments[name] *= size
     case.verify(arguments)
 
@@ -177,6 +180,7 @@ def resized(*shape):
             (case, name, change, message)
             for case, names in (
                 (NORM, ("x", "weight", "residual")),
+                (THREE_TERMS, ("addend",)),
                 (MLP, ("x", "w13", "w13_scales", "w2", "w2_scales", "norm_weight", "residual")),
             )
             for name in names
@@ -207,11 +211,11 @@ def test_a_bad_tensor_is_named_and_the_residual_is_kept(backend, case, name, cha
     assert start is None or torch.equal(arguments["residual"], start)
 
 
-@each([NORM, MLP])
-def test_a_residual_that_is_x_is_refused(backend, case):
+@pytest.mark.parametrize(("case", "name"), [(NORM, "x"), (MLP, "x"), (THREE_TERMS, "addend")])
+def test_a_residual_that_is_another_term_is_refused(backend, case, name):
     arguments = case.build(SMALL, backend.device) | {"start": None}
-    with pytest.raises(ValueError, match="residual overlaps x"):
-        case.call(**arguments | {"residual": arguments["x"]})
+    with pytest.raises(ValueError, match=f"residual overlaps {name}"):
+        case.call(**arguments | {"residual": arguments[name]})
 
 
 def test_a_bad_option_is_named(device):

@@ -29,7 +29,8 @@ def _target(dice):
 def norm(dice):
     format, x, static = _target(dice)
     residual, weight = dice.pick(None, None, x, x, x, FP32), dice.pick(x, x, x, *FLOATS)
-    return dice.trial(Norm("norm", format, x, static, residual, weight), _rows(dice))
+    case = Norm("norm", format, x, static, residual, weight, addend=dice.chance(0.3))
+    return dice.trial(case, _rows(dice))
 
 
 def gate(dice):

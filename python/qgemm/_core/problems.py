@@ -80,9 +80,10 @@ class SumOrder(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """sum * rsqrt(mean(sum ** 2) + eps) * weight, in float32, where sum = x + residual.
+    """sum * rsqrt(mean(sum ** 2) + eps) * weight, in float32, where sum = x + addend + residual.
 
-    The last four are for vLLM's ops, which differ in what they round and in their order.
+    The roundings and the order are for vLLM's ops, which differ in them. With an `addend`, nothing
+    is rounded and there is no order.
     """
 
     weight: Tensor  # [K], of any float dtype
@@ -92,6 +93,7 @@ class Norm(NamedTuple):
     rounds_normal: bool = False  # to that of x, before the weight multiplies it
     rounds_result: bool = False  # to that of x
     order: SumOrder | None = None  # that kernels follow; the reference adds in float64
+    addend: Tensor | None = None  # of the dtype of x, and then both are contiguous
 
 
 class Glu(NamedTuple):

@@ -113,7 +113,7 @@ def _in_steps(
     if norm_weight is None:
         both = w13.of(x if residual is None else residual.add_(x), x.dtype)
     else:
-        normal = RMS_NORM_QUANTIZE(x, norm_weight, w13.name, eps, None, residual)
+        normal = RMS_NORM_QUANTIZE(x, norm_weight, w13.name, eps, None, residual, None)
         both = w13.of_parts(normal[0], normal[1], x.dtype)
     hidden = GATE_QUANTIZE(both, w2.name, activation, None)
     return w2.of_parts(hidden[0], hidden[1], x.dtype)

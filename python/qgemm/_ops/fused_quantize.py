@@ -44,7 +44,7 @@ def rms_norm_quantize(
     if scale is not None:
         inputs = {"x": x, "weight": weight, "residual": residual, "scale": scale}
         refused = refusal("rms_norm_quantize", inputs)
-    parts = RMS_NORM_QUANTIZE(x, weight, format, eps, scale, residual)
+    parts = RMS_NORM_QUANTIZE(x, weight, format, eps, scale, residual, None)
     return _as_quantized(parts, format, scale, refused)
 
 
@@ -103,7 +103,7 @@ def _empty_gate(x: Tensor, name: str | None, _: str, scale: Tensor | None) -> tu
 
 @op(
     "_rms_norm_quantize(Tensor x, Tensor weight, str? format, float eps, Tensor? scale, "
-    "Tensor!? residual) -> (Tensor, Tensor)",
+    "Tensor!? residual, Tensor? addend) -> (Tensor, Tensor)",
     fake=_empty_norm,
     starts_in_cpp=True,
 )
@@ -114,13 +114,23 @@ def _rms_norm_quantize(
     eps: float,
     scale: Tensor | None,
     residual: Tensor | None,
+    addend: Tensor | None,
 ) -> tuple[Tensor, ...]:
+    """`addend` is one more term, which is only read. With it, the sum is normalized unrounded."""
     m, k = arguments.tokens("x", x)
     arguments.norm("x", x, "weight", weight, eps, residual)
-    outputs.check_writable({"residual": residual}, x=x, weight=weight, scale=scale)
+    if addend is not None:
+        checks.dtype("addend", addend, (x.dtype,), ", to match x")
+        if addend.shape != x.shape:
+            raise checks.bad_shape("addend", addend, f"shape {tuple(x.shape)}", x=x)
+    outputs.check_writable({"residual": residual}, x=x, weight=weight, scale=scale, addend=addend)
     parts, rows = _target(x, m, k, name, scale)
     matrix = None if residual is None else outputs.as_matrix(residual, k)
-    _run("rms_norm_quantize", x, m, rows, scale, Norm(weight, eps, matrix))
+    norm = Norm(weight, eps, matrix)
+    if addend is not None:
+        x, addend = x.contiguous(), addend.contiguous().view(m, k)
+        norm = norm._replace(rounds_sum=False, addend=addend)
+    _run("rms_norm_quantize", x, m, rows, scale, norm)
     if residual is not None and matrix is not None:
         outputs.write_back(residual, matrix)
     return parts

@@ -136,7 +136,7 @@ def _are_bare(modules: list[nn.Module]) -> bool:
 
 
 def _normalized(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-    return RMS_NORM_QUANTIZE(x, weight, None, eps, None, residual)[0]
+    return RMS_NORM_QUANTIZE(x, weight, None, eps, None, residual, None)[0]
 
 
 def _attention_input(x: Tensor, weight: Tensor, eps: float, joined: Joined | None) -> Any:

@@ -7,7 +7,9 @@ import torch
 from torch.nn import functional
 
 import qgemm
+from qgemm._core.formats import SCHEMES
 from qgemm._integrations.vllm import fusions
+from qgemm._ops import prepack_parts, scheme_linear
 from tests.integrations.vllm import checks, host
 from tests.integrations.vllm.checkpoints import FORMATS, write
 
@@ -107,6 +109,19 @@ def doubled_norm(x, residual, weight):
     return add_then_norm(x, x, weight)
 
 
+def quantized(format, n, k):
+    block = (128, 128) if format == "fp8_block" else None
+    weight = qgemm.quantize(torch.randn(n, k) / k**0.5, format, block=block)
+    parts = {"weight": weight.data, "weight_scale": weight.scales}
+    return prepack_parts(SCHEMES["w4a16"], k, parts) if format == "int4" else parts
+
+
+def project(format, x, parts, bias=None):
+    if format == "int4":
+        return scheme_linear(x, SCHEMES["w4a16"], x.shape[-1], parts, bias)
+    return qgemm.linear(x, parts["weight"], parts["weight_scale"], bias)
+
+
 MLP, NORM, GATE = "_fused_mlp", "_rms_norm_quantize", "_gate_quantize"
 PLAIN, FED, PACKED = "_linear", "_quantized_linear", "_prepacked_linear"
 
@@ -125,28 +140,15 @@ PLAIN, FED, PACKED = "_linear", "_quantized_linear", "_prepacked_linear"
     ],
 )
 def test_a_fused_graph_keeps_its_values_and_its_inputs(format, norm, gate, biased, expected):
-    from qgemm._core.formats import SCHEMES
-    from qgemm._ops import prepack_parts, scheme_linear
-
-    def project(x, parts, bias):
-        if format == "int4":
-            return scheme_linear(x, SCHEMES["w4a16"], x.shape[-1], parts, bias)
-        return qgemm.linear(x, parts["weight"], parts["weight_scale"], bias)
-
     def layer(x, residual, weight, up, down, bias):
         normal, total = norm(x, residual, weight)
-        return project(gate(project(normal, up, bias)), down, None), total, x
-
-    def quantized(n, k):
-        block = (128, 128) if format == "fp8_block" else None
-        weight = qgemm.quantize(torch.randn(n, k) / k**0.5, format, block=block)
-        parts = {"weight": weight.data, "weight_scale": weight.scales}
-        return prepack_parts(SCHEMES["w4a16"], k, parts) if format == "int4" else parts
+        return project(format, gate(project(format, normal, up, bias)), down), total, x
 
     torch.manual_seed(0)
     x, residual = torch.randn(2, 1, 7, 256).bfloat16()
     inputs = x.clone(), residual.clone(), torch.rand(256).bfloat16() + 0.5
-    inputs += quantized(256, 256), quantized(256, 128), torch.randn(256) if biased else None
+    inputs += quantized(format, 256, 256), quantized(format, 256, 128)
+    inputs += (torch.randn(256) if biased else None,)
     module, names = fused(layer, *inputs)
     assert names == expected
     result, total, _ = module(*inputs)
@@ -155,3 +157,29 @@ def test_a_fused_graph_keeps_its_values_and_its_inputs(format, norm, gate, biase
     assert torch.equal(total, wanted_total)
     rounding = checks.rounding(FORMATS["w4a16" if format == "int4" else format])
     assert checks.errors(result, wanted.float()).max() < 3 * rounding
+
+
+@pytest.mark.parametrize("norm", [add_norm, add_then_norm])
+@pytest.mark.parametrize("after", ["int4", "int8"])
+@pytest.mark.parametrize("returned", [False, True], ids=["added", "returned"])
+def test_a_sum_that_only_the_next_norm_reads_is_not_rounded(norm, after, returned):
+    def layer(x, residual, weight, first, second):
+        normal, middle = norm(x, residual, weight)
+        y = project("int4", normal, first)
+        normal, total = norm(y, middle, weight)
+        return project(after, normal, second), total, y, middle if returned else None
+
+    torch.manual_seed(0)
+    x, residual = torch.randn(2, 1, 7, 256).bfloat16()
+    inputs = x.clone(), residual.clone(), torch.rand(256).bfloat16() + 0.5
+    inputs += quantized("int4", 256, 256), quantized(after, 256, 256)
+    module, names = fused(layer, *inputs)
+    assert names == [NORM, PACKED, NORM, PACKED if after == "int4" else FED]
+    result, total, y, middle = module(*inputs)
+    assert torch.equal(inputs[0], x) and torch.equal(inputs[1], residual)
+    assert middle is None or torch.equal(middle, x + residual)
+    exact, rounded = (x.float() + residual + y).bfloat16(), x + residual + y
+    assert not torch.equal(exact, rounded)
+    assert torch.equal(total, rounded if returned else exact)
+    rounding = checks.rounding(FORMATS["w4a16" if after == "int4" else after])
+    assert checks.errors(result, layer(*inputs)[0].float()).max() < 3 * rounding

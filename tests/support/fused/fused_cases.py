@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 import qgemm
+from qgemm._ops.fused_quantize import _as_quantized
 from tests.support import oracles
 from tests.support.cases import OPS, Case, Linear
 from tests.support.fused import fused_oracles
@@ -46,6 +47,7 @@ class FusedQuantizer(Case):
 class Norm(FusedQuantizer):
     residual: torch.dtype | None = None
     weight: torch.dtype | None = None  # by default, that of x
+    addend: bool = False  # which only the op takes
 
     @property
     def writes(self):
@@ -53,16 +55,19 @@ class Norm(FusedQuantizer):
 
     def arguments(self, m, n, k, draw):
         arguments = {"x": draw.activations(m, k, self.x)}
+        if self.addend:
+            arguments["addend"] = draw.activations(m, k, self.x)
         arguments["weight"] = draw.normal(k, dtype=self.weight or self.x)
         if self.residual:
             arguments["start"] = draw.activations(m, k, self.residual)
             arguments["residual"] = poisoned(m, k, dtype=self.residual)
         return arguments | self._scale()
 
-    def call(self, x, weight, scale=None, **others):
+    def call(self, x, weight, scale=None, addend=None, **others):
         residual = started(**others)
-        if self.format is None:
-            result = OPS._rms_norm_quantize(x, weight, None, EPS, None, residual)[0]
+        if self.format is None or self.addend:
+            parts = OPS._rms_norm_quantize(x, weight, self.format, EPS, scale, residual, addend)
+            result = _as_quantized(parts, self.format, scale, None) if self.format else parts[0]
         else:
             options = {"eps": EPS, "residual": residual, "scale": scale}
             result = qgemm.rms_norm_quantize(x, weight, self.format, **options)
@@ -80,11 +85,13 @@ def started(residual=None, start=None):
 
 def checked_sum(x, arguments, results):
     """What is normalized. It must be the last of the results, if there is a residual."""
+    if "addend" in arguments:
+        x = x.cpu().float() + arguments["addend"].cpu().float()
     if "start" not in arguments:
         return x
     total = fused_oracles.residual_sum(x, arguments["start"])
     oracles.assert_same(results[-1], total)
-    return total
+    return x + arguments["start"].cpu().float() if "addend" in arguments else total
 
 
 @dataclass(frozen=True)
@@ -188,6 +195,7 @@ class Mlp(Case):
 
 
 NORM = Norm("norm_fp8", residual=BF16)
+THREE_TERMS = Norm("norm_three_terms", None, residual=BF16, addend=True)
 GATE = Gate("gate_fp8")
 QUANTIZED_LINEAR = QuantizedLinear("quantized_linear")
 MLP = Mlp("mlp_fp8")
@@ -196,4 +204,5 @@ FUSED = [
     *(GATE, Gate("gate_block", "fp8_block"), Gate("gate_plain", None, activation="gelu_tanh")),
     *(QUANTIZED_LINEAR, QuantizedLinear("quantized_block", weight_scales="block")),
     *(MLP, Mlp("mlp_block", scales="block", residual=False)),
+    THREE_TERMS,
 ]

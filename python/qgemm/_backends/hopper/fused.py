@@ -29,11 +29,12 @@ def run(problem: Quantize) -> None:
         residual = prologue.residual
         total = None if residual is None else _in_packets(residual)
         weight, order = _in_packets(prologue.weight[None])[0], prologue.order or _ANY_ORDER
-        steps = weight, total, prologue.eps, *prologue[3:6], *order, None
+        addend = None if prologue.addend is None else _in_packets(prologue.addend)
+        steps = weight, total, addend, prologue.eps, *prologue[3:6], *order, None
     else:
         assert prologue is not None
         roundings = False, prologue.rounds, prologue.rounds
-        steps = None, None, 0.0, *roundings, *_ANY_ORDER, prologue.activation
+        steps = None, None, None, 0.0, *roundings, *_ANY_ORDER, prologue.activation
     scaling = static, format.block[1] if format.block else 0, rule.least_scale
     native.launch("quantize_fused", target, scales, _in_packets(x), scale_ub, *steps, *scaling)
     for given, written in ((codes, target), (residual, total)):

@@ -20,7 +20,7 @@ def wide(x: Tensor) -> Tensor:
 
 
 def _normalized(norm: Norm, x: Tensor, rows: slice) -> Tensor:
-    total = x[rows].float()
+    total = x[rows].float() if norm.addend is None else x[rows].float() + norm.addend[rows]
     if norm.residual is not None:
         total = total + norm.residual[rows]
         norm.residual[rows] = total

@@ -2,8 +2,12 @@
 
 A decoder layer is then a chain of kernels with dependent launch, which Inductor's kernels lack. So
 weight-only layers and experts get qgemm's norm and gate too, with 16-bit results.
+
+Inductor does not store a sum that only the next norm reads: it adds those terms again there, and so
+saves a rounding. Where no quantizer would hide that rounding, neither does this pass.
 """
 
+import itertools
 import operator
 from typing import Any, NamedTuple
 
@@ -18,13 +22,13 @@ from qgemm._integrations.vllm.graphs import Builder, arguments, aten, is_rows, o
 
 ops = torch.ops.qgemm
 _GATES = ("silu", "gelu_tanh", "gelu")
+_NORM, _ADD_NORM = "vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"
 
 
 class _Norm(NamedTuple):
-    """`residual` is added to `x`, and is the one that may be written over."""
+    """Of the sum of one to three `terms`."""
 
-    x: fx.Node
-    residual: fx.Node | None
+    terms: list[fx.Node]  # the last is a layer's fresh result; others may be inputs of the graph
     weight: fx.Node
     eps: float
     result: fx.Node
@@ -113,7 +117,7 @@ def _halved(node: Any, half: int) -> fx.Node | None:
 
 
 def _as_norm(node: Any) -> _Norm | None:
-    if str(node.target) not in ("vllm_ir.rms_norm.default", "vllm_ir.fused_add_rms_norm.default"):
+    if str(node.target) not in (_NORM, _ADD_NORM):
         return None
     call = arguments(node)
     x, weight = call["x"], call["weight"]
@@ -130,13 +134,25 @@ def _as_norm(node: Any) -> _Norm | None:
         if len(outputs) != len(node.users) or 0 not in outputs or not _can_add(*terms):
             return None
         result, total, first = outputs[0], outputs.get(1), node
-    elif x.target is aten.add.Tensor and not x.kwargs and _can_add(*x.args):
+    elif _is_sum(x):
         terms, result, total, first = x.args, node, x, x
     else:
-        return _Norm(x, None, weight, call["epsilon"], node, None, node)
-    # The later term is a layer's fresh result, and the other may be an input of the graph.
-    x, residual = sorted(terms, key=origin)
-    return _Norm(x, residual, weight, call["epsilon"], result, total, first)
+        return _Norm([x], weight, call["epsilon"], node, None, node)
+    return _Norm(sorted(terms, key=origin), weight, call["epsilon"], result, total, first)
+
+
+def _is_sum(node: fx.Node) -> bool:
+    return node.target is aten.add.Tensor and not node.kwargs and _can_add(*node.args)
+
+
+def _opened(terms: list[fx.Node]) -> list[fx.Node]:
+    """Three terms, if one of two is a sum that nothing else reads."""
+    for term, other in itertools.permutations(map(origin, terms), 2):
+        if _is_sum(term) and len(list(graphs.readers(term))) == 1:
+            parts = [*term.all_input_nodes, other]
+            if len({value(each).untyped_storage() for each in parts}) == 3:
+                return sorted(parts, key=origin)
+    return terms
 
 
 def _can_add(a: Any, b: Any) -> bool:
@@ -157,12 +173,14 @@ def _fuse_norm(node: fx.Node) -> None:
     mlp = readers[0] if len(readers) == 1 and readers[0].target is ops._fused_mlp.default else None
     if mlp and not all(mlp < each for each in later):
         mlp = None
-    if not (mlp or name or _are_in_memory(norm.x, norm.residual)):
+    terms = norm.terms if mlp else _opened(norm.terms)
+    if not (mlp or name or _are_in_memory(terms)):
         return
+    stores_sum = bool(mlp or name) or len(terms) == 3 or not _are_only_added(later)
 
-    builder = Builder(mlp or norm.first, norm.x)
-    inputs = {"x": builder.rows(norm.x), "eps": norm.eps}
-    inputs["residual"] = norm.residual and builder.rows(norm.residual)
+    builder = Builder(mlp or norm.first, terms[0])
+    x, *others = map(builder.rows, terms)
+    inputs = {"x": x, "eps": norm.eps, "residual": others.pop() if others and stores_sum else None}
     if mlp:
         results = builder.results(
             mlp.target, **arguments(mlp) | inputs | {"norm_weight": norm.weight}
@@ -170,6 +188,7 @@ def _fuse_norm(node: fx.Node) -> None:
         builder.replace(mlp, results[0])
     else:
         inputs |= {"weight": norm.weight, "format": name, "scale": None}
+        inputs["addend"] = others[0] if others else None
         results = builder.results(ops._rms_norm_quantize.default, **inputs)
         if name:
             for linear in readers:
@@ -177,7 +196,8 @@ def _fuse_norm(node: fx.Node) -> None:
         else:
             builder.replace(norm.result, results[0])
     if norm.total:
-        builder.replace(norm.total, results[-1], but=norm.result)
+        total = results[-1] if stores_sum else builder.call(aten.add.Tensor, x, *others)
+        builder.replace(norm.total, total, but=norm.result)
     if mlp:
         mlp.graph.erase_node(mlp)  # an op that may write is never taken for dead code
 
@@ -187,7 +207,11 @@ def _is_served(node: fx.Node) -> bool:
     return str(op).startswith(("qgemm.", "vllm.moe_forward"))
 
 
-def _are_in_memory(*nodes: fx.Node | None) -> bool:
+def _are_only_added(users: list[fx.Node]) -> bool:
+    return all(_is_sum(each) or str(each.target) == _ADD_NORM for each in users)
+
+
+def _are_in_memory(nodes: list[fx.Node]) -> bool:
     """Otherwise Inductor's norm would also work them out, in the same launch."""
-    namespaces = (getattr(origin(each).target, "namespace", None) for each in nodes if each)
+    namespaces = (getattr(origin(each).target, "namespace", None) for each in nodes)
     return not {"aten", "prims"} & set(namespaces)

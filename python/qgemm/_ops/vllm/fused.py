@@ -125,8 +125,8 @@ def _dynamic_norm(
     scale_ub = None if scale_ub is None else checks.scalar("scale_ub", scale_ub, checks.FLOAT32)
     written = {"result": result, "scale": scale, "residual": residual}
     outputs.check_writable(written, input=input, weight=weight, scale_ub=scale_ub)
-    roundings = {"rounds_sum": False, "rounds_normal": True, "rounds_result": True}
-    return Norm(weight, epsilon, residual, **roundings, order=order), scale_ub
+    norm = Norm(weight, epsilon, residual, order=order)
+    return norm._replace(rounds_sum=False, rounds_normal=True, rounds_result=True), scale_ub
 
 
 def _after_norm(format: Format) -> Format:

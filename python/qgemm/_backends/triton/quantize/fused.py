@@ -32,7 +32,7 @@ def run(problem: Quantize) -> None:
     launch(
         fused_codes,
         len(x) * across,
-        *(x, *x.stride(), k, across, codes, *codes.stride()),
+        *(x, norm.addend, *x.stride(), k, across, codes, *codes.stride()),
         *(scales, *(*(() if scales is None else scales.stride()), 0, 0)[:2], scale_ub),
         *(rule.lowest, rule.highest, rule.least_amax, rule.least_scale),
         *((None, 0) if gate else (norm.weight, norm.weight.stride(0))),
@@ -68,6 +68,7 @@ def _rounded(values: tl.tensor, like: tl.tensor, ROUNDS: tl.constexpr) -> tl.ten
 @triton.jit
 def _sum(
     x: tl.tensor,
+    addend: tl.tensor,
     x_right: tl.tensor,
     residual: tl.tensor,
     residual_right: tl.tensor,
@@ -76,6 +77,8 @@ def _sum(
     ROUNDS_SUM: tl.constexpr,
 ) -> tl.tensor:
     values = _load(x, x_right, columns, k)
+    if addend is not None:
+        values += _load(addend, x_right, columns, k)
     if residual is not None:
         values += _load(residual, residual_right, columns, k)
         values = _rounded(values, residual, ROUNDS_SUM)
@@ -101,9 +104,9 @@ def _squares_in_order(
         pairs = tl.zeros([THREADS], tl.float32)
         for j in tl.static_range(0, WIDTH, 2 if PAIRED else 1):
             columns = start + runs + j
-            a = _sum(x, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
+            a = _sum(x, None, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
             if PAIRED:
-                b = _sum(x, x_right, residual, residual_right, columns + 1, k, ROUNDS_SUM)
+                b = _sum(x, None, x_right, residual, residual_right, columns + 1, k, ROUNDS_SUM)
                 pairs += tl.fma(a, a, b * b)
             else:
                 sums = tl.fma(a, a, sums)
@@ -164,6 +167,7 @@ def _values(
 )
 def fused_codes(
     x: tl.tensor,
+    addend: tl.tensor,
     x_down: tl.tensor,
     x_right: tl.tensor,
     k: tl.tensor,
@@ -206,6 +210,8 @@ def fused_codes(
     places = groups * GROUP + tl.arange(0, GROUP)[None, :]
     x += row * x_down
     codes += row * codes_down
+    if addend is not None:
+        addend += row * x_down
     if residual is not None:
         residual += row * residual_down
 
@@ -218,7 +224,8 @@ def fused_codes(
         else:
             squares = tl.zeros(places.shape, tl.float32)
             for start in range(0, k, COLUMNS):
-                first = _sum(x, x_right, residual, residual_right, start + places, k, ROUNDS_SUM)
+                columns = start + places
+                first = _sum(x, addend, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
                 squares += first * first
             row_squares = tl.sum(tl.sum(squares, 1))
         factor = tl.rsqrt(tl.div_rn(row_squares, tl.cast(k, tl.float32)) + eps)
@@ -227,7 +234,7 @@ def fused_codes(
         bits = tl.zeros(places.shape, tl.int32)
         for start in range(0, k, COLUMNS):
             columns = start + places
-            first = _sum(x, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
+            first = _sum(x, addend, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
             values = _values(
                 first, x, x_right, weight, weight_right, factor, columns, k,
                 GATE, ROUNDS_FACTOR, ROUNDS_RESULT,
@@ -239,7 +246,7 @@ def fused_codes(
 
     for step in range(program % across, tl.cdiv(k, COLUMNS), across):
         columns = tl.cast(step, tl.int64) * COLUMNS + places
-        first = _sum(x, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
+        first = _sum(x, addend, x_right, residual, residual_right, columns, k, ROUNDS_SUM)
         if residual is not None:
             tl.debug_barrier()  # several warps may read one element
             total = first.to(residual.dtype.element_ty)
